@@ -1,0 +1,11 @@
+workspace(name = "loraplex")
+
+load("//third_party:environment.bzl", "environment_repository")
+
+# Bazel's default workspace would download its own.
+local_repository(
+    name = "rules_cc",
+    path = "third_party/rules_cc",
+)
+
+environment_repository(name = "env")

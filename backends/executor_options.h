@@ -1,0 +1,40 @@
+#ifndef LORAPLEX_BACKENDS_EXECUTOR_OPTIONS_H_
+#define LORAPLEX_BACKENDS_EXECUTOR_OPTIONS_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace loraplex {
+
+// The strings are spelled as the flags of the same names are, and are checked at creation.
+struct ExecutorOptions {
+  std::filesystem::path model_folder;
+  // Draws the weights instead of reading them, so that the folder needs only config.json.
+  bool random_weights = false;
+  std::string device = "auto";
+  std::string backend = "tuned";
+  std::string dtype = "auto";
+  // For all ranks of this process together. 0: as many as its CPU quota allows.
+  int threads = 0;
+  int32_t max_step_tokens = 512;
+  // For all ranks of this process together. 0: a share of the free memory.
+  int64_t kv_cache_bytes = 0;
+
+  // The number of ranks, on all nodes together.
+  int tensor_parallel = 1;
+  // Gives each rank whole experts instead of a slice of each.
+  bool expert_parallel = false;
+  // With expert_parallel: "replicated" (all tokens on every rank) or "all_to_all".
+  std::string expert_dispatch = "replicated";
+  // "auto", "fused", "shared_memory" or "c10d".
+  std::string reduce = "auto";
+  int nodes = 1;
+  int node_rank = 0;
+  // HOST or HOST:PORT of node 0.
+  std::string leader_address;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_EXECUTOR_OPTIONS_H_

@@ -1,0 +1,42 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+cc_library(
+    name = "json_file",
+    srcs = ["json_file.cc"],
+    hdrs = ["json_file.h"],
+    deps = [
+        ":read_only_file",
+        ":status_macros",
+        "@env//:absl",
+        "@env//:json",
+    ],
+)
+
+cc_library(
+    name = "read_only_file",
+    srcs = ["read_only_file.cc"],
+    hdrs = ["read_only_file.h"],
+    deps = [
+        ":status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "status_macros",
+    hdrs = ["status_macros.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "status_testing",
+    testonly = True,
+    hdrs = ["status_testing.h"],
+    deps = [
+        ":status_macros",
+        "@env//:absl",
+        "@env//:gtest",
+    ],
+)

@@ -1,0 +1,81 @@
+#ifndef LORAPLEX_ENGINE_EXECUTOR_H_
+#define LORAPLEX_ENGINE_EXECUTOR_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <future>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+struct ModelInfo {
+  std::string architecture;
+  std::string dtype;
+  std::string backend;
+  int32_t vocab_size = 0;
+  int32_t max_positions = 0;
+  std::vector<int32_t> eos_token_ids;
+  // The most rows that a plan may have.
+  int32_t max_step_tokens = 0;
+  // Block ids run from 0 to kv_blocks - 1. A block takes memory once it has been used.
+  int32_t kv_blocks = 0;
+  int32_t kv_block_tokens = 0;
+  // Summed over ranks.
+  int64_t weight_bytes = 0;
+  int64_t kv_cache_bytes = 0;
+};
+
+// How the columns of B are ordered in an adapter that packs all experts into one matrix.
+enum class ExpertLayout : int32_t {
+  kFromConfig,  // As its `lora_B_layout` says, and else rank-major, as PEFT writes it.
+  kRankMajor,
+  kGroupedByExpert,
+};
+
+struct AdapterSource {
+  // Holds adapter_config.json and adapter_model.safetensors.
+  std::filesystem::path folder;
+  ExpertLayout expert_layout = ExpertLayout::kFromConfig;
+  // An adapter that needs more memory is refused with RESOURCE_EXHAUSTED before it is read.
+  int64_t max_bytes = INT64_MAX;
+};
+
+struct AdapterInfo {
+  // Hex SHA-256 of everything in the folder that affects an answer.
+  std::string digest;
+  // Memory held, summed over ranks.
+  int64_t bytes = 0;
+  int32_t max_rank = 0;
+};
+
+// Runs a model on one device or on a group of ranks. Thread-safe; no method throws.
+class Executor {
+ public:
+  // Waits for the steps that were submitted.
+  virtual ~Executor() = default;
+
+  virtual const ModelInfo& info() const = 0;
+
+  // Queues a step and returns at once. Steps run in the order of submission. A failed step means
+  // that the executor is broken for good: no request can cause one.
+  virtual std::future<absl::StatusOr<StepResult>> Submit(StepPlan plan) = 0;
+
+  // OK until the executor breaks, which can also happen between steps, as when a rank dies.
+  virtual absl::Status Health() const = 0;
+
+  // Reads an adapter and makes it usable in plans as `handle`. Blocks its caller but no step.
+  // INVALID_ARGUMENT, naming the file, field or tensor, if it cannot be applied exactly.
+  virtual absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
+                                                  const AdapterSource& source) = 0;
+
+  // Frees an adapter on the caller's thread. Every step that names it must have finished.
+  virtual void UnloadAdapter(AdapterHandle handle) = 0;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_EXECUTOR_H_

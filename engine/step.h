@@ -1,0 +1,92 @@
+// What the engine asks of an executor for one step, and what comes back. All of it is plain data
+// with no pointers, so that it can be sent to other processes.
+
+#ifndef LORAPLEX_ENGINE_STEP_H_
+#define LORAPLEX_ENGINE_STEP_H_
+
+#include <cstdint>
+#include <vector>
+
+namespace loraplex {
+
+// Names a loaded adapter to the executor. The engine picks it and never uses one twice.
+using AdapterHandle = int64_t;
+
+// Filters apply in this order, each to what the one before left.
+struct SamplingParams {
+  float temperature = 0;  // 0: greedy, with ties going to the lowest token id.
+  int32_t top_k = 0;      // 0: off.
+  float top_p = 1;        // 1: off.
+  float min_p = 0;        // 0: off.
+  uint64_t seed = 0;
+};
+
+// Consecutive tokens of one sequence. Its earlier tokens' KV is in the blocks already, or is
+// written by a step submitted before this one.
+struct SequenceRows {
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+  // StepPlan::block_tables[first_block + i] holds the KV of the i-th block of positions.
+  int32_t first_block = 0;
+};
+
+// Consecutive rows that share an adapter.
+struct AdapterSegment {
+  AdapterHandle adapter = 0;
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+};
+
+// A row whose next token is sampled or scored.
+struct HeadRow {
+  static constexpr int32_t kSample = -1;
+
+  int32_t row = 0;
+  // The token to score, or kSample to draw one from `sampling` and the row's position.
+  int32_t token = kSample;
+  SamplingParams sampling;
+  // Whether HeadResult::logprob is needed.
+  bool logprob = false;
+  int32_t top_logprobs = 0;
+};
+
+// A plan's token that stands for what head row `index` of the step submitted just before samples.
+// The mapping is its own inverse, and stand-ins are negative.
+constexpr int32_t StandInToken(int32_t index) { return -1 - index; }
+
+struct StepPlan {
+  // One of each for a row.
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  // In row order, covering every row, with the sequences of one adapter next to each other.
+  std::vector<SequenceRows> sequences;
+  std::vector<int32_t> block_tables;
+  // In row order, one for each adapter. Rows of the base model are in none.
+  std::vector<AdapterSegment> segments;
+  // In row order. May be empty.
+  std::vector<HeadRow> head_rows;
+};
+
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
+struct HeadResult {
+  // False if the row's logits overflowed or were NaN. `token` is then valid but meaningless.
+  bool finite = true;
+  int32_t token = 0;
+  // Of `token`, before temperature.
+  float logprob = 0;
+  // Likeliest first.
+  std::vector<TokenLogprob> top;
+};
+
+struct StepResult {
+  // One for each of the plan's head rows.
+  std::vector<HeadResult> head_rows;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_STEP_H_
