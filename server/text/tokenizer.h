@@ -1,0 +1,53 @@
+#ifndef LORAPLEX_SERVER_TEXT_TOKENIZER_H_
+#define LORAPLEX_SERVER_TEXT_TOKENIZER_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace loraplex {
+
+class TokenTexts;
+
+// A BPE tokenizer that gives the ids and the text of Hugging Face's `tokenizers` library.
+// Immutable and thread-safe.
+class Tokenizer {
+ public:
+  // Reads `folder`/tokenizer.json. NOT_FOUND if there is none; INVALID_ARGUMENT, naming the cause,
+  // for a damaged file or a component or setting that is not supported.
+  static absl::StatusOr<std::unique_ptr<const Tokenizer>> Load(const std::filesystem::path& folder);
+
+  ~Tokenizer();
+
+  // `add_special_tokens` adds what the tokenizer puts around a text, such as a beginning-of-sequence
+  // token. Special tokens spelled out in `text` are always recognized. INVALID_ARGUMENT if `text` is
+  // not UTF-8. Takes time nearly linear in the text's length.
+  absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // Decodes a whole text to valid UTF-8. An id that the tokenizer lacks decodes to nothing.
+  std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
+
+  // The most bytes of text that `tokens` tokens can spell, so that a longer text can be refused
+  // without encoding it. Bytes that the tokenizer would drop count against this limit too.
+  int64_t MaxTextBytes(int64_t tokens) const;
+
+  // For OutputDecoder.
+  const TokenTexts& texts() const;
+
+ private:
+  struct Pipeline;
+
+  explicit Tokenizer(std::unique_ptr<const Pipeline> pipeline);
+
+  std::unique_ptr<const Pipeline> pipeline_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_TEXT_TOKENIZER_H_
