@@ -1,0 +1,1 @@
+# Makes clang_tidy.bzl loadable.
