@@ -48,6 +48,11 @@ class Group {
   virtual void Abort(const absl::Status& reason) = 0;
 };
 
+// The size of one of AllToAll's rows, which are the slices of the first dimension.
+inline int64_t RowBytes(const at::Tensor& tensor) {
+  return tensor.size(0) == 0 ? 0 : tensor.numel() / tensor.size(0) * tensor.element_size();
+}
+
 // A group of one, which turns sharding off.
 std::shared_ptr<Group> SingleRankGroup();
 

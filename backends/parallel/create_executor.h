@@ -3,14 +3,20 @@
 
 #include <memory>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "backends/executor_options.h"
 #include "engine/executor.h"
 
 namespace loraplex {
 
-// Loads the model on every rank and returns the executor that drives them. For node 0.
+// For node 0. Waits for the other nodes, if there are any, loads the model on every rank and
+// returns the executor that drives them. Destroying it lets the other nodes' RunWorker return.
 absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& options);
+
+// For every other node. Joins the leader, loads this node's ranks and runs the leader's steps.
+// Blocks until the leader shuts down (OK) or any node fails or goes silent (an error).
+absl::Status RunWorker(const ExecutorOptions& options);
 
 }  // namespace loraplex
 
