@@ -1,0 +1,55 @@
+"""The right answers, from transformers and PEFT."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel
+
+# More threads only slow tiny models down, and take cores from the server.
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+
+
+def load_base(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        experts_implementation="eager",  # The grouped one needs aligned widths.
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model
+
+
+class Oracle:
+    """One checkpoint and a folder of adapters, each on a base of its own."""
+
+    def __init__(self, model: Path, adapter_dir: Path, dtype: torch.dtype = torch.float32) -> None:
+        self._model, self._adapter_dir, self._dtype = model, adapter_dir, dtype
+        self._models: dict[str, Any] = {}
+        self._logprobs: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
+
+    def model(self, adapter: str = "") -> Any:
+        if adapter not in self._models:
+            model = load_base(self._model, self._dtype)
+            if adapter:
+                model = PeftModel.from_pretrained(model, self._adapter_dir / adapter)
+            self._models[adapter] = model.eval()
+        return self._models[adapter]
+
+    def logprobs(self, tokens: Sequence[int], adapter: str = "") -> torch.Tensor:
+        """[position, vocabulary]: row i is the distribution of the token after tokens[i]."""
+        key = (adapter, tuple(tokens))
+        if key not in self._logprobs:
+            model = self.model(adapter)
+            with torch.no_grad():
+                logits = model(input_ids=torch.tensor([key[1]]), use_cache=False).logits[0]
+            self._logprobs[key] = logits.float().log_softmax(-1)
+        return self._logprobs[key]
+
+    def scores(self, tokens: Sequence[int], adapter: str = "") -> torch.Tensor:
+        """The log-probability of each token after the first."""
+        return self.logprobs(tokens, adapter)[range(len(tokens) - 1), list(tokens[1:])]

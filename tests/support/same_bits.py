@@ -1,0 +1,34 @@
+"""One batch whose answers must not depend on how it is run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from support.api import random_tokens, scored_prompt
+from support.server import Server
+
+# Holds all the prompts below, but not their outputs too.
+TIGHT_KV_BLOCKS = 8
+
+
+def batch(first: str, second: str) -> list[Any]:
+    """Adapters A, B, A and the base, of unequal lengths, two greedy and two sampled."""
+    return [
+        scored_prompt(random_tokens(70), first, max_tokens=40),
+        scored_prompt(random_tokens(45), second, max_tokens=31, temperature=0.9, seed=1, top_p=0.9),
+        scored_prompt(random_tokens(1), first, max_tokens=45, temperature=1.3, seed=2),
+        scored_prompt(random_tokens(33), max_tokens=38),
+    ]
+
+
+def alone(server: Server, requests: Sequence[Any]) -> list[Any]:
+    """What `server.generate(*requests)` must return, made by one call for each prompt."""
+    outputs = [server.generate(request)[0] for request in requests]
+    for index, output in enumerate(outputs):
+        output.index = index
+    return outputs
+
+
+def tight_kv_cache_bytes(server: Server) -> int:
+    """A --kv_cache_bytes under which a server like this one must preempt part of `batch`."""
+    info = server.info()
+    return int(TIGHT_KV_BLOCKS * info.kv_cache_bytes // info.stats.kv_blocks_total)
