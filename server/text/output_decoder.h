@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "server/text/token_texts.h"
 #include "server/text/tokenizer.h"
 
 namespace loraplex {
@@ -23,11 +25,19 @@ class OutputDecoder {
   // Ends the output and returns the text that was held back.
   std::string Finish();
 
-  // Whether a stop string was found. From then on, Push and Finish return nothing.
+  // Whether Push or Finish has found a stop string. From then on, Push and Finish return nothing.
   bool stopped() const { return stopped_; }
 
  private:
-  const Tokenizer* tokenizer_;
+  // If `held_` followed by `tentative` holds a stop string, stops and leaves in `held_` what comes
+  // before it.
+  void CutAtStop(std::string_view tentative);
+
+  const TokenTexts* texts_;
+  std::vector<std::string> stop_strings_;
+  TextJoiner joiner_;
+  // Text that may be the start of a stop string.
+  std::string held_;
   bool stopped_ = false;
 };
 

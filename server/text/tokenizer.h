@@ -14,6 +14,7 @@
 namespace loraplex {
 
 class TokenTexts;
+struct TokenizerPipeline;
 
 // A BPE tokenizer that gives the ids and the text of Hugging Face's `tokenizers` library.
 // Immutable and thread-safe.
@@ -25,27 +26,25 @@ class Tokenizer {
 
   ~Tokenizer();
 
-  // `add_special_tokens` adds what the tokenizer puts around a text, such as a beginning-of-sequence
-  // token. Special tokens spelled out in `text` are always recognized. INVALID_ARGUMENT if `text` is
-  // not UTF-8. Takes time nearly linear in the text's length.
+  // `add_special_tokens` adds what the tokenizer puts around a text, such as a
+  // beginning-of-sequence token. Special tokens spelled out in `text` are always recognized.
+  // INVALID_ARGUMENT if `text` is not UTF-8. Takes time nearly linear in the text's length.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
   // Decodes a whole text to valid UTF-8. An id that the tokenizer lacks decodes to nothing.
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
 
-  // The most bytes of text that `tokens` tokens can spell, so that a longer text can be refused
-  // without encoding it. Bytes that the tokenizer would drop count against this limit too.
+  // A bound on the bytes of text that `tokens` tokens can spell, so that a longer text can be
+  // refused without encoding it. Bytes that the tokenizer would drop count against this limit too.
   int64_t MaxTextBytes(int64_t tokens) const;
 
   // For OutputDecoder.
   const TokenTexts& texts() const;
 
  private:
-  struct Pipeline;
+  explicit Tokenizer(std::unique_ptr<const TokenizerPipeline> pipeline);
 
-  explicit Tokenizer(std::unique_ptr<const Pipeline> pipeline);
-
-  std::unique_ptr<const Pipeline> pipeline_;
+  std::unique_ptr<const TokenizerPipeline> pipeline_;
 };
 
 }  // namespace loraplex

@@ -1,0 +1,65 @@
+#include "server/text/tokenizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/status_macros.h"
+#include "server/text/tokenizer_json.h"
+#include "server/text/unicode.h"
+
+namespace loraplex {
+namespace {
+
+// Passes `piece` through `steps`, and what comes out through the model.
+absl::Status EncodePiece(Piece piece, std::span<const PreTokenizer> steps, const Bpe& bpe,
+                         std::vector<int32_t>& ids) {
+  if (piece.text.empty()) return absl::OkStatus();
+  if (steps.empty()) return bpe.Encode(piece.text, ids);
+  return steps.front()(piece,
+                       [&](Piece part) { return EncodePiece(part, steps.subspan(1), bpe, ids); });
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::Load(
+    const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(TokenizerPipeline pipeline, ReadTokenizerJson(folder / "tokenizer.json"));
+  return std::unique_ptr<const Tokenizer>(
+      new Tokenizer(std::make_unique<TokenizerPipeline>(std::move(pipeline))));
+}
+
+Tokenizer::Tokenizer(std::unique_ptr<const TokenizerPipeline> pipeline)
+    : pipeline_(std::move(pipeline)) {}
+
+Tokenizer::~Tokenizer() = default;
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
+                                                       bool add_special_tokens) const {
+  if (!IsUtf8(text)) return Invalid("not valid UTF-8");
+  const TokenizerPipeline& stages = *pipeline_;
+  std::vector<int32_t> ids;
+  if (add_special_tokens) ids = stages.prefix_ids;
+  const auto encode_normalized = [&](Piece piece) {
+    return EncodePiece(piece, stages.pre_tokenizers, stages.bpe, ids);
+  };
+  const auto encode_raw = [&](Piece piece) {
+    return stages.normalized_tokens.Split({stages.Normalize(piece.text), piece.starts_input}, ids,
+                                          encode_normalized);
+  };
+  RETURN_IF_ERROR(stages.raw_tokens.Split({text, /*starts_input=*/true}, ids, encode_raw));
+  if (add_special_tokens) ids.insert(ids.end(), stages.suffix_ids.begin(), stages.suffix_ids.end());
+  return ids;
+}
+
+std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special_tokens) const {
+  return pipeline_->texts.Decode(ids, skip_special_tokens);
+}
+
+int64_t Tokenizer::MaxTextBytes(int64_t tokens) const {
+  const double bytes = pipeline_->max_shrinkage * pipeline_->longest_token_bytes * tokens;
+  return static_cast<int64_t>(std::min(bytes, 0x1p62));
+}
+
+const TokenTexts& Tokenizer::texts() const { return pipeline_->texts; }
+
+}  // namespace loraplex

@@ -1,0 +1,357 @@
+#include "server/text/tokenizer_json.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "common/json_file.h"
+#include "common/status_macros.h"
+#include "server/text/unicode.h"
+
+// A missing or mistyped field throws here, and ReadTokenizerJson turns that into a status.
+
+namespace loraplex {
+namespace {
+
+using nlohmann::json;
+
+// Several times the size of the largest vocabularies, which have 260,000 tokens.
+constexpr int64_t kMaxFileBytes = int64_t{128} << 20;
+// Each pre-tokenizer is a level of recursion.
+constexpr size_t kMaxSequenceLength = 32;
+
+// What ByteLevel cuts by when `use_regex` is set.
+constexpr std::string_view kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+const std::string& Text(const json& value) { return value.get_ref<const std::string&>(); }
+const json::array_t& List(const json& value) { return value.get_ref<const json::array_t&>(); }
+
+// Null if `object` lacks `key`.
+const json& Optional(const json& object, const char* key) {
+  static const json null;
+  return object.contains(key) ? object[key] : null;
+}
+
+bool Flag(const json& object, const char* key, bool fallback = false) {
+  const json& value = Optional(object, key);
+  return value.is_null() ? fallback : value.get<bool>();
+}
+
+absl::Status Unsupported(std::string_view what, const json& value) {
+  return Invalid(what, " ", Excerpt(value), " is not supported");
+}
+
+// Refuses every other field that is switched on.
+absl::Status AllowOnly(const json& object, std::initializer_list<std::string_view> known) {
+  for (const auto& [key, value] : object.get_ref<const json::object_t&>()) {
+    if (key == "type" || std::ranges::count(known, key) > 0) continue;
+    if (value.is_null() || value == false || value == 0 || value == "") continue;
+    return Unsupported(absl::StrCat(Excerpt(key), " set to"), value);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int32_t> ReadId(const json& value) {
+  if (!value.is_number_unsigned() || value.get<uint64_t>() > std::numeric_limits<int32_t>::max()) {
+    return Invalid(Excerpt(value), " is not a token id");
+  }
+  return value.get<int32_t>();
+}
+
+absl::StatusOr<std::string> ReadCharacter(const json& component, const char* key) {
+  const std::string& text = Text(component.at(key));
+  if (text.empty() || FirstCharacter(text).size != text.size()) return Unsupported(key, text);
+  return text;
+}
+
+// The components of a section, with each Sequence replaced by its list `key`.
+absl::StatusOr<std::vector<const json*>> Flatten(const json& section, const char* key) {
+  std::vector<const json*> components;
+  if (section.is_null()) return components;
+  if (section.at("type") != "Sequence") return std::vector{&section};
+  for (const json& member : List(section.at(key))) {
+    ASSIGN_OR_RETURN(const std::vector<const json*> inner, Flatten(member, key));
+    components.insert(components.end(), inner.begin(), inner.end());
+  }
+  if (components.size() > kMaxSequenceLength) {
+    return Invalid("a Sequence of more than ", kMaxSequenceLength, " is not supported");
+  }
+  return components;
+}
+
+absl::StatusOr<std::pair<std::string, std::string>> ReadReplace(const json& component) {
+  RETURN_IF_ERROR(AllowOnly(component, {"pattern", "content"}));
+  const json& from = Optional(component.at("pattern"), "String");
+  if (from.is_null() || Text(from).empty()) return Unsupported("Replace of", component["pattern"]);
+  return std::pair(Text(from), Text(component.at("content")));
+}
+
+auto Replacer(std::string from, std::string to) {
+  return [from = std::move(from), to = std::move(to)](std::string_view text) {
+    return absl::StrReplaceAll(text, {{from, to}});
+  };
+}
+
+struct Metaspace {
+  std::string marker;
+  std::string prepend_scheme;
+  bool split;
+};
+
+absl::StatusOr<Metaspace> ReadMetaspace(const json& component) {
+  RETURN_IF_ERROR(AllowOnly(
+      component, {"replacement", "prepend_scheme", "split", "add_prefix_space", "str_rep"}));
+  ASSIGN_OR_RETURN(std::string marker, ReadCharacter(component, "replacement"));
+  std::string scheme = component.value("prepend_scheme", "always");
+  if (!Flag(component, "add_prefix_space", true)) scheme = "never";
+  if (scheme != "always" && scheme != "first" && scheme != "never") {
+    return Unsupported("prepend_scheme", scheme);
+  }
+  return Metaspace{std::move(marker), std::move(scheme), Flag(component, "split", true)};
+}
+
+absl::Status ReadNormalizers(const json& section, TokenizerPipeline& pipeline) {
+  ASSIGN_OR_RETURN(const std::vector<const json*> components, Flatten(section, "normalizers"));
+  for (const json* component : components) {
+    const json& type = component->at("type");
+    if (type == "NFC") {
+      RETURN_IF_ERROR(AllowOnly(*component, {}));
+      pipeline.normalizers.emplace_back(ToNfc);
+      pipeline.max_shrinkage *= kMaxNfcShrinkage;
+    } else if (type == "Prepend") {
+      RETURN_IF_ERROR(AllowOnly(*component, {"prepend"}));
+      pipeline.normalizers.emplace_back(
+          [prefix = Text(component->at("prepend"))](std::string_view text) {
+            return text.empty() ? "" : absl::StrCat(prefix, text);
+          });
+    } else if (type == "Replace") {
+      ASSIGN_OR_RETURN(const auto replace, ReadReplace(*component));
+      const auto& [from, to] = replace;
+      pipeline.normalizers.emplace_back(Replacer(from, to));
+      if (!to.empty()) pipeline.max_shrinkage *= std::max(1.0, 1.0 * from.size() / to.size());
+    } else {
+      return Unsupported("type", type);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PreTokenizer> ReadSplit(const json& component) {
+  RETURN_IF_ERROR(AllowOnly(component, {"pattern", "behavior", "invert"}));
+  const json& regex = Optional(component.at("pattern"), "Regex");
+  if (regex.is_null()) return Unsupported("Split on", component["pattern"]);
+  const json& behavior = component.at("behavior");
+  const bool isolated = behavior == "Isolated";
+  if (!isolated && behavior != "Removed") return Unsupported("Split behavior", behavior);
+  const bool invert = Flag(component, "invert");
+  return RegexSplitter(Text(regex), isolated || invert, isolated || !invert);
+}
+
+absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline) {
+  ASSIGN_OR_RETURN(const std::vector<const json*> components, Flatten(section, "pretokenizers"));
+  std::vector<PreTokenizer>& steps = pipeline.pre_tokenizers;
+  for (const json* component : components) {
+    const json& type = component->at("type");
+    if (type == "Split") {
+      ASSIGN_OR_RETURN(steps.emplace_back(), ReadSplit(*component));
+    } else if (type == "Digits") {
+      RETURN_IF_ERROR(AllowOnly(*component, {"individual_digits"}));
+      steps.push_back(DigitSplitter(Flag(*component, "individual_digits")));
+    } else if (type == "ByteLevel") {
+      RETURN_IF_ERROR(AllowOnly(*component, {"add_prefix_space", "use_regex", "trim_offsets"}));
+      if (Flag(*component, "add_prefix_space")) steps.push_back(Prefixer(" ", false));
+      if (Flag(*component, "use_regex", true)) {
+        ASSIGN_OR_RETURN(steps.emplace_back(), RegexSplitter(kGpt2Pattern, true, true));
+      }
+      steps.push_back(Respeller(ToByteLevel));
+    } else if (type == "Metaspace") {
+      ASSIGN_OR_RETURN(const Metaspace metaspace, ReadMetaspace(*component));
+      const auto& [marker, scheme, split] = metaspace;
+      steps.push_back(Respeller(Replacer(" ", marker)));
+      if (scheme != "never") steps.push_back(Prefixer(marker, scheme == "first"));
+      if (split) steps.push_back(MarkerSplitter(marker));
+    } else {
+      return Unsupported("type", type);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadDecoders(const json& section, TokenizerPipeline& pipeline) {
+  ASSIGN_OR_RETURN(const std::vector<const json*> components, Flatten(section, "decoders"));
+  if (components.empty()) return Invalid("a tokenizer without one is not supported");
+  DecoderOptions options;
+  // Once tokens are joined, a replacement could span them, and no output could be streamed.
+  bool joined = false;
+  bool fused = false;
+  for (const json* component : components) {
+    const json& type = component->at("type");
+    const bool is_first = component == components.front();
+    if (type == "ByteLevel" && is_first) {
+      RETURN_IF_ERROR(AllowOnly(*component, {"add_prefix_space", "use_regex", "trim_offsets"}));
+      options.byte_level = joined = fused = true;
+    } else if (type == "Metaspace" && is_first) {
+      ASSIGN_OR_RETURN(const Metaspace metaspace, ReadMetaspace(*component));
+      options.replacements.emplace_back(metaspace.marker, " ");
+      if (metaspace.prepend_scheme != "never") options.first_token_marker = metaspace.marker;
+    } else if (type == "Replace" && !joined) {
+      ASSIGN_OR_RETURN(options.replacements.emplace_back(), ReadReplace(*component));
+    } else if (type == "ByteFallback" && !joined) {
+      RETURN_IF_ERROR(AllowOnly(*component, {}));
+      options.byte_fallback = joined = true;
+    } else if (type == "Fuse") {
+      RETURN_IF_ERROR(AllowOnly(*component, {}));
+      joined = fused = true;
+    } else if (type == "Strip" && fused && options.strip.empty()) {
+      RETURN_IF_ERROR(AllowOnly(*component, {"content", "start"}));
+      ASSIGN_OR_RETURN(options.strip, ReadCharacter(*component, "content"));
+      const json& start = component->at("start");
+      if (start != 0 && start != 1) return Unsupported("Strip with start", start);
+      options.strip_count = start.get<int>();
+    } else {
+      return Unsupported(components.size() == 1 ? "type" : "at its place in the Sequence, type",
+                         type);
+    }
+  }
+  pipeline.texts = TokenTexts(std::move(options));
+  return absl::OkStatus();
+}
+
+absl::Status ReadMerges(const json& merges, Bpe& bpe) {
+  for (const json& merge : List(merges)) {
+    // Files from before `tokenizers` 0.20 join the two parts with a space.
+    if (merge.is_string() && Text(merge).starts_with("#version")) continue;
+    using Parts = std::vector<std::string>;
+    const Parts parts =
+        merge.is_string() ? Parts(absl::StrSplit(Text(merge), ' ')) : merge.get<Parts>();
+    if (parts.size() != 2 || !bpe.AddMerge(parts[0], parts[1])) {
+      return Invalid("merge ", Excerpt(merge), " does not join two tokens into a third");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadModel(const json& model, TokenizerPipeline& pipeline) {
+  RETURN_IF_ERROR(AllowOnly(
+      model, {"vocab", "merges", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges"}));
+  Vocabulary vocabulary;
+  for (const auto& [token, value] : model.at("vocab").get_ref<const json::object_t&>()) {
+    ASSIGN_OR_RETURN(const int32_t id, ReadId(value));
+    if (pipeline.texts.Find(id) != nullptr) return Invalid("two tokens have the id ", id);
+    vocabulary[token] = id;
+    pipeline.texts.Add(id, token, /*is_special=*/false, /*is_respelled=*/false);
+    pipeline.longest_token_bytes = std::max(pipeline.longest_token_bytes, token.size());
+  }
+  BpeOptions options = {.fuse_unknown = Flag(model, "fuse_unk"),
+                        .byte_fallback = Flag(model, "byte_fallback"),
+                        .ignore_merges = Flag(model, "ignore_merges")};
+  if (const json& unknown = Optional(model, "unk_token"); !unknown.is_null()) {
+    options.unknown_token = Text(unknown);
+  }
+  pipeline.bpe = Bpe(std::move(vocabulary), std::move(options));
+  return ReadMerges(model.at("merges"), pipeline.bpe);
+}
+
+absl::Status ReadAddedTokens(const json& section, TokenizerPipeline& pipeline) {
+  if (section.is_null()) return absl::OkStatus();
+  const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
+  int32_t next_id = std::ssize(vocabulary);
+  absl::flat_hash_set<std::string_view> seen;
+  for (const json& token : List(section)) {
+    RETURN_IF_ERROR(AllowOnly(
+        token, {"id", "content", "single_word", "lstrip", "rstrip", "normalized", "special"}));
+    const std::string& content = Text(token.at("content"));
+    if (content.empty()) continue;
+    if (!seen.insert(content).second) return Invalid(Excerpt(content), " is listed twice");
+    // `tokenizers` numbers them in this way, whatever ids the file gives.
+    const int32_t id = vocabulary.contains(content) ? vocabulary.at(content) : next_id++;
+    const bool normalized = Flag(token, "normalized");
+    const std::string text = normalized ? pipeline.Normalize(content) : content;
+    (normalized ? pipeline.normalized_tokens : pipeline.raw_tokens)
+        .Add(text, {.id = id,
+                    .single_word = Flag(token, "single_word"),
+                    .lstrip = Flag(token, "lstrip"),
+                    .rstrip = Flag(token, "rstrip")});
+    pipeline.texts.Add(id, text, Flag(token, "special"), /*is_respelled=*/text != content);
+    pipeline.longest_token_bytes = std::max(pipeline.longest_token_bytes, text.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadTemplate(const json& component, TokenizerPipeline& pipeline) {
+  RETURN_IF_ERROR(AllowOnly(component, {"single", "pair", "special_tokens"}));
+  int texts = 0;
+  for (const json& item : List(component.at("single"))) {
+    if (item.contains("Sequence")) {
+      if (item["Sequence"].at("id") != "A") return Unsupported("template item", item);
+      ++texts;
+      continue;
+    }
+    const std::string& name = Text(item.at("SpecialToken").at("id"));
+    const json& token = Optional(component.at("special_tokens"), name.c_str());
+    if (token.is_null()) return Invalid("special_tokens lacks ", Excerpt(name));
+    for (const json& value : List(token.at("ids"))) {
+      ASSIGN_OR_RETURN(const int32_t id, ReadId(value));
+      (texts == 0 ? pipeline.prefix_ids : pipeline.suffix_ids).push_back(id);
+    }
+  }
+  return texts == 1 ? absl::OkStatus() : Unsupported("template", component["single"]);
+}
+
+absl::Status ReadPostProcessors(const json& section, TokenizerPipeline& pipeline) {
+  ASSIGN_OR_RETURN(const std::vector<const json*> components, Flatten(section, "processors"));
+  bool has_template = false;
+  for (const json* component : components) {
+    const json& type = component->at("type");
+    if (type == "ByteLevel") continue;  // It changes only offsets.
+    if (type != "TemplateProcessing") return Unsupported("type", type);
+    if (std::exchange(has_template, true)) return Unsupported("a second", type);
+    RETURN_IF_ERROR(ReadTemplate(*component, pipeline));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadSections(const json& document, TokenizerPipeline& pipeline) {
+  // Trainers leave truncation and padding behind; transformers does not apply them to prompts.
+  RETURN_IF_ERROR(
+      AllowOnly(document, {"version", "truncation", "padding", "decoder", "normalizer",
+                           "pre_tokenizer", "model", "added_tokens", "post_processor"}));
+  if (const json& version = Optional(document, "version"); !version.is_null() && version != "1.0") {
+    return Unsupported("version", version);
+  }
+  // Another kind of model is named before the components that go with it.
+  const json& model = Optional(document, "model");
+  if (const json& type = Optional(model, "type"); !type.is_null() && type != "BPE") {
+    return Unsupported("model: type", type);
+  }
+  // In this order: tokens are decoded as they are read, and added ones are normalized.
+  for (const auto& [name, read] : {std::pair("decoder", &ReadDecoders),
+                                   {"normalizer", &ReadNormalizers},
+                                   {"pre_tokenizer", &ReadPreTokenizers},
+                                   {"model", &ReadModel},
+                                   {"added_tokens", &ReadAddedTokens},
+                                   {"post_processor", &ReadPostProcessors}}) {
+    try {
+      RETURN_IF_ERROR(WithContext(read(Optional(document, name), pipeline), name));
+    } catch (const json::exception& error) {
+      return Invalid(name, ": malformed: ", error.what());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const json document, ReadJsonObject(path, kMaxFileBytes));
+  TokenizerPipeline pipeline;
+  RETURN_IF_ERROR(WithContext(ReadSections(document, pipeline), path.filename().string()));
+  return pipeline;
+}
+
+}  // namespace loraplex

@@ -1,0 +1,46 @@
+#ifndef LORAPLEX_SERVER_TEXT_TOKENIZER_JSON_H_
+#define LORAPLEX_SERVER_TEXT_TOKENIZER_JSON_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/added_tokens.h"
+#include "server/text/bpe.h"
+#include "server/text/pre_tokenizers.h"
+#include "server/text/token_texts.h"
+
+namespace loraplex {
+
+// The stages of a tokenizer, in the order in which a text meets them.
+struct TokenizerPipeline {
+  AddedTokens raw_tokens;
+  std::vector<std::function<std::string(std::string_view)>> normalizers;
+  AddedTokens normalized_tokens;
+  std::vector<PreTokenizer> pre_tokenizers;
+  Bpe bpe;
+  std::vector<int32_t> prefix_ids;
+  std::vector<int32_t> suffix_ids;
+  TokenTexts texts;
+
+  size_t longest_token_bytes = 0;
+  // The most times that the normalizers can shorten a text.
+  double max_shrinkage = 1;
+
+  std::string Normalize(std::string_view text) const {
+    std::string normalized(text);
+    for (const auto& normalizer : normalizers) normalized = normalizer(normalized);
+    return normalized;
+  }
+};
+
+// Errors are those of Tokenizer::Load.
+absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_TEXT_TOKENIZER_JSON_H_
