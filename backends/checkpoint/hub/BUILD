@@ -2,7 +2,27 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "hub",
+    srcs = [
+        "download.cc",
+        "download.h",
+        "hub_client.cc",
+        "hub_client.h",
+        "hub_settings.cc",
+        "hub_settings.h",
+        "repository_cache.cc",
+        "repository_cache.h",
+        "resolve_model.cc",
+    ],
     hdrs = ["resolve_model.h"],
     visibility = ["//cli:__pkg__"],
-    deps = ["@env//:absl"],
+    deps = [
+        "//common:json_file",
+        "//common:read_only_file",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:curl",
+        "@env//:json",
+        "@env//:openssl",
+        "@env//:spdlog",
+    ],
 )

@@ -17,12 +17,13 @@ enum class ModelFiles {
 
 // Returns the folder that holds `model`: `model` itself if it is a folder, or else the snapshot of
 // the hub repository of that name in the Hugging Face cache, after downloading what is missing. If
-// the hub cannot be reached, a cached snapshot is used. Reads the HF_* environment variables, blocks
-// while it downloads and shows progress on stderr. Several processes may share the cache, and a
-// download that a signal ends is resumed by the next call.
+// the hub cannot be reached, a cached snapshot is used. Reads the HF_* environment variables,
+// blocks while it downloads and shows progress on stderr. Several processes may share the cache,
+// and a download that a signal ends is resumed by the next call.
 //
-// NOT_FOUND for a missing folder or an unknown model, PERMISSION_DENIED for a gated one, UNAVAILABLE
-// if the hub is needed and cannot be reached, DATA_LOSS for a download that fails verification.
+// NOT_FOUND for a missing folder or an unknown model, PERMISSION_DENIED for a gated one,
+// UNAVAILABLE if the hub is needed and cannot be reached, DATA_LOSS for a download that fails
+// verification.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model, ModelFiles needed);
 
 }  // namespace loraplex

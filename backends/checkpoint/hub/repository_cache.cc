@@ -1,0 +1,92 @@
+#include "backends/checkpoint/hub/repository_cache.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_replace.h"
+#include "backends/checkpoint/hub/hub_client.h"
+#include "common/status_macros.h"
+#include "spdlog/spdlog.h"
+
+namespace loraplex {
+namespace {
+
+namespace fs = std::filesystem;
+
+// False for a link whose target is gone.
+bool Exists(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
+
+absl::Status MakeParent(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  return absl::ErrnoToStatus(error.value(), "creating " + path.parent_path().string());
+}
+
+}  // namespace
+
+RepositoryCache::RepositoryCache(const fs::path& cache, std::string_view repository)
+    : folder_(cache / ("models--" + absl::StrReplaceAll(repository, {{"/", "--"}}))),
+      locks_(cache / ".locks" / folder_.filename()) {}
+
+fs::path RepositoryCache::Snapshot(std::string_view commit) const {
+  return folder_ / "snapshots" / commit;
+}
+
+bool RepositoryCache::Has(std::string_view commit, std::string_view file) const {
+  return Exists(Snapshot(commit) / file);
+}
+
+std::optional<std::string> RepositoryCache::MainCommit() const {
+  std::string commit;
+  std::ifstream(folder_ / "refs/main") >> commit;
+  return IsPlainName(commit) ? std::optional(commit) : std::nullopt;
+}
+
+absl::Status RepositoryCache::SetMainCommit(std::string_view commit) const {
+  if (MainCommit() == commit) return absl::OkStatus();
+  const fs::path ref = folder_ / "refs/main";
+  RETURN_IF_ERROR(MakeParent(ref));
+  const std::string draft = absl::StrCat(ref.string(), ".", std::random_device()(), ".tmp");
+  if ((std::ofstream(draft) << commit).flush() && std::rename(draft.c_str(), ref.c_str()) == 0) {
+    return absl::OkStatus();
+  }
+  const absl::Status status = absl::ErrnoToStatus(errno, ref.string());
+  unlink(draft.c_str());
+  return status;
+}
+
+absl::Status RepositoryCache::Add(
+    std::string_view commit, std::string_view file, std::string_view etag,
+    absl::FunctionRef<absl::Status(const fs::path&)> make_blob) const {
+  const fs::path blob = folder_ / "blobs" / etag;
+  const fs::path link = Snapshot(commit) / file;
+  const fs::path lock = locks_ / absl::StrCat(etag, ".lock");
+  for (const fs::path& path : {blob, link, lock}) RETURN_IF_ERROR(MakeParent(path));
+
+  const int descriptor = open(lock.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664);
+  if (descriptor < 0) return absl::ErrnoToStatus(errno, lock.string());
+  const absl::Cleanup unlocker = [&] { close(descriptor); };
+  // On a file system without locks, the download's own verification has to do.
+  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    spdlog::info("waiting for another process that is downloading {}", file);
+    if (flock(descriptor, LOCK_EX) != 0) return absl::ErrnoToStatus(errno, lock.string());
+  }
+
+  if (!Exists(blob)) RETURN_IF_ERROR(make_blob(blob));
+  if (Exists(link)) return absl::OkStatus();
+  unlink(link.c_str());  // It may point to a blob that was deleted.
+  if (symlink(absl::StrCat("../../blobs/", etag).c_str(), link.c_str()) != 0) {
+    return absl::ErrnoToStatus(errno, link.string());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace loraplex

@@ -1,0 +1,44 @@
+#ifndef LORAPLEX_BACKENDS_CHECKPOINT_HUB_REPOSITORY_CACHE_H_
+#define LORAPLEX_BACKENDS_CHECKPOINT_HUB_REPOSITORY_CACHE_H_
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+
+namespace loraplex {
+
+// One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
+//
+//   models--ORG--NAME/refs/main               a commit
+//   models--ORG--NAME/blobs/ETAG              a file's bytes
+//   models--ORG--NAME/snapshots/COMMIT/FILE   a link to its blob
+//   .locks/models--ORG--NAME/ETAG.lock
+//
+// Commits, ETags and file names must be plain names (see IsPlainName).
+class RepositoryCache {
+ public:
+  RepositoryCache(const std::filesystem::path& cache, std::string_view repository);
+
+  std::filesystem::path Snapshot(std::string_view commit) const;
+  bool Has(std::string_view commit, std::string_view file) const;
+
+  std::optional<std::string> MainCommit() const;
+  absl::Status SetMainCommit(std::string_view commit) const;
+
+  // Links `file` to its blob. If that is missing, `make_blob` is called with its path, under its
+  // lock.
+  absl::Status Add(std::string_view commit, std::string_view file, std::string_view etag,
+                   absl::FunctionRef<absl::Status(const std::filesystem::path&)> make_blob) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path locks_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_CHECKPOINT_HUB_REPOSITORY_CACHE_H_
