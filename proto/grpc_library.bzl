@@ -1,9 +1,9 @@
-"""Compiles a .proto file under //proto into a C++ library of its messages and services."""
+"""Compiles a .proto file into a C++ library of its messages and services."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
 def grpc_library(name, src, **kwargs):
-    """Defines the library `name`. Its headers are included by their path under //proto.
+    """Defines the library `name`. Its headers are included by their path in the package.
 
     Args:
       name: the library's name.
@@ -18,7 +18,7 @@ def grpc_library(name, src, **kwargs):
         srcs = [src],
         outs = headers + sources,
         cmd = " ".join([
-            "$(location @env//:bin/protoc) --proto_path=proto",
+            "$(location @env//:bin/protoc) --proto_path=" + native.package_name(),
             "--plugin=protoc-gen-grpc=$(location @env//:bin/grpc_cpp_plugin)",
             "--cpp_out=$(RULEDIR) --grpc_out=$(RULEDIR) $<",
         ]),

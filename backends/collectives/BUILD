@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 USERS = [
     "//backends:__subpackages__",
@@ -46,6 +46,74 @@ cc_library(
         "//common:status_macros",
         "@env//:absl",
         "@env//:highway",
+        "@env//:torch",
+    ],
+)
+
+GLOO_HEADERS = [
+    "include/gloo/algorithm.h",
+    "include/gloo/common/error.h",
+    "include/gloo/context.h",
+    "include/gloo/rendezvous/store.h",
+    "include/gloo/transport/device.h",
+    # ProcessGroupGloo.hpp needs one name from this one, which brings in all of autograd.
+    "include/torch/csrc/distributed/c10d/logger.hpp",
+]
+
+genrule(
+    name = "gloo_headers",
+    outs = GLOO_HEADERS,
+    cmd = "echo '#include \"backends/collectives/gloo_declarations.h\"' | tee $(OUTS) >/dev/null",
+)
+
+cc_library(
+    name = "gloo_includes",
+    hdrs = GLOO_HEADERS,
+    strip_include_prefix = "include",
+)
+
+cc_library(
+    name = "c10d_group",
+    srcs = [
+        "c10d_group.cc",
+        "gloo_declarations.h",
+    ],
+    hdrs = ["c10d_group.h"],
+    implementation_deps = [":gloo_includes"],
+    local_defines = ["USE_C10D_GLOO"],
+    visibility = USERS,
+    deps = [
+        ":group",
+        ":ip_address",
+        ":rank_order_sum",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "ip_address",
+    srcs = ["ip_address.cc"],
+    hdrs = ["ip_address.h"],
+    visibility = USERS,
+    deps = [
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "group_test",
+    size = "small",
+    srcs = ["group_test.cc"],
+    deps = [
+        ":c10d_group",
+        ":group",
+        ":ip_address",
+        ":shared_memory_group",
+        "//common:status_testing",
+        "@env//:gtest_main",
         "@env//:torch",
     ],
 )

@@ -1,4 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("//proto:grpc_library.bzl", "grpc_library")
 
 cc_library(
     name = "create_executor",
@@ -7,10 +8,11 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":layout",
+        ":local_ranks",
+        ":nodes",
         ":resources",
         "//backends:executor_options",
         "//backends:rank_executor",
-        "//backends/collectives:group",
         "//common:status_macros",
         "//engine:executor",
         "@env//:absl",
@@ -33,4 +35,79 @@ cc_library(
     srcs = ["resources.cc"],
     hdrs = ["resources.h"],
     deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "local_ranks",
+    srcs = [
+        "local_ranks.cc",
+        "lockstep.cc",
+    ],
+    hdrs = [
+        "in_parallel.h",
+        "local_ranks.h",
+        "lockstep.h",
+    ],
+    deps = [
+        ":layout",
+        "//backends/collectives:c10d_group",
+        "//backends/collectives:group",
+        "//backends/collectives:ip_address",
+        "//backends/collectives:shared_memory_group",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+grpc_library(
+    name = "control",
+    src = "control.proto",
+)
+
+cc_library(
+    name = "nodes",
+    srcs = [
+        "heartbeat.h",
+        "leader.cc",
+        "wire.cc",
+        "worker.cc",
+        "worker_links.cc",
+        "worker_links.h",
+    ],
+    hdrs = [
+        "leader.h",
+        "wire.h",
+        "worker.h",
+    ],
+    deps = [
+        ":control",
+        ":layout",
+        ":local_ranks",
+        "//backends:executor_options",
+        "//backends/collectives:c10d_group",
+        "//backends/collectives:ip_address",
+        "//common:read_only_file",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+        "@env//:grpc",
+        "@env//:spdlog",
+    ],
+)
+
+cc_test(
+    name = "parallel_test",
+    size = "small",
+    srcs = ["parallel_test.cc"],
+    deps = [
+        ":nodes",
+        ":resources",
+        "//backends/collectives:group",
+        "//backends/collectives:ip_address",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
+        "@env//:torch",
+    ],
 )

@@ -1,8 +1,10 @@
 #include "backends/parallel/create_executor.h"
 
-#include "backends/collectives/group.h"
 #include "backends/parallel/layout.h"
+#include "backends/parallel/leader.h"
+#include "backends/parallel/local_ranks.h"
 #include "backends/parallel/resources.h"
+#include "backends/parallel/worker.h"
 #include "backends/rank_executor.h"
 #include "common/status_macros.h"
 
@@ -10,12 +12,16 @@ namespace loraplex {
 
 absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& options) {
   ASSIGN_OR_RETURN(const Layout layout, PlanLayout(options, UsableCpus(), AvailableMemory()));
-  if (layout.ranks > 1) return absl::UnimplementedError("more than one rank");
-  return CreateRankExecutor(layout.rank_options, SingleRankGroup());
+  if (layout.node_rank != 0) return Invalid("only --node_rank=0 takes requests");
+  const NodeEnvironment environment = {.create_rank = CreateRankExecutor};
+  if (layout.nodes == 1) return CreateSingleNode(layout, environment);
+  return CreateLeader(layout, environment);
 }
 
 absl::Status RunWorker(const ExecutorOptions& options) {
-  return absl::UnimplementedError("more than one node");
+  ASSIGN_OR_RETURN(const Layout layout, PlanLayout(options, UsableCpus(), AvailableMemory()));
+  if (layout.node_rank == 0) return Invalid("--node_rank=0 is the leader, not a worker");
+  return FollowLeader(layout, {.create_rank = CreateRankExecutor});
 }
 
 }  // namespace loraplex

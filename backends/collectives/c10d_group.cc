@@ -1,0 +1,167 @@
+#include "backends/collectives/c10d_group.h"
+
+#include <chrono>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "backends/collectives/group.h"
+#include "backends/collectives/ip_address.h"
+#include "backends/collectives/rank_order_sum.h"
+#include "common/status_macros.h"
+#include "torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
+#include "torch/csrc/distributed/c10d/TCPStore.hpp"
+
+namespace loraplex {
+namespace {
+
+constexpr std::chrono::seconds kJoinTimeout(30);
+// Only a last resort: a peer may be slow for long, and one that is gone is noticed otherwise.
+constexpr std::chrono::minutes kCallTimeout(30);
+
+// c10d reports a lost peer, like everything else, by throwing.
+absl::Status Try(absl::FunctionRef<void()> call) {
+  try {
+    call();
+    return absl::OkStatus();
+  } catch (const c10::Error& error) {
+    return absl::UnavailableError(absl::StrCat("c10d: ", error.what_without_backtrace()));
+  } catch (const std::exception& error) {
+    return absl::UnavailableError(absl::StrCat("c10d: ", error.what()));
+  }
+}
+
+// Gloo moves only some types, and bytes are one.
+at::Tensor AsBytes(const at::Tensor& tensor) {
+  return at::from_blob(tensor.data_ptr(), {static_cast<int64_t>(tensor.nbytes())},
+                       tensor.options().dtype(at::kByte));
+}
+
+std::vector<int64_t> BytesPerRank(const at::Tensor& tensor, std::span<const int64_t> rows) {
+  std::vector<int64_t> bytes(rows.begin(), rows.end());
+  for (int64_t& count : bytes) count *= RowBytes(tensor);
+  return bytes;
+}
+
+class C10dGroup final : public Group {
+ public:
+  explicit C10dGroup(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {}
+
+  int rank() const override { return backend_->getRank(); }
+  int size() const override { return backend_->getSize(); }
+
+  // Not the back end's own all-reduce, whose order of adding depends on an element's position.
+  absl::Status AllReduce(const at::Tensor& values) override {
+    const absl::StatusOr<RankOrderSum> sum = RankOrderSumFor(values.scalar_type());
+    if (!sum.ok()) Abort(sum.status());
+    if (values.numel() == 0 || !sum.ok()) return Health();
+    at::Tensor parts;
+    RETURN_IF_ERROR(Run([&] {
+      at::Tensor mine = AsBytes(values);
+      parts = at::empty({size() * mine.numel()}, mine.options());
+      return backend_->_allgather_base(parts, mine);
+    }));
+    (*sum)(static_cast<const std::byte*>(parts.data_ptr()), values.nbytes(), size(), values.numel(),
+           static_cast<std::byte*>(values.data_ptr()));
+    return absl::OkStatus();
+  }
+
+  absl::Status ProduceAndAllReduce(const at::Tensor& values,
+                                   absl::FunctionRef<void(const ColumnsDone*)> produce) override {
+    produce(nullptr);
+    return AllReduce(values);
+  }
+
+  absl::Status AllGather(const at::Tensor& mine, const at::Tensor& gathered) override {
+    if (mine.numel() == 0) return Health();
+    return Run([&] {
+      at::Tensor input = AsBytes(mine);
+      at::Tensor output = AsBytes(gathered);
+      return backend_->_allgather_base(output, input);
+    });
+  }
+
+  absl::Status AllToAll(const at::Tensor& send, std::span<const int64_t> send_rows,
+                        const at::Tensor& received,
+                        std::span<const int64_t> receive_rows) override {
+    return Run([&] {
+      at::Tensor input = AsBytes(send);
+      at::Tensor output = AsBytes(received);
+      std::vector<int64_t> input_bytes = BytesPerRank(send, send_rows);
+      std::vector<int64_t> output_bytes = BytesPerRank(received, receive_rows);
+      return backend_->alltoall_base(output, input, output_bytes, input_bytes);
+    });
+  }
+
+  void Abort(const absl::Status& reason) override {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!health_.ok()) return;
+      health_ = reason;
+    }
+    // Gloo has no abort. But when a receive times out it closes all its connections, which fails
+    // the pending call here and on every peer. A receive from a peer that is gone throws before it
+    // can time out, so each is tried.
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      Try([&] {
+        std::vector<at::Tensor> never_sent = {at::empty({1}, at::kByte)};
+        backend_->recv(never_sent, peer, /*tag=*/0)->wait(std::chrono::milliseconds(1));
+      }).IgnoreError();
+    }
+  }
+
+ private:
+  absl::Status Health() const {
+    const std::lock_guard lock(mutex_);
+    return health_;
+  }
+
+  absl::Status Run(absl::FunctionRef<c10::intrusive_ptr<c10d::Work>()> start) {
+    RETURN_IF_ERROR(Health());
+    if (const absl::Status status = Try([&] { start()->wait(); }); !status.ok()) Abort(status);
+    return Health();
+  }
+
+  const c10::intrusive_ptr<c10d::Backend> backend_;
+  mutable std::mutex mutex_;
+  absl::Status health_;
+};
+
+c10::intrusive_ptr<c10d::Backend> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                              const std::string& local_ip, int rank, int size) {
+  const auto options = c10d::ProcessGroupGloo::Options::create(kJoinTimeout);
+  options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(local_ip)};
+  options->threads = 1;
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+}
+
+}  // namespace
+
+absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip) {
+  // Left to itself, the store would listen on every address.
+  ASSIGN_OR_RETURN(const BoundSocket socket, BindFreePort(ip));
+  const c10d::TCPStoreOptions options = {.port = socket.port,
+                                         .isServer = true,
+                                         .timeout = kJoinTimeout,
+                                         .masterListenFd = socket.descriptor,
+                                         .useLibUV = false};
+  C10dStore store = {.port = socket.port};
+  RETURN_IF_ERROR(Try([&] { store.server = std::make_shared<c10d::TCPStore>(ip, options); }));
+  return store;
+}
+
+absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
+                                                     uint16_t store_port, int rank, int size) {
+  ASSIGN_OR_RETURN(const std::string local_ip, LocalIpTowards(store_ip));
+  c10::intrusive_ptr<c10d::Backend> backend;
+  RETURN_IF_ERROR(Try([&] {
+    const c10d::TCPStoreOptions options = {.port = store_port, .timeout = kJoinTimeout};
+    backend =
+        ConnectGloo(c10::make_intrusive<c10d::TCPStore>(store_ip, options), local_ip, rank, size);
+    backend->setTimeout(kCallTimeout);
+  }));
+  return std::make_shared<C10dGroup>(std::move(backend));
+}
+
+}  // namespace loraplex

@@ -1,0 +1,34 @@
+#ifndef LORAPLEX_BACKENDS_COLLECTIVES_C10D_GROUP_H_
+#define LORAPLEX_BACKENDS_COLLECTIVES_C10D_GROUP_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace loraplex {
+
+class Group;
+
+// The TCPStore at which the ranks of one group find each other. It must last until all have joined.
+struct C10dStore {
+  uint16_t port = 0;
+  std::shared_ptr<void> server;
+};
+
+// Starts a store on a free port of `ip`.
+absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip);
+
+// One rank's end of a group on LibTorch's c10d, for CPU tensors on any hosts. Blocks until all
+// ranks have joined, or for 30 seconds. Listens only on the address through which the store is
+// reached.
+//
+// A call fails when a peer's process ends, but waits for one that is merely silent: whoever watches
+// the peers must call Abort.
+absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
+                                                     uint16_t store_port, int rank, int size);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_COLLECTIVES_C10D_GROUP_H_

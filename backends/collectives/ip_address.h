@@ -1,0 +1,29 @@
+#ifndef LORAPLEX_BACKENDS_COLLECTIVES_IP_ADDRESS_H_
+#define LORAPLEX_BACKENDS_COLLECTIVES_IP_ADDRESS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace loraplex {
+
+inline constexpr char kLoopbackIp[] = "127.0.0.1";
+
+// The first IPv4 or IPv6 address of `host`, as text. UNAVAILABLE if it has none.
+absl::StatusOr<std::string> ResolveIp(const std::string& host);
+
+// This machine's address on the route to `ip`. Sends nothing.
+absl::StatusOr<std::string> LocalIpTowards(const std::string& ip);
+
+struct BoundSocket {
+  int descriptor = -1;  // The caller's to close.
+  uint16_t port = 0;
+};
+
+// A TCP socket bound to a free port of `ip` and of no other address.
+absl::StatusOr<BoundSocket> BindFreePort(const std::string& ip);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_COLLECTIVES_IP_ADDRESS_H_

@@ -1,0 +1,538 @@
+// Layouts, and executors of several ranks over a fake rank that really uses its group.
+
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <fstream>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "ATen/ops/full.h"
+#include "absl/synchronization/notification.h"
+#include "backends/collectives/group.h"
+#include "backends/collectives/ip_address.h"
+#include "backends/parallel/leader.h"
+#include "backends/parallel/resources.h"
+#include "backends/parallel/wire.h"
+#include "backends/parallel/worker.h"
+#include "common/status_testing.h"
+
+namespace loraplex {
+namespace {
+
+namespace fs = std::filesystem;
+using absl::StatusCode;
+using std::chrono::milliseconds;
+using StepFuture = std::future<absl::StatusOr<StepResult>>;
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+fs::path NewFolder() {
+  std::string name = testing::TempDir() + "/XXXXXX";
+  return mkdtemp(name.data());
+}
+
+void Write(const fs::path& file, const std::string& text) {
+  fs::create_directories(file.parent_path());
+  std::ofstream(file) << text;
+}
+
+TEST(ResourcesTest, FollowsTheTightestCgroupV2Ancestor) {
+  const fs::path root = NewFolder();
+  const int unlimited = UsableCpus(root);
+  Write(root / "proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 800 kB\n");
+  Write(root / "proc/self/cgroup", "0::/pod/app\n");
+  Write(root / "sys/fs/cgroup/pod/app/cpu.max", "max 100000\n");
+  Write(root / "sys/fs/cgroup/pod/app/memory.max", "max\n");
+  EXPECT_EQ(UsableCpus(root), unlimited);
+  EXPECT_EQ(AvailableMemory(root), 800 * 1024);
+
+  Write(root / "sys/fs/cgroup/pod/cpu.max", "150000 100000\n");
+  Write(root / "sys/fs/cgroup/pod/memory.max", "5000\n");
+  Write(root / "sys/fs/cgroup/pod/memory.current", "4000\n");
+  Write(root / "sys/fs/cgroup/pod/memory.stat", "anon 1000\ninactive_file 2000\nactive_file 500\n");
+  EXPECT_EQ(UsableCpus(root), 1);
+  EXPECT_EQ(AvailableMemory(root), 3500);
+}
+
+TEST(ResourcesTest, ReadsCgroupV1InAContainer) {
+  const fs::path root = NewFolder();
+  const int unlimited = UsableCpus(root);
+  Write(root / "proc/self/cgroup", "4:memory:/docker/1\n2:cpu,cpuacct:/docker/1\n0::/\n");
+  Write(root / "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  Write(root / "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(UsableCpus(root), unlimited);
+
+  Write(root / "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+  Write(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  Write(root / "sys/fs/cgroup/memory/memory.usage_in_bytes", "4000\n");
+  Write(root / "sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 700\n");
+  EXPECT_EQ(UsableCpus(root), 1);
+  EXPECT_EQ(AvailableMemory(root), 1700);
+}
+
+TEST(LayoutTest, SharesThisProcessAmongItsOwnRanks) {
+  const auto share = [](const ExecutorOptions& options, int64_t memory) {
+    const ExecutorOptions rank = PlanLayout(options, /*usable_cpus=*/8, memory)->rank_options;
+    return std::tuple<int, int, int64_t>(rank.tensor_parallel, rank.threads, rank.kv_cache_bytes);
+  };
+  EXPECT_EQ(share({}, 8 * kGiB), std::tuple(1, 8, 2 * kGiB));
+  EXPECT_EQ(share({.tensor_parallel = 2}, 100 * kGiB), std::tuple(2, 4, 2 * kGiB));
+  EXPECT_EQ(share({.threads = 2, .kv_cache_bytes = 400, .tensor_parallel = 4}, kGiB),
+            std::tuple(4, 1, 100));
+  EXPECT_EQ(share({.nodes = 3, .leader_address = "a"}, 4 * kGiB), std::tuple(3, 8, kGiB));
+}
+
+TEST(LayoutTest, ReadsLeaderAddresses) {
+  const auto read = [](const std::string& address) -> std::string {
+    const absl::StatusOr<Layout> layout = PlanLayout({.nodes = 2, .leader_address = address}, 1, 1);
+    return layout.ok() ? JoinHostPort(layout->leader_host, layout->leader_port) : "refused";
+  };
+  EXPECT_EQ(read("lws-0.lws.default"), "lws-0.lws.default:29600");
+  EXPECT_EQ(read("127.0.0.1:7"), "127.0.0.1:7");
+  EXPECT_EQ(read("::1"), "[::1]:29600");
+  EXPECT_EQ(read("[::1]"), "[::1]:29600");
+  EXPECT_EQ(read("[::1]:7"), "[::1]:7");
+  for (const char* bad : {"", ":7", "a:", "a:0", "a:65536", "a:b", "[::1", "a b", "http://a:7"}) {
+    EXPECT_EQ(read(bad), "refused") << bad;
+  }
+}
+
+TEST(LayoutTest, RefusalsNameTheFlag) {
+  for (const auto& [options, text] : std::vector<std::pair<ExecutorOptions, std::string>>{
+           {{.tensor_parallel = 0}, "--tensor_parallel"},
+           {{.tensor_parallel = kMaxRanks + 1}, "--tensor_parallel"},
+           {{.tensor_parallel = 3, .nodes = 2}, "multiple of --nodes: 2, 4, 6"},
+           {{.nodes = 0}, "--nodes"},
+           {{.node_rank = 1}, "--node_rank"},
+           {{.threads = -1}, "--threads"},
+           {{.kv_cache_bytes = -1}, "--kv_cache_bytes"},
+           {{.reduce = "ring\n"}, "or c10d, not \"ring\\n\""},
+       }) {
+    EXPECT_THAT(PlanLayout(options, 1, 1), FailsWith(StatusCode::kInvalidArgument, text));
+  }
+}
+
+template <typename Message>
+Message ThroughBytes(const Message& sent) {
+  Message received;
+  EXPECT_TRUE(received.ParseFromString(sent.SerializeAsString()));
+  return received;
+}
+
+TEST(WireTest, APlanComesBackWhole) {
+  const StepPlan plan = Decode(ThroughBytes(Encode(StepPlan{
+      .tokens = {5, StandInToken(3)},
+      .positions = {0, 9},
+      .sequences = {{0, 1, 0}, {1, 2, 3}},
+      .block_tables = {7, 8, 6},
+      .segments = {{INT64_MAX, 1, 2}},
+      .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX}, true, 3}},
+  })));
+  using testing::_, testing::ElementsAre, testing::FieldsAre;
+  EXPECT_THAT(plan.tokens, ElementsAre(5, -4));
+  EXPECT_THAT(plan.positions, ElementsAre(0, 9));
+  EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0), FieldsAre(1, 2, 3)));
+  EXPECT_THAT(plan.block_tables, ElementsAre(7, 8, 6));
+  EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2)));
+  EXPECT_THAT(
+      plan.head_rows,
+      ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX), true, 3)));
+  EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
+}
+
+TEST(WireTest, AnAdapterGoesByItsAbsolutePath) {
+  const AdapterSource source =
+      Decode(ThroughBytes(Encode(1, {"caf\xe9", ExpertLayout::kGroupedByExpert, 77})));
+  EXPECT_EQ(source.folder, fs::current_path() / "caf\xe9");
+  EXPECT_EQ(source.expert_layout, ExpertLayout::kGroupedByExpert);
+  EXPECT_EQ(source.max_bytes, 77);
+}
+
+// What the fake ranks of one test share.
+struct World {
+  std::function<absl::Status(int rank, ModelInfo&)> on_create = [](int, ModelInfo&) {
+    return absl::OkStatus();
+  };
+  std::function<absl::Status(int rank, AdapterInfo&)> on_load = [](int, AdapterInfo&) {
+    return absl::OkStatus();
+  };
+  std::function<absl::Status(int rank)> before_reduce = [](int) { return absl::OkStatus(); };
+  std::function<void(int rank)> after_reduce = [](int) {};
+  std::atomic<int> adapters = 0;
+  std::atomic<bool> fused = false;
+};
+
+// A step's token is the sum over the ranks of the plan's first token times (rank + 1).
+class FakeRank final : public Executor {
+ public:
+  FakeRank(World& world, ModelInfo info, std::shared_ptr<Group> group)
+      : world_(world), info_(std::move(info)), group_(std::move(group)) {}
+  ~FakeRank() override {
+    if (last_step_.joinable()) last_step_.join();
+  }
+
+  const ModelInfo& info() const override { return info_; }
+
+  StepFuture Submit(StepPlan plan) override {
+    std::promise<absl::StatusOr<StepResult>> promise;
+    StepFuture future = promise.get_future();
+    last_step_ = std::thread([this, before = std::move(last_step_), plan = std::move(plan),
+                              promise = std::move(promise)]() mutable {
+      if (before.joinable()) before.join();
+      promise.set_value(Step(plan));
+    });
+    return future;
+  }
+
+  absl::Status Health() const override {
+    const std::lock_guard lock(mutex_);
+    return health_;
+  }
+
+  absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle, const AdapterSource&) override {
+    AdapterInfo info = {.digest = "abc", .bytes = 10, .max_rank = 8};
+    RETURN_IF_ERROR(world_.on_load(group_->rank(), info));
+    const std::lock_guard lock(mutex_);
+    adapters_.insert(handle);
+    ++world_.adapters;
+    return info;
+  }
+
+  void UnloadAdapter(AdapterHandle handle) override {
+    const std::lock_guard lock(mutex_);
+    EXPECT_EQ(adapters_.erase(handle), 1);
+    --world_.adapters;
+  }
+
+ private:
+  absl::StatusOr<StepResult> Step(const StepPlan& plan) {
+    const at::Tensor value = at::full({1, 1}, plan.tokens[0] * (group_->rank() + 1.0));
+    absl::Status status = world_.before_reduce(group_->rank());
+    if (!status.ok()) group_->Abort(status);
+    status.Update(group_->ProduceAndAllReduce(value, [this](const ColumnsDone* done) {
+      world_.fused = done != nullptr;
+      if (done != nullptr) (*done)(0, 1);
+    }));
+    world_.after_reduce(group_->rank());
+    const std::lock_guard lock(mutex_);
+    for (const AdapterSegment& segment : plan.segments) {
+      EXPECT_TRUE(adapters_.contains(segment.adapter)) << "on rank " << group_->rank();
+    }
+    health_.Update(status);
+    RETURN_IF_ERROR(health_);
+    return StepResult{{{.token = value.item<int32_t>()}}};
+  }
+
+  World& world_;
+  const ModelInfo info_;
+  const std::shared_ptr<Group> group_;
+  std::thread last_step_;
+  mutable std::mutex mutex_;
+  absl::Status health_;
+  std::set<AdapterHandle> adapters_;
+};
+
+// Forwards one connection to a loopback port, until it is cut or frozen.
+class Relay {
+ public:
+  explicit Relay(uint16_t target) : listener_(*BindFreePort(kLoopbackIp)) {
+    listen(listener_.descriptor, 1);
+    thread_ = std::jthread([this, target](const std::stop_token& stop) { Run(target, stop); });
+  }
+  uint16_t port() const { return listener_.port; }
+  void Freeze() { frozen_ = true; }
+  void Cut() { thread_.request_stop(); }
+
+ private:
+  void Run(uint16_t target, const std::stop_token& stop) {
+    const sockaddr_in address = {AF_INET, htons(target), {htonl(INADDR_LOOPBACK)}};
+    pollfd ends[] = {{accept(listener_.descriptor, nullptr, nullptr), POLLIN},
+                     {socket(AF_INET, SOCK_STREAM, 0), POLLIN}};
+    close(listener_.descriptor);
+    while (connect(ends[1].fd, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
+      std::this_thread::sleep_for(milliseconds(1));
+    }
+    for (bool open = true; open && !stop.stop_requested();) {
+      if (poll(ends, frozen_ ? 0 : 2, /*timeout=*/5) == 0 || frozen_) continue;
+      const int from = ends[0].revents != 0 ? 0 : 1;
+      char bytes[4096];
+      const ssize_t count = read(ends[from].fd, bytes, sizeof(bytes));
+      open = count > 0 && send(ends[1 - from].fd, bytes, count, MSG_NOSIGNAL) == count;
+    }
+    for (const pollfd& end : ends) close(end.fd);
+  }
+
+  const BoundSocket listener_;
+  std::atomic<bool> frozen_ = false;
+  std::jthread thread_;
+};
+
+class NodesTest : public testing::Test {
+ protected:
+  NodesTest() {
+    const BoundSocket probe = *BindFreePort(kLoopbackIp);
+    close(probe.descriptor);
+    port_ = probe.port;
+    Write(options_.model_folder / "config.json", "{}");
+    environment_.create_rank =
+        [this](const ExecutorOptions&,
+               const std::shared_ptr<Group>& group) -> absl::StatusOr<std::unique_ptr<Executor>> {
+      ModelInfo info = {"Fake", "float32",           "fake", 11, 12, {2, 3},
+                        13,     100 - group->rank(), 16,     5,  7};
+      RETURN_IF_ERROR(world_.on_create(group->rank(), info));
+      return std::make_unique<FakeRank>(world_, info, group);
+    };
+  }
+
+  Layout LayoutOf(ExecutorOptions options, int node_rank, uint16_t port) const {
+    options.node_rank = node_rank;
+    options.leader_address = JoinHostPort(kLoopbackIp, port);
+    return *PlanLayout(options, 1, kGiB);
+  }
+
+  void StartWorker(const Layout& layout, const NodeEnvironment& environment) {
+    workers_.push_back(std::async(std::launch::async, FollowLeader, layout, environment));
+  }
+
+  // Starts the workers that have not been, and then node 0.
+  absl::Status Start() {
+    for (int node = workers_.size() + 1; node < options_.nodes; ++node) {
+      StartWorker(LayoutOf(options_, node, port_), environment_);
+    }
+    const auto create = options_.nodes == 1 ? CreateSingleNode : CreateLeader;
+    ASSIGN_OR_RETURN(executor_, create(LayoutOf(options_, 0, port_), environment_));
+    return absl::OkStatus();
+  }
+
+  void ExpectStepsWork() {
+    const int ranks = std::max(options_.tensor_parallel, options_.nodes);
+    StepFuture steps[] = {executor_->Submit({{1}}), executor_->Submit({{2}})};
+    for (int token = 1; StepFuture& step : steps) {
+      ASSERT_OK_AND_ASSIGN(const StepResult result, step.get());
+      EXPECT_EQ(result.head_rows[0].token, token++ * ranks * (ranks + 1) / 2);
+    }
+  }
+
+  void ExpectWorkersFail(StatusCode code, const std::string& text) {
+    for (auto& worker : workers_) EXPECT_THAT(worker.get(), FailsWith(code, text));
+  }
+
+  void ExpectRefusedEverywhere(const std::string& text) {
+    EXPECT_THAT(Start(), FailsWith(StatusCode::kInvalidArgument, text));
+    ExpectWorkersFail(StatusCode::kInvalidArgument, text);
+  }
+
+  NodeEnvironment OtherHost() const {
+    NodeEnvironment other = environment_;
+    other.shared_memory_folder = NewFolder();
+    return other;
+  }
+
+  World world_;
+  ExecutorOptions options_ = {.model_folder = NewFolder(), .nodes = 2};
+  NodeEnvironment environment_ = {.shared_memory_folder = NewFolder(),
+                                  .heartbeat = milliseconds(200)};
+  uint16_t port_ = 0;
+  std::vector<std::future<absl::Status>> workers_;
+  std::unique_ptr<Executor> executor_;
+};
+
+TEST_F(NodesTest, OneRankIsItsOwnExecutor) {
+  options_.nodes = 1;
+  ASSERT_OK(Start());
+  EXPECT_NE(dynamic_cast<FakeRank*>(executor_.get()), nullptr);
+}
+
+TEST_F(NodesTest, SeparateHostsFallBackOnC10d) {
+  options_.nodes = 3;
+  StartWorker(LayoutOf(options_, 1, port_), OtherHost());
+  ASSERT_OK(Start());
+  ExpectStepsWork();
+}
+
+TEST_F(NodesTest, SeparateHostsRefuseSharedMemory) {
+  options_.reduce = "fused";
+  StartWorker(LayoutOf(options_, 1, port_), OtherHost());
+  ExpectRefusedEverywhere("--reduce=fused needs all nodes to share memory");
+  EXPECT_TRUE(fs::is_empty(environment_.shared_memory_folder));
+}
+
+TEST_F(NodesTest, RefusesDifferentFlags) {
+  StartWorker(LayoutOf(options_, 1, port_), environment_);
+  options_.dtype = "float32";
+  ExpectRefusedEverywhere("node 1 has --dtype=auto but the leader has --dtype=float32");
+}
+
+TEST_F(NodesTest, RefusesADifferentConfig) {
+  StartWorker(LayoutOf(options_, 1, port_), environment_);
+  options_.model_folder = NewFolder();
+  Write(options_.model_folder / "config.json", R"({"rope_theta": 1})");
+  ExpectRefusedEverywhere("config.json differs");
+}
+
+TEST_F(NodesTest, RefusesADifferentModel) {
+  world_.on_create = [](int rank, ModelInfo& info) {
+    info.eos_token_ids = {rank};
+    return absl::OkStatus();
+  };
+  ExpectRefusedEverywhere("end tokens [1]");
+}
+
+TEST_F(NodesTest, AFailedLoadOfTheModelStopsEveryNode) {
+  options_.nodes = 3;
+  world_.on_create = [](int rank, ModelInfo&) {
+    return rank == 2 ? Invalid("truncated") : absl::OkStatus();
+  };
+  ExpectRefusedEverywhere("node 2: rank 2: truncated");
+}
+
+TEST_F(NodesTest, StrayWorkersHarmNoRunningGroup) {
+  ASSERT_OK(Start());
+  EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
+              FailsWith(StatusCode::kInvalidArgument, "has joined with --node_rank=1"));
+  options_.dtype = "float16";
+  EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
+              FailsWith(StatusCode::kInvalidArgument, "--dtype"));
+  ExpectStepsWork();
+}
+
+TEST_F(NodesTest, WaitingForOtherNodesIsBounded) {
+  environment_.join_timeout = milliseconds(10);
+  EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
+              FailsWith(StatusCode::kDeadlineExceeded, "the leader at 127.0.0.1"));
+  EXPECT_THAT(CreateLeader(LayoutOf(options_, 0, port_), environment_),
+              FailsWith(StatusCode::kDeadlineExceeded, "node 1"));
+}
+
+// The parameters are --nodes and --reduce, for four ranks.
+class FourRanksTest : public NodesTest,
+                      public testing::WithParamInterface<std::tuple<int, std::string>> {
+ protected:
+  FourRanksTest() {
+    options_.tensor_parallel = 4;
+    std::tie(options_.nodes, options_.reduce) = GetParam();
+  }
+};
+
+TEST_P(FourRanksTest, ActAsOneExecutorAndShutDownCleanly) {
+  ASSERT_OK(Start());
+  EXPECT_TRUE(fs::is_empty(environment_.shared_memory_folder));
+  EXPECT_EQ(executor_->info().kv_blocks, 97);
+  EXPECT_EQ(executor_->info().weight_bytes, 4 * 5);
+  EXPECT_EQ(executor_->info().kv_cache_bytes, 4 * 7);
+  ExpectStepsWork();
+  EXPECT_EQ(world_.fused, options_.reduce == "fused");
+
+  StepFuture pending = executor_->Submit({{1}});
+  executor_.reset();
+  EXPECT_OK(pending.get());
+  for (auto& worker : workers_) EXPECT_OK(worker.get());
+}
+
+TEST_P(FourRanksTest, HoldAnAdapterAllOrNone) {
+  std::atomic<int> load = 0;
+  absl::Notification stepped;
+  world_.on_load = [&](int rank, AdapterInfo& info) {
+    if (rank != 3) return absl::OkStatus();
+    stepped.WaitForNotification();
+    if (load == 1) return Invalid("bad tensor");
+    if (load == 2) return absl::NotFoundError("no such file");
+    if (load == 3) info.digest = "xyz";
+    return absl::OkStatus();
+  };
+  // These ranks lag, so an unload that does not wait for them takes the adapter from a step.
+  world_.after_reduce = [](int rank) {
+    if (rank > 0) std::this_thread::sleep_for(milliseconds(5));
+  };
+  ASSERT_OK(Start());
+
+  auto loading =
+      std::async(std::launch::async, [this] { return executor_->LoadAdapter(0, {"a"}); });
+  while (world_.adapters < 3) std::this_thread::yield();
+  ExpectStepsWork();
+  stepped.Notify();
+  ASSERT_OK_AND_ASSIGN(const AdapterInfo info, loading.get());
+  EXPECT_THAT(info, testing::FieldsAre("abc", 4 * 10, 8));
+  EXPECT_OK(executor_->Submit({.tokens = {1}, .segments = {{0, 0, 1}}}).get());
+  executor_->UnloadAdapter(0);
+
+  EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
+              FailsWith(StatusCode::kInvalidArgument, "rank 3: bad tensor"));
+  EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
+              FailsWith(StatusCode::kFailedPrecondition, "different files"));
+  EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
+              FailsWith(StatusCode::kFailedPrecondition, "different files"));
+  EXPECT_THAT(executor_->LoadAdapter(++load, {.folder = "a", .max_bytes = 39}),
+              FailsWith(StatusCode::kResourceExhausted, "needs 40 bytes"));
+  EXPECT_EQ(world_.adapters, 0);
+  EXPECT_OK(executor_->Health());
+}
+
+TEST_P(FourRanksTest, AFailedStepBreaksThemAll) {
+  world_.before_reduce = [](int rank) {
+    return rank == 3 ? absl::InternalError("out of memory") : absl::OkStatus();
+  };
+  ASSERT_OK(Start());
+  EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
+  EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
+  EXPECT_THAT(executor_->Health(), FailsWith(StatusCode::kUnavailable, ""));
+  // Workers fail whether the leader lingers or exits at once.
+  if (options_.reduce != "auto") executor_.reset();
+  ExpectWorkersFail(StatusCode::kUnavailable, "");
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, FourRanksTest,
+                         testing::Values(std::tuple(1, "fused"), std::tuple(1, "c10d"),
+                                         std::tuple(2, "auto"), std::tuple(4, "shared_memory"),
+                                         std::tuple(2, "c10d")));
+
+// Node 1 of three reaches the leader through a relay. The parameter is --reduce.
+class LostNodeTest : public NodesTest, public testing::WithParamInterface<std::string> {
+ protected:
+  LostNodeTest() : relay_(port_) {
+    options_.nodes = 3;
+    options_.reduce = GetParam();
+    StartWorker(LayoutOf(options_, 1, relay_.port()), environment_);
+  }
+
+  void ExpectAllEnd() {
+    ExpectWorkersFail(StatusCode::kUnavailable, "");
+    EXPECT_THAT(executor_->Health(), FailsWith(StatusCode::kUnavailable, ""));
+    EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
+    EXPECT_THAT(executor_->LoadAdapter(1, {"a"}),
+                FailsWith(StatusCode::kUnavailable, "lost node 1"));
+  }
+
+  Relay relay_;
+};
+
+TEST_P(LostNodeTest, ACutWhileIdle) {
+  ASSERT_OK(Start());
+  ExpectStepsWork();
+  relay_.Cut();
+  ExpectAllEnd();
+}
+
+TEST_P(LostNodeTest, SilenceInMidStep) {
+  // Node 1 never gets this plan. It is held in the step before, so that its own end frees nobody.
+  absl::Notification released;
+  world_.after_reduce = [&released](int rank) {
+    if (rank == 1) released.WaitForNotification();
+  };
+  ASSERT_OK(Start());
+  EXPECT_OK(executor_->Submit({{1}}).get());
+  relay_.Freeze();
+  EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
+  released.Notify();
+  ExpectAllEnd();
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, LostNodeTest, testing::Values("shared_memory", "c10d"));
+
+}  // namespace
+}  // namespace loraplex

@@ -1,0 +1,184 @@
+#include "backends/parallel/wire.h"
+
+#include <algorithm>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "common/read_only_file.h"
+#include "common/status_macros.h"
+
+// Structs are taken apart with structured bindings, so that one which gains a field fails to
+// compile here until the field is sent.
+
+namespace loraplex {
+namespace {
+
+// Raise the first term when a message changes its meaning. The others keep apart builds whose plans
+// differ in layout.
+constexpr int32_t kProtocol =
+    1 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
+constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
+
+template <typename T>
+  requires std::is_trivially_copyable_v<T>
+std::string Pack(const std::vector<T>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
+}
+
+template <typename T>
+std::vector<T> Unpack(const std::string& bytes) {
+  std::vector<T> items(bytes.size() / sizeof(T));
+  std::copy_n(bytes.data(), items.size() * sizeof(T), reinterpret_cast<char*>(items.data()));
+  return items;
+}
+
+}  // namespace
+
+absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
+  const auto& [model_folder, random_weights, device, backend, dtype, own_threads, max_step_tokens,
+               own_kv_cache_bytes, tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes,
+               node_rank, own_leader_address] = options;
+  control::Hello hello;
+  hello.set_protocol(kProtocol);
+  hello.set_node_rank(node_rank);
+  const auto add = [&hello](const char* name, const auto& value) {
+    hello.add_flags(absl::StrCat("--", name, "=", value));
+  };
+  add("nodes", nodes);
+  add("tensor_parallel", tensor_parallel);
+  add("expert_parallel", expert_parallel ? "true" : "false");
+  add("expert_dispatch", expert_dispatch);
+  add("reduce", reduce);
+  add("device", device);
+  add("backend", backend);
+  add("dtype", dtype);
+  add("max_step_tokens", max_step_tokens);
+  add("random_weights", random_weights ? "true" : "false");
+
+  ASSIGN_OR_RETURN(const ReadOnlyFile config, ReadOnlyFile::Open(model_folder / "config.json"));
+  if (config.size() > kMaxConfigBytes) {
+    return Invalid(config.name(), ": larger than ", kMaxConfigBytes, " bytes");
+  }
+  hello.mutable_config_json()->resize(config.size());
+  RETURN_IF_ERROR(config.Read(0, config.size(), hello.mutable_config_json()->data()));
+  return hello;
+}
+
+absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& worker) {
+  const std::string node = absl::StrCat("node ", worker.node_rank());
+  if (leader.protocol() != worker.protocol() || leader.flags_size() != worker.flags_size()) {
+    return Invalid(node, " runs another version of Loraplex than the leader");
+  }
+  const auto [ours, theirs] = std::ranges::mismatch(leader.flags(), worker.flags());
+  if (ours != leader.flags().end()) {
+    return Invalid(node, " has ", absl::CHexEscape(theirs->substr(0, 100)), " but the leader has ",
+                   absl::CHexEscape(ours->substr(0, 100)));
+  }
+  if (leader.config_json() != worker.config_json()) {
+    return Invalid(node, " and the leader see different files: the model's config.json differs");
+  }
+  return absl::OkStatus();
+}
+
+control::Status Encode(const absl::Status& status) {
+  control::Status message;
+  message.set_code(status.raw_code());
+  message.set_message(status.message());
+  return message;
+}
+
+absl::Status Decode(const control::Status& message) {
+  return {static_cast<absl::StatusCode>(message.code()), message.message()};
+}
+
+control::Model Encode(const ModelInfo& info) {
+  const auto& [architecture, dtype, backend, vocab_size, max_positions, eos_token_ids,
+               max_step_tokens, kv_blocks, kv_block_tokens, weight_bytes, kv_cache_bytes] = info;
+  control::Model message;
+  message.set_architecture(architecture);
+  message.set_dtype(dtype);
+  message.set_backend(backend);
+  message.set_vocab_size(vocab_size);
+  message.set_max_positions(max_positions);
+  message.mutable_eos_token_ids()->Assign(eos_token_ids.begin(), eos_token_ids.end());
+  message.set_max_step_tokens(max_step_tokens);
+  message.set_kv_blocks(kv_blocks);
+  message.set_kv_block_tokens(kv_block_tokens);
+  message.set_weight_bytes(weight_bytes);
+  message.set_kv_cache_bytes(kv_cache_bytes);
+  return message;
+}
+
+ModelInfo Decode(const control::Model& message) {
+  return {
+      .architecture = message.architecture(),
+      .dtype = message.dtype(),
+      .backend = message.backend(),
+      .vocab_size = message.vocab_size(),
+      .max_positions = message.max_positions(),
+      .eos_token_ids = {message.eos_token_ids().begin(), message.eos_token_ids().end()},
+      .max_step_tokens = message.max_step_tokens(),
+      .kv_blocks = message.kv_blocks(),
+      .kv_block_tokens = message.kv_block_tokens(),
+      .weight_bytes = message.weight_bytes(),
+      .kv_cache_bytes = message.kv_cache_bytes(),
+  };
+}
+
+control::Load Encode(AdapterHandle handle, const AdapterSource& source) {
+  const auto& [folder, expert_layout, max_bytes] = source;
+  control::Load message;
+  message.set_handle(handle);
+  // The worker's current folder may be another.
+  std::error_code ignored;
+  message.set_folder(std::filesystem::absolute(folder, ignored).string());
+  message.set_expert_layout(static_cast<int32_t>(expert_layout));
+  message.set_max_bytes(max_bytes);
+  return message;
+}
+
+AdapterSource Decode(const control::Load& message) {
+  return {.folder = message.folder(),
+          .expert_layout = static_cast<ExpertLayout>(message.expert_layout()),
+          .max_bytes = message.max_bytes()};
+}
+
+control::Adapter Encode(const AdapterInfo& info) {
+  const auto& [digest, bytes, max_rank] = info;
+  control::Adapter message;
+  message.set_digest(digest);
+  message.set_bytes(bytes);
+  message.set_max_rank(max_rank);
+  return message;
+}
+
+AdapterInfo Decode(const control::Adapter& message) {
+  return {.digest = message.digest(), .bytes = message.bytes(), .max_rank = message.max_rank()};
+}
+
+control::Plan Encode(const StepPlan& plan) {
+  const auto& [tokens, positions, sequences, block_tables, segments, head_rows] = plan;
+  control::Plan message;
+  message.set_tokens(Pack(tokens));
+  message.set_positions(Pack(positions));
+  message.set_sequences(Pack(sequences));
+  message.set_block_tables(Pack(block_tables));
+  message.set_segments(Pack(segments));
+  message.set_head_rows(Pack(head_rows));
+  return message;
+}
+
+StepPlan Decode(const control::Plan& message) {
+  return {
+      .tokens = Unpack<int32_t>(message.tokens()),
+      .positions = Unpack<int32_t>(message.positions()),
+      .sequences = Unpack<SequenceRows>(message.sequences()),
+      .block_tables = Unpack<int32_t>(message.block_tables()),
+      .segments = Unpack<AdapterSegment>(message.segments()),
+      .head_rows = Unpack<HeadRow>(message.head_rows()),
+  };
+}
+
+}  // namespace loraplex

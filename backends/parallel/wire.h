@@ -1,0 +1,39 @@
+// Converts between the executor's structs and the messages of control.proto.
+
+#ifndef LORAPLEX_BACKENDS_PARALLEL_WIRE_H_
+#define LORAPLEX_BACKENDS_PARALLEL_WIRE_H_
+
+#include "absl/status/statusor.h"
+#include "backends/executor_options.h"
+#include "backends/parallel/control.pb.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+// The largest message, which is a hello with its config.json or the plan of a very large step.
+inline constexpr int kMaxControlBytes = 256 << 20;
+
+// What a node tells the leader about itself. Reads the model's config.json.
+absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options);
+
+// INVALID_ARGUMENT, naming the difference, unless the two nodes can run as one group.
+absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& worker);
+
+control::Status Encode(const absl::Status& status);
+absl::Status Decode(const control::Status& message);
+
+control::Model Encode(const ModelInfo& info);
+ModelInfo Decode(const control::Model& message);
+
+control::Load Encode(AdapterHandle handle, const AdapterSource& source);
+AdapterSource Decode(const control::Load& message);
+
+control::Adapter Encode(const AdapterInfo& info);
+AdapterInfo Decode(const control::Adapter& message);
+
+control::Plan Encode(const StepPlan& plan);
+StepPlan Decode(const control::Plan& message);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_PARALLEL_WIRE_H_

@@ -1,0 +1,190 @@
+#include "backends/parallel/worker.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <list>
+#include <mutex>
+#include <utility>
+
+#include "absl/synchronization/notification.h"
+#include "backends/parallel/control.grpc.pb.h"
+#include "backends/parallel/heartbeat.h"
+#include "backends/parallel/wire.h"
+#include "common/status_macros.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+#include "spdlog/spdlog.h"
+
+namespace loraplex {
+namespace {
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect(const std::string& address,
+                                                       const NodeEnvironment& environment) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : HeartbeatArguments(environment.heartbeat)) {
+    arguments.SetInt(name, value);
+  }
+  // The leader may start, and its name may enter DNS, at any moment.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetMaxReceiveMessageSize(kMaxControlBytes);
+
+  using Clock = std::chrono::system_clock;
+  const Clock::time_point deadline = Clock::now() + environment.join_timeout;
+  do {
+    spdlog::info("Waiting for the leader at {}", address);
+    // A new channel each time, because one that fails to resolve a name backs off for minutes.
+    std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
+        "dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+    if (channel->WaitForConnected(std::min(deadline, Clock::now() + kWaitLogPeriod)))
+      return channel;
+  } while (Clock::now() < deadline);
+  return absl::DeadlineExceededError(absl::StrCat("gave up waiting for the leader at ", address));
+}
+
+// Run's thread reads commands and submits steps. Whatever takes time is a task on another thread.
+class Worker {
+ public:
+  Worker(const Layout& layout, const NodeEnvironment& environment,
+         const std::shared_ptr<grpc::Channel>& channel)
+      : layout_(layout),
+        environment_(environment),
+        stub_(control::Leader::NewStub(channel)),
+        stream_(stub_->Join(&context_)) {}
+
+  absl::Status Run(control::Hello hello) {
+    control::Report report;
+    *report.mutable_hello() = std::move(hello);
+    Send(report);
+    absl::Status outcome = Follow();
+
+    context_.TryCancel();
+    ended_.Notify();
+    // No result is wanted any more, and a step may be waiting for a rank that is gone.
+    if (started_) abort_(outcome.ok() ? absl::UnavailableError("shutting down") : outcome);
+    tasks_.clear();
+    stream_->Finish();
+    return outcome;
+  }
+
+ private:
+  absl::Status Follow() {
+    for (control::Command command; stream_->Read(&command);) {
+      if (command.has_stop()) return Decode(command.stop());
+      if (command.has_open_board() && tasks_.empty()) {
+        Answer(command.id(), OpenBoard(command.open_board()));
+      } else if (command.has_start() && tasks_.empty()) {
+        Spawn([this, command] {
+          Answer(command.id(), Start(command.start()));
+          if (started_) WatchHealth();
+        });
+      } else if (command.has_step() && started_) {
+        last_step_ = executor_->Submit(Decode(command.step()));
+      } else if (command.has_load() && started_) {
+        Spawn([this, command] { Answer(command.id(), Load(command.load())); });
+      } else if (command.has_unload() && started_) {
+        Spawn([this, command, step = last_step_] {
+          // The leader knows only that its own ranks are done with the adapter.
+          if (step.valid()) step.wait();
+          executor_->UnloadAdapter(command.unload());
+          Answer(command.id(), control::Report());
+        });
+      } else {
+        return absl::InternalError("the leader sent a command out of turn");
+      }
+    }
+    return absl::UnavailableError("lost the leader: it exited or went silent");
+  }
+
+  absl::StatusOr<control::Report> OpenBoard(const std::filesystem::path& name) {
+    ASSIGN_OR_RETURN(
+        board_,
+        SharedBoard::OpenFile(environment_.shared_memory_folder / name.filename(), layout_.ranks));
+    return control::Report();
+  }
+
+  absl::StatusOr<control::Report> Start(const control::Start& start) {
+    MeetingPoint point = {std::move(board_), start.store_ip(),
+                          static_cast<uint16_t>(start.store_port())};
+    if (point.store_port != 0) point.board = nullptr;
+    ASSIGN_OR_RETURN(LocalRanks ranks, LoadLocalRanks(layout_, environment_, point));
+    ASSIGN_OR_RETURN(executor_, CreateLockstep(std::move(ranks.members)));
+    abort_ = std::move(ranks.abort);
+    started_ = true;
+    spdlog::info("Node {} has loaded its ranks and follows the leader", layout_.node_rank);
+    control::Report report;
+    *report.mutable_model() = Encode(executor_->info());
+    return report;
+  }
+
+  absl::StatusOr<control::Report> Load(const control::Load& load) {
+    ASSIGN_OR_RETURN(const AdapterInfo info, executor_->LoadAdapter(load.handle(), Decode(load)));
+    control::Report report;
+    *report.mutable_adapter() = Encode(info);
+    return report;
+  }
+
+  // Tells the leader if a step fails. The leader then stops every node, this one included.
+  void WatchHealth() {
+    while (!ended_.WaitForNotificationWithTimeout(absl::FromChrono(environment_.heartbeat))) {
+      if (const absl::Status health = executor_->Health(); !health.ok()) {
+        Answer(/*id=*/0, health);
+        return;
+      }
+    }
+  }
+
+  void Spawn(std::function<void()> task) {
+    tasks_.remove_if([](const std::future<void>& earlier) {
+      return earlier.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    tasks_.push_back(std::async(std::launch::async, std::move(task)));
+  }
+
+  void Answer(int64_t id, const absl::StatusOr<control::Report>& result) {
+    control::Report report = result.value_or(control::Report());
+    report.set_id(id);
+    *report.mutable_status() = Encode(result.status());
+    Send(report);
+  }
+
+  void Send(const control::Report& report) {
+    const std::lock_guard lock(write_mutex_);
+    // When a write fails, so does the read in Follow.
+    stream_->Write(report);
+  }
+
+  const Layout& layout_;
+  const NodeEnvironment& environment_;
+  const std::unique_ptr<control::Leader::Stub> stub_;
+  grpc::ClientContext context_;
+  const std::unique_ptr<grpc::ClientReaderWriter<control::Report, control::Command>> stream_;
+  std::mutex write_mutex_;
+
+  std::shared_ptr<SharedBoard> board_;
+  // Set once the next two are.
+  std::atomic<bool> started_ = false;
+  std::unique_ptr<Executor> executor_;
+  std::function<void(const absl::Status&)> abort_;
+
+  std::shared_future<absl::StatusOr<StepResult>> last_step_;
+  absl::Notification ended_;
+  // Destroying one waits for it.
+  std::list<std::future<void>> tasks_;
+};
+
+}  // namespace
+
+absl::Status FollowLeader(const Layout& layout, const NodeEnvironment& environment) {
+  ASSIGN_OR_RETURN(control::Hello hello, MakeHello(layout.rank_options));
+  ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel,
+                   Connect(JoinHostPort(layout.leader_host, layout.leader_port), environment));
+  spdlog::info("Reached the leader");
+  return Worker(layout, environment, channel).Run(std::move(hello));
+}
+
+}  // namespace loraplex
