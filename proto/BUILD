@@ -9,3 +9,10 @@ grpc_library(
         "//server:__subpackages__",
     ],
 )
+
+grpc_library(
+    name = "health",
+    src = "grpc/health/v1/health.proto",
+    visibility = ["//server:__pkg__"],
+    alwayslink = True,
+)

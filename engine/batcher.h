@@ -1,0 +1,123 @@
+#ifndef LORAPLEX_ENGINE_BATCHER_H_
+#define LORAPLEX_ENGINE_BATCHER_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "engine/call.h"
+#include "engine/executor.h"
+#include "engine/scheduler.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+// The fields mean what those of the wire's EngineStats do.
+struct EngineStats {
+  int64_t steps = 0;
+  int64_t computed_tokens = 0;
+  int32_t max_step_tokens = 0;
+  int32_t max_step_sequences = 0;
+  int32_t max_step_adapters = 0;
+  int64_t preemptions = 0;
+  int32_t running_sequences = 0;
+  int32_t waiting_sequences = 0;
+  int32_t kv_blocks_used = 0;
+};
+
+// Turns calls into step plans, and step results into their tokens. It is all of the engine that
+// needs no thread, executor or clock. Not thread-safe.
+class Batcher {
+ public:
+  // A stand-in token can name only the step just before its own.
+  static constexpr int kMaxStepsInFlight = 2;
+
+  explicit Batcher(const ModelInfo& model);
+
+  void Add(Call call);
+
+  // Drops the sequences that their sinks no longer want, and fails the calls past their deadline.
+  void Sweep(absl::Time now);
+
+  // The next step, unless there is nothing to compute or kMaxStepsInFlight are not yet committed.
+  // Plans must run in this order.
+  std::optional<StepPlan> Plan();
+
+  // Takes the result of the oldest plan that is not yet committed.
+  absl::Status Commit(StepResult result);
+
+  void FailAll(const absl::Status& status);
+
+  // Hands the sinks what the methods above left for them. It stands apart so that the next step can
+  // be submitted, and the counters published, before a client hears of this one.
+  void Deliver();
+
+  // For when Plan() gives nothing and no step is in flight: INTERNAL if anything is still held.
+  absl::Status CheckIdle() const;
+
+  EngineStats stats() const;
+
+ private:
+  struct OpenCall {
+    std::shared_ptr<CallSink> sink;
+    absl::Time deadline;
+    // Not yet delivered.
+    std::vector<TokenEvent> events;
+    absl::Status error;
+  };
+
+  struct Sequence {
+    std::shared_ptr<OpenCall> call;
+    int32_t index = 0;
+    // Its prompt has moved to `tokens`.
+    SequenceRequest request;
+    // The prompt and the output. The last ones are stand-ins until their steps are committed.
+    std::vector<int32_t> tokens;
+    int32_t prompt_tokens = 0;
+    // Earlier positions need no head row, or had theirs before a preemption.
+    int32_t next_head_position = 0;
+
+    int32_t max_length() const { return prompt_tokens + request.max_tokens; }
+    AdapterHandle handle() const { return request.adapter ? request.adapter->handle : 0; }
+  };
+
+  // Where a head row's token belongs.
+  struct TokenPlace {
+    SequenceId id = 0;
+    int32_t position = 0;
+  };
+
+  struct StepInFlight {
+    std::vector<TokenPlace> heads;
+    // The step reads these even if their sequences end first.
+    std::vector<AdapterRef> adapters;
+  };
+
+  using Sequences = absl::flat_hash_map<SequenceId, Sequence>;
+
+  static void AppendRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
+                         StepInFlight& step);
+  static void AppendHeadRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
+                             StepInFlight& step);
+  static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
+  void Count(const StepPlan& plan);
+  void MarkForDelivery(const std::shared_ptr<OpenCall>& call);
+  void End(Sequences::iterator sequence);
+  void Fail(Sequences::iterator sequence, const absl::Status& status);
+
+  Scheduler scheduler_;
+  Sequences sequences_;
+  SequenceId next_id_ = 0;
+  std::deque<StepInFlight> in_flight_;
+  std::vector<std::shared_ptr<OpenCall>> to_deliver_;
+  EngineStats totals_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_BATCHER_H_

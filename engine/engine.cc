@@ -1,0 +1,111 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <utility>
+
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+// How long a broken executor can go unnoticed, whether the engine is idle or waits for a step.
+constexpr std::chrono::milliseconds kHealthInterval(100);
+
+absl::Status Stopped() { return absl::UnavailableError("the engine has stopped"); }
+
+}  // namespace
+
+Engine::Engine(Executor& executor, EngineOptions options)
+    : executor_(executor),
+      options_(std::move(options)),
+      batcher_(executor.info()),
+      thread_([this] { StepThread(); }) {}
+
+Engine::~Engine() {
+  {
+    const std::lock_guard lock(mutex_);
+    refusal_ = Stopped();
+  }
+  changed_.notify_one();
+  thread_.join();
+}
+
+int32_t Engine::max_context_tokens() const {
+  const ModelInfo& model = executor_.info();
+  const int64_t capacity = int64_t{model.kv_blocks} * model.kv_block_tokens;
+  return static_cast<int32_t>(std::min<int64_t>(model.max_positions, capacity));
+}
+
+absl::Status Engine::Submit(Call call) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(refusal_);
+  arrivals_.push_back(std::move(call));
+  changed_.notify_one();
+  return absl::OkStatus();
+}
+
+EngineStats Engine::stats() const {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void Engine::StepThread() {
+  if (const absl::Status failure = RunSteps(); !failure.ok()) {
+    options_.on_failure(failure);
+    const std::lock_guard lock(mutex_);
+    refusal_ = Stopped();
+  }
+  TakeArrivals();
+  batcher_.FailAll(Stopped());
+  PublishAndDeliver();
+  // The batcher keeps their adapters loaded.
+  for (const auto& step : in_flight_) step.wait();
+}
+
+absl::Status Engine::RunSteps() {
+  while (TakeArrivals()) {
+    RETURN_IF_ERROR(executor_.Health());
+    batcher_.Sweep(options_.now());
+    while (std::optional<StepPlan> plan = batcher_.Plan()) {
+      in_flight_.push_back(executor_.Submit(*std::move(plan)));
+    }
+    PublishAndDeliver();
+
+    if (in_flight_.empty()) {
+      RETURN_IF_ERROR(batcher_.CheckIdle());
+      WaitForArrivals();
+    } else if (in_flight_.front().wait_for(kHealthInterval) != std::future_status::timeout) {
+      absl::StatusOr<StepResult> result = in_flight_.front().get();
+      in_flight_.pop_front();
+      RETURN_IF_ERROR(result.status());
+      RETURN_IF_ERROR(batcher_.Commit(*std::move(result)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool Engine::TakeArrivals() {
+  std::unique_lock lock(mutex_);
+  std::vector<Call> calls = std::exchange(arrivals_, {});
+  const bool open = refusal_.ok();
+  lock.unlock();
+  for (Call& call : calls) batcher_.Add(std::move(call));
+  return open;
+}
+
+void Engine::WaitForArrivals() {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, kHealthInterval, [this] { return !arrivals_.empty() || !refusal_.ok(); });
+}
+
+void Engine::PublishAndDeliver() {
+  {
+    const std::lock_guard lock(mutex_);
+    stats_ = batcher_.stats();
+  }
+  batcher_.Deliver();
+}
+
+}  // namespace loraplex

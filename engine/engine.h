@@ -1,0 +1,75 @@
+#ifndef LORAPLEX_ENGINE_ENGINE_H_
+#define LORAPLEX_ENGINE_ENGINE_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "engine/batcher.h"
+#include "engine/call.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+struct EngineOptions {
+  // The clock of the calls' deadlines.
+  std::function<absl::Time()> now = absl::Now;
+  // Called once, on the step thread, if the executor breaks; then the open calls fail.
+  std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
+};
+
+// The step thread. It keeps the next step queued behind the one that runs, so a sequence that is
+// cancelled or past its deadline is in at most two more steps. Thread-safe.
+class Engine {
+ public:
+  // `executor` must outlive the engine.
+  Engine(Executor& executor, EngineOptions options);
+
+  // Fails the open calls with UNAVAILABLE, and waits for the steps in flight.
+  ~Engine();
+
+  // The most tokens that a prompt and its output may have together.
+  int32_t max_context_tokens() const;
+
+  // UNAVAILABLE if the executor has broken; the call's sink then hears nothing.
+  absl::Status Submit(Call call);
+
+  // At least as new as anything that a sink has heard.
+  EngineStats stats() const;
+
+ private:
+  void StepThread();
+  // Returns OK when told to stop.
+  absl::Status RunSteps();
+  // False when told to stop.
+  bool TakeArrivals();
+  void WaitForArrivals();
+  void PublishAndDeliver();
+
+  Executor& executor_;
+  const EngineOptions options_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Call> arrivals_;
+  // Once it is not OK, the step thread stops, and calls get this.
+  absl::Status refusal_;
+  EngineStats stats_;
+
+  // The step thread's own.
+  Batcher batcher_;
+  std::deque<std::future<absl::StatusOr<StepResult>>> in_flight_;
+
+  std::thread thread_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_ENGINE_H_

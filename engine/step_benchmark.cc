@@ -1,0 +1,57 @@
+// Times what the step thread does for one decode step: sweep, schedule, plan, commit and deliver.
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "benchmark/benchmark.h"
+#include "engine/batcher.h"
+
+namespace loraplex {
+namespace {
+
+constexpr int32_t kPromptTokens = 512;
+constexpr int32_t kSteps = 1024;
+
+class NullSink final : public CallSink {
+ public:
+  bool Wants(int32_t) const override { return true; }
+  void OnTokens(std::vector<TokenEvent> events) override { benchmark::DoNotOptimize(events); }
+  void OnError(absl::Status) override {}
+};
+
+// Each sequence is a call of its own, with an adapter of its own.
+void DecodeStep(benchmark::State& state) {
+  const auto running = static_cast<int32_t>(state.range(0));
+  const auto waiting = static_cast<int32_t>(state.range(1));
+  Batcher batcher({.max_step_tokens = running, .kv_blocks = 1 << 20, .kv_block_tokens = 16});
+  for (int32_t i = 0; i < running + waiting; ++i) {
+    SequenceRequest request{.prompt = std::vector<int32_t>(kPromptTokens),
+                            .adapter = std::make_shared<AdapterVersion>("", 1 + i * 7919 % 10007),
+                            .max_tokens = 1 << 20};
+    batcher.Add({.sequences = {std::move(request)}, .sink = std::make_shared<NullSink>()});
+  }
+  const auto step = [&] {
+    batcher.Sweep(absl::UnixEpoch());
+    const size_t heads = batcher.Plan()->head_rows.size();
+    if (!batcher.Commit({std::vector<HeadResult>(heads)}).ok()) state.SkipWithError("commit");
+    batcher.Deliver();
+    return heads;
+  };
+  while (std::cmp_less(step(), running)) {
+  }
+  for ([[maybe_unused]] auto iteration : state) step();
+}
+
+BENCHMARK(DecodeStep)
+    ->ArgNames({"running", "waiting"})
+    ->Args({16, 0})
+    ->Args({256, 0})
+    ->Args({256, 3840})
+    ->Iterations(kSteps)
+    ->Unit(benchmark::kMicrosecond);
+
+}  // namespace
+}  // namespace loraplex
+
+BENCHMARK_MAIN();

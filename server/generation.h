@@ -1,0 +1,105 @@
+#ifndef LORAPLEX_SERVER_GENERATION_H_
+#define LORAPLEX_SERVER_GENERATION_H_
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "engine/call.h"
+#include "engine/worker_pool.h"
+#include "loraplex/v1/inference.pb.h"
+#include "server/request_check.h"
+#include "server/served_model.h"
+#include "server/text/output_decoder.h"
+
+namespace loraplex {
+
+// A transport's end of a generation. Its methods are called one at a time, and must not block.
+class Responder {
+ public:
+  virtual ~Responder() = default;
+
+  // Each holds only what is new for its prompt.
+  virtual void Send(std::vector<v1::Output> outputs) = 0;
+
+  // Called exactly once, and last.
+  virtual void End(const absl::Status& status) = 0;
+};
+
+// One Generate call from its arrival to its last output, whatever the transport: it checks the
+// request, takes its adapters, submits it and turns its tokens into outputs.
+//
+// Thread-safe, and no method blocks: events queue up as tasks that run one at a time on the model's
+// output workers, and those alone touch the call's state.
+class Generation final : public CallSink, public std::enable_shared_from_this<Generation> {
+ public:
+  // `streaming` is whether the responder has a use for outputs before the end.
+  Generation(ServedModel& model, Responder& responder, bool streaming, absl::Time deadline);
+
+  // Call it once.
+  void Start(const v1::GenerateRequest& request);
+
+  // Ends the call with `status`, unless it has ended. May come before Start().
+  void Abort(absl::Status status);
+
+  bool Wants(int32_t index) const override;
+  void OnTokens(std::vector<TokenEvent> events) override;
+  void OnError(absl::Status status) override { Abort(std::move(status)); }
+
+ private:
+  struct Prompt {
+    // Submit() moves its sequence and stop strings away.
+    CheckedPrompt checked;
+    QueueLimit::Place place;
+    AdapterLease adapter;
+    std::optional<OutputDecoder> decoder;
+    bool logprobs = false;
+    int32_t prompt_tokens = 0;
+    int32_t completion_tokens = 0;
+  };
+
+  // On an input worker.
+  void Check(const v1::GenerateRequest& request, std::vector<QueueLimit::Place> places);
+
+  // A task that is not `urgent` may wait for a later one, which saves waking a thread.
+  void Enqueue(WorkerPool::Task task, bool urgent = true);
+  void RunTasks();
+  WorkerPool::Task NextTask();
+
+  // These run as tasks.
+  void Begin(std::vector<Prompt> prompts);
+  void AcquireAdaptersFrom(size_t index);
+  void Submit();
+  void Emit(const std::vector<TokenEvent>& events);
+  void Record(const TokenEvent& event, v1::Output& output);
+  absl::Status NotFinite(size_t index) const;
+  void Finish(const absl::Status& status);
+
+  ServedModel& model_;
+  Responder& responder_;
+  const absl::Time deadline_;
+
+  // The step thread reads these. Only the atomics change once the engine has the call.
+  bool eager_;  // Whether every token is urgent.
+  std::vector<std::atomic<bool>> prompt_ended_;
+  std::atomic<bool> ended_ = false;
+
+  std::mutex mutex_;
+  std::deque<WorkerPool::Task> tasks_;
+  bool running_ = false;
+  bool finished_ = false;
+
+  std::vector<Prompt> prompts_;
+  size_t open_prompts_ = 0;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_GENERATION_H_

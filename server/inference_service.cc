@@ -1,0 +1,240 @@
+#include "server/inference_service.h"
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/status_macros.h"
+#include "server/generation.h"
+#include "server/outbox.h"
+#include "server/request_check.h"
+#include "server/served_model.h"
+
+namespace loraplex {
+namespace {
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // Clients drop a status whose header is over 8 KiB, and escaping can triple the message.
+  constexpr size_t kMaxMessageBytes = 2000;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxMessageBytes))};
+}
+
+void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
+  const ModelInfo& info = model.executor->info();
+  response.set_model(model.name);
+  response.set_architecture(info.architecture);
+  response.set_vocab_size(info.vocab_size);
+  response.set_max_context_tokens(model.engine.max_context_tokens());
+  response.mutable_eos_token_ids()->Assign(info.eos_token_ids.begin(), info.eos_token_ids.end());
+  response.set_has_tokenizer(model.tokenizer != nullptr);
+  response.set_dtype(info.dtype);
+  response.set_backend(info.backend);
+  response.set_weight_bytes(info.weight_bytes);
+  response.set_kv_cache_bytes(info.kv_cache_bytes);
+
+  const EngineStats engine = model.engine.stats();
+  const AdapterRegistry::Stats adapters = model.adapters.stats();
+  v1::EngineStats& stats = *response.mutable_stats();
+  stats.set_steps(engine.steps);
+  stats.set_computed_tokens(engine.computed_tokens);
+  stats.set_max_step_tokens(engine.max_step_tokens);
+  stats.set_max_step_sequences(engine.max_step_sequences);
+  stats.set_max_step_adapters(engine.max_step_adapters);
+  stats.set_preemptions(engine.preemptions);
+  stats.set_running_sequences(engine.running_sequences);
+  stats.set_waiting_sequences(engine.waiting_sequences);
+  stats.set_kv_blocks_used(engine.kv_blocks_used);
+  stats.set_kv_blocks_total(info.kv_blocks);
+  stats.set_kv_block_tokens(info.kv_block_tokens);
+  stats.set_loaded_adapters(adapters.adapters);
+  stats.set_loaded_adapter_bytes(adapters.bytes);
+}
+
+absl::Status Answer(const Tokenizer& tokenizer, const v1::TokenizeRequest& request,
+                    v1::TokenizeResponse& response) {
+  const auto ids = tokenizer.Encode(request.text(), !request.omit_special_tokens());
+  if (ids.ok()) response.mutable_token_ids()->Assign(ids->begin(), ids->end());
+  return WithContext(ids.status(), "text");
+}
+
+absl::Status Answer(const Tokenizer& tokenizer, const v1::DetokenizeRequest& request,
+                    v1::DetokenizeResponse& response) {
+  response.set_text(tokenizer.Decode(request.token_ids(), request.skip_special_tokens()));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// Ties a gRPC call to its generation. gRPC runs no reaction before the handler returns.
+template <typename Reactor>
+class InferenceService::GenerationReactor : public Reactor, public Responder {
+ public:
+  explicit GenerationReactor(InferenceService& service) : service_(service) {}
+
+  Reactor* Start(const grpc::CallbackServerContext& context, const v1::GenerateRequest& request,
+                 bool streaming) {
+    std::unique_lock lock(service_.mutex_);
+    if (const absl::Status refusal = service_.model_.status(); !refusal.ok()) {
+      lock.unlock();
+      End(refusal);
+      return this;
+    }
+    generation_ = std::make_shared<Generation>(**service_.model_, *this, streaming,
+                                               absl::FromChrono(context.deadline()));
+    service_.generations_.insert(generation_);
+    lock.unlock();
+    generation_->Start(request);
+    return this;
+  }
+
+  void OnCancel() final {
+    if (generation_) generation_->Abort(absl::CancelledError("the call was cancelled"));
+  }
+
+  void OnDone() final {
+    {
+      const std::lock_guard lock(service_.mutex_);
+      service_.generations_.erase(generation_);
+    }
+    delete this;
+  }
+
+ private:
+  InferenceService& service_;
+  std::shared_ptr<Generation> generation_;
+};
+
+class InferenceService::UnaryReactor final : public GenerationReactor<grpc::ServerUnaryReactor> {
+ public:
+  UnaryReactor(InferenceService& service, v1::GenerateResponse& response)
+      : GenerationReactor(service), response_(response) {}
+
+  void Send(std::vector<v1::Output> outputs) override {
+    for (const v1::Output& output : outputs) {
+      while (response_.outputs_size() <= output.index()) response_.add_outputs();
+      AppendOutput(output, *response_.mutable_outputs(output.index()));
+    }
+  }
+
+  void End(const absl::Status& status) override { Finish(ToGrpc(status)); }
+
+ private:
+  v1::GenerateResponse& response_;
+};
+
+class InferenceService::StreamReactor final
+    : public GenerationReactor<grpc::ServerWriteReactor<v1::GenerateStreamResponse>> {
+ public:
+  using GenerationReactor::GenerationReactor;
+
+  void Send(std::vector<v1::Output> outputs) override {
+    std::unique_lock lock(mutex_);
+    for (v1::Output& output : outputs) outbox_.Add(std::move(output));
+    if (!writing_) Proceed(std::move(lock));
+  }
+
+  void End(const absl::Status& status) override {
+    std::unique_lock lock(mutex_);
+    status_ = status;
+    if (!writing_) Proceed(std::move(lock));
+  }
+
+  // A failed write means a cancelled call: OnCancel() follows, and later writes fail at once.
+  void OnWriteDone(bool) override { Proceed(std::unique_lock(mutex_)); }
+
+ private:
+  // For when no write is under way. The reactor may be gone once this returns.
+  void Proceed(std::unique_lock<std::mutex> lock) {
+    writing_ = !outbox_.empty();
+    if (writing_) {
+      message_ = outbox_.Take();
+      lock.unlock();
+      StartWrite(&message_);
+    } else if (status_) {
+      grpc::Status status = ToGrpc(*status_);
+      lock.unlock();
+      Finish(std::move(status));
+    }
+  }
+
+  std::mutex mutex_;
+  Outbox outbox_;
+  bool writing_ = false;
+  v1::GenerateStreamResponse message_;
+  std::optional<absl::Status> status_;
+};
+
+void InferenceService::Open(ServedModel& model) {
+  const std::lock_guard lock(mutex_);
+  model_ = &model;
+}
+
+void InferenceService::Close(const absl::Status& reason) {
+  const std::lock_guard lock(mutex_);
+  model_ = reason;
+  for (const std::shared_ptr<Generation>& generation : generations_) generation->Abort(reason);
+}
+
+absl::StatusOr<ServedModel*> InferenceService::model() {
+  const std::lock_guard lock(mutex_);
+  return model_;
+}
+
+grpc::ServerUnaryReactor* InferenceService::Generate(grpc::CallbackServerContext* context,
+                                                     const v1::GenerateRequest* request,
+                                                     v1::GenerateResponse* response) {
+  return (new UnaryReactor(*this, *response))->Start(*context, *request, /*streaming=*/false);
+}
+
+grpc::ServerWriteReactor<v1::GenerateStreamResponse>* InferenceService::GenerateStream(
+    grpc::CallbackServerContext* context, const v1::GenerateRequest* request) {
+  return (new StreamReactor(*this))->Start(*context, *request, /*streaming=*/true);
+}
+
+grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerContext* context,
+                                                         const v1::GetModelInfoRequest*,
+                                                         v1::GetModelInfoResponse* response) {
+  const absl::StatusOr<ServedModel*> served = model();
+  if (served.ok()) Describe(**served, *response);
+  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+  reactor->Finish(ToGrpc(served.status()));
+  return reactor;
+}
+
+template <typename Request, typename Response>
+grpc::ServerUnaryReactor* InferenceService::AnswerOnInputWorker(
+    grpc::CallbackServerContext* context, const Request* request, Response* response) {
+  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+  const absl::Status started = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(ServedModel* const served, model());
+    RETURN_IF_ERROR(CheckRequest(*request, *served));
+    ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
+    served->InputWorkers(request->ByteSizeLong()).Post([=, place = std::move(place)]() mutable {
+      const absl::Status status = context->IsCancelled()
+                                      ? absl::CancelledError()
+                                      : Answer(*served->tokenizer, *request, *response);
+      place.clear();
+      reactor->Finish(ToGrpc(status));
+    });
+    return absl::OkStatus();
+  }();
+  if (!started.ok()) reactor->Finish(ToGrpc(started));
+  return reactor;
+}
+
+grpc::ServerUnaryReactor* InferenceService::Tokenize(grpc::CallbackServerContext* context,
+                                                     const v1::TokenizeRequest* request,
+                                                     v1::TokenizeResponse* response) {
+  return AnswerOnInputWorker(context, request, response);
+}
+
+grpc::ServerUnaryReactor* InferenceService::Detokenize(grpc::CallbackServerContext* context,
+                                                       const v1::DetokenizeRequest* request,
+                                                       v1::DetokenizeResponse* response) {
+  return AnswerOnInputWorker(context, request, response);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,53 @@
+#ifndef LORAPLEX_SERVER_SERVED_MODEL_H_
+#define LORAPLEX_SERVER_SERVED_MODEL_H_
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "engine/adapter_registry.h"
+#include "engine/engine.h"
+#include "engine/executor.h"
+#include "engine/worker_pool.h"
+#include "server/queue_limit.h"
+#include "server/server_options.h"
+#include "server/text/tokenizer.h"
+
+namespace loraplex {
+
+// A loaded model and what its calls share. Every call must have finished before it is destroyed.
+// Each member uses only those above it.
+struct ServedModel {
+  ServedModel(const ServerOptions& options, std::unique_ptr<Executor> loaded_executor,
+              std::shared_ptr<const Tokenizer> loaded_tokenizer, EngineOptions engine_options)
+      : name(options.model_name),
+        executor(std::move(loaded_executor)),
+        tokenizer(std::move(loaded_tokenizer)),
+        queue(options.max_queued_prompts),
+        adapters(*executor,
+                 {options.adapter_dir, options.adapter_cache_bytes, options.expert_layout}),
+        engine(*executor, std::move(engine_options)) {}
+
+  // Where to check and tokenize a request, so that a long one holds up no short one.
+  WorkerPool& InputWorkers(size_t request_bytes) {
+    constexpr size_t kShortRequestBytes = 64 << 10;
+    return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
+  }
+
+  const std::string name;
+  const std::unique_ptr<Executor> executor;
+  // May be null.
+  const std::shared_ptr<const Tokenizer> tokenizer;
+  QueueLimit queue;
+  AdapterRegistry adapters;
+  Engine engine;
+  // Turn tokens into text and hand it to the transport. Nothing slow runs here.
+  WorkerPool output_workers{2};
+  WorkerPool short_input_workers{2};
+  WorkerPool long_input_workers{2};
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_SERVED_MODEL_H_

@@ -1,0 +1,308 @@
+// What the end-to-end tests cannot bring about with a real model.
+
+#include "server/server.h"
+
+#include <fstream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/status_testing.h"
+#include "engine/fake_executor.h"
+#include "google/protobuf/text_format.h"
+#include "grpc/health/v1/health.grpc.pb.h"
+#include "grpcpp/create_channel.h"
+#include "loraplex/v1/inference.grpc.pb.h"
+#include "server/text/tokenizer.h"
+
+namespace loraplex {
+namespace {
+
+using absl::StatusCode;
+using Health = grpc::health::v1::HealthCheckResponse;
+using Tokens = std::vector<int32_t>;
+
+absl::Status ToAbsl(const grpc::Status& status) {
+  return {static_cast<StatusCode>(status.error_code()), status.error_message()};
+}
+
+v1::GenerateRequest Parse(const std::string& text) {
+  v1::GenerateRequest request;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &request)) << text;
+  return request;
+}
+
+// A prompt of the tokens 1, 2, 3, in text format.
+std::string Prompt(const std::string& adapter, int max_tokens, const std::string& sampling = "") {
+  return absl::StrCat("prompts { token_ids: [1, 2, 3] adapter_id: '", adapter,
+                      "' sampling { ignore_eos: true max_tokens: ", max_tokens, " ", sampling,
+                      "}}");
+}
+
+Tokens Answer(const std::string& adapter, int count) {
+  return FakeExecutor::Continuation(adapter, {1, 2, 3}, count);
+}
+
+Tokens TokensOf(const v1::Output& output) {
+  return {output.token_ids().begin(), output.token_ids().end()};
+}
+
+// Token i is the letter Letter(i).
+char Letter(int32_t token) {
+  return "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-"[token];
+}
+
+std::shared_ptr<const Tokenizer> LetterTokenizer(const std::filesystem::path& folder) {
+  std::ofstream file(folder / "tokenizer.json");
+  file << R"({"decoder": {"type": "ByteLevel"},
+      "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+      "model": {"type": "BPE", "merges": [], "vocab": {)";
+  for (int32_t token = 0; token < FakeExecutor::kVocabSize; ++token) {
+    file << (token > 0 ? ", \"" : "\"") << Letter(token) << "\": " << token;
+  }
+  file << "}}}" << std::flush;
+  return Tokenizer::Load(folder).value();
+}
+
+class ServerTest : public testing::Test {
+ protected:
+  struct Stream {
+    absl::Status Drain() {
+      for (v1::GenerateStreamResponse message; reader->Read(&message);) {
+        messages.push_back(message);
+      }
+      return ToAbsl(reader->Finish());
+    }
+
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientReader<v1::GenerateStreamResponse>> reader;
+    std::vector<v1::GenerateStreamResponse> messages;
+  };
+
+  void TearDown() override {
+    if (executor_ == nullptr) return;
+    executor_->Resume();
+    executor_->AllowSlowLoads();
+  }
+
+  void Listen() {
+    server_ = Server::Listen(options_).value();
+    grpc::ChannelArguments arguments;
+    // A stream that is not read then stalls after a few kilobytes.
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 1024);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    channel_ = grpc::CreateCustomChannel(server_->address(), grpc::InsecureChannelCredentials(),
+                                         arguments);
+    stub_ = v1::Inference::NewStub(channel_);
+  }
+
+  void Serve(const FakeExecutor::Options& model = {},
+             std::shared_ptr<const Tokenizer> tokenizer = nullptr) {
+    if (!server_) Listen();
+    auto executor = std::make_unique<FakeExecutor>(model);
+    executor_ = executor.get();
+    server_->Serve(std::move(executor), std::move(tokenizer));
+  }
+
+  absl::StatusOr<v1::GenerateResponse> Generate(const std::string& request) {
+    grpc::ClientContext context;
+    v1::GenerateResponse response;
+    RETURN_IF_ERROR(ToAbsl(stub_->Generate(&context, Parse(request), &response)));
+    return response;
+  }
+
+  std::unique_ptr<Stream> OpenStream(const std::string& request) {
+    auto stream = std::make_unique<Stream>();
+    stream->reader = stub_->GenerateStream(&stream->context, Parse(request));
+    return stream;
+  }
+
+  v1::EngineStats Stats() {
+    grpc::ClientContext context;
+    v1::GetModelInfoResponse response;
+    EXPECT_OK(ToAbsl(stub_->GetModelInfo(&context, {}, &response)));
+    return response.stats();
+  }
+
+  Health::ServingStatus CheckHealth() {
+    grpc::ClientContext context;
+    Health response;
+    EXPECT_OK(ToAbsl(grpc::health::v1::Health::NewStub(channel_)->Check(&context, {}, &response)));
+    return response.status();
+  }
+
+  ServerOptions options_{
+      .grpc_address = "127.0.0.1:0",
+      .adapter_dir = FakeExecutor::MakeAdapterDir({"a", "b", "overflow", "slow"})};
+  std::unique_ptr<Server> server_;
+  FakeExecutor* executor_ = nullptr;
+  std::shared_ptr<grpc::Channel> channel_;
+  std::unique_ptr<v1::Inference::Stub> stub_;
+};
+
+TEST_F(ServerTest, IsUnavailableUntilTheModelHasLoaded) {
+  Listen();
+  EXPECT_EQ(CheckHealth(), Health::NOT_SERVING);
+  EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "loading"));
+  EXPECT_THAT(OpenStream(Prompt("", 4))->Drain(), FailsWith(StatusCode::kUnavailable, "loading"));
+  Serve();
+  EXPECT_EQ(CheckHealth(), Health::SERVING);
+  ASSERT_OK_AND_ASSIGN(const auto response, Generate(Prompt("a", 9) + Prompt("", 4)));
+  EXPECT_EQ(TokensOf(response.outputs(0)), Answer("a", 9));
+  EXPECT_EQ(TokensOf(response.outputs(1)), Answer("", 4));
+  EXPECT_EQ(response.outputs(0).adapter_digest(), "digest of a");
+  EXPECT_EQ(Stats().max_step_sequences(), 2);
+}
+
+TEST_F(ServerTest, RefusesABusyPortAndBadOptions) {
+  Listen();
+  EXPECT_THAT(Server::Listen({.grpc_address = server_->address()}),
+              FailsWith(StatusCode::kUnavailable, "in use"));
+  EXPECT_THAT(Server::Listen({.grpc_address = "127.0.0.1:65536"}),
+              FailsWith(StatusCode::kInvalidArgument, "HOST:PORT"));
+  options_.adapter_dir /= "missing";
+  EXPECT_THAT(Server::Listen(options_), FailsWith(StatusCode::kInvalidArgument, "--adapter_dir"));
+}
+
+TEST_F(ServerTest, ABrokenExecutorEndsOpenCallsAndTheServer) {
+  Serve({.paused = true});
+  const auto loading = OpenStream(Prompt("slow", 9));
+  const auto running = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(2);
+  executor_->Break(absl::InternalError("rank 1 died"));
+  EXPECT_THAT(running->Drain(), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
+  EXPECT_THAT(loading->Drain(), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
+  EXPECT_THAT(server_->Wait(), FailsWith(StatusCode::kInternal, "rank 1 died"));
+  EXPECT_EQ(CheckHealth(), Health::NOT_SERVING);
+  EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
+}
+
+TEST_F(ServerTest, ShutdownEndsOpenCalls) {
+  Serve({.paused = true});
+  const auto stream = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(2);
+  server_->Shutdown();
+  EXPECT_THAT(stream->Drain(), FailsWith(StatusCode::kUnavailable, "shutting down"));
+  EXPECT_OK(server_->Wait());
+}
+
+TEST_F(ServerTest, AFullQueueRefusesWholeCallsUntilItDrains) {
+  options_.max_queued_prompts = 3;
+  Serve({.paused = true});
+  const std::string two = Prompt("", 4) + Prompt("", 4);
+  const auto stream = OpenStream(two);
+  executor_->AwaitQueuedSteps(1);
+  EXPECT_THAT(Generate(two), FailsWith(StatusCode::kResourceExhausted, "max_queued_prompts"));
+  executor_->Resume();
+  ASSERT_OK(stream->Drain());
+  EXPECT_THAT(Generate(two + Prompt("x", 4)), FailsWith(StatusCode::kNotFound, "prompts[2]"));
+  EXPECT_THAT(Generate(two + Prompt("", -1)), FailsWith(StatusCode::kInvalidArgument, "[2]"));
+  EXPECT_OK(Generate(two + Prompt("", 4)));
+}
+
+TEST_F(ServerTest, AStalledReaderBlocksNobodyAndLosesNothing) {
+  constexpr int kTokens = 500;
+  Serve({.kv_blocks = 512, .paused = true});
+  const auto stalled = OpenStream(Prompt("a", kTokens, "top_logprobs: 20"));
+  executor_->AwaitQueuedSteps(1);
+  executor_->Resume();
+  // It started later and is as long, so it ends after the stalled one's last step.
+  ASSERT_OK(Generate(Prompt("b", kTokens)));
+  EXPECT_EQ(Stats().kv_blocks_used(), 0);
+
+  ASSERT_OK(stalled->Drain());
+  EXPECT_LT(stalled->messages.size(), kTokens / 10);
+  v1::Output whole;
+  for (const auto& message : stalled->messages) {
+    ASSERT_EQ(message.outputs_size(), 1);
+    whole.MergeFrom(message.outputs(0));
+  }
+  EXPECT_EQ(TokensOf(whole), Answer("a", kTokens));
+  EXPECT_EQ(whole.top_logprobs_size(), kTokens);
+  EXPECT_EQ(whole.finish_reason(), v1::FINISH_REASON_LENGTH);
+}
+
+TEST_F(ServerTest, ASlowLoadHoldsUpOnlyItsOwnCall) {
+  Serve();
+  const auto slow = OpenStream(Prompt("slow", 4));
+  EXPECT_OK(Generate(Prompt("a", 4)));
+  executor_->AllowSlowLoads();
+  EXPECT_OK(slow->Drain());
+}
+
+TEST_F(ServerTest, AnAdapterMakesRoomAsSoonAsItsCallHasEnded) {
+  options_.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
+  Serve();
+  for (const char* id : {"a", "b", "a", "b"}) {
+    // An early stop leaves a step in flight that still reads the adapter.
+    EXPECT_OK(Generate(Prompt(id, 9, absl::StrCat("stop_token_ids: ", Answer(id, 1)[0]))));
+  }
+  EXPECT_THAT(Generate(Prompt("a", 4) + Prompt("b", 4)),
+              FailsWith(StatusCode::kResourceExhausted, "prompts[0].adapter_id"));
+}
+
+TEST_F(ServerTest, LogitsThatAreNotFiniteFailOnlyTheirCall) {
+  Serve({.paused = true});
+  const auto good = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(1);
+  const auto bad = OpenStream(Prompt("", 9) + Prompt("overflow", 9));
+  executor_->AwaitLoaded({"a", "overflow"});
+  executor_->Resume();
+  EXPECT_THAT(bad->Drain(), FailsWith(StatusCode::kInvalidArgument,
+                                      "prompts[1].adapter_id: adapter \"overflow\""));
+  EXPECT_OK(good->Drain());
+}
+
+TEST_F(ServerTest, AnOutputEndsAtItsStopStringHoweverFarTheEngineHasRunOn) {
+  Serve({}, LetterTokenizer(options_.adapter_dir));
+  std::string text;
+  for (const int32_t token : Answer("", 12)) text += Letter(token);
+  const std::string stop = absl::StrCat("logprobs: true stop: '", text.substr(9), "'");
+  ASSERT_OK_AND_ASSIGN(const auto response, Generate(Prompt("", 100, stop) + Prompt("", 12, stop)));
+  ASSERT_EQ(response.outputs_size(), 2);
+  for (const v1::Output& output : response.outputs()) {
+    EXPECT_EQ(output.text(), text.substr(0, 9));
+    EXPECT_EQ(TokensOf(output), Answer("", 12));
+    EXPECT_EQ(output.logprobs_size(), 12);
+    EXPECT_EQ(output.usage().completion_tokens(), 12);
+    EXPECT_EQ(output.finish_reason(), v1::FINISH_REASON_STOP);
+  }
+}
+
+TEST_F(ServerTest, ABadFieldIsNamedAndNothingOfItsCallRuns) {
+  Serve();
+  const std::pair<const char*, const char*> cases[] = {
+      {"", "token_ids: the prompt is empty"},
+      {"token_ids: 1 text: 'a'", "text: give token_ids or text"},
+      {"text: 'a'", "text: the model has no tokenizer"},
+      {"token_ids: [1, 64]", "token_ids: token id 64"},
+      {"token_ids: -1", "token_ids: token id -1"},
+      {"token_ids: 1 adapter_id: '../x'", "adapter_id: "},
+      {"token_ids: 1 sampling { max_tokens: 256 }", "sampling.max_tokens: "},
+      {"token_ids: 1 sampling { max_tokens: 2147483647 }", "sampling.max_tokens: "},
+      {"token_ids: 1 sampling { temperature: nan }", "sampling.temperature: "},
+      {"token_ids: 1 sampling { temperature: inf }", "sampling.temperature: "},
+      {"token_ids: 1 sampling { temperature: -1 }", "sampling.temperature: "},
+      {"token_ids: 1 sampling { top_k: -1 }", "sampling.top_k: "},
+      {"token_ids: 1 sampling { top_p: 1.5 }", "sampling.top_p: "},
+      {"token_ids: 1 sampling { min_p: nan }", "sampling.min_p: "},
+      {"token_ids: 1 sampling { top_logprobs: 21 }", "sampling.top_logprobs: "},
+      {"token_ids: 1 sampling { stop: '' }", "sampling.stop[0]: is empty"},
+      {"token_ids: 1 sampling { stop: 'a' }", "sampling.stop[0]: the model has no tokenizer"},
+      {"token_ids: 1 sampling { stop_token_ids: 64 }", "sampling.stop_token_ids: "},
+  };
+  for (const auto& [fields, error] : cases) {
+    EXPECT_THAT(Generate(absl::StrCat(Prompt("a", 4), "prompts {", fields, "}")),
+                FailsWith(StatusCode::kInvalidArgument, absl::StrCat("prompts[1].", error)));
+  }
+  EXPECT_THAT(Generate(""), FailsWith(StatusCode::kInvalidArgument, "prompts: is empty"));
+  EXPECT_EQ(Stats().steps(), 0);
+  EXPECT_EQ(executor_->loads(), 0);
+  // The whole context, with max_tokens left to the server.
+  ASSERT_OK_AND_ASSIGN(const auto response, Generate(Prompt("", 0)));
+  EXPECT_EQ(TokensOf(response.outputs(0)), Answer("", 256 - 3));
+}
+
+}  // namespace
+}  // namespace loraplex
