@@ -3,8 +3,9 @@
 A header is checked through the sources that include it.
 """
 
-load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
-load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+# Bazel 7 has these built in, and the local rules_cc does not forward them.
+_cc_common = cc_common  # buildifier: disable=native-cc-common
+_CcInfo = CcInfo  # buildifier: disable=native-cc-info
 
 # clang-tools ships none of Clang's own headers, and Clang cannot parse GCC's intrinsics. So the
 # libraries are read in their portable forms, which also takes each Highway kernel once, not once
@@ -29,7 +30,7 @@ def _compiler_flags(ctx, context):
     flags.add_all(context.system_includes, before_each = "-isystem")
 
     # The compiler's own headers. Those of C++ go first, as they #include_next those of C.
-    folders = ctx.attr._toolchain[cc_common.CcToolchainInfo].built_in_include_directories
+    folders = ctx.attr._toolchain[_cc_common.CcToolchainInfo].built_in_include_directories
     flags.add("-nostdinc")
     flags.add_all(sorted(folders, key = lambda path: "/c++" not in path), before_each = "-isystem")
     return flags
@@ -38,8 +39,8 @@ def _clang_tidy(target, ctx):
     if ctx.rule.kind not in ("cc_binary", "cc_library", "cc_test"):
         return []
     private_deps = getattr(ctx.rule.attr, "implementation_deps", [])
-    context = cc_common.merge_compilation_contexts(compilation_contexts = [
-        library[CcInfo].compilation_context
+    context = _cc_common.merge_compilation_contexts(compilation_contexts = [
+        library[_CcInfo].compilation_context
         for library in [target] + private_deps
     ])
     flags = _compiler_flags(ctx, context)
