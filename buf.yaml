@@ -2,6 +2,7 @@ version: v2
 modules:
   - path: proto
 lint:
+  ignore: [proto/grpc] # Its names are the standard's.
   use:
     - STANDARD
   except:
