@@ -1,6 +1,7 @@
 #include "backends/collectives/c10d_group.h"
 
 #include <chrono>
+#include <csignal>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -153,6 +154,8 @@ absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip) {
 
 absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
                                                      uint16_t store_port, int rank, int size) {
+  // Gloo writes to its sockets with writev, so a peer that is gone would kill this process.
+  std::signal(SIGPIPE, SIG_IGN);
   ASSIGN_OR_RETURN(const std::string local_ip, LocalIpTowards(store_ip));
   c10::intrusive_ptr<c10d::Backend> backend;
   RETURN_IF_ERROR(Try([&] {

@@ -25,7 +25,7 @@ absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip);
 // reached.
 //
 // A call fails when a peer's process ends, but waits for one that is merely silent: whoever watches
-// the peers must call Abort.
+// the peers must call Abort. Makes the process ignore SIGPIPE.
 absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
                                                      uint16_t store_port, int rank, int size);
 

@@ -94,6 +94,7 @@ class Lockstep final : public Executor {
  private:
   absl::StatusOr<AdapterInfo> MergeAdapters(const std::vector<absl::StatusOr<AdapterInfo>>& loads,
                                             int64_t max_bytes) const {
+    RETURN_IF_ERROR(Health());
     RETURN_IF_ERROR(WithContext(loads[0].status(), members_[0].name));
     AdapterInfo merged = *loads[0];
     for (size_t i = 1; i < loads.size(); ++i) {

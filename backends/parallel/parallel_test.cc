@@ -335,8 +335,7 @@ class NodesTest : public testing::Test {
 
   World world_;
   ExecutorOptions options_ = {.model_folder = NewFolder(), .nodes = 2};
-  NodeEnvironment environment_ = {.shared_memory_folder = NewFolder(),
-                                  .heartbeat = milliseconds(200)};
+  NodeEnvironment environment_ = {.shared_memory_folder = NewFolder()};
   uint16_t port_ = 0;
   std::vector<std::future<absl::Status>> workers_;
   std::unique_ptr<Executor> executor_;
@@ -497,34 +496,39 @@ class LostNodeTest : public NodesTest, public testing::WithParamInterface<std::s
   LostNodeTest() : relay_(port_) {
     options_.nodes = 3;
     options_.reduce = GetParam();
+  }
+
+  absl::Status StartThroughRelay() {
     StartWorker(LayoutOf(options_, 1, relay_.port()), environment_);
+    return Start();
   }
 
   void ExpectAllEnd() {
     ExpectWorkersFail(StatusCode::kUnavailable, "");
     EXPECT_THAT(executor_->Health(), FailsWith(StatusCode::kUnavailable, ""));
     EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
-    EXPECT_THAT(executor_->LoadAdapter(1, {"a"}),
-                FailsWith(StatusCode::kUnavailable, "lost node 1"));
+    EXPECT_THAT(executor_->LoadAdapter(1, {"a"}), FailsWith(StatusCode::kUnavailable, ""));
   }
 
   Relay relay_;
 };
 
 TEST_P(LostNodeTest, ACutWhileIdle) {
-  ASSERT_OK(Start());
+  ASSERT_OK(StartThroughRelay());
   ExpectStepsWork();
   relay_.Cut();
   ExpectAllEnd();
+  EXPECT_THAT(executor_->Health(), FailsWith(StatusCode::kUnavailable, "lost node 1"));
 }
 
 TEST_P(LostNodeTest, SilenceInMidStep) {
+  environment_.heartbeat = milliseconds(200);
   // Node 1 never gets this plan. It is held in the step before, so that its own end frees nobody.
   absl::Notification released;
   world_.after_reduce = [&released](int rank) {
     if (rank == 1) released.WaitForNotification();
   };
-  ASSERT_OK(Start());
+  ASSERT_OK(StartThroughRelay());
   EXPECT_OK(executor_->Submit({{1}}).get());
   relay_.Freeze();
   EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));

@@ -19,6 +19,8 @@
 namespace loraplex {
 namespace {
 
+constexpr absl::Duration kHealthPeriod = absl::Milliseconds(100);
+
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect(const std::string& address,
                                                        const NodeEnvironment& environment) {
   grpc::ChannelArguments arguments;
@@ -130,7 +132,7 @@ class Worker {
 
   // Tells the leader if a step fails. The leader then stops every node, this one included.
   void WatchHealth() {
-    while (!ended_.WaitForNotificationWithTimeout(absl::FromChrono(environment_.heartbeat))) {
+    while (!ended_.WaitForNotificationWithTimeout(kHealthPeriod)) {
       if (const absl::Status health = executor_->Health(); !health.ok()) {
         Answer(/*id=*/0, health);
         return;
