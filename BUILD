@@ -1,1 +1,8 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
 exports_files([".clang-tidy"])
+
+cc_binary(
+    name = "loraplex",
+    deps = ["//cli:main"],
+)

@@ -1,0 +1,98 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "command_line",
+    srcs = [
+        "byte_size.cc",
+        "shared_flags.cc",
+        "subcommand.cc",
+        "terminal.cc",
+    ],
+    hdrs = [
+        "byte_size.h",
+        "shared_flags.h",
+        "subcommand.h",
+        "terminal.h",
+    ],
+    deps = [
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:utf8proc",
+    ],
+)
+
+cc_library(
+    name = "serve",
+    srcs = [
+        "serve.cc",
+        "stop_signals.cc",
+        "stop_signals.h",
+    ],
+    hdrs = ["serve.h"],
+    deps = [
+        ":command_line",
+        "//backends:executor_options",
+        "//backends/checkpoint/hub",
+        "//backends/parallel:create_executor",
+        "//common:status_macros",
+        "//server",
+        "//server/text",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "generate",
+    srcs = ["generate.cc"],
+    hdrs = ["generate.h"],
+    deps = [
+        ":command_line",
+        "//bench:connection",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
+    name = "bench",
+    srcs = ["bench.cc"],
+    hdrs = ["bench.h"],
+    deps = [
+        ":command_line",
+        "//backends/checkpoint/hub",
+        "//backends/models:lora_targets",
+        "//bench:benchmark",
+        "//bench:grpc_target",
+        "//bench:report",
+        "//bench:synthetic_adapters",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "main",
+    srcs = ["main.cc"],
+    visibility = ["//:__pkg__"],
+    deps = [
+        ":bench",
+        ":command_line",
+        ":generate",
+        ":serve",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "command_line_test",
+    size = "small",
+    srcs = ["command_line_test.cc"],
+    deps = [
+        ":command_line",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
+    ],
+)

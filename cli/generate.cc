@@ -1,0 +1,155 @@
+#include "cli/generate.h"
+
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "bench/connection.h"
+#include "cli/shared_flags.h"
+#include "cli/terminal.h"
+#include "common/status_macros.h"
+#include "utf8_validity.h"
+
+ABSL_FLAG(std::vector<std::string>, adapters, {},
+          "The adapters that answer, separated by commas. Default: only the base model.");
+ABSL_FLAG(bool, base, false, "Shows the base model's answer beside those of --adapters.");
+ABSL_FLAG(std::vector<std::string>, token_ids, {},
+          "The prompt as ids, separated by commas, in place of TEXT. Answers are then ids too.");
+ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is no limit.");
+ABSL_FLAG(float, temperature, 0, "0 is greedy.");
+ABSL_FLAG(int32_t, top_k, 0, "Samples from this many of the likeliest tokens. 0 is off.");
+ABSL_FLAG(float, top_p, 0,
+          "Samples from the likeliest tokens that reach this probability. 0 is off.");
+ABSL_FLAG(float, min_p, 0,
+          "Drops tokens less likely than this share of the likeliest one. 0 is off.");
+ABSL_FLAG(std::string, stop, "", "Ends an answer before this text.");
+ABSL_FLAG(std::vector<std::string>, stop_token_ids, {}, "Ends an answer at any of these ids.");
+ABSL_FLAG(bool, ignore_eos, false, "Goes on past the model's end-of-sequence tokens.");
+
+namespace loraplex {
+namespace {
+
+absl::Status ReadIds(const absl::Flag<std::vector<std::string>>& flag,
+                     google::protobuf::RepeatedField<int32_t>& ids) {
+  for (const std::string& text : absl::GetFlag(flag)) {
+    if (!absl::SimpleAtoi(text, ids.Add())) {
+      return Invalid("--", absl::GetFlagReflectionHandle(flag).Name(), ": ", Quoted(text),
+                     " is not a token id");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Protobuf would send other bytes too, and the server could then only say that it cannot parse.
+absl::Status CheckUtf8(std::string_view text, std::string_view name) {
+  return utf8_range::IsStructurallyValid(text) ? absl::OkStatus() : Invalid(name, " is not UTF-8");
+}
+
+absl::StatusOr<v1::Sampling> SamplingFromFlags() {
+  v1::Sampling sampling;
+  sampling.set_max_tokens(absl::GetFlag(FLAGS_max_tokens));
+  sampling.set_temperature(absl::GetFlag(FLAGS_temperature));
+  sampling.set_top_k(absl::GetFlag(FLAGS_top_k));
+  sampling.set_top_p(absl::GetFlag(FLAGS_top_p));
+  sampling.set_min_p(absl::GetFlag(FLAGS_min_p));
+  sampling.set_ignore_eos(absl::GetFlag(FLAGS_ignore_eos));
+  if (const auto seed = absl::GetFlag(FLAGS_seed)) sampling.set_seed(*seed);
+  if (const std::string stop = absl::GetFlag(FLAGS_stop); !stop.empty()) {
+    RETURN_IF_ERROR(CheckUtf8(stop, "--stop"));
+    sampling.add_stop(stop);
+  }
+  RETURN_IF_ERROR(ReadIds(FLAGS_stop_token_ids, *sampling.mutable_stop_token_ids()));
+  return sampling;
+}
+
+absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string_view> operands) {
+  v1::Prompt prompt;
+  ASSIGN_OR_RETURN(*prompt.mutable_sampling(), SamplingFromFlags());
+  RETURN_IF_ERROR(ReadIds(FLAGS_token_ids, *prompt.mutable_token_ids()));
+  if (operands.empty() == prompt.token_ids().empty()) {
+    return Invalid("give the prompt either as TEXT or as --token_ids");
+  }
+  if (!operands.empty()) {
+    RETURN_IF_ERROR(CheckUtf8(operands.front(), "the prompt"));
+    prompt.set_text(operands.front());
+  }
+
+  v1::GenerateRequest request;
+  const std::vector<std::string> adapters = absl::GetFlag(FLAGS_adapters);
+  if (adapters.empty() || absl::GetFlag(FLAGS_base)) *request.add_prompts() = prompt;
+  for (const std::string& adapter : adapters) {
+    RETURN_IF_ERROR(CheckUtf8(adapter, "--adapters"));
+    prompt.set_adapter_id(adapter);
+    *request.add_prompts() = prompt;
+  }
+  return request;
+}
+
+absl::Status StreamAnswer(const Connection& connection, const v1::GenerateRequest& request) {
+  const bool as_ids = !request.prompts(0).token_ids().empty();
+  grpc::ClientContext context;
+  const auto reader = connection.stub().GenerateStream(&context, request);
+  bool printed = false;
+  for (v1::GenerateStreamResponse response; reader->Read(&response);) {
+    std::string piece;
+    for (const v1::Output& output : response.outputs()) {
+      if (!as_ids) {
+        piece += Printable(output.text());
+        continue;
+      }
+      for (const int32_t id : output.token_ids()) {
+        absl::StrAppend(&piece, printed || !piece.empty() ? " " : "", id);
+      }
+    }
+    printed |= !piece.empty();
+    RETURN_IF_ERROR(Print(piece));
+  }
+  absl::Status outcome = connection.Outcome(reader->Finish());
+  if (printed || outcome.ok()) outcome.Update(Print("\n"));
+  return outcome;
+}
+
+absl::Status CompareAnswers(const Connection& connection, const v1::GenerateRequest& request) {
+  grpc::ClientContext context;
+  v1::GenerateResponse response;
+  RETURN_IF_ERROR(connection.Outcome(connection.stub().Generate(&context, request, &response)));
+  if (response.outputs_size() != request.prompts_size()) {
+    return absl::InternalError("the server did not answer every prompt");
+  }
+  std::vector<Column> columns;
+  for (int index = 0; index < request.prompts_size(); ++index) {
+    const v1::Prompt& prompt = request.prompts(index);
+    const v1::Output& output = response.outputs(index);
+    columns.push_back({
+        .title = prompt.adapter_id().empty() ? "(base model)" : prompt.adapter_id(),
+        .text = prompt.token_ids().empty() ? output.text() : absl::StrJoin(output.token_ids(), " "),
+    });
+  }
+  return Print(SideBySide(columns, TerminalWidth()));
+}
+
+absl::Status Generate(std::span<const std::string_view> operands) {
+  ASSIGN_OR_RETURN(const v1::GenerateRequest request, RequestFromFlags(operands));
+  const Connection connection(absl::GetFlag(FLAGS_grpc_address));
+  return request.prompts_size() == 1 ? StreamAnswer(connection, request)
+                                     : CompareAnswers(connection, request);
+}
+
+}  // namespace
+
+Subcommand GenerateSubcommand() {
+  return {
+      .name = "generate",
+      .usage = "[flags] TEXT",
+      .summary = "Asks a server. One answer is streamed; several are shown side by side.",
+      .flags = FlagList(FLAGS_adapters, FLAGS_base, FLAGS_token_ids, FLAGS_max_tokens,
+                        FLAGS_temperature, FLAGS_top_k, FLAGS_top_p, FLAGS_min_p, FLAGS_seed,
+                        FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos, FLAGS_grpc_address),
+      .max_operands = 1,
+      .run = Generate,
+  };
+}
+
+}  // namespace loraplex

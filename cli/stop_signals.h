@@ -1,0 +1,15 @@
+#ifndef LORAPLEX_CLI_STOP_SIGNALS_H_
+#define LORAPLEX_CLI_STOP_SIGNALS_H_
+
+#include <functional>
+
+namespace loraplex {
+
+// From now on, SIGINT and SIGTERM run `action` on an ordinary thread. Returns once the action that
+// it replaces is no longer running. The first call must come before the process starts a thread,
+// because threads inherit the signal mask.
+void OnStopSignal(std::function<void()> action);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_CLI_STOP_SIGNALS_H_
