@@ -64,6 +64,7 @@ std::optional<StepPlan> Batcher::Plan() {
     // This step samples its last token, so no later one is spent on it.
     if (Size(sequence->tokens) == sequence->max_length()) scheduler_.Remove(chunk->id);
   }
+  step.only_decodes = plan.tokens.size() == plan.sequences.size();
   Count(plan);
   return plan;
 }
@@ -122,6 +123,10 @@ absl::Status Batcher::Commit(StepResult result) {
   if (result.head_rows.size() != step.heads.size()) {
     return absl::InternalError(absl::StrCat("the executor answered ", result.head_rows.size(),
                                             " of ", step.heads.size(), " head rows"));
+  }
+  if (step.only_decodes) {
+    ++totals_.decode_steps;
+    totals_.decode_experts_touched += result.experts_touched;
   }
   for (size_t i = 0; i < step.heads.size(); ++i) {
     const auto [id, position] = step.heads[i];

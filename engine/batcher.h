@@ -28,6 +28,8 @@ struct EngineStats {
   int32_t running_sequences = 0;
   int32_t waiting_sequences = 0;
   int32_t kv_blocks_used = 0;
+  int64_t decode_steps = 0;
+  double decode_experts_touched = 0;
 };
 
 // Turns calls into step plans, and step results into their tokens. It is all of the engine that
@@ -96,6 +98,7 @@ class Batcher {
     std::vector<TokenPlace> heads;
     // The step reads these even if their sequences end first.
     std::vector<AdapterRef> adapters;
+    bool only_decodes = false;
   };
 
   using Sequences = absl::flat_hash_map<SequenceId, Sequence>;

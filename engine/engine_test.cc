@@ -281,6 +281,8 @@ TEST(Engine, AnswersOneCallForThreeAdaptersAndTheBaseFromOneBatch) {
   EXPECT_EQ(stats.max_step_tokens, 3 + 4 + 5 + 6 + 7);
   // None is wasted on sequences that end by length.
   EXPECT_EQ(stats.steps, 6);
+  EXPECT_EQ(stats.decode_steps, 5);
+  EXPECT_EQ(stats.decode_experts_touched, 5 * FakeExecutor::kExpertsTouched);
   EXPECT_EQ(stats.computed_tokens, stats.max_step_tokens + 5 * 5);
   EXPECT_EQ(stats.kv_blocks_used, 0);
 }

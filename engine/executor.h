@@ -50,6 +50,14 @@ struct AdapterInfo {
   // Memory held, summed over ranks.
   int64_t bytes = 0;
   int32_t max_rank = 0;
+  // Tokens that its rows may read and yield: the base's, and any that it adds.
+  int32_t vocab_size = 0;
+  // Of an activated LoRA: it applies from the start of their last occurrence in the prompt.
+  std::vector<int32_t> invocation_tokens;
+  // Empty if it can be weighted and summed with others. Otherwise what prevents it, such as "DoRA".
+  std::string not_mixable;
+  // What it touches, a line for each kind of module, for people to read.
+  std::vector<std::string> changes;
 };
 
 // Runs a model on one device or on a group of ranks. Thread-safe; no method throws.

@@ -122,7 +122,7 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
     }
   }
 
-  StepResult result;
+  StepResult result{.experts_touched = kExpertsTouched};
   for (const HeadRow& row : plan.head_rows) {
     HeadResult& head = result.head_rows.emplace_back();
     head.finite = adapters.at(row.row) != "overflow";

@@ -25,6 +25,7 @@ class FakeExecutor final : public Executor {
  public:
   static constexpr int32_t kVocabSize = 64;
   static constexpr int64_t kAdapterBytes = 100;
+  static constexpr float kExpertsTouched = 2.5;
 
   struct Options {
     int32_t max_step_tokens = 64;

@@ -30,11 +30,13 @@ struct SequenceRows {
   int32_t first_block = 0;
 };
 
-// Consecutive rows that share an adapter.
+// Consecutive rows that share an adapter. It may start in the middle of a sequence.
 struct AdapterSegment {
   AdapterHandle adapter = 0;
   int32_t first_row = 0;
   int32_t num_rows = 0;
+  // Multiplies the adapter's change. Only a mixable adapter may have another than 1.
+  float weight = 1;
 };
 
 // A row whose next token is sampled or scored.
@@ -61,7 +63,8 @@ struct StepPlan {
   // In row order, covering every row, with the sequences of one adapter next to each other.
   std::vector<SequenceRows> sequences;
   std::vector<int32_t> block_tables;
-  // In row order, one for each adapter. Rows of the base model are in none.
+  // In row order. Neighbours with the same rows are a mix, summed in their order; otherwise rows
+  // are in one segment at most. Rows of the base model are in none.
   std::vector<AdapterSegment> segments;
   // In row order. May be empty.
   std::vector<HeadRow> head_rows;
@@ -85,6 +88,8 @@ struct HeadResult {
 struct StepResult {
   // One for each of the plan's head rows.
   std::vector<HeadResult> head_rows;
+  // The distinct experts that a mixture-of-experts layer ran, as a mean over those layers.
+  float experts_touched = 0;
 };
 
 }  // namespace loraplex

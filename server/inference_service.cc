@@ -49,6 +49,8 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   stats.set_kv_blocks_used(engine.kv_blocks_used);
   stats.set_kv_blocks_total(info.kv_blocks);
   stats.set_kv_block_tokens(info.kv_block_tokens);
+  stats.set_decode_steps(engine.decode_steps);
+  stats.set_decode_experts_touched(engine.decode_experts_touched);
   stats.set_loaded_adapters(adapters.adapters);
   stats.set_loaded_adapter_bytes(adapters.bytes);
 }
