@@ -110,7 +110,6 @@ cc_test(
     deps = [
         ":c10d_group",
         ":group",
-        ":ip_address",
         ":shared_memory_group",
         "//common:status_testing",
         "@env//:gtest_main",

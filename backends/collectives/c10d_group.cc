@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <future>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -10,13 +11,15 @@
 #include "backends/collectives/ip_address.h"
 #include "backends/collectives/rank_order_sum.h"
 #include "common/status_macros.h"
+#include "torch/csrc/distributed/c10d/HashStore.hpp"
 #include "torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
 #include "torch/csrc/distributed/c10d/TCPStore.hpp"
 
 namespace loraplex {
 namespace {
 
-constexpr std::chrono::seconds kJoinTimeout(30);
+// TCPStore looks up the name of each address it connects to, which takes long if DNS is down.
+constexpr std::chrono::minutes kJoinTimeout(1);
 // Only a last resort: a peer may be slow for long, and one that is gone is noticed otherwise.
 constexpr std::chrono::minutes kCallTimeout(30);
 
@@ -129,12 +132,18 @@ class C10dGroup final : public Group {
   absl::Status health_;
 };
 
-c10::intrusive_ptr<c10d::Backend> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                              const std::string& local_ip, int rank, int size) {
+// Throws.
+std::shared_ptr<Group> JoinGloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                const std::string& local_ip, int rank, int size) {
+  // Gloo writes to its sockets with writev, so a peer that is gone would kill this process.
+  std::signal(SIGPIPE, SIG_IGN);
   const auto options = c10d::ProcessGroupGloo::Options::create(kJoinTimeout);
   options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(local_ip)};
   options->threads = 1;
-  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+  c10::intrusive_ptr<c10d::Backend> backend =
+      c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+  backend->setTimeout(kCallTimeout);
+  return std::make_shared<C10dGroup>(std::move(backend));
 }
 
 }  // namespace
@@ -154,17 +163,26 @@ absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip) {
 
 absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
                                                      uint16_t store_port, int rank, int size) {
-  // Gloo writes to its sockets with writev, so a peer that is gone would kill this process.
-  std::signal(SIGPIPE, SIG_IGN);
   ASSIGN_OR_RETURN(const std::string local_ip, LocalIpTowards(store_ip));
-  c10::intrusive_ptr<c10d::Backend> backend;
+  const c10d::TCPStoreOptions options = {.port = store_port, .timeout = kJoinTimeout};
+  std::shared_ptr<Group> group;
   RETURN_IF_ERROR(Try([&] {
-    const c10d::TCPStoreOptions options = {.port = store_port, .timeout = kJoinTimeout};
-    backend =
-        ConnectGloo(c10::make_intrusive<c10d::TCPStore>(store_ip, options), local_ip, rank, size);
-    backend->setTimeout(kCallTimeout);
+    group = JoinGloo(c10::make_intrusive<c10d::TCPStore>(store_ip, options), local_ip, rank, size);
   }));
-  return std::make_shared<C10dGroup>(std::move(backend));
+  return group;
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Group>>> C10dGroups(int size) {
+  std::vector<std::shared_ptr<Group>> groups(size);
+  RETURN_IF_ERROR(Try([&] {
+    const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
+    std::vector<std::future<std::shared_ptr<Group>>> joins(size);
+    for (int rank = 0; rank < size; ++rank) {
+      joins[rank] = std::async(std::launch::async, JoinGloo, store, kLoopbackIp, rank, size);
+    }
+    for (int rank = 0; rank < size; ++rank) groups[rank] = joins[rank].get();
+  }));
+  return groups;
 }
 
 }  // namespace loraplex

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -21,13 +22,16 @@ struct C10dStore {
 absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip);
 
 // One rank's end of a group on LibTorch's c10d, for CPU tensors on any hosts. Blocks until all
-// ranks have joined, or for 30 seconds. Listens only on the address through which the store is
+// ranks have joined, or for a minute. Listens only on the address through which the store is
 // reached.
 //
 // A call fails when a peer's process ends, but waits for one that is merely silent: whoever watches
 // the peers must call Abort. Makes the process ignore SIGPIPE.
 absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
                                                      uint16_t store_port, int rank, int size);
+
+// All the ends of a new group, in rank order, for threads of this process. They talk over loopback.
+absl::StatusOr<std::vector<std::shared_ptr<Group>>> C10dGroups(int size);
 
 }  // namespace loraplex
 

@@ -1,6 +1,7 @@
 #include "backends/collectives/group.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <random>
 #include <string>
@@ -12,7 +13,6 @@
 #include "ATen/ops/empty.h"
 #include "ATen/ops/full.h"
 #include "backends/collectives/c10d_group.h"
-#include "backends/collectives/ip_address.h"
 #include "backends/collectives/shared_memory_group.h"
 #include "common/status_testing.h"
 
@@ -49,16 +49,9 @@ at::Tensor SumOfParts(int size, int64_t rows, int64_t columns, at::ScalarType dt
 class GroupTest : public testing::TestWithParam<std::tuple<std::string, int>> {
  protected:
   void SetUp() override {
-    if (path() != "c10d") {
-      const Fusion fusion = path() == "fused" ? Fusion::kAlways : Fusion::kNever;
-      ASSERT_OK_AND_ASSIGN(groups_, SharedMemoryGroups(size(), fusion));
-      return;
-    }
-    ASSERT_OK_AND_ASSIGN(const C10dStore store, StartC10dStore(kLoopbackIp));
-    groups_.resize(size());
-    OnThreads(size(), [&](int rank) {
-      ASSERT_OK_AND_ASSIGN(groups_[rank], JoinC10dGroup(kLoopbackIp, store.port, rank, size()));
-    });
+    const Fusion fusion = path() == "fused" ? Fusion::kAlways : Fusion::kNever;
+    ASSERT_OK_AND_ASSIGN(
+        groups_, path() == "c10d" ? C10dGroups(size()) : SharedMemoryGroups(size(), fusion));
   }
 
   static const std::string& path() { return std::get<0>(GetParam()); }

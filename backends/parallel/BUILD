@@ -34,6 +34,7 @@ cc_library(
     name = "resources",
     srcs = ["resources.cc"],
     hdrs = ["resources.h"],
+    visibility = ["//bench/kernels:__pkg__"],
     deps = ["@env//:absl"],
 )
 
@@ -52,7 +53,6 @@ cc_library(
         ":layout",
         "//backends/collectives:c10d_group",
         "//backends/collectives:group",
-        "//backends/collectives:ip_address",
         "//backends/collectives:shared_memory_group",
         "//common:status_macros",
         "//engine:executor",

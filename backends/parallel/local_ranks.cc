@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/group.h"
-#include "backends/collectives/ip_address.h"
 #include "backends/collectives/shared_memory_group.h"
 #include "backends/parallel/in_parallel.h"
 #include "common/status_macros.h"
@@ -12,25 +12,20 @@
 namespace loraplex {
 namespace {
 
-absl::StatusOr<std::shared_ptr<Group>> JoinGroup(const Layout& layout, const MeetingPoint& point,
-                                                 int rank) {
-  if (!point.board) return JoinC10dGroup(point.store_ip, point.store_port, rank, layout.ranks);
-  Fusion fusion = Fusion::kBySize;
-  if (layout.reduce == ReducePath::kFused) fusion = Fusion::kAlways;
-  if (layout.reduce == ReducePath::kSharedMemory) fusion = Fusion::kNever;
-  return SharedMemoryGroup(point.board, rank, fusion);
+Fusion FusionFor(ReducePath path) {
+  if (path == ReducePath::kAuto) return Fusion::kBySize;
+  return path == ReducePath::kFused ? Fusion::kAlways : Fusion::kNever;
 }
 
-}  // namespace
-
-absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnvironment& environment,
-                                          const MeetingPoint& meeting_point) {
+absl::StatusOr<LocalRanks> LoadRanks(
+    const Layout& layout, const NodeEnvironment& environment,
+    absl::FunctionRef<absl::StatusOr<std::shared_ptr<Group>>(int rank)> join) {
   std::vector<std::shared_ptr<Group>> groups(layout.local_ranks());
   std::vector<Member> members(layout.local_ranks());
   const auto load = [&](int i) -> absl::Status {
     const int rank = layout.first_rank() + i;
     members[i].name = absl::StrCat("rank ", rank);
-    ASSIGN_OR_RETURN(groups[i], JoinGroup(layout, meeting_point, rank));
+    ASSIGN_OR_RETURN(groups[i], join(rank));
     ASSIGN_OR_RETURN(members[i].executor, environment.create_rank(layout.rank_options, groups[i]));
     return absl::OkStatus();
   };
@@ -41,18 +36,25 @@ absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnviro
                     }};
 }
 
+}  // namespace
+
+absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnvironment& environment,
+                                          const MeetingPoint& point) {
+  return LoadRanks(layout, environment, [&](int rank) -> absl::StatusOr<std::shared_ptr<Group>> {
+    if (point.board) return SharedMemoryGroup(point.board, rank, FusionFor(layout.reduce));
+    return JoinC10dGroup(point.store_ip, point.store_port, rank, layout.ranks);
+  });
+}
+
 absl::StatusOr<std::unique_ptr<Executor>> CreateSingleNode(const Layout& layout,
                                                            const NodeEnvironment& environment) {
   if (layout.ranks == 1) return environment.create_rank(layout.rank_options, SingleRankGroup());
-  MeetingPoint point;
-  C10dStore store;
-  if (layout.reduce == ReducePath::kC10d) {
-    ASSIGN_OR_RETURN(store, StartC10dStore(kLoopbackIp));
-    point = {.store_ip = kLoopbackIp, .store_port = store.port};
-  } else {
-    ASSIGN_OR_RETURN(point.board, SharedBoard::Create(layout.ranks));
-  }
-  ASSIGN_OR_RETURN(LocalRanks ranks, LoadLocalRanks(layout, environment, point));
+  ASSIGN_OR_RETURN(const std::vector<std::shared_ptr<Group>> groups,
+                   layout.reduce == ReducePath::kC10d
+                       ? C10dGroups(layout.ranks)
+                       : SharedMemoryGroups(layout.ranks, FusionFor(layout.reduce)));
+  ASSIGN_OR_RETURN(LocalRanks ranks,
+                   LoadRanks(layout, environment, [&groups](int rank) { return groups[rank]; }));
   return CreateLockstep(std::move(ranks.members));
 }
 

@@ -50,7 +50,7 @@ struct LocalRanks {
 
 // Joins this process's ranks to the group and loads their shards, all at once.
 absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnvironment& environment,
-                                          const MeetingPoint& meeting_point);
+                                          const MeetingPoint& point);
 
 // The executor of a layout with one node. With one rank, it is that rank's own.
 absl::StatusOr<std::unique_ptr<Executor>> CreateSingleNode(const Layout& layout,

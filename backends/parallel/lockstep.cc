@@ -99,8 +99,7 @@ class Lockstep final : public Executor {
     AdapterInfo merged = *loads[0];
     for (size_t i = 1; i < loads.size(); ++i) {
       const auto different_files = [&](std::string_view how) {
-        return absl::FailedPreconditionError(absl::StrCat(
-            members_[0].name, " and ", members_[i].name, " see different files: ", how));
+        return Invalid(members_[0].name, " and ", members_[i].name, " see different files: ", how);
       };
       if (absl::IsNotFound(loads[i].status())) return different_files(loads[i].status().message());
       RETURN_IF_ERROR(WithContext(loads[i].status(), members_[i].name));

@@ -24,7 +24,7 @@ struct Member {
 // same result, and a failure of one reaches the others through their group. The others may still be
 // finishing a step when it is ready, and UnloadAdapter waits for them.
 //
-// An adapter is loaded on all members or on none, and is FAILED_PRECONDITION if they see different
+// An adapter is loaded on all members or on none, and is INVALID_ARGUMENT if they see different
 // files. Creation fails if their models differ. `on_exit` gets the last Health, once the members
 // are gone.
 absl::StatusOr<std::unique_ptr<Executor>> CreateLockstep(

@@ -130,7 +130,7 @@ TEST(WireTest, APlanComesBackWhole) {
       .positions = {0, 9},
       .sequences = {{0, 1, 0}, {1, 2, 3}},
       .block_tables = {7, 8, 6},
-      .segments = {{INT64_MAX, 1, 2}},
+      .segments = {{INT64_MAX, 1, 2, 0.25F}},
       .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX}, true, 3}},
   })));
   using testing::_, testing::ElementsAre, testing::FieldsAre;
@@ -138,7 +138,7 @@ TEST(WireTest, APlanComesBackWhole) {
   EXPECT_THAT(plan.positions, ElementsAre(0, 9));
   EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0), FieldsAre(1, 2, 3)));
   EXPECT_THAT(plan.block_tables, ElementsAre(7, 8, 6));
-  EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2)));
+  EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2, 0.25F)));
   EXPECT_THAT(
       plan.head_rows,
       ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX), true, 3)));
@@ -456,16 +456,17 @@ TEST_P(FourRanksTest, HoldAnAdapterAllOrNone) {
   ExpectStepsWork();
   stepped.Notify();
   ASSERT_OK_AND_ASSIGN(const AdapterInfo info, loading.get());
-  EXPECT_THAT(info, testing::FieldsAre("abc", 4 * 10, 8));
+  EXPECT_EQ(info.digest, "abc");
+  EXPECT_EQ(info.bytes, 4 * 10);
   EXPECT_OK(executor_->Submit({.tokens = {1}, .segments = {{0, 0, 1}}}).get());
   executor_->UnloadAdapter(0);
 
   EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
               FailsWith(StatusCode::kInvalidArgument, "rank 3: bad tensor"));
   EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
-              FailsWith(StatusCode::kFailedPrecondition, "different files"));
+              FailsWith(StatusCode::kInvalidArgument, "different files"));
   EXPECT_THAT(executor_->LoadAdapter(++load, {"a"}),
-              FailsWith(StatusCode::kFailedPrecondition, "different files"));
+              FailsWith(StatusCode::kInvalidArgument, "different files"));
   EXPECT_THAT(executor_->LoadAdapter(++load, {.folder = "a", .max_bytes = 39}),
               FailsWith(StatusCode::kResourceExhausted, "needs 40 bytes"));
   EXPECT_EQ(world_.adapters, 0);

@@ -9,8 +9,8 @@
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
 
-// Structs are taken apart with structured bindings, so that one which gains a field fails to
-// compile here until the field is sent.
+// Structs that travel whole are taken apart with structured bindings, so that one which gains a
+// field fails to compile here until the field is sent.
 
 namespace loraplex {
 namespace {
@@ -146,11 +146,10 @@ AdapterSource Decode(const control::Load& message) {
 }
 
 control::Adapter Encode(const AdapterInfo& info) {
-  const auto& [digest, bytes, max_rank] = info;
   control::Adapter message;
-  message.set_digest(digest);
-  message.set_bytes(bytes);
-  message.set_max_rank(max_rank);
+  message.set_digest(info.digest);
+  message.set_bytes(info.bytes);
+  message.set_max_rank(info.max_rank);
   return message;
 }
 

@@ -28,6 +28,7 @@ ModelInfo Decode(const control::Model& message);
 control::Load Encode(AdapterHandle handle, const AdapterSource& source);
 AdapterSource Decode(const control::Load& message);
 
+// Only the fields that the leader compares or adds up. It has the rest from its own ranks.
 control::Adapter Encode(const AdapterInfo& info);
 AdapterInfo Decode(const control::Adapter& message);
 

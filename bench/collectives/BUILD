@@ -6,7 +6,6 @@ cc_binary(
     deps = [
         "//backends/collectives:c10d_group",
         "//backends/collectives:group",
-        "//backends/collectives:ip_address",
         "//backends/collectives:shared_memory_group",
         "//backends/kernels/cpu",
         "@env//:benchmark",

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <future>
 #include <memory>
 #include <vector>
 
@@ -10,7 +9,6 @@
 #include "ATen/ops/zeros.h"
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/group.h"
-#include "backends/collectives/ip_address.h"
 #include "backends/collectives/shared_memory_group.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "benchmark/benchmark.h"
@@ -25,23 +23,10 @@ constexpr int64_t kWeightBytes = int64_t{48} << 20;
 // kNone leaves the reduce out, to show what the others add to the GEMM.
 enum class Path { kNone, kFused, kSharedMemory, kC10d };
 
-std::vector<std::shared_ptr<Group>> C10dGroups() {
-  const C10dStore store = StartC10dStore(kLoopbackIp).value();
-  std::vector<std::shared_ptr<Group>> groups(kRanks);
-  std::vector<std::future<void>> joins(kRanks);
-  for (int rank = 0; rank < kRanks; ++rank) {
-    joins[rank] = std::async(std::launch::async, [&, rank] {
-      groups[rank] = JoinC10dGroup(kLoopbackIp, store.port, rank, kRanks).value();
-    });
-  }
-  for (std::future<void>& join : joins) join.get();
-  return groups;
-}
-
 std::shared_ptr<Group> GroupOf(Path path, int rank) {
   static const auto fused = SharedMemoryGroups(kRanks, Fusion::kAlways).value();
   static const auto one_shot = SharedMemoryGroups(kRanks, Fusion::kNever).value();
-  static const auto c10d = C10dGroups();
+  static const auto c10d = C10dGroups(kRanks).value();
   if (path == Path::kNone) return SingleRankGroup();
   return (path == Path::kFused ? fused : path == Path::kC10d ? c10d : one_shot)[rank];
 }
