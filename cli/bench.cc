@@ -57,9 +57,9 @@ absl::Status WriteAdapters() {
   ASSIGN_OR_RETURN(const std::vector<LoraTarget> targets, ProjectionsOf(model_folder));
   const std::string folder = absl::GetFlag(FLAGS_write_adapters);
   RETURN_IF_ERROR(WriteSyntheticAdapters(adapters, targets, folder));
-  return Print(Printable(absl::StrCat("Wrote ", AdapterName(adapters.prefix, 0), " to ",
-                                      AdapterName(adapters.prefix, adapters.count - 1), " in ",
-                                      folder, "\n")));
+  return Print(EscapeControls(absl::StrCat("Wrote ", AdapterName(adapters.prefix, 0), " to ",
+                                           AdapterName(adapters.prefix, adapters.count - 1), " in ",
+                                           folder, "\n")));
 }
 
 absl::StatusOr<Workload> WorkloadFromFlags() {
@@ -83,7 +83,7 @@ absl::Status Bench(std::span<const std::string_view>) {
   ASSIGN_OR_RETURN(const Workload workload, WorkloadFromFlags());
   const std::unique_ptr<LoadTarget> target = NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address));
   ASSIGN_OR_RETURN(const BenchmarkResult result, RunBenchmark(workload, *target));
-  return Print(absl::GetFlag(FLAGS_json) ? JsonReport(result) : Printable(TextReport(result)));
+  return Print(absl::GetFlag(FLAGS_json) ? JsonReport(result) : EscapeControls(TextReport(result)));
 }
 
 }  // namespace

@@ -40,10 +40,10 @@ TEST(ByteSizeTest, ParsesBytesAndBinaryUnits) {
 }
 
 TEST(TerminalTest, EscapesWhatCouldCommandATerminal) {
-  EXPECT_EQ(Printable("a\x1b[2J\r\b\x7f\u009b\xff"), R"(a\x1b[2J\x0d\x08\x7f\u009b\xff)");
-  EXPECT_EQ(Printable("\xe2\x80\xae"), R"(\u202e)");
-  EXPECT_EQ(Printable(std::string("\0\xe4\xbd", 3)), R"(\x00\xe4\xbd)");
-  EXPECT_EQ(Printable("é\t你\n👩‍🚀"), "é\t你\n👩‍🚀");
+  EXPECT_EQ(EscapeControls("a\x1b[2J\r\b\x7f\u009b\xff"), R"(a\x1b[2J\x0d\x08\x7f\u009b\xff)");
+  EXPECT_EQ(EscapeControls("\xe2\x80\xae"), R"(\u202e)");
+  EXPECT_EQ(EscapeControls(std::string("\0\xe4\xbd", 3)), R"(\x00\xe4\xbd)");
+  EXPECT_EQ(EscapeControls("é\t你\n👩‍🚀"), "é\t你\n👩‍🚀");
   EXPECT_EQ(Quoted(std::string(1000, 'x')), '"' + std::string(60, 'x') + "...\"");
 }
 
@@ -66,7 +66,7 @@ TEST(TerminalTest, WrappingLosesOnlyWhitespace) {
     std::string text;
     for (int count = 0; count < 30; ++count) text += pieces[random() % pieces.size()];
     const Lines lines = Wrap(text, 2 + trial % 20);
-    EXPECT_EQ(visible(absl::StrJoin(lines, "")), visible(Printable(text)));
+    EXPECT_EQ(visible(absl::StrJoin(lines, "")), visible(EscapeControls(text)));
   }
 }
 

@@ -96,7 +96,7 @@ absl::Status StreamAnswer(const Connection& connection, const v1::GenerateReques
     std::string piece;
     for (const v1::Output& output : response.outputs()) {
       if (!as_ids) {
-        piece += Printable(output.text());
+        piece += EscapeControls(output.text());
         continue;
       }
       for (const int32_t id : output.token_ids()) {

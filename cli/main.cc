@@ -23,7 +23,7 @@ constexpr int kBadUsage = 2;
 
 void PrintError(std::string_view command, std::string_view message) {
   absl::FPrintF(stderr, "%s: %s\n", command,
-                absl::StrReplaceAll(Printable(message), {{"\n", " "}}));
+                absl::StrReplaceAll(EscapeControls(message), {{"\n", " "}}));
 }
 
 int ExitCode(std::string_view command, const absl::Status& status) {

@@ -108,7 +108,7 @@ absl::Status Print(std::string_view text) {
   return absl::ErrnoToStatus(errno, "stdout");
 }
 
-std::string Printable(std::string_view text) {
+std::string EscapeControls(std::string_view text) {
   std::string printable;
   for (size_t offset = 0; offset < text.size();) {
     const auto [code, bytes] = CharacterAt(text, offset);
@@ -125,13 +125,13 @@ std::string Printable(std::string_view text) {
 }
 
 std::string Quoted(std::string_view text) {
-  const std::string printable = Printable(text);
+  const std::string printable = EscapeControls(text);
   const size_t shown = Fit(printable, kMaxQuotedWidth).bytes;
   return absl::StrCat("\"", printable.substr(0, shown), shown < printable.size() ? "...\"" : "\"");
 }
 
 std::vector<std::string> Wrap(std::string_view text, int width) {
-  const std::string printable = absl::StrReplaceAll(Printable(text), {{"\t", "    "}});
+  const std::string printable = absl::StrReplaceAll(EscapeControls(text), {{"\t", "    "}});
   std::vector<std::string> lines;
   for (std::string_view rest : absl::StrSplit(printable, '\n')) {
     do {

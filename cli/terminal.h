@@ -20,12 +20,12 @@ absl::Status Print(std::string_view text);
 
 // `text` with escapes such as \x1b in place of invalid UTF-8 and of every character that could
 // command the terminal or reorder a line. Newlines and tabs stay.
-std::string Printable(std::string_view text);
+std::string EscapeControls(std::string_view text);
 
 // A user's `text` for an error message: printable, cut short and in quotes.
 std::string Quoted(std::string_view text);
 
-// The lines of Printable(text), none wider than `width` (at least 2). A line breaks at a space
+// The lines of EscapeControls(text), none wider than `width` (at least 2). A line breaks at a space
 // where it can.
 std::vector<std::string> Wrap(std::string_view text, int width);
 
