@@ -8,3 +8,26 @@ cc_library(
         "//cli:__pkg__",
     ],
 )
+
+cc_library(
+    name = "rank_executor",
+    srcs = [
+        "model_shard.cc",
+        "model_shard.h",
+        "rank_executor.cc",
+    ],
+    hdrs = ["rank_executor.h"],
+    visibility = ["//backends/parallel:__pkg__"],
+    deps = [
+        ":executor_options",
+        "//backends/checkpoint:module_names",
+        "//backends/collectives:group",
+        "//backends/kernels/cpu",
+        "//backends/kernels/reference",
+        "//backends/models:decoder",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)

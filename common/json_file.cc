@@ -54,23 +54,36 @@ class StructureCheck final : public nlohmann::json_sax<json> {
   std::string error_;
 };
 
-}  // namespace
-
-absl::StatusOr<json> ParseJsonObject(std::string_view text) {
+template <typename Json>
+absl::StatusOr<Json> Parse(std::string_view text) {
   if (StructureCheck check; !json::sax_parse(text, &check)) return Invalid(check.error());
-  json document = json::parse(text, nullptr, /*allow_exceptions=*/false);
+  Json document = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) return Invalid("not a JSON object");
   return document;
 }
 
-absl::StatusOr<json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes) {
+template <typename Json>
+absl::StatusOr<Json> Read(const std::filesystem::path& path, int64_t max_bytes) {
   ASSIGN_OR_RETURN(const ReadOnlyFile file, ReadOnlyFile::Open(path));
   if (file.size() > max_bytes) return Invalid(file.name(), ": larger than ", max_bytes, " bytes");
   std::string text(file.size(), '\0');
   RETURN_IF_ERROR(file.Read(0, file.size(), text.data()));
-  absl::StatusOr<json> document = ParseJsonObject(text);
+  absl::StatusOr<Json> document = Parse<Json>(text);
   RETURN_IF_ERROR(WithContext(document.status(), file.name()));
   return document;
+}
+
+}  // namespace
+
+absl::StatusOr<json> ParseJsonObject(std::string_view text) { return Parse<json>(text); }
+
+absl::StatusOr<json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes) {
+  return Read<json>(path, max_bytes);
+}
+
+absl::StatusOr<nlohmann::ordered_json> ReadOrderedJsonObject(const std::filesystem::path& path,
+                                                             int64_t max_bytes) {
+  return Read<nlohmann::ordered_json>(path, max_bytes);
 }
 
 std::string Excerpt(const json& value) {

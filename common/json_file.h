@@ -22,6 +22,10 @@ absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text);
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path,
                                               int64_t max_bytes = int64_t{16} << 20);
 
+// The same for a small file in which the order of keys matters. Time is quadratic in their number.
+absl::StatusOr<nlohmann::ordered_json> ReadOrderedJsonObject(const std::filesystem::path& path,
+                                                             int64_t max_bytes);
+
 // `value` as short, printable text for an error message.
 std::string Excerpt(const nlohmann::json& value);
 

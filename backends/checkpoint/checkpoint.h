@@ -1,0 +1,44 @@
+#ifndef LORAPLEX_BACKENDS_CHECKPOINT_CHECKPOINT_H_
+#define LORAPLEX_BACKENDS_CHECKPOINT_CHECKPOINT_H_
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ATen/core/Tensor.h"
+#include "absl/status/statusor.h"
+#include "backends/checkpoint/slices.h"
+
+namespace loraplex {
+
+// A base model's weights under their canonical names, with a matrix for each expert however they
+// are stored. Reads fetch only the slice asked for, and check its shape and that it is finite.
+// Not thread-safe.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  // How the module's weight is stored, if it is.
+  virtual std::optional<at::ScalarType> StoredType(const std::string& module) const = 0;
+
+  virtual absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) = 0;
+  // As float32.
+  virtual absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size,
+                                                Range range) = 0;
+
+  // Accounts for a module that another rank reads.
+  virtual void Skip(const std::string& module) = 0;
+  // Fails if a tensor was neither read nor skipped, since the model then differs from its config.
+  virtual absl::Status CheckAllUsed() const = 0;
+};
+
+// Opens model.safetensors, or the shards that model.safetensors.index.json lists.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder);
+
+// Draws each weight from its name and place, so that all ranks and runs see the same model.
+std::unique_ptr<Checkpoint> RandomCheckpoint();
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_CHECKPOINT_CHECKPOINT_H_

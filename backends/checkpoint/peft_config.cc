@@ -1,0 +1,176 @@
+#include "backends/checkpoint/peft_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "backends/checkpoint/config_fields.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+constexpr std::string_view kAppliedFields[] = {
+    "alpha_pattern",     "bias",           "ensure_weight_tying", "exclude_modules",
+    "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_B_layout",
+    "lora_alpha",        "peft_type",      "peft_version",        "r",
+    "rank_pattern",      "target_modules", "target_parameters",   "task_type",
+    "use_rslora"};
+
+// These describe the training or the base, and change no answer. PEFT itself switches
+// fan_in_fan_out off on linear layers.
+constexpr std::string_view kInertFields[] = {
+    "auto_mapping",   "base_model_name_or_path", "enable_lora",  "eva_config",
+    "fan_in_fan_out", "inference_mode",          "lora_dropout", "megatron_core",
+    "merge_weights",  "qalora_group_size",       "revision",     "runtime_config"};
+
+// Every other way to start an adapter also rewrites the base's weights.
+constexpr std::string_view kPlainStarts[] = {"eva", "gaussian", "nora", "orthogonal"};
+
+bool Holds(const auto& list, const auto& value) {
+  return std::ranges::find(list, value) != std::end(list);
+}
+
+void RefuseWhatIsNotApplied(const ConfigFields& fields) {
+  if (fields.Text("peft_type") != "LORA") fields.Fail("peft_type", "must be LORA");
+  if (fields.Text("task_type", "CAUSAL_LM") != "CAUSAL_LM") {
+    fields.Fail("task_type", "must be CAUSAL_LM or null");
+  }
+  if (fields.Text("bias", "none") != "none") fields.Fail("bias", "is not supported");
+  if (fields.IsText("init_lora_weights") &&
+      !Holds(kPlainStarts, absl::AsciiStrToLower(fields.Text("init_lora_weights")))) {
+    fields.Fail("init_lora_weights",
+                "changes the base model's weights; export a plain LoRA with PEFT's "
+                "save_pretrained(path_initial_model_for_weight_conversion=...)");
+  }
+  for (const std::string& key : fields.Keys()) {
+    if (fields.IsOn(key) && !Holds(kAppliedFields, key) && !Holds(kInertFields, key)) {
+      fields.Fail(key, "is not supported");
+    }
+  }
+}
+
+std::optional<ModulePattern> CompileField(const ConfigFields& fields, const std::string& key,
+                                          std::string_view expression) {
+  absl::StatusOr<ModulePattern> pattern = ModulePattern::Compile(expression);
+  if (pattern.ok()) return *std::move(pattern);
+  fields.Fail(key, pattern.status().message());
+  return std::nullopt;
+}
+
+bool EndsWithAny(std::string_view path, const std::vector<std::string>& endings) {
+  return std::ranges::any_of(endings, [&](const std::string& ending) {
+    std::string_view start = path;
+    return absl::ConsumeSuffix(&start, ending) && (start.empty() || start.ends_with('.'));
+  });
+}
+
+// The field came with 0.18, so a config without it is older.
+bool IsBefore(const std::string& version, const std::array<int, 3>& release) {
+  std::array<int, 3> numbers = {};
+  const std::vector<std::string_view> pieces = absl::StrSplit(version, absl::ByAnyChar(".@+"));
+  for (size_t i = 0; i < std::min(pieces.size(), numbers.size()); ++i) {
+    if (!absl::SimpleAtoi(pieces[i], &numbers[i])) numbers[i] = 0;
+  }
+  return numbers < release;
+}
+
+ExpertLayout ReadExpertLayout(const ConfigFields& fields) {
+  const std::string layout = fields.Text("lora_B_layout");
+  if (layout == "rank_major") return ExpertLayout::kRankMajor;
+  if (layout == "grouped_by_expert") return ExpertLayout::kGroupedByExpert;
+  if (!layout.empty()) fields.Fail("lora_B_layout", "must be rank_major or grouped_by_expert");
+  return ExpertLayout::kFromConfig;
+}
+
+}  // namespace
+
+PeftConfig::ModuleSet PeftConfig::ModuleSet::Read(const ConfigFields& fields,
+                                                  const std::string& key) {
+  if (!fields.IsText(key)) return {.endings = fields.Texts(key)};
+  const std::string text = fields.Text(key);
+  const bool all_linear = absl::AsciiStrToLower(text) == "all-linear";
+  return {.pattern = CompileField(fields, key, all_linear ? R"(.*\.layers\..*)" : text)};
+}
+
+absl::StatusOr<bool> PeftConfig::ModuleSet::Contains(std::string_view path) const {
+  if (pattern) return pattern->Matches(path);
+  return EndsWithAny(path, endings);
+}
+
+absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const ConfigFields fields, ConfigFields::Read(folder / kFile));
+  RefuseWhatIsNotApplied(fields);
+  const auto overrides = [&](const std::string& field, bool of_ranks) {
+    const ConfigFields values = fields.Object(field);
+    Overrides found;
+    for (const std::string& key : values.Keys()) {
+      if (auto pattern = CompileField(values, key, absl::StrCat(R"((.*\.)?()", key, ")"))) {
+        found.emplace_back(*std::move(pattern), of_ranks ? values.Count(key) : values.Number(key));
+      }
+    }
+    return found;
+  };
+
+  PeftConfig config;
+  config.rank_ = fields.Count("r", 8);
+  config.alpha_ = fields.Number("lora_alpha", 8);
+  config.rslora_ = fields.Flag("use_rslora");
+  config.rank_overrides_ = overrides("rank_pattern", /*of_ranks=*/true);
+  config.alpha_overrides_ = overrides("alpha_pattern", /*of_ranks=*/false);
+  config.parameters_ = fields.Texts("target_parameters");
+  config.targets_ = ModuleSet::Read(fields, "target_modules");
+  // PEFT's default for every supported family.
+  if (!fields.Has("target_modules") && config.parameters_.empty()) {
+    config.targets_.endings = {"q_proj", "v_proj"};
+  }
+  config.excluded_ = ModuleSet::Read(fields, "exclude_modules");
+  config.layers_ = fields.Indices("layers_to_transform");
+  const std::vector<std::string> stacks = fields.Texts("layers_pattern");
+  if (fields.IsOn("layers_pattern") && !Holds(stacks, "layers") && !Holds(stacks, "model.layers")) {
+    fields.Fail("layers_pattern", "this model's layers are called \"layers\"");
+  }
+  config.expert_layout_ = ReadExpertLayout(fields);
+  config.may_transpose_experts_ = IsBefore(fields.Text("peft_version"), {0, 19, 1});
+  config.ties_weights_ = fields.Flag("ensure_weight_tying");
+  config.text_ = fields.Dump();
+  RETURN_IF_ERROR(fields.status());
+  return config;
+}
+
+absl::StatusOr<PeftConfig::Scaling> PeftConfig::ScalingOf(std::string_view path) const {
+  const auto first_match = [&](const Overrides& overrides, double fallback,
+                               std::string_view field) -> absl::StatusOr<double> {
+    for (const auto& [pattern, value] : overrides) {
+      const absl::StatusOr<bool> matches = pattern.Matches(path);
+      RETURN_IF_ERROR(WithContext(matches.status(), absl::StrCat(kFile, ": ", field)));
+      if (*matches) return value;
+    }
+    return fallback;
+  };
+  ASSIGN_OR_RETURN(const double rank, first_match(rank_overrides_, rank_, "rank_pattern"));
+  ASSIGN_OR_RETURN(const double alpha, first_match(alpha_overrides_, alpha_, "alpha_pattern"));
+  return Scaling{static_cast<int64_t>(rank),
+                 static_cast<float>(alpha / (rslora_ ? std::sqrt(rank) : rank))};
+}
+
+absl::StatusOr<bool> PeftConfig::TargetsModule(std::string_view path) const {
+  ASSIGN_OR_RETURN(const bool excluded, excluded_.Contains(path));
+  ASSIGN_OR_RETURN(const bool targeted, targets_.Contains(path));
+  if (excluded || !targeted) return false;
+  // A module that is named in full is taken in any layer.
+  if (layers_.empty() || targets_.pattern || Holds(targets_.endings, path)) return true;
+  return std::ranges::any_of(layers_, [&](int32_t layer) {
+    return path.starts_with(absl::StrCat("model.layers.", layer, "."));
+  });
+}
+
+bool PeftConfig::TargetsParameter(std::string_view path) const {
+  return EndsWithAny(path, parameters_);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,75 @@
+#ifndef LORAPLEX_BACKENDS_CHECKPOINT_PEFT_CONFIG_H_
+#define LORAPLEX_BACKENDS_CHECKPOINT_PEFT_CONFIG_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/checkpoint/module_pattern.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+class ConfigFields;
+
+// An adapter's adapter_config.json. Paths are spelled as the adapter spells them.
+class PeftConfig {
+ public:
+  static constexpr char kFile[] = "adapter_config.json";
+
+  struct Scaling {
+    int64_t rank = 0;
+    float scale = 0;
+  };
+
+  // Refuses, by name, any field that is switched on and that Loraplex does not apply.
+  static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder);
+
+  // For a module, or for a parameter if that is what was targeted.
+  absl::StatusOr<Scaling> ScalingOf(std::string_view path) const;
+
+  // Whether PEFT would put an adapter on this module, and so would read its tensors.
+  absl::StatusOr<bool> TargetsModule(std::string_view path) const;
+  bool TargetsParameter(std::string_view path) const;
+
+  // kFromConfig if the file does not say.
+  ExpertLayout expert_layout() const { return expert_layout_; }
+  // Whether PEFT of this version swapped the inputs and outputs of fused experts.
+  bool may_transpose_experts() const { return may_transpose_experts_; }
+  bool ties_weights() const { return ties_weights_; }
+  // The whole config, for a digest.
+  const std::string& text() const { return text_; }
+
+ private:
+  // A list of path endings, or one expression.
+  struct ModuleSet {
+    std::vector<std::string> endings;
+    std::optional<ModulePattern> pattern;
+
+    static ModuleSet Read(const ConfigFields& fields, const std::string& key);
+    absl::StatusOr<bool> Contains(std::string_view path) const;
+  };
+  using Overrides = std::vector<std::pair<ModulePattern, double>>;
+
+  double rank_ = 0;
+  double alpha_ = 0;
+  bool rslora_ = false;
+  Overrides rank_overrides_;
+  Overrides alpha_overrides_;
+  ModuleSet targets_;
+  ModuleSet excluded_;
+  std::vector<int32_t> layers_;
+  std::vector<std::string> parameters_;
+  ExpertLayout expert_layout_ = ExpertLayout::kFromConfig;
+  bool may_transpose_experts_ = false;
+  bool ties_weights_ = false;
+  std::string text_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_CHECKPOINT_PEFT_CONFIG_H_

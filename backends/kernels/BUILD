@@ -1,0 +1,46 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "records",
+    hdrs = ["records.h"],
+    visibility = ["//backends:__subpackages__"],
+)
+
+cc_library(
+    name = "kernels",
+    hdrs = ["kernels.h"],
+    visibility = [
+        "//backends:__subpackages__",
+        "//bench:__subpackages__",
+    ],
+    deps = [
+        ":records",
+        "//engine:step",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "lora_packing",
+    srcs = ["lora_packing.cc"],
+    hdrs = ["lora_packing.h"],
+    visibility = [":__subpackages__"],
+    deps = [
+        ":kernels",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "kernels_test",
+    size = "small",
+    srcs = ["kernels_test.cc"],
+    deps = [
+        ":kernels",
+        "//backends/kernels/cpu",
+        "//backends/kernels/cpu:instruction_sets",
+        "//backends/kernels/reference",
+        "@env//:gtest_main",
+        "@env//:torch",
+    ],
+)

@@ -1,0 +1,90 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "cpu",
+    srcs = ["cpu_kernels.cc"],
+    hdrs = ["cpu_kernels.h"],
+    visibility = [
+        "//backends:__subpackages__",
+        "//bench:__subpackages__",
+    ],
+    deps = [
+        ":pages",
+        ":vector_kernels",
+        "//backends/kernels",
+        "//backends/kernels:lora_packing",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "pages",
+    srcs = ["pages.cc"],
+    hdrs = ["pages.h"],
+    visibility = ["//bench/kernels:__pkg__"],
+    deps = ["//backends/kernels:records"],
+)
+
+cc_library(
+    name = "thread_pool",
+    srcs = ["thread_pool.cc"],
+    hdrs = ["thread_pool.h"],
+    visibility = ["//bench/kernels:__pkg__"],
+    deps = [
+        "@env//:absl",
+        "@env//:highway",
+    ],
+)
+
+# AVX-512, AVX2 and the baseline (SSE2 or NEON) are built. The others add nothing that the kernels
+# use, or have vectors of unknown size.
+cc_library(
+    name = "instruction_sets",
+    defines = ["HWY_DISABLED_TARGETS=(%s)" % "|".join([
+        "HWY_AVX10_2",
+        "HWY_AVX3_SPR",
+        "HWY_AVX3_ZEN4",
+        "HWY_AVX3_DL",
+        "HWY_SSE4",
+        "HWY_SSSE3",
+        "HWY_ALL_SVE",
+    ])],
+    visibility = [
+        "//backends/kernels:__pkg__",
+        "//bench/kernels:__pkg__",
+    ],
+    deps = ["@env//:highway"],
+)
+
+cc_library(
+    name = "vector_kernels",
+    srcs = [
+        "attention.cc",
+        "linear.cc",
+        "linear_plan.cc",
+        "packing.cc",
+        "rowwise.cc",
+        "sampling.cc",
+    ],
+    hdrs = [
+        "attention.h",
+        "linear.h",
+        "linear_plan.h",
+        "matrix.h",
+        "packing.h",
+        "rowwise.h",
+        "sampling.h",
+    ],
+    textual_hdrs = [
+        "panels-inl.h",
+        "shrink-inl.h",
+        "vector-inl.h",
+    ],
+    deps = [
+        ":instruction_sets",
+        ":thread_pool",
+        "//backends/kernels:records",
+        "//engine:step",
+    ],
+)

@@ -1,0 +1,273 @@
+// Hands tensors to the tuned kernels, which know only raw pointers.
+
+#include "backends/kernels/cpu/cpu_kernels.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ATen/ops/empty.h"
+#include "ATen/ops/from_blob.h"
+#include "absl/strings/str_cat.h"
+#include "backends/kernels/cpu/attention.h"
+#include "backends/kernels/cpu/linear.h"
+#include "backends/kernels/cpu/packing.h"
+#include "backends/kernels/cpu/pages.h"
+#include "backends/kernels/cpu/rowwise.h"
+#include "backends/kernels/cpu/sampling.h"
+#include "backends/kernels/lora_packing.h"
+
+namespace loraplex {
+namespace {
+
+cpu::DType RawType(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return cpu::DType::kFloat32;
+  return dtype == at::kBFloat16 ? cpu::DType::kBFloat16 : cpu::DType::kFloat16;
+}
+
+template <typename T = float>
+cpu::Rows<T> RowsOf(const at::Tensor& matrix) {
+  if (!matrix.defined()) return {};
+  return {matrix.data_ptr<T>(), matrix.size(0), matrix.size(1), matrix.stride(0)};
+}
+
+const float* FloatsOf(const at::Tensor& vector) {
+  return vector.defined() ? vector.data_ptr<float>() : nullptr;
+}
+
+at::Tensor NewPages(at::IntArrayRef sizes) {
+  const std::shared_ptr<std::byte> pages = cpu::AllocatePages(c10::multiply_integers(sizes));
+  return at::from_blob(pages.get(), sizes, [pages](void*) {}, at::kByte);
+}
+
+class PanelWeight final : public Weight {
+ public:
+  PanelWeight(std::span<const at::Tensor> matrices, int64_t parts, cpu::PageArena& arena,
+              cpu::ThreadPool& pool)
+      : Weight(matrices, parts), dtype_(matrices[0].scalar_type()) {
+    const cpu::DType type = RawType(dtype_);
+    const int64_t inputs = shape().inputs;
+    for (const at::Tensor& matrix : matrices) {
+      bytes_ += cpu::PackedBytes(type, matrix.size(0), inputs);
+    }
+    storage_ = arena.Allocate(bytes_);
+    std::byte* packed = storage_.get();
+    const int64_t panel = cpu::PanelColumns();
+    const int64_t panel_bytes = cpu::PackedBytes(type, panel, inputs);
+    for (const at::Tensor& matrix : matrices) {
+      const auto* plain = static_cast<const std::byte*>(matrix.const_data_ptr());
+      const int64_t outputs = matrix.size(0);
+      pool.For(CeilDiv(outputs, panel), [&](int64_t i) {
+        cpu::Pack(type, plain + i * panel_bytes, std::min(panel, outputs - i * panel), inputs,
+                  packed + i * panel_bytes);
+      });
+      matrices_.push_back(packed);
+      packed += cpu::PackedBytes(type, outputs, inputs);
+    }
+  }
+
+  int64_t bytes() const override { return bytes_; }
+
+  at::Tensor Unpack(int64_t matrix) const override {
+    at::Tensor plain = at::empty({shape().part_outputs[matrix % parts()], shape().inputs}, dtype_);
+    cpu::Unpack(RawType(dtype_), matrices_[matrix], plain.size(0), plain.size(1), plain.data_ptr());
+    return plain;
+  }
+
+  static cpu::PackedWeight Raw(const Weight& weight) {
+    const auto& self = static_cast<const PanelWeight&>(weight);
+    return {RawType(self.dtype_), self.shape().inputs, self.shape().part_outputs, self.matrices_};
+  }
+
+ private:
+  at::ScalarType dtype_;
+  int64_t bytes_ = 0;
+  std::shared_ptr<std::byte> storage_;
+  std::vector<const void*> matrices_;
+};
+
+class CpuKernels final : public Kernels {
+ public:
+  CpuKernels(at::ScalarType dtype, int threads) : dtype_(dtype), pool_(threads) {}
+
+  std::string name() const override { return absl::StrCat("tuned (", cpu::InstructionSet(), ")"); }
+  at::ScalarType dtype() const override { return dtype_; }
+  at::TensorOptions activations() const override { return at::kFloat; }
+
+  std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override {
+    return std::make_unique<PanelWeight>(matrices, parts, arena_, pool_);
+  }
+
+  PackedLora PackLora(std::span<const LoraMatrices> modules) const override {
+    const cpu::DType type = RawType(dtype_);
+    const auto write_b = [&](const at::Tensor& b, void* packed) {
+      cpu::Pack(type, b.contiguous().const_data_ptr(), b.size(0), b.size(1), packed);
+    };
+    return PackLoraAs(
+        {.allocate = [](int64_t bytes) { return NewPages({bytes}); },
+         .b_bytes = [&](const at::Tensor& b) { return PackedBytes(type, b.size(0), b.size(1)); },
+         .write_b = write_b},
+        modules);
+  }
+
+  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override {
+    return {shape, NewPages({blocks, cpu::KvBlockBytes(RawType(dtype_), shape)})};
+  }
+
+  void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+              const Epilogue& epilogue, const at::Tensor& out) override {
+    const cpu::LinearOutput output{.bias = FloatsOf(epilogue.bias),
+                                   .activation = epilogue.activation,
+                                   .gate = RowsOf(epilogue.gate),
+                                   .row_scale = FloatsOf(epilogue.row_scale),
+                                   .scale = epilogue.scale,
+                                   .residual = RowsOf(epilogue.residual),
+                                   .columns_done = epilogue.columns_done,
+                                   .out = RowsOf(out)};
+    const cpu::Rows<float> x = RowsOf(input.x);
+    plan_.Reset(weight.parts());
+    if (input.experts.defined()) {
+      ResolveRecords(adapters, input.experts.size(0));
+      PlanPairs(x, RowsOf<int32_t>(input.experts), input.first_expert, weight.shape().experts,
+                output.out);
+    } else {
+      ResolveRecords(adapters, x.count);
+      for (int64_t row = 0; row < x.count; ++row) plan_.AddRow(x[row], row, 0, records_[row]);
+    }
+    plan_.Finish();
+    cpu::Linear(plan_, PanelWeight::Raw(weight), output, pool_);
+  }
+
+  void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+             const Adapters& adapters, float scale, const at::Tensor& out) override {
+    const cpu::PackedWeight raw = PanelWeight::Raw(table);
+    const cpu::Rows<float> rows = RowsOf(out);
+    const int32_t* ids = tokens.data_ptr<int32_t>();
+    ResolveRecords(adapters, rows.count);
+    pool_.For(rows.count, [&](int64_t row) {
+      const int64_t token = ids[row] - first_token;
+      if (token >= 0 && token < raw.part_outputs[0]) {
+        cpu::EmbedToken(raw, token, records_[row], scale, rows[row]);
+      } else {
+        std::fill_n(rows[row], rows.width, 0.0f);
+      }
+    });
+  }
+
+  void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+               const at::Tensor& out) override {
+    const cpu::Rows<float> from = RowsOf(x), to = RowsOf(out);
+    const std::span<const float> gains(FloatsOf(weight), weight.numel());
+    ForLightRows(from.count, [&](int64_t row) {
+      for (int64_t column = 0; column < from.width; column += std::ssize(gains)) {
+        cpu::RmsNorm(from[row] + column, gains, epsilon, to[row] + column);
+      }
+    });
+  }
+
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+                      const StepPlan& plan, const KvCache& cache) override {
+    cpu::RotateAndStore(RowsOf(qkv), FloatsOf(bias), RowsOf(angles), plan, Raw(cache), pool_);
+  }
+
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
+              float scale, const at::Tensor& out) override {
+    cpu::Attend(RowsOf(qkv), plan, Raw(cache), window, scale, RowsOf(out), pool_);
+  }
+
+  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+             const at::Tensor& weights) override {
+    const cpu::Rows<float> scores = RowsOf(logits), shares = RowsOf(weights);
+    const cpu::Rows<int32_t> picked = RowsOf<int32_t>(experts);
+    ForLightRows(scores.count, [&](int64_t row) {
+      cpu::Route(scores.span(row), renormalize, picked.span(row), shares[row]);
+    });
+  }
+
+  void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override {
+    const cpu::Rows<float> from = RowsOf(pairs), to = RowsOf(out);
+    ForLightRows(to.count, [&](int64_t row) {
+      const int64_t slots = from.count / to.count;
+      if (!accumulate) std::fill_n(to[row], to.width, 0.0f);
+      for (int64_t slot = 0; slot < slots; ++slot) {
+        cpu::AddRow(from.span(row * slots + slot), to[row]);
+      }
+    });
+  }
+
+  std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                 std::span<const int32_t> positions) override {
+    const cpu::Rows<float> scores = RowsOf(logits);
+    std::vector<HeadResult> results(rows.size());
+    pool_.For(scores.count, [&](int64_t i) {
+      results[i] = cpu::SampleRow(scores.span(i), rows[i], positions[rows[i].row]);
+    });
+    return results;
+  }
+
+ private:
+  cpu::PagedKv Raw(const KvCache& cache) const {
+    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr()};
+  }
+
+  // For rows that take less time each than handing them to a thread does.
+  void ForLightRows(int64_t rows, absl::FunctionRef<void(int64_t)> task) {
+    constexpr int64_t kRowsPerItem = 16;
+    pool_.For(CeilDiv(rows, kRowsPerItem), [&](int64_t item) {
+      const int64_t end = std::min(rows, (item + 1) * kRowsPerItem);
+      for (int64_t row = item * kRowsPerItem; row < end; ++row) task(row);
+    });
+  }
+
+  // Fills records_ with each row's entry of the table, from either form.
+  void ResolveRecords(const Adapters& adapters, int64_t rows) {
+    records_.assign(rows, nullptr);
+    if (adapters.table.empty()) return;
+    if (adapters.indices.defined()) {
+      const int32_t* indices = adapters.indices.data_ptr<int32_t>();
+      for (int64_t row = 0; row < rows; ++row) {
+        if (indices[row] >= 0) records_[row] = adapters.table[indices[row]];
+      }
+      return;
+    }
+    for (const RowSegment& segment : adapters.segments) {
+      std::fill_n(&records_[segment.first_row], segment.num_rows, adapters.table[segment.adapter]);
+    }
+  }
+
+  // Plans the pairs of each held expert together, and zeroes the output of the others.
+  void PlanPairs(const cpu::Rows<float>& x, const cpu::Rows<int32_t>& experts, int64_t first_expert,
+                 int64_t held, const cpu::Rows<float>& out) {
+    pairs_of_.resize(held);
+    for (std::vector<int64_t>& pairs : pairs_of_) pairs.clear();
+    for (int64_t pair = 0; pair < out.count; ++pair) {
+      const int64_t expert = experts[pair / experts.width][pair % experts.width] - first_expert;
+      if (expert >= 0 && expert < held) {
+        pairs_of_[expert].push_back(pair);
+      } else {
+        std::fill_n(out[pair], out.width, 0.0f);
+      }
+    }
+    for (int64_t expert = 0; expert < held; ++expert) {
+      for (const int64_t pair : pairs_of_[expert]) {
+        const int64_t token = pair / experts.width;
+        plan_.AddRow(x[x.count == out.count ? pair : token], pair, expert, records_[token]);
+      }
+    }
+  }
+
+  at::ScalarType dtype_;
+  cpu::ThreadPool pool_;
+  cpu::PageArena arena_;
+  // Scratch memory of the step thread.
+  cpu::LinearPlan plan_;
+  std::vector<const LoraRecord*> records_;
+  std::vector<std::vector<int64_t>> pairs_of_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads) {
+  return std::make_unique<CpuKernels>(dtype, threads);
+}
+
+}  // namespace loraplex

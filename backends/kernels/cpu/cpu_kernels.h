@@ -1,0 +1,17 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_CPU_KERNELS_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_CPU_KERNELS_H_
+
+#include <memory>
+
+#include "backends/kernels/kernels.h"
+
+namespace loraplex {
+
+// The tuned kernels, for the best instruction set of this CPU. `dtype` is float32, bfloat16 or
+// float16; activations are always float32. A row's bits depend on neither the other rows, the form
+// of the adapters, nor `threads`.
+std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_CPU_KERNELS_H_

@@ -1,0 +1,203 @@
+#include "backends/kernels/cpu/linear.h"
+
+#include <algorithm>
+#include <vector>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/kernels/cpu/linear.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "backends/kernels/cpu/panels-inl.h"
+#include "backends/kernels/cpu/shrink-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace loraplex::cpu::HWY_NAMESPACE {
+
+// The unit of work is a block of rows by a strip of columns. Strips are narrow so that even a small
+// layer divides evenly among threads.
+constexpr int64_t kStrip = 2 * kPanel;
+
+struct Strip {
+  int64_t part = 0;
+  int64_t column = 0;  // Within the part.
+  int64_t width = 0;
+  int64_t merged_column = 0;  // Among all parts.
+};
+
+Strip FindStrip(std::span<const int64_t> part_outputs, int64_t index) {
+  Strip strip;
+  for (; index >= CeilDiv(part_outputs[strip.part], kStrip); ++strip.part) {
+    index -= CeilDiv(part_outputs[strip.part], kStrip);
+    strip.merged_column += part_outputs[strip.part];
+  }
+  strip.column = index * kStrip;
+  strip.merged_column += strip.column;
+  strip.width = std::min(kStrip, part_outputs[strip.part] - strip.column);
+  return strip;
+}
+
+// sums[rows, kStrip] += t B^T
+template <typename T>
+HWY_INLINE void Expand(const float* const* t, int64_t t_offset, int64_t rows,
+                       const LoraRecord& record, const Strip& strip, float* sums) {
+  const T* b = static_cast<const T*>(record.b) + strip.column * record.rank;
+  MultiplyPanels<T>({.x = t,
+                     .x_offset = t_offset,
+                     .rows = rows,
+                     .depth = record.rank,
+                     .w = b,
+                     .panels = CeilDiv(strip.width, kPanel),
+                     .panel_stride = record.rank * kPanel,
+                     .upcoming = b + kStrip * record.rank,
+                     .sums = sums,
+                     .sums_stride = kStrip,
+                     .accumulate = true});
+}
+
+// sums[block's rows, kStrip] = x W^T + t B^T + bias
+template <typename T>
+void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const PackedWeight& weight,
+              const Strip& strip, const float* bias, float* sums) {
+  const int64_t parts = std::ssize(weight.part_outputs);
+  const int64_t panel_stride = weight.inputs * kPanel;
+  const T* w = static_cast<const T*>(weight.matrices[block.expert * parts + strip.part]) +
+               strip.column * weight.inputs;
+  // One tile streams through its panel once, and needs only to cover memory's latency. Several
+  // pass over it in turn, and fetch the next panel between them.
+  constexpr int64_t kStreamingLead = 1024 / sizeof(T);
+  MultiplyPanels<T>({.x = plan.x() + block.first,
+                     .rows = block.count,
+                     .depth = weight.inputs,
+                     .w = w,
+                     .panels = CeilDiv(strip.width, kPanel),
+                     .panel_stride = panel_stride,
+                     .upcoming = w + (block.count <= kTileRows ? kStreamingLead : panel_stride),
+                     .sums = sums,
+                     .sums_stride = kStrip});
+  for (int64_t index = block.first_run; index < block.end_run; ++index) {
+    const LinearPlan::Run& run = plan.runs()[index];
+    const LoraRecord& record = run.records[strip.part];
+    if (record.rank == 0) continue;
+    Expand<T>(plan.shrunk() + run.first, ShrunkOffset(run.records, strip.part), run.count, record,
+              strip, sums + (run.first - block.first) * kStrip);
+  }
+  if (bias == nullptr) return;
+  for (float* row = sums; row < sums + block.count * kStrip; row += kStrip) {
+    ForEachVector(strip.width, [&](int64_t i, int64_t count) HWY_ATTR {
+      const Vector addend = LoadFloats(bias + strip.merged_column + i, count);
+      StoreFloats(hn::Add(LoadFloats(row + i), addend), row + i);
+    });
+  }
+}
+
+// Applies the rest of the epilogue to one row of a strip. `gate` is for SwiGLU.
+HWY_INLINE void WriteRow(const float* sums, const float* gate, const LinearOutput& output,
+                         int64_t row, const Strip& strip) {
+  const Vector scale = Splat(output.scale * (output.row_scale ? output.row_scale[row] : 1.0f));
+  const float* residual = output.residual ? output.residual[row] + strip.merged_column : nullptr;
+  float* out = output.out[row] + strip.merged_column;
+  const bool sigmoid = output.activation == Activation::kSigmoid;
+  ForEachVector(strip.width, [&](int64_t i, int64_t count) HWY_ATTR __attribute__((always_inline)) {
+    Vector value = LoadFloats(sums + i);
+    if (gate != nullptr) {
+      const Vector opening = LoadFloats(gate + i, count);
+      value = hn::Mul(hn::Mul(opening, Sigmoid(opening)), value);
+    } else if (sigmoid) {
+      value = Sigmoid(value);
+    }
+    value = hn::Mul(value, scale);
+    if (residual != nullptr) value = hn::Add(value, LoadFloats(residual + i, count));
+    StoreFloats(value, out + i, count);
+  });
+}
+
+template <typename T>
+void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
+                 ThreadPool& pool) {
+  pool.For(std::ssize(plan.runs()), [&](int64_t run) HWY_ATTR {
+    ShrinkRun<T>(plan, plan.runs()[run], std::ssize(weight.part_outputs), weight.inputs);
+  });
+
+  // A merged gate and up are interleaved strip by strip, so neither is ever written out.
+  const bool merged_gate = output.activation == Activation::kSwiGlu && !output.gate;
+  int64_t strips = 0;
+  for (const int64_t outputs : weight.part_outputs) strips += CeilDiv(outputs, kStrip);
+  if (merged_gate) strips /= 2;
+  const bool strips_finish_columns = plan.blocks().size() == 1;
+
+  pool.For(std::ssize(plan.blocks()) * strips, [&](int64_t item) HWY_ATTR {
+    const LinearPlan::Block& block = plan.blocks()[item / strips];
+    const Strip strip = FindStrip(weight.part_outputs, item % strips);
+    HWY_ALIGN float sums[kBlockRows * kStrip];
+    HWY_ALIGN float gates[kBlockRows * kStrip];
+    SumStrip<T>(plan, block, weight, strip, output.bias, merged_gate ? gates : sums);
+    if (merged_gate) {
+      const Strip up = FindStrip(weight.part_outputs, strips + item % strips);
+      SumStrip<T>(plan, block, weight, up, output.bias, sums);
+    }
+    for (int64_t i = 0; i < block.count; ++i) {
+      const int64_t row = plan.out_row(block.first + i);
+      const float* gate = output.gate ? output.gate[row] + strip.merged_column : nullptr;
+      WriteRow(sums + i * kStrip, merged_gate ? gates + i * kStrip : gate, output, row, strip);
+    }
+    if (output.columns_done != nullptr && strips_finish_columns) {
+      (*output.columns_done)(strip.merged_column, strip.merged_column + strip.width);
+    }
+  });
+  if (output.columns_done != nullptr && !strips_finish_columns) {
+    (*output.columns_done)(0, output.out.width);
+  }
+}
+
+void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
+            ThreadPool& pool) {
+  WithElementType(weight.dtype,
+                  [&]<typename T>(T) HWY_ATTR { TypedLinear<T>(plan, weight, output, pool); });
+}
+
+// The table is packed as a head is, so that a tied model holds it once.
+void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,
+                float* out) {
+  WithElementType(table.dtype, [&]<typename T>(T) HWY_ATTR {
+    const int64_t width = table.inputs;
+    const T* values = static_cast<const T*>(table.matrices[0]) + PanelIndex<T>(token, width);
+    std::vector<float> t(record == nullptr ? 0 : record->rank);
+    for (size_t j = 0; j < t.size(); ++j) {
+      const T element = static_cast<const T*>(record->a)[token * t.size() + j];
+      t[j] = record->scale * hwy::ConvertScalarTo<float>(element);
+    }
+    const float* t_row = t.data();
+    for (int64_t column = 0; column < width; column += kStrip) {
+      const Strip strip{.column = column, .width = std::min(kStrip, width - column)};
+      HWY_ALIGN float sums[kStrip] = {};
+      for (int64_t i = 0; i < strip.width; ++i) {
+        sums[i] = hwy::ConvertScalarTo<float>(values[(column + i) * kPanel]);
+      }
+      if (!t.empty()) Expand<T>(&t_row, 0, 1, *record, strip, sums);
+      for (int64_t i = 0; i < strip.width; ++i) out[column + i] = scale * sums[i];
+    }
+  });
+}
+
+}  // namespace loraplex::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace loraplex::cpu {
+
+HWY_EXPORT(Linear);
+HWY_EXPORT(EmbedToken);
+
+void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
+            ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(Linear)(plan, weight, output, pool);
+}
+
+void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,
+                float* out) {
+  HWY_DYNAMIC_DISPATCH(EmbedToken)(table, token, record, scale, out);
+}
+
+}  // namespace loraplex::cpu
+#endif

@@ -1,0 +1,45 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_LINEAR_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_LINEAR_H_
+
+#include <cstdint>
+#include <span>
+
+#include "backends/kernels/cpu/linear_plan.h"
+#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/thread_pool.h"
+#include "backends/kernels/records.h"
+
+namespace loraplex::cpu {
+
+struct PackedWeight {
+  DType dtype = DType::kFloat32;
+  int64_t inputs = 0;
+  std::span<const int64_t> part_outputs;
+  // Made by Pack, at expert * parts + part.
+  std::span<const void* const> matrices;
+};
+
+// As the Epilogue of the kernel interface.
+struct LinearOutput {
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  Rows<float> gate;
+  const float* row_scale = nullptr;
+  float scale = 1;
+  Rows<float> residual;
+  const ColumnsCallback* columns_done = nullptr;
+  Rows<float> out;
+};
+
+// Shrinks, then computes [x | t] [W | B]^T and the epilogue tile by tile, so that the output is
+// written once. Writes the plan's rows only.
+void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
+            ThreadPool& pool);
+
+// out = scale * (the table's row `token` + LoRA). `record` may be null.
+void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,
+                float* out);
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_LINEAR_H_

@@ -1,0 +1,29 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_
+
+#include <cstdint>
+#include <span>
+
+namespace loraplex::cpu {
+
+// How weights, adapters and KV are stored. Activations and all arithmetic are float32.
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+
+constexpr int64_t ElementBytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// A view of contiguous rows. Null stands for an operand that is absent.
+template <typename T>
+struct Rows {
+  T* data = nullptr;
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t stride = 0;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+  std::span<T> span(int64_t row) const { return {(*this)[row], static_cast<size_t>(width)}; }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_

@@ -1,0 +1,26 @@
+// Converts matrices to and from the panels that the tuned kernels read. The layout depends on the
+// instruction set that Highway dispatches to.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_
+
+#include <cstdint>
+
+#include "backends/kernels/cpu/matrix.h"
+
+namespace loraplex::cpu {
+
+const char* InstructionSet();
+
+// Outputs are padded to a multiple of this.
+int64_t PanelColumns();
+
+int64_t PackedBytes(DType dtype, int64_t outputs, int64_t inputs);
+
+// `plain` is row-major [outputs, inputs]. Padding is not written, so `packed` must start zeroed.
+void Pack(DType dtype, const void* plain, int64_t outputs, int64_t inputs, void* packed);
+void Unpack(DType dtype, const void* packed, int64_t outputs, int64_t inputs, void* plain);
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_

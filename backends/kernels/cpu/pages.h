@@ -1,0 +1,30 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_PAGES_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_PAGES_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace loraplex::cpu {
+
+// Zeroed memory straight from the system, on huge pages where it offers them: a step streams
+// through far more than the TLB covers. It takes room once touched, and goes back when released.
+// Throws std::bad_alloc.
+std::shared_ptr<std::byte> AllocatePages(int64_t bytes);
+
+// Hands out consecutive pieces of large allocations, so that small weights share huge pages and a
+// prefetch past the end of one lands in the next. Not thread-safe.
+class PageArena {
+ public:
+  // Zeroed and aligned to a cache line. An allocation lives as long as any piece of it.
+  std::shared_ptr<std::byte> Allocate(int64_t bytes);
+
+ private:
+  std::shared_ptr<std::byte> chunk_;
+  int64_t used_ = 0;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_PAGES_H_

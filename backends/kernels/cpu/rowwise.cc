@@ -1,0 +1,80 @@
+#include "backends/kernels/cpu/rowwise.h"
+
+#include <algorithm>
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/kernels/cpu/rowwise.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "backends/kernels/cpu/vector-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace loraplex::cpu::HWY_NAMESPACE {
+
+void RmsNorm(const float* x, std::span<const float> weight, float epsilon, float* out) {
+  const int64_t width = std::ssize(weight);
+  Vector squares = hn::Zero(Floats());
+  ForEachVector(width, [&](int64_t i, int64_t count) HWY_ATTR {
+    const Vector value = LoadFloats(x + i, count);
+    squares = hn::MulAdd(value, value, squares);
+  });
+  const float mean = hn::ReduceSum(Floats(), squares) / width;
+  // Dividing by an overflowed mean would give zeros that look like an answer.
+  const Vector inverse = Splat(std::isinf(mean) ? NAN : 1 / std::sqrt(mean + epsilon));
+  ForEachVector(width, [&](int64_t i, int64_t count) HWY_ATTR {
+    const Vector unit = hn::Mul(LoadFloats(x + i, count), inverse);
+    StoreFloats(hn::Mul(unit, LoadFloats(weight.data() + i, count)), out + i, count);
+  });
+}
+
+void AddRow(std::span<const float> addend, float* sum) {
+  ForEachVector(std::ssize(addend), [&](int64_t i, int64_t count) HWY_ATTR {
+    const Vector total = hn::Add(LoadFloats(sum + i, count), LoadFloats(addend.data() + i, count));
+    StoreFloats(total, sum + i, count);
+  });
+}
+
+}  // namespace loraplex::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace loraplex::cpu {
+
+HWY_EXPORT(RmsNorm);
+HWY_EXPORT(AddRow);
+
+void RmsNorm(const float* x, std::span<const float> weight, float epsilon, float* out) {
+  HWY_DYNAMIC_DISPATCH(RmsNorm)(x, weight, epsilon, out);
+}
+
+void AddRow(std::span<const float> addend, float* sum) {
+  HWY_DYNAMIC_DISPATCH(AddRow)(addend, sum);
+}
+
+void Route(std::span<const float> logits, bool renormalize, std::span<int32_t> experts,
+           float* weights) {
+  // An insertion sort, which unlike the library's stays in bounds when logits are NaN.
+  const int32_t slots = static_cast<int32_t>(experts.size());
+  for (int32_t expert = 0; expert < std::ssize(logits); ++expert) {
+    int32_t slot = std::min(expert, slots);
+    for (; slot > 0 && logits[expert] > logits[experts[slot - 1]]; --slot) {
+      if (slot < slots) experts[slot] = experts[slot - 1];
+    }
+    if (slot < slots) experts[slot] = expert;
+  }
+  const auto weight_of = [&](float logit) { return std::exp(logit - logits[experts[0]]); };
+  float total = 0;
+  if (renormalize) {
+    for (const int32_t expert : experts) total += weight_of(logits[expert]);
+  } else {
+    for (const float logit : logits) total += weight_of(logit);
+  }
+  for (int32_t slot = 0; slot < slots; ++slot) {
+    weights[slot] = weight_of(logits[experts[slot]]) / total;
+  }
+}
+
+}  // namespace loraplex::cpu
+#endif

@@ -1,0 +1,159 @@
+#include "backends/kernels/cpu/sampling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "backends/kernels/records.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/kernels/cpu/sampling.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "backends/kernels/cpu/vector-inl.h"
+#include "hwy/contrib/algo/find-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace loraplex::cpu::HWY_NAMESPACE {
+
+// The first of the largest logits, or -1 if any is not finite.
+int64_t FindLargest(std::span<const float> logits) {
+  Vector largest = Splat(logits[0]);
+  // x - x is NaN exactly when x is not finite, and then has bits set.
+  Vector broken = hn::Zero(Floats());
+  ForEachVector(std::ssize(logits), [&](int64_t i, int64_t count) HWY_ATTR {
+    const Vector values = LoadFloats(logits.data() + i, count);
+    largest = hn::MaskedMaxOr(largest, hn::FirstN(Floats(), count), largest, values);
+    broken = hn::Or(broken, hn::Sub(values, values));
+  });
+  if (!hn::AllTrue(Floats(), hn::Eq(broken, hn::Zero(Floats())))) return -1;
+  return static_cast<int64_t>(
+      hn::Find(Floats(), hn::ReduceMax(Floats(), largest), logits.data(), logits.size()));
+}
+
+// weights = e^((logits - largest) / temperature). Returns their sum.
+double Weigh(std::span<const float> logits, float largest, float temperature, float* weights) {
+  // Short float sums, added up as doubles, keep a large vocabulary's small terms.
+  constexpr int64_t kBatch = 64 * kLanes;
+  double total = 0;
+  for (int64_t first = 0; first < std::ssize(logits); first += kBatch) {
+    Vector sum = hn::Zero(Floats());
+    const int64_t size = std::min(kBatch, std::ssize(logits) - first);
+    ForEachVector(size, [&](int64_t i, int64_t count) HWY_ATTR {
+      const Vector gap = hn::Sub(LoadFloats(logits.data() + first + i, count), Splat(largest));
+      const Vector weight = ExpOfNegative(hn::Div(gap, Splat(temperature)));
+      StoreFloats(weight, weights + first + i, count);
+      sum = hn::MaskedAddOr(sum, hn::FirstN(Floats(), count), sum, weight);
+    });
+    total += hn::ReduceSum(Floats(), sum);
+  }
+  return total;
+}
+
+}  // namespace loraplex::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace loraplex::cpu {
+
+HWY_EXPORT(FindLargest);
+HWY_EXPORT(Weigh);
+
+namespace {
+
+// The `count` tokens with the largest values, largest first, and the lowest id among equals.
+std::vector<TokenLogprob> Largest(std::span<const float> values, int64_t count) {
+  const auto before = [](const TokenLogprob& a, const TokenLogprob& b) {
+    return a.logprob > b.logprob || (a.logprob == b.logprob && a.token < b.token);
+  };
+  std::vector<TokenLogprob> heap;
+  for (int32_t token = 0; token < std::ssize(values); ++token) {
+    if (std::ssize(heap) == count) {
+      if (values[token] <= heap.front().logprob) continue;
+      std::ranges::pop_heap(heap, before);
+      heap.pop_back();
+    }
+    heap.push_back({token, values[token]});
+    std::ranges::push_heap(heap, before);
+  }
+  std::ranges::sort_heap(heap, before);
+  return heap;
+}
+
+double MassFrom(std::span<const float> weights, float least) {
+  double mass = 0;
+  for (const float weight : weights) mass += weight >= least ? weight : 0;
+  return mass;
+}
+
+// The least weight that top_k and top_p keep. `total` is the sum of all.
+float LeastKept(std::span<const float> weights, double total, const SamplingParams& params) {
+  float least = 0;
+  if (params.top_k > 0 && params.top_k < std::ssize(weights)) {
+    least = Largest(weights, params.top_k).back().logprob;
+    total = MassFrom(weights, least);
+  }
+  if (params.top_p >= 1) return least;
+  // Tokens below this weigh less, all together, than what top_p drops, so they need no sorting.
+  const double negligible = total * (1.0 - params.top_p) / static_cast<double>(weights.size());
+  const float floor = std::clamp(static_cast<float>(negligible), least, 1.0f);
+  std::vector<float> sorted;
+  std::ranges::copy_if(weights, std::back_inserter(sorted), [&](float w) { return w >= floor; });
+  std::ranges::sort(sorted, std::greater());
+  double mass = 0;
+  for (const float weight : sorted) {
+    mass += weight;
+    if (mass >= total * params.top_p) return weight;
+  }
+  return floor;
+}
+
+// Walks the kept tokens in order of id, up to the share `draw` of their mass.
+int32_t Draw(std::span<const float> weights, float least, double draw) {
+  const double target = draw * MassFrom(weights, least);
+  double mass = 0;
+  int32_t token = 0;
+  for (; token + 1 < std::ssize(weights); ++token) {
+    mass += weights[token] >= least ? weights[token] : 0;
+    if (mass > target) break;
+  }
+  return token;
+}
+
+}  // namespace
+
+HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, int32_t position) {
+  const int64_t best = HWY_DYNAMIC_DISPATCH(FindLargest)(logits);
+  if (best < 0) return {.finite = false};
+  thread_local std::vector<float> weights;
+  // The likeliest token has weight 1.
+  const auto weigh = [&](float temperature) {
+    weights.resize(logits.size());
+    return HWY_DYNAMIC_DISPATCH(Weigh)(logits, logits[best], temperature, weights.data());
+  };
+
+  HeadResult result{.token = row.token};
+  const SamplingParams& params = row.sampling;
+  if (row.token == HeadRow::kSample && params.temperature == 0) {
+    result.token = static_cast<int32_t>(best);
+  } else if (row.token == HeadRow::kSample) {
+    const double total = weigh(params.temperature);
+    const float least = std::max(LeastKept(weights, total, params), params.min_p);
+    result.token = Draw(weights, least, UniformDraw(params.seed, position));
+  }
+  if (!row.logprob && row.top_logprobs == 0) return result;
+
+  const double log_total = logits[best] + std::log(weigh(1));
+  result.logprob = static_cast<float>(logits[result.token] - log_total);
+  if (row.top_logprobs > 0) result.top = Largest(logits, row.top_logprobs);
+  for (TokenLogprob& entry : result.top) {
+    entry.logprob = static_cast<float>(entry.logprob - log_total);
+  }
+  return result;
+}
+
+}  // namespace loraplex::cpu
+#endif

@@ -1,0 +1,93 @@
+// LoRA's shrink, t = scale * x A^T. A is row-major and vectors run along its rows, so no rank is
+// padded. Each lane sums in order of input and the lanes are then added in one fixed order,
+// whatever the tile's shape.
+
+#include <cstdint>
+
+#include "backends/kernels/cpu/linear_plan.h"
+#include "hwy/cache_control.h"
+
+// Highway includes this file once for each instruction set.
+#if defined(LORAPLEX_BACKENDS_KERNELS_CPU_SHRINK_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LORAPLEX_BACKENDS_KERNELS_CPU_SHRINK_INL_H_
+#undef LORAPLEX_BACKENDS_KERNELS_CPU_SHRINK_INL_H_
+#else
+#define LORAPLEX_BACKENDS_KERNELS_CPU_SHRINK_INL_H_
+#endif
+
+#include "backends/kernels/cpu/vector-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace loraplex::cpu::HWY_NAMESPACE {
+
+// t[r][t_offset + j] = scale * x[r] . a[j]
+template <int kRows, int kRanks, typename T>
+HWY_NOINLINE void ShrinkTile(const float* const* x_rows, const T* a, int64_t inputs, float scale,
+                             float* const* t, int64_t t_offset) {
+  const float* x[kRows];
+  Vector sums[kRows][kRanks];
+  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+    x[r] = x_rows[r];
+    HWY_UNROLL(8) for (int j = 0; j < kRanks; ++j) sums[r][j] = hn::Zero(Floats());
+  }
+  ForEachVector(inputs, [&](int64_t k, int64_t count) HWY_ATTR __attribute__((always_inline)) {
+    // Walks through the next tile's rows of A at the pace that this one's are used.
+    hwy::Prefetch(a + kRanks * (inputs + k));
+    HWY_UNROLL(8) for (int j = 0; j < kRanks; ++j) {
+      const Vector weights = LoadFloats(a + j * inputs + k, count);
+      HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+        sums[r][j] = hn::MulAdd(LoadFloats(x[r] + k, count), weights, sums[r][j]);
+      }
+    }
+  });
+  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(8) for (int j = 0; j < kRanks; ++j) {
+      t[r][t_offset + j] = scale * hn::ReduceSum(Floats(), sums[r][j]);
+    }
+  }
+}
+
+// Shrinks `kRows` rows for every part, while they are in the L1 cache.
+template <int kRows, typename T>
+void ShrinkRows(const float* const* x, const LoraRecord* records, int64_t parts, int64_t inputs,
+                float* const* t) {
+  constexpr int kRanks = 4;
+  for (int64_t part = 0, offset = 0; part < parts; offset += records[part++].rank) {
+    const LoraRecord& record = records[part];
+    // An adapter on a fused gate and up has one A for both.
+    if (part > 0 && record.a == records[part - 1].a && record.scale == records[part - 1].scale) {
+      for (int r = 0; r < kRows; ++r) {
+        std::copy_n(t[r] + offset - record.rank, record.rank, t[r] + offset);
+      }
+      continue;
+    }
+    const T* a = static_cast<const T*>(record.a);
+    int64_t j = 0;
+    for (; j + kRanks <= record.rank; j += kRanks) {
+      ShrinkTile<kRows, kRanks>(x, a + j * inputs, inputs, record.scale, t, offset + j);
+    }
+    for (; j < record.rank; ++j) {
+      ShrinkTile<kRows, 1>(x, a + j * inputs, inputs, record.scale, t, offset + j);
+    }
+  }
+}
+
+template <typename T>
+void ShrinkRun(const LinearPlan& plan, const LinearPlan::Run& run, int64_t parts, int64_t inputs) {
+  // 3 rows by 4 ranks take 12 sums, 3 inputs and a weight: all 16 registers of AVX2.
+  constexpr int kRows = 3;
+  const int64_t end = run.first + run.count;
+  int64_t row = run.first;
+  for (; row + kRows <= end; row += kRows) {
+    ShrinkRows<kRows, T>(plan.x() + row, run.records, parts, inputs, plan.shrunk() + row);
+  }
+  for (; row < end; ++row) {
+    ShrinkRows<1, T>(plan.x() + row, run.records, parts, inputs, plan.shrunk() + row);
+  }
+}
+
+}  // namespace loraplex::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_SHRINK_INL_H_

@@ -1,0 +1,85 @@
+#include "backends/kernels/cpu/thread_pool.h"
+
+#include <chrono>
+
+#include "hwy/cache_control.h"
+
+namespace loraplex::cpu {
+namespace {
+
+// Longer than the gap between two steps, so that workers sleep only in an idle server.
+constexpr std::chrono::microseconds kSpinTime(2000);
+
+// Spins for a few microseconds at most, then offers the core to any thread that needs it.
+template <typename Condition>
+bool SpinBriefly(const Condition& condition) {
+  for (int i = 0; i < 256; ++i) {
+    if (condition()) return true;
+    hwy::Pause();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : ranges_(threads) {
+  for (int self = 1; self < threads; ++self) {
+    workers_.emplace_back([this, self] { RunWorker(self); });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  ++loops_;
+  loops_.notify_all();
+}
+
+void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
+  if (count <= 1 || workers_.empty()) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  task_ = &task;
+  unfinished_.store(count, std::memory_order_relaxed);
+  const auto edge = [&](size_t thread) {
+    return static_cast<uint32_t>((count * thread + ranges_.size() - 1) / ranges_.size());
+  };
+  for (size_t thread = 0; thread < ranges_.size(); ++thread) {
+    ranges_[thread].range.store({edge(thread), edge(thread + 1)}, std::memory_order_release);
+  }
+  ++loops_;
+  loops_.notify_all();
+  TakeItems(0);
+  while (!SpinBriefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+}
+
+void ThreadPool::RunWorker(size_t self) {
+  for (uint32_t seen = 0; !stopping_;) {
+    const auto sleep_at = std::chrono::steady_clock::now() + kSpinTime;
+    while (!SpinBriefly([&] { return loops_.load(std::memory_order_acquire) != seen; })) {
+      if (std::chrono::steady_clock::now() > sleep_at) loops_.wait(seen);
+    }
+    seen = loops_.load();
+    TakeItems(self);
+  }
+}
+
+void ThreadPool::TakeItems(size_t self) {
+  int64_t finished = 0;
+  for (size_t distance = 0; distance < ranges_.size(); ++distance) {
+    std::atomic<Range>& shared = ranges_[(self + distance) % ranges_.size()].range;
+    for (Range range = shared.load(); range.begin < range.end;) {
+      Range rest = range;
+      const uint32_t item = distance == 0 ? rest.begin++ : --rest.end;
+      if (!shared.compare_exchange_weak(range, rest)) continue;
+      (*task_)(item);
+      ++finished;
+      range = rest;
+    }
+  }
+  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+}  // namespace loraplex::cpu

@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_THREAD_POOL_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_THREAD_POOL_H_
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace loraplex::cpu {
+
+// Threads for loops of a few microseconds. Workers spin between loops, and sleep when none comes.
+// There is no barrier: a loop never waits for a worker that has not begun on it, so a worker that
+// lost its core to the rest of the server delays nothing.
+class ThreadPool {
+ public:
+  // `threads` counts the caller of For.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  // Runs task(i) for each i below `count`, and returns when all are done. Each thread starts on a
+  // range of its own, in ascending order. One caller at a time; tasks do not throw.
+  void For(int64_t count, absl::FunctionRef<void(int64_t)> task);
+
+ private:
+  // The owner takes items from the front, and others from the back.
+  struct Range {
+    uint32_t begin = 0;
+    uint32_t end = 0;
+  };
+  struct alignas(64) SharedRange {
+    std::atomic<Range> range;
+  };
+
+  void RunWorker(size_t self);
+  void TakeItems(size_t self);
+
+  std::vector<SharedRange> ranges_;
+  // Valid for whoever holds an item, since the loop cannot end without it.
+  const absl::FunctionRef<void(int64_t)>* task_ = nullptr;
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  alignas(64) std::atomic<uint32_t> loops_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::vector<std::jthread> workers_;
+};
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_THREAD_POOL_H_

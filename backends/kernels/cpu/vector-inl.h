@@ -1,0 +1,88 @@
+// The vector type of the tuned kernels, and elementwise functions on it. Each lane is computed on
+// its own and tails go through the same vector code, so an element's place never changes its bits.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/kernels/cpu/matrix.h"
+
+// Highway includes this file once for each instruction set.
+#if defined(LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_
+#undef LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_
+#else
+#define LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_
+#endif
+
+#include "hwy/contrib/math/math-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace loraplex::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+// A constant, because the build leaves out the instruction sets with scalable vectors.
+inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
+
+// Calls body(T()) with the element type that `dtype` names.
+template <typename Body>
+HWY_INLINE void WithElementType(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float());
+    case DType::kBFloat16:
+      return body(hwy::bfloat16_t());
+    case DType::kFloat16:
+      return body(hwy::float16_t());
+  }
+}
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
+
+// Loads `count` elements, at most a vector's, as floats. Other lanes are zero.
+template <typename T>
+HWY_INLINE Vector LoadFloats(const T* from, int64_t count = kLanes) {
+  const hn::Rebind<T, Floats> stored;
+  const auto raw = count >= kLanes ? hn::LoadU(stored, from) : hn::LoadN(stored, from, count);
+  if constexpr (hwy::IsSame<T, float>()) {
+    return raw;
+  } else {
+    return hn::PromoteTo(Floats(), raw);
+  }
+}
+
+HWY_INLINE void StoreFloats(Vector values, float* to, int64_t count = kLanes) {
+  if (count >= kLanes) {
+    hn::StoreU(values, Floats(), to);
+  } else {
+    hn::StoreN(values, Floats(), to, count);
+  }
+}
+
+// Calls body(offset, count) for each vector of `size` elements. `count` is a constant in all but
+// the last call.
+template <typename Body>
+HWY_INLINE void ForEachVector(int64_t size, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
+  if (offset < size) body(offset, size - offset);
+}
+
+// e^x for x <= 0. Keeps NaN, and gives zero instead of subnormals, which some cores are slow on.
+HWY_INLINE Vector ExpOfNegative(Vector x) {
+  const Vector power = hn::IfThenZeroElse(hn::Lt(x, Splat(-80)), hn::Exp(Floats(), x));
+  return hn::IfThenElse(hn::IsNaN(x), x, power);
+}
+
+HWY_INLINE Vector Sigmoid(Vector x) {
+  const Vector power = ExpOfNegative(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfNegativeThenElse(x, power, Splat(1)), hn::Add(Splat(1), power));
+}
+
+}  // namespace loraplex::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_

@@ -1,0 +1,155 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_KERNELS_H_
+#define LORAPLEX_BACKENDS_KERNELS_KERNELS_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "backends/kernels/records.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+// The matrices of one linear operation, packed as the kernels that made it chose. Each expert (a
+// dense layer has one) has the same parts, such as q, k and v, whose outputs lie side by side.
+class Weight {
+ public:
+  struct Shape {
+    int64_t experts = 1;
+    int64_t inputs = 0;
+    std::vector<int64_t> part_outputs;
+  };
+
+  virtual ~Weight() = default;
+
+  const Shape& shape() const { return shape_; }
+  int64_t parts() const { return std::ssize(shape_.part_outputs); }
+  virtual int64_t bytes() const = 0;
+  // Matrix `expert * parts() + part` as it was given to PackWeight, on the CPU. Thread-safe.
+  virtual at::Tensor Unpack(int64_t matrix) const = 0;
+
+ protected:
+  Weight(std::span<const at::Tensor> matrices, int64_t parts) {
+    shape_ = {.experts = std::ssize(matrices) / parts, .inputs = matrices[0].size(1)};
+    for (int64_t part = 0; part < parts; ++part) {
+      shape_.part_outputs.push_back(matrices[part].size(0));
+    }
+  }
+
+ private:
+  Shape shape_;
+};
+
+// What PackLora makes a LoraRecord from: CPU tensors in the model's dtype, with any strides.
+struct LoraMatrices {
+  at::Tensor a;  // Shaped as LoraRecord::a.
+  at::Tensor b;  // [outputs, rank]
+  float scale = 0;
+};
+
+struct PackedLora {
+  // The one allocation that all the records point into.
+  at::Tensor storage;
+  std::vector<LoraRecord> records;
+};
+
+// Which adapters change a linear operation, and on which rows.
+struct Adapters {
+  // For each of the step's adapters, its records for this weight, indexed as the weight's matrices
+  // are, or null. Empty: no adapter code runs.
+  std::span<const LoraRecord* const> table;
+  // The gather form, if defined: int32, an index into `table` for each row, or -1.
+  at::Tensor indices;
+  // Otherwise the segment form, in row order.
+  std::span<const RowSegment> segments;
+};
+
+struct LinearInput {
+  at::Tensor x;
+  // For a weight with experts: int32 [tokens, slots]. Output row `token * slots + slot` is that
+  // pair's, and is zero if the weight does not hold expert `first_expert + e`. `x` has a row for
+  // each token or for each pair. Adapters are in gather form, by token.
+  at::Tensor experts;
+  int64_t first_expert = 0;
+};
+
+// out = residual + scale * row_scale * activation(x W^T + LoRA + bias). Tensors are optional.
+struct Epilogue {
+  at::Tensor bias;  // float32, for all parts' outputs.
+  Activation activation = Activation::kNone;
+  at::Tensor gate;       // Shaped as `out`.
+  at::Tensor row_scale;  // float32, contiguous, one for each row of `out`.
+  float scale = 1;
+  at::Tensor residual;  // Shaped as `out`, and may be `out` itself.
+  const ColumnsCallback* columns_done = nullptr;
+};
+
+// One layer's keys and values.
+struct KvCache {
+  HeadShape shape;
+  // The first dimension counts blocks. The rest is the kernels' choice.
+  at::Tensor blocks;
+};
+
+// All the arithmetic of a model. Matrices have contiguous rows, at any stride. Activations are as
+// activations() says, except that logits are float32. Outputs are allocated by the caller.
+//
+// One thread runs steps; PackLora may be called beside it. Methods may throw LibTorch's exceptions.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual std::string name() const = 0;
+  // Of weights, adapters and KV.
+  virtual at::ScalarType dtype() const = 0;
+  virtual at::TensorOptions activations() const = 0;
+
+  // Takes contiguous CPU matrices [outputs, inputs] in the model's dtype, `parts` for each expert.
+  virtual std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices,
+                                             int64_t parts) = 0;
+  // Packs a whole adapter. Entries whose `a` is the same tensor object share its copy.
+  virtual PackedLora PackLora(std::span<const LoraMatrices> modules) const = 0;
+  virtual KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const = 0;
+
+  virtual void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+                      const Epilogue& epilogue, const at::Tensor& out) = 0;
+
+  // out = scale * (table[token - first_token] + LoRA), or zero for a token outside the table.
+  virtual void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+                     const Adapters& adapters, float scale, const at::Tensor& out) = 0;
+
+  // Normalizes each run of `weight.numel()` columns on its own. `out` may be `x`.
+  virtual void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+                       const at::Tensor& out) = 0;
+
+  // Adds `bias` if defined, rotates q in place, and stores rotated k and v at the plan's positions.
+  // A row of `angles` holds head_dim / 2 cosines, then as many sines, as float32.
+  virtual void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
+                              const at::Tensor& angles, const StepPlan& plan,
+                              const KvCache& cache) = 0;
+
+  // Causal attention of the queries in the first columns of `qkv`. A query sees its own position
+  // and the `window` - 1 before it, or all before it if `window` is 0.
+  virtual void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+                      int64_t window, float scale, const at::Tensor& out) = 0;
+
+  // Picks for each row the `experts.size(1)` largest logits (int32, always valid ids) and their
+  // softmax weights (float32), over the picked ones alone if `renormalize`.
+  virtual void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+                     const at::Tensor& weights) = 0;
+
+  // Sums each token's consecutive rows of `pairs`, in order, into `out` or onto it.
+  virtual void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) = 0;
+
+  // Samples or scores row i of `logits` as rows[i] says. `positions` are the plan's.
+  virtual std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                         std::span<const int32_t> positions) = 0;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_KERNELS_H_

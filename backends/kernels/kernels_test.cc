@@ -1,0 +1,460 @@
+// Checks the reference kernels, and the tuned ones on every instruction set at hand, in every
+// dtype, against the same formulas in double precision.
+
+#include "backends/kernels/kernels.h"
+
+#include <atomic>
+#include <cmath>
+#include <numeric>
+
+#include "ATen/CPUGeneratorImpl.h"
+#include "ATen/ops/arange.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/full.h"
+#include "ATen/ops/randint.h"
+#include "ATen/ops/randn.h"
+#include "ATen/ops/tensor.h"
+#include "ATen/ops/zeros.h"
+#include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/reference/reference_kernels.h"
+#include "gtest/gtest.h"
+#include "hwy/highway.h"
+
+namespace loraplex {
+namespace {
+
+constexpr int64_t kReference = 0;
+
+struct Variant {
+  int64_t target;  // One of Highway's, or kReference.
+  at::ScalarType dtype;
+};
+
+std::vector<Variant> Variants(bool with_reference) {
+  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  if (with_reference) targets.push_back(kReference);
+  std::vector<Variant> variants;
+  for (const int64_t target : targets) {
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+      variants.push_back({target, dtype});
+    }
+  }
+  return variants;
+}
+
+std::string NameOf(const testing::TestParamInfo<Variant>& info) {
+  const char* target =
+      info.param.target == kReference ? "ATen" : hwy::TargetName(info.param.target);
+  return std::string(target) + "_" + at::toString(info.param.dtype);
+}
+
+at::Tensor Exact(const at::Tensor& tensor) { return tensor.to(at::kDouble); }
+at::Tensor Ints(const std::vector<int32_t>& values) { return at::tensor(values, at::kInt); }
+at::Tensor Silu(const at::Tensor& x) { return x.mul(x.sigmoid()); }
+
+// A weight with adapters, both as plain tensors and packed.
+struct Layer {
+  std::vector<at::Tensor> matrices;
+  std::unique_ptr<Weight> weight;
+  // By adapter, then matrix. `a` is undefined where the adapter leaves the matrix alone.
+  std::vector<std::vector<LoraMatrices>> lora;
+  std::vector<PackedLora> packed;
+  std::vector<std::vector<LoraRecord>> records;
+  std::vector<const LoraRecord*> table;
+
+  // One row of x W^T + LoRA, in double precision.
+  at::Tensor Project(const at::Tensor& x, int64_t expert, int32_t adapter) const {
+    std::vector<at::Tensor> parts;
+    for (int64_t i = expert * weight->parts(); i < (expert + 1) * weight->parts(); ++i) {
+      parts.push_back(Exact(matrices[i]).mv(Exact(x)));
+      if (adapter < 0 || !lora[adapter][i].a.defined()) continue;
+      const LoraMatrices& change = lora[adapter][i];
+      parts.back().add_(Exact(change.b).mv(Exact(change.a).mv(Exact(x))), change.scale);
+    }
+    return at::cat(parts);
+  }
+};
+
+class KernelsTest : public testing::TestWithParam<Variant> {
+ protected:
+  KernelsTest() {
+    hwy::SetSupportedTargetsForTest(GetParam().target);
+    kernels_ = NewKernels(3);
+  }
+  ~KernelsTest() override { hwy::SetSupportedTargetsForTest(0); }
+
+  static bool tuned() { return GetParam().target != kReference; }
+  static at::ScalarType dtype() { return GetParam().dtype; }
+
+  static std::unique_ptr<Kernels> NewKernels(int threads) {
+    if (tuned()) return NewCpuKernels(dtype(), threads);
+    return std::make_unique<ReferenceKernels>(at::kCPU, dtype());
+  }
+
+  at::Tensor Normal(at::IntArrayRef sizes, at::TensorOptions options, double deviation = 1) {
+    return at::randn(sizes, generator_).mul(deviation).to(options);
+  }
+  // A view with a stride that is not its width.
+  at::Tensor Activations(int64_t rows, int64_t width) {
+    return Normal({rows, width + 3}, kernels_->activations()).narrow(1, 1, width);
+  }
+  at::Tensor Poisoned(int64_t rows, int64_t width) { return Activations(rows, width).fill_(NAN); }
+
+  // A few roundings of the output's dtype, relative to the largest value. The tuned kernels
+  // compute in float32 whatever the weights' dtype.
+  static void ExpectClose(const at::Tensor& actual, const at::Tensor& expected) {
+    const at::ScalarType rounding = tuned() ? at::kFloat : dtype();
+    const double tolerance = rounding == at::kFloat ? 1e-5 : rounding == at::kHalf ? 2e-3 : 1.6e-2;
+    ASSERT_EQ(actual.sizes(), expected.sizes());
+    EXPECT_LE(Exact(actual).sub(expected).abs().max().item<double>(),
+              tolerance * expected.abs().max().item<double>());
+  }
+
+  // ranks[adapter][part], the same for every expert.
+  Layer NewLayer(int64_t experts, int64_t inputs, const std::vector<int64_t>& widths,
+                 const std::vector<std::vector<int64_t>>& ranks, bool embedding = false) {
+    Layer layer;
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      for (const int64_t width : widths) {
+        layer.matrices.push_back(Normal({width, inputs}, dtype(), 1 / std::sqrt(inputs)));
+      }
+    }
+    layer.weight = kernels_->PackWeight(layer.matrices, std::ssize(widths));
+    for (const std::vector<int64_t>& rank_of_part : ranks) {
+      std::vector<LoraMatrices>& lora = layer.lora.emplace_back(layer.matrices.size());
+      std::vector<LoraRecord>& records = layer.records.emplace_back(layer.matrices.size());
+      for (size_t i = 0; i < lora.size(); ++i) {
+        const int64_t rank = rank_of_part[i % widths.size()];
+        const int64_t width = widths[i % widths.size()];
+        if (rank == 0) continue;
+        lora[i] = {embedding ? Normal({width, rank}, dtype())
+                             : Normal({rank, inputs}, dtype(), 1 / std::sqrt(inputs)),
+                   Normal({embedding ? inputs : width, rank}, dtype(), 1 / std::sqrt(rank)), 0.75f};
+        records[i] = layer.packed.emplace_back(kernels_->PackLora({&lora[i], 1})).records[0];
+      }
+      layer.table.push_back(records.data());
+    }
+    return layer;
+  }
+
+  // Runs of 1 to 60 rows, with and without adapters, in both forms.
+  struct Batch {
+    std::vector<int32_t> indices;
+    std::vector<RowSegment> segments;
+  };
+  static Batch MixedBatch() {
+    Batch batch;
+    for (const auto& [adapter, rows] :
+         {std::pair(0, 1), {-1, 3}, {1, 60}, {2, 2}, {0, 7}, {-1, 1}, {2, 29}}) {
+      if (adapter >= 0) {
+        batch.segments.push_back({static_cast<int32_t>(batch.indices.size()), rows, adapter});
+      }
+      batch.indices.insert(batch.indices.end(), rows, adapter);
+    }
+    return batch;
+  }
+
+  at::Generator generator_ = at::detail::createCPUGenerator(7);
+  std::unique_ptr<Kernels> kernels_;
+};
+
+INSTANTIATE_TEST_SUITE_P(All, KernelsTest, testing::ValuesIn(Variants(true)), NameOf);
+
+TEST_P(KernelsTest, WeightsReadBackUnchanged) {
+  const Layer layer = NewLayer(2, 131, {37, 64}, {});
+  for (int64_t i = 0; i < 4; ++i) EXPECT_TRUE(layer.weight->Unpack(i).equal(layer.matrices[i]));
+}
+
+TEST_P(KernelsTest, MergedLinearWithMixedRanksInBothForms) {
+  const Layer layer = NewLayer(1, 75, {70, 13, 33}, {{1, 0, 5}, {16, 16, 16}, {0, 512, 3}});
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  const at::Tensor x = Activations(rows, 75), residual = Activations(rows, 116);
+  const at::Tensor bias = Normal({116}, at::kFloat), row_scale = Normal({rows}, at::kFloat);
+  const at::Tensor expected = Exact(residual).clone();
+  for (int64_t row = 0; row < rows; ++row) {
+    expected[row].add_(layer.Project(x[row], 0, batch.indices[row]).add(bias).mul(row_scale[row]),
+                       0.5);
+  }
+  for (const Adapters& adapters :
+       {Adapters{.table = layer.table, .segments = batch.segments},
+        Adapters{.table = layer.table, .indices = Ints(batch.indices)}}) {
+    const at::Tensor out = residual.clone();
+    kernels_->Linear({.x = x}, *layer.weight, adapters,
+                     {.bias = bias, .row_scale = row_scale, .scale = 0.5, .residual = out}, out);
+    ExpectClose(out, expected);
+  }
+}
+
+TEST_P(KernelsTest, ActivationsComeAfterLoraAndBias) {
+  const Layer merged = NewLayer(1, 40, {45, 45}, {{2, 9}, {4, 0}, {0, 4}});
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  const Adapters adapters{.table = merged.table, .segments = batch.segments};
+  const at::Tensor x = Activations(rows, 40), gate = Activations(rows, 90).mul(40);
+  const at::Tensor bias = Normal({90}, at::kFloat);
+  const at::Tensor y = at::zeros({rows, 90}, at::kDouble);
+  for (int64_t row = 0; row < rows; ++row) {
+    y[row].copy_(merged.Project(x[row], 0, batch.indices[row]).add(bias));
+  }
+  const auto run = [&](Activation activation, const at::Tensor& given_gate, int64_t width) {
+    at::Tensor out = Poisoned(rows, width);
+    kernels_->Linear({.x = x}, *merged.weight, adapters,
+                     {.bias = bias, .activation = activation, .gate = given_gate}, out);
+    return out;
+  };
+  ExpectClose(run(Activation::kSwiGlu, {}, 45), Silu(y.narrow(1, 0, 45)).mul(y.narrow(1, 45, 45)));
+  ExpectClose(run(Activation::kSwiGlu, gate, 90), Silu(Exact(gate)).mul(y));
+  ExpectClose(run(Activation::kSigmoid, {}, 90), y.sigmoid());
+}
+
+TEST_P(KernelsTest, PartsThatShareTheirAStoreItOnce) {
+  Layer layer = NewLayer(1, 64, {32, 32}, {{8, 8}});
+  const int64_t apart = kernels_->PackLora(layer.lora[0]).storage.nbytes();
+  layer.lora[0][1].a = layer.lora[0][0].a;
+  const PackedLora shared = kernels_->PackLora(layer.lora[0]);
+  EXPECT_EQ(shared.storage.nbytes(), apart - layer.lora[0][0].a.nbytes());
+
+  const LoraRecord* table[] = {shared.records.data()};
+  const at::Tensor x = Activations(1, 64), out = Poisoned(1, 64);
+  kernels_->Linear({.x = x}, *layer.weight, {.table = table, .indices = Ints({0})}, {}, out);
+  ExpectClose(out[0], layer.Project(x[0], 0, 0));
+}
+
+TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
+  constexpr int64_t kFirstHeld = 1, kHeld = 2, kSlots = 3;
+  const Layer layer = NewLayer(kHeld, 21, {35}, {{3}, {8}, {0}});
+  const Batch batch = MixedBatch();
+  const int64_t tokens = std::ssize(batch.indices);
+  const at::Tensor experts = at::randint(4, {tokens, kSlots}, generator_, at::kInt);
+  const at::Tensor weights = Normal({tokens, kSlots}, at::kFloat);
+  for (const int64_t pairs_per_input : {kSlots, int64_t{1}}) {
+    const at::Tensor x = Activations(tokens * kSlots / pairs_per_input, 21);
+    const at::Tensor out = Poisoned(tokens * kSlots, 35);
+    kernels_->Linear({x, experts, kFirstHeld}, *layer.weight,
+                     {.table = layer.table, .indices = Ints(batch.indices)}, {.row_scale = weights},
+                     out);
+    const at::Tensor expected = at::zeros(out.sizes(), at::kDouble);
+    for (int64_t pair = 0; pair < tokens * kSlots; ++pair) {
+      const int64_t held = experts.flatten()[pair].item<int64_t>() - kFirstHeld;
+      if (held < 0 || held >= kHeld) continue;
+      expected[pair].copy_(
+          layer.Project(x[pair / pairs_per_input], held, batch.indices[pair / kSlots])
+              .mul(weights.flatten()[pair]));
+    }
+    ExpectClose(out, expected);
+  }
+}
+
+TEST_P(KernelsTest, EachFinishedColumnIsReportedOnce) {
+  const Layer layer = NewLayer(1, 9, {150}, {});
+  for (const int64_t rows : {0, 5, 100}) {
+    const at::Tensor out = Poisoned(rows, 150);
+    std::vector<std::atomic<int>> reports(150);
+    const ColumnsCallback done = [&](int64_t begin, int64_t end) {
+      const bool written = out.slice(1, begin, end).isfinite().all().item<bool>();
+      for (int64_t column = begin; column < end; ++column) reports[column] += written ? 1 : 2;
+    };
+    kernels_->Linear({.x = Activations(rows, 9)}, *layer.weight, {}, {.columns_done = &done}, out);
+    EXPECT_EQ(std::count(reports.begin(), reports.end(), 1), 150) << rows;
+  }
+}
+
+TEST_P(KernelsTest, EmbeddingWithLoraOnAShardOfTheTable) {
+  constexpr int64_t kFirst = 10, kHeld = 41, kWidth = 77;
+  const Layer layer = NewLayer(1, kWidth, {kHeld}, {{1}, {7}, {0}}, /*embedding=*/true);
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  const at::Tensor tokens = at::randint(60, {rows}, generator_, at::kInt);
+  const at::Tensor expected = at::zeros({rows, kWidth}, at::kDouble);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t token = tokens[row].item<int64_t>() - kFirst;
+    if (token < 0 || token >= kHeld) continue;
+    expected[row].copy_(layer.matrices[0][token]);
+    if (batch.indices[row] != 0 && batch.indices[row] != 1) continue;
+    const LoraMatrices& lora = layer.lora[batch.indices[row]][0];
+    expected[row].add_(Exact(lora.b).mv(Exact(lora.a[token])), lora.scale);
+  }
+  for (const Adapters& adapters :
+       {Adapters{.table = layer.table, .segments = batch.segments},
+        Adapters{.table = layer.table, .indices = Ints(batch.indices)}}) {
+    const at::Tensor out = Poisoned(rows, kWidth);
+    kernels_->Embed(tokens, *layer.weight, kFirst, adapters, 3, out);
+    ExpectClose(out, expected.mul(3));
+  }
+}
+
+TEST_P(KernelsTest, RmsNormOfEachRunInPlace) {
+  const at::Tensor x = Activations(40, 3 * 37), weight = Normal({37}, at::kFloat);
+  const at::Tensor runs = Exact(x).unflatten(1, {3, 37});
+  const at::Tensor expected = runs.div(runs.square().mean(2, true).add(0.25).sqrt()).mul(weight);
+  kernels_->RmsNorm(x, weight, 0.25, x);
+  ExpectClose(x, expected.flatten(1));
+}
+
+TEST_P(KernelsTest, RouteAndSumPairs) {
+  const at::Tensor logits = Normal({30, 11}, at::kFloat, 3);
+  const auto [top, picked] = Exact(logits).topk(3, 1);
+  const at::Tensor experts = at::full({30, 3}, -1, at::kInt), weights = at::full({30, 3}, NAN);
+  kernels_->Route(logits, /*renormalize=*/true, experts, weights);
+  EXPECT_TRUE(experts.equal(picked.to(at::kInt)));
+  ExpectClose(weights, top.softmax(1));
+  kernels_->Route(logits, /*renormalize=*/false, experts, weights);
+  ExpectClose(weights, Exact(logits).softmax(1).gather(1, picked));
+  kernels_->Route(logits.fill_(NAN), /*renormalize=*/true, experts.fill_(-1), weights);
+  EXPECT_TRUE(experts.ge(0).logical_and(experts.lt(11)).all().item<bool>());
+
+  const at::Tensor pairs = Activations(90, 19), out = Poisoned(30, 19);
+  const at::Tensor sums = Exact(pairs).unflatten(0, {30, 3}).sum(1);
+  kernels_->SumPairs(pairs, /*accumulate=*/false, out);
+  ExpectClose(out, sums);
+  kernels_->SumPairs(pairs, /*accumulate=*/true, out);
+  ExpectClose(out, sums.mul(2));
+}
+
+// One sequence in scattered blocks of a cache that is full of NaN.
+class Sequence {
+ public:
+  static constexpr int64_t kLength = 101;
+  // The first KV head serves only two queries, as on a rank that starts in the middle of a group.
+  static constexpr HeadShape kShape{5, 2, 22, 3, 1};
+  static constexpr int64_t kQueryWidth = 5 * 22, kWidth = 9 * 22;
+
+  // Attends in chunks of `chunk` rows. `qkv` is rotated in place.
+  static at::Tensor Attend(Kernels& kernels, const at::Tensor& qkv, const at::Tensor& bias,
+                           const at::Tensor& angles, int64_t window, int32_t chunk) {
+    const KvCache cache = kernels.NewKvCache(kShape, 6);
+    cache.blocks.view(at::kByte).fill_(0xff);
+    at::Tensor out = at::full({kLength, kQueryWidth}, NAN, kernels.activations());
+    for (int32_t first = 0; first < kLength; first += chunk) {
+      const int32_t rows = std::min<int32_t>(chunk, kLength - first);
+      StepPlan plan{.positions = std::vector<int32_t>(rows),
+                    .sequences = {{0, rows, 1}},
+                    .block_tables = {3, 4, 0, 5, 2}};
+      std::iota(plan.positions.begin(), plan.positions.end(), first);
+      const auto own = [&](const at::Tensor& all) { return all.narrow(0, first, rows); };
+      kernels.RotateAndStore(own(qkv), bias, own(angles), plan, cache);
+      kernels.Attend(own(qkv), plan, cache, window, 0.4, own(out));
+    }
+    return out;
+  }
+};
+
+TEST_P(KernelsTest, RotaryAndPagedAttention) {
+  constexpr int64_t kLength = Sequence::kLength;
+  const at::Tensor qkv = Activations(kLength, Sequence::kWidth);
+  const at::Tensor bias = Normal({Sequence::kWidth}, at::kFloat, 0.2);
+  const at::Tensor turn = Normal({kLength, 11}, at::kFloat, 2);
+  const at::Tensor angles = at::cat({turn.cos(), turn.sin()}, 1);
+  const at::Tensor cos = Exact(turn.cos()).unsqueeze(1), sin = Exact(turn.sin()).unsqueeze(1);
+  const at::Tensor heads = Exact(qkv).add(bias).unflatten(1, {9, 22});
+  const at::Tensor first = heads.narrow(2, 0, 11), second = heads.narrow(2, 11, 11);
+  const at::Tensor rotated =
+      at::cat({first.mul(cos).sub(second.mul(sin)), second.mul(cos).add(first.mul(sin))}, 2);
+  const at::Tensor age = at::arange(kLength).unsqueeze(1).sub(at::arange(kLength));
+
+  for (const int64_t window : {0, 1, 40}) {
+    const at::Tensor used = qkv.clone();
+    const at::Tensor out = Sequence::Attend(*kernels_, used, bias, angles, window, 45);
+    ExpectClose(used.unflatten(1, {9, 22}).narrow(1, 0, 7), rotated.narrow(1, 0, 7));
+    // From here on the inputs are the rotated values, rounded as the cache stores them.
+    const at::Tensor stored = Exact(used.to(dtype())).unflatten(1, {9, 22});
+    std::vector<at::Tensor> expected;
+    for (int64_t head = 0; head < 5; ++head) {
+      const int64_t kv_head = (head + 1) / 3;
+      const at::Tensor scores =
+          Exact(used.narrow(1, head * 22, 22)).mm(stored.select(1, 5 + kv_head).t()).mul(0.4);
+      const at::Tensor unseen = age.lt(0).logical_or(age.ge(window > 0 ? window : kLength));
+      expected.push_back(
+          scores.masked_fill(unseen, -INFINITY).softmax(1).mm(stored.select(1, 7 + kv_head)));
+    }
+    ExpectClose(out, at::cat(expected, 1));
+  }
+}
+
+TEST_P(KernelsTest, GreedySamplingAndLogprobs) {
+  const at::Tensor logits = Normal({4, 1003}, at::kFloat, 3).sub(100);
+  logits[0][1002] = logits[0][700] = -50;
+  logits[2][1002] = NAN;
+  logits[3][5] = INFINITY;
+  const std::vector<HeadRow> rows = {
+      {.logprob = true, .top_logprobs = 3}, {.token = 17, .logprob = true}, {}, {}};
+  const std::vector<HeadResult> results = kernels_->Sample(logits, rows, std::vector{0});
+  const at::Tensor expected = Exact(logits).log_softmax(1);
+
+  EXPECT_TRUE(results[0].finite);
+  EXPECT_EQ(results[0].token, 700);
+  EXPECT_NEAR(results[0].logprob, expected[0][700].item<double>(), 1e-5);
+  ASSERT_EQ(results[0].top.size(), 3);
+  EXPECT_EQ(results[0].top[1].token, 1002);
+  EXPECT_NEAR(results[0].top[2].logprob, std::get<0>(expected[0].topk(3))[2].item<double>(), 1e-5);
+  EXPECT_EQ(results[1].token, 17);
+  EXPECT_NEAR(results[1].logprob, expected[1][17].item<double>(), 1e-5);
+  EXPECT_FALSE(results[2].finite);
+  EXPECT_FALSE(results[3].finite);
+}
+
+TEST_P(KernelsTest, SamplesInvertTheFilteredDistribution) {
+  // At temperature 2 these are the probabilities.
+  const std::vector<double> shares = {0.05, 0.4, 0.02, 0.25, 0.1, 0.18};
+  const at::Tensor logits =
+      at::tensor(shares, at::kDouble).log().mul(2).to(at::kFloat).unsqueeze(0);
+  for (auto [params, kept] :
+       {std::pair<SamplingParams, std::vector<int32_t>>{{2}, {0, 1, 2, 3, 4, 5}},
+        {{.temperature = 2, .top_k = 4}, {1, 3, 4, 5}},
+        {{.temperature = 2, .top_p = 0.7}, {1, 3, 5}},
+        {{.temperature = 2, .top_k = 3, .top_p = 0.7}, {1, 3}},
+        {{.temperature = 2, .top_p = 1e-9}, {1}},
+        {{.temperature = 2, .min_p = 0.1}, {0, 1, 3, 4, 5}}}) {
+    double total = 0;
+    for (const int32_t token : kept) total += shares[token];
+    for (int32_t position = 0; position < 50; ++position) {
+      params.seed = position % 3;
+      double left = UniformDraw(params.seed, position) * total;
+      const auto expected =
+          std::ranges::find_if(kept, [&](int32_t t) { return (left -= shares[t]) < 0; });
+      const HeadRow row{.sampling = params};
+      EXPECT_EQ(kernels_->Sample(logits, {&row, 1}, {&position, 1})[0].token, *expected);
+    }
+  }
+}
+
+class SameBitsTest : public KernelsTest {};
+
+INSTANTIATE_TEST_SUITE_P(Tuned, SameBitsTest, testing::ValuesIn(Variants(false)), NameOf);
+
+TEST_P(SameBitsTest, LinearIgnoresNeighboursAndThreads) {
+  const Layer layer = NewLayer(1, 203, {99, 99}, {{1, 0}, {16, 16}, {5, 130}});
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  const at::Tensor x = Activations(rows, 203), together = Poisoned(rows, 99);
+  const Epilogue epilogue{.activation = Activation::kSwiGlu};
+  kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
+                   epilogue, together);
+  const std::unique_ptr<Kernels> one_thread = NewKernels(1);
+  for (const int64_t chunk : {1, 2, 3, 4, 5, 7, 16}) {
+    const at::Tensor apart = Poisoned(rows, 99);
+    for (int64_t first = 0; first < rows; first += chunk) {
+      const auto own = [&](const at::Tensor& all) { return all.slice(0, first, first + chunk); };
+      one_thread->Linear({.x = own(x)}, *layer.weight,
+                         {.table = layer.table, .indices = own(Ints(batch.indices))}, epilogue,
+                         own(apart));
+    }
+    EXPECT_TRUE(apart.equal(together)) << chunk;
+  }
+}
+
+TEST_P(SameBitsTest, AttentionIgnoresChunking) {
+  const at::Tensor qkv = Activations(Sequence::kLength, Sequence::kWidth);
+  const at::Tensor angles = Normal({Sequence::kLength, 22}, at::kFloat);
+  for (const int64_t window : {0, 40}) {
+    const auto attend = [&](int32_t chunk) {
+      return Sequence::Attend(*kernels_, qkv.clone(), {}, angles, window, chunk);
+    };
+    const at::Tensor whole = attend(Sequence::kLength);
+    for (const int32_t chunk : {1, 5, 33}) EXPECT_TRUE(attend(chunk).equal(whole)) << chunk;
+  }
+}
+
+}  // namespace
+}  // namespace loraplex

@@ -1,0 +1,70 @@
+// The plain data that kernels share with their callers. No LibTorch, so tuned kernels can use it.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_RECORDS_H_
+#define LORAPLEX_BACKENDS_KERNELS_RECORDS_H_
+
+#include <cstdint>
+#include <functional>
+
+namespace loraplex {
+
+// One adapter's change to one matrix: y += scale * B A x. Rank 0 leaves the matrix alone.
+// A and B are in the model's dtype, on the kernels' device.
+struct LoraRecord {
+  // Row-major [rank, inputs]. For an embedding it is [tokens, rank], a row for each token.
+  const void* a = nullptr;
+  // Laid out as the kernels that packed it chose.
+  const void* b = nullptr;
+  int32_t rank = 0;
+  float scale = 0;
+};
+
+// Consecutive rows that share the step's adapter number `adapter`.
+struct RowSegment {
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+  int32_t adapter = 0;
+};
+
+enum class Activation {
+  kNone,
+  kSigmoid,
+  // silu(gate) * up. These are the weight's two parts, or the gate is given and the weight is up.
+  kSwiGlu,
+};
+
+// The attention heads that one rank holds.
+struct HeadShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  // Query head h reads KV head (h + first_in_group) / group. A rank's first head may lie in the
+  // middle of a group.
+  int64_t group = 1;
+  int64_t first_in_group = 0;
+};
+
+inline constexpr int64_t kKvBlockTokens = 32;
+
+// Told that all rows of the output's columns [begin, end) are final. May run on any thread.
+using ColumnsCallback = std::function<void(int64_t begin, int64_t end)>;
+
+constexpr int64_t CeilDiv(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+// SplitMix64's output function: neighbouring inputs give unrelated outputs.
+constexpr uint64_t MixBits(uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+// The number in [0, 1) that picks the token after `position`. It depends on nothing else, so
+// neither batching nor preemption changes a sample.
+constexpr double UniformDraw(uint64_t seed, int32_t position) {
+  const uint64_t bits = MixBits(MixBits(seed) + 0x9e3779b97f4a7c15 * (position + uint64_t{1}));
+  return static_cast<double>(bits >> 11) * 0x1p-53;
+}
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_RECORDS_H_

@@ -1,0 +1,90 @@
+// The reference kernels that read and write the KV cache.
+
+#include <algorithm>
+#include <cmath>
+
+#include "ATen/ops/arange.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/empty.h"
+#include "ATen/ops/tensor.h"
+#include "backends/kernels/reference/reference_kernels.h"
+
+namespace loraplex {
+namespace {
+
+// The cache as [slots, 2 (k, v), kv_heads, head_dim].
+at::Tensor Slots(const KvCache& cache) { return cache.blocks.flatten(0, 1); }
+
+// The slots of a sequence's positions [begin, end).
+at::Tensor SlotsOf(const StepPlan& plan, const SequenceRows& sequence, int64_t begin, int64_t end,
+                   at::Device device) {
+  std::vector<int64_t> slots;
+  for (int64_t position = begin; position < end; ++position) {
+    const int64_t block = plan.block_tables[sequence.first_block + position / kKvBlockTokens];
+    slots.push_back(block * kKvBlockTokens + position % kKvBlockTokens);
+  }
+  return at::tensor(slots, at::TensorOptions(device).dtype(at::kLong));
+}
+
+}  // namespace
+
+KvCache ReferenceKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
+  return {shape, at::empty({blocks, kKvBlockTokens, 2, shape.kv_heads, shape.head_dim}, options_)};
+}
+
+void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
+                                      const at::Tensor& angles, const StepPlan& plan,
+                                      const KvCache& cache) {
+  const HeadShape& shape = cache.shape;
+  at::Tensor heads = qkv.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  if (bias.defined()) heads.add_(bias);
+  heads = heads.unflatten(1, {-1, shape.head_dim});
+
+  const at::Tensor rotated = heads.narrow(1, 0, shape.heads + shape.kv_heads);
+  const std::vector<at::Tensor> half = rotated.chunk(2, 2);
+  const std::vector<at::Tensor> cos_sin = angles.unsqueeze(1).chunk(2, 2);
+  rotated.copy_(at::cat({half[0].mul(cos_sin[0]).sub(half[1].mul(cos_sin[1])),
+                         half[1].mul(cos_sin[0]).add(half[0].mul(cos_sin[1]))},
+                        2));
+  qkv.copy_(heads.flatten(1));
+
+  const at::Tensor kv = heads.slice(1, shape.heads).unflatten(1, {2, -1}).to(dtype());
+  for (const SequenceRows& sequence : plan.sequences) {
+    const int64_t first = plan.positions[sequence.first_row];
+    Slots(cache).index_copy_(0,
+                             SlotsOf(plan, sequence, first, first + sequence.num_rows, kv.device()),
+                             kv.narrow(0, sequence.first_row, sequence.num_rows));
+  }
+}
+
+void ReferenceKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+                              int64_t window, float scale, const at::Tensor& out) {
+  const HeadShape& shape = cache.shape;
+  const at::TensorOptions index = options_.dtype(at::kLong);
+  const at::Tensor kv_head_of =
+      at::arange(shape.heads, index).add(shape.first_in_group).floor_divide(shape.group);
+  for (const SequenceRows& sequence : plan.sequences) {
+    const int64_t first = plan.positions[sequence.first_row];
+    const int64_t end = first + sequence.num_rows;
+    const int64_t begin = window > 0 ? std::max<int64_t>(0, first - window + 1) : 0;
+    // [2, heads, keys, head_dim]
+    const at::Tensor kv = Slots(cache)
+                              .index_select(0, SlotsOf(plan, sequence, begin, end, qkv.device()))
+                              .index_select(2, kv_head_of)
+                              .permute({1, 2, 0, 3})
+                              .to(at::kFloat);
+    const at::Tensor q = qkv.narrow(0, sequence.first_row, sequence.num_rows)
+                             .unflatten(1, {-1, shape.head_dim})
+                             .narrow(1, 0, shape.heads)
+                             .transpose(0, 1)
+                             .to(at::kFloat);
+    const at::Tensor age =
+        at::arange(first, end, index).unsqueeze(1).sub(at::arange(begin, end, index));
+    const at::Tensor unseen = age.lt(0).logical_or(age.ge(window > 0 ? window : end));
+    const at::Tensor scores = q.bmm(kv[0].mT()).mul(scale).masked_fill(unseen, -INFINITY);
+    out.narrow(0, sequence.first_row, sequence.num_rows)
+        .copy_(scores.softmax(2).bmm(kv[1]).transpose(0, 1).flatten(1));
+  }
+}
+
+}  // namespace loraplex

@@ -1,0 +1,162 @@
+// The reference kernels that read weights and adapters.
+
+#include "ATen/ops/linear.h"
+
+#include "ATen/ops/arange.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/empty.h"
+#include "ATen/ops/from_blob.h"
+#include "ATen/ops/silu.h"
+#include "ATen/ops/zeros.h"
+#include "backends/kernels/lora_packing.h"
+#include "backends/kernels/reference/reference_kernels.h"
+
+namespace loraplex {
+namespace {
+
+class PlainWeight final : public Weight {
+ public:
+  PlainWeight(std::span<const at::Tensor> matrices, int64_t parts, at::Device device)
+      : Weight(matrices, parts) {
+    for (const at::Tensor& matrix : matrices) matrices_.push_back(matrix.to(device));
+  }
+
+  int64_t bytes() const override {
+    int64_t total = 0;
+    for (const at::Tensor& matrix : matrices_) total += matrix.nbytes();
+    return total;
+  }
+  at::Tensor Unpack(int64_t matrix) const override { return matrices_[matrix].cpu(); }
+
+  static const at::Tensor& Matrix(const Weight& weight, int64_t matrix) {
+    return static_cast<const PlainWeight&>(weight).matrices_[matrix];
+  }
+
+ private:
+  std::vector<at::Tensor> matrices_;
+};
+
+// Views a record's A or B, which has the dtype and device of the matrix that it changes.
+at::Tensor View(const void* data, at::IntArrayRef sizes, const at::Tensor& matrix) {
+  return at::from_blob(const_cast<void*>(data), sizes, matrix.options());
+}
+
+at::Tensor RowsWhere(const at::Tensor& mask) { return mask.nonzero().squeeze(1); }
+
+// Calls visit(record, rows) for each adapter that changes `matrix`, in either form.
+template <typename Visit>
+void ForEachRecord(const Adapters& adapters, int64_t matrix, at::Device device,
+                   const Visit& visit) {
+  const auto changes = [&](size_t adapter) {
+    return adapters.table[adapter] != nullptr && adapters.table[adapter][matrix].rank > 0;
+  };
+  if (adapters.table.empty()) return;
+  if (adapters.indices.defined()) {
+    for (int64_t adapter = 0; adapter < std::ssize(adapters.table); ++adapter) {
+      if (!changes(adapter)) continue;
+      visit(adapters.table[adapter][matrix], RowsWhere(adapters.indices.eq(adapter)));
+    }
+    return;
+  }
+  for (const RowSegment& segment : adapters.segments) {
+    if (!changes(segment.adapter)) continue;
+    visit(adapters.table[segment.adapter][matrix],
+          at::arange(segment.first_row, segment.first_row + segment.num_rows,
+                     at::TensorOptions(device).dtype(at::kLong)));
+  }
+}
+
+// y[rows] += t B^T
+void Expand(const at::Tensor& t, const LoraRecord& record, const at::Tensor& matrix,
+            const at::Tensor& rows, at::Tensor& y) {
+  const at::Tensor b = View(record.b, {y.size(1), record.rank}, matrix).to(at::kFloat);
+  y.index_add_(0, rows, at::linear(t, b));
+}
+
+// x W^T + LoRA for all parts of one expert, as float32.
+at::Tensor Project(const at::Tensor& x, const Weight& weight, int64_t expert,
+                   const Adapters& adapters) {
+  std::vector<at::Tensor> parts;
+  for (int64_t part = 0; part < weight.parts(); ++part) {
+    const int64_t index = expert * weight.parts() + part;
+    const at::Tensor& matrix = PlainWeight::Matrix(weight, index);
+    at::Tensor y = at::linear(x, matrix).to(at::kFloat);
+    ForEachRecord(adapters, index, x.device(), [&](const LoraRecord& record, const auto& rows) {
+      const at::Tensor a = View(record.a, {record.rank, x.size(1)}, matrix).to(at::kFloat);
+      const at::Tensor t = at::linear(x.index_select(0, rows).to(at::kFloat), a).mul(record.scale);
+      Expand(t, record, matrix, rows, y);
+    });
+    parts.push_back(y);
+  }
+  return at::cat(parts, 1);
+}
+
+at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Adapters& adapters) {
+  const at::Tensor experts = input.experts.flatten();
+  int64_t width = 0;
+  for (const int64_t outputs : weight.shape().part_outputs) width += outputs;
+  at::Tensor y = at::zeros({experts.numel(), width}, input.x.options().dtype(at::kFloat));
+  for (int64_t expert = 0; expert < weight.shape().experts; ++expert) {
+    const at::Tensor pairs = RowsWhere(experts.eq(input.first_expert + expert));
+    if (pairs.numel() == 0) continue;
+    const at::Tensor tokens = pairs.floor_divide(input.experts.size(1));
+    const at::Tensor x = input.x.index_select(0, input.x.size(0) == y.size(0) ? pairs : tokens);
+    Adapters of_pairs{.table = adapters.table};
+    if (!adapters.table.empty()) of_pairs.indices = adapters.indices.index_select(0, tokens);
+    y.index_copy_(0, pairs, Project(x, weight, expert, of_pairs));
+  }
+  return y;
+}
+
+at::Tensor Activate(const at::Tensor& y, const Epilogue& epilogue) {
+  if (epilogue.activation == Activation::kNone) return y;
+  if (epilogue.activation == Activation::kSigmoid) return y.sigmoid();
+  if (epilogue.gate.defined()) return at::silu(epilogue.gate.to(at::kFloat)).mul(y);
+  const std::vector<at::Tensor> halves = y.chunk(2, 1);
+  return at::silu(halves[0]).mul(halves[1]);
+}
+
+}  // namespace
+
+std::unique_ptr<Weight> ReferenceKernels::PackWeight(std::span<const at::Tensor> matrices,
+                                                     int64_t parts) {
+  return std::make_unique<PlainWeight>(matrices, parts, options_.device());
+}
+
+PackedLora ReferenceKernels::PackLora(std::span<const LoraMatrices> modules) const {
+  return PackLoraAs(
+      {.allocate = [&](int64_t bytes) { return at::empty({bytes}, options_.dtype(at::kByte)); },
+       .b_bytes = [](const at::Tensor& b) { return static_cast<int64_t>(b.nbytes()); },
+       .write_b = [&](const at::Tensor& b,
+                      void* to) { at::from_blob(to, b.sizes(), options_).copy_(b); }},
+      modules);
+}
+
+void ReferenceKernels::Linear(const LinearInput& input, const Weight& weight,
+                              const Adapters& adapters, const Epilogue& epilogue,
+                              const at::Tensor& out) {
+  at::Tensor y = input.experts.defined() ? ProjectPairs(input, weight, adapters)
+                                         : Project(input.x, weight, 0, adapters);
+  if (epilogue.bias.defined()) y.add_(epilogue.bias);
+  y = Activate(y, epilogue).mul(epilogue.scale);
+  if (epilogue.row_scale.defined()) y.mul_(epilogue.row_scale.view({y.size(0), 1}));
+  if (epilogue.residual.defined()) y.add_(epilogue.residual);
+  out.copy_(y);
+  if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
+}
+
+void ReferenceKernels::Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+                             const Adapters& adapters, float scale, const at::Tensor& out) {
+  const at::Tensor& matrix = PlainWeight::Matrix(table, 0);
+  const at::Tensor wanted = tokens.sub(first_token);
+  const at::Tensor held = wanted.clamp(0, matrix.size(0) - 1);
+  at::Tensor y = matrix.index_select(0, held).to(at::kFloat);
+  ForEachRecord(adapters, 0, y.device(), [&](const LoraRecord& record, const at::Tensor& rows) {
+    const at::Tensor a = View(record.a, {matrix.size(0), record.rank}, matrix);
+    const at::Tensor t = a.index_select(0, held.index_select(0, rows)).to(at::kFloat);
+    Expand(t.mul(record.scale), record, matrix, rows, y);
+  });
+  out.copy_(y.mul(scale).masked_fill(held.ne(wanted).unsqueeze(1), 0));
+}
+
+}  // namespace loraplex

@@ -1,0 +1,45 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_REFERENCE_REFERENCE_KERNELS_H_
+#define LORAPLEX_BACKENDS_KERNELS_REFERENCE_REFERENCE_KERNELS_H_
+
+#include "backends/kernels/kernels.h"
+
+namespace loraplex {
+
+// Every kernel in plain ATen, for any LibTorch device. A back end for a new accelerator derives
+// from it and overrides kernels one at a time. Results may vary in their last bits with the batch.
+class ReferenceKernels : public Kernels {
+ public:
+  ReferenceKernels(at::Device device, at::ScalarType dtype)
+      : options_(at::TensorOptions(device).dtype(dtype)) {}
+
+  std::string name() const override { return "reference"; }
+  at::ScalarType dtype() const override { return options_.dtype().toScalarType(); }
+  at::TensorOptions activations() const override { return options_; }
+
+  std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override;
+  PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
+  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
+
+  void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+              const Epilogue& epilogue, const at::Tensor& out) override;
+  void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+             const Adapters& adapters, float scale, const at::Tensor& out) override;
+  void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+               const at::Tensor& out) override;
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+                      const StepPlan& plan, const KvCache& cache) override;
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
+              float scale, const at::Tensor& out) override;
+  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+             const at::Tensor& weights) override;
+  void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
+  std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                 std::span<const int32_t> positions) override;
+
+ private:
+  at::TensorOptions options_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_REFERENCE_REFERENCE_KERNELS_H_

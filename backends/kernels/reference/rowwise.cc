@@ -1,0 +1,80 @@
+// The reference kernels that treat each row on its own.
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/kernels/reference/reference_kernels.h"
+
+namespace loraplex {
+namespace {
+
+int32_t Draw(const at::Tensor& logits, const SamplingParams& params, int32_t position) {
+  if (params.temperature == 0) return logits.argmax().item<int32_t>();
+  const at::Tensor exact = logits.to(at::kDouble);
+  // The likeliest token has weight 1.
+  at::Tensor weights = exact.sub(exact.max()).div(params.temperature).exp();
+  const auto drop_below = [&](const at::Tensor& least) { weights.mul_(weights.ge(least)); };
+  if (params.top_k > 0 && params.top_k < weights.numel()) {
+    drop_below(std::get<0>(weights.topk(params.top_k)).min());
+  }
+  if (params.top_p < 1) {
+    const at::Tensor sorted = std::get<0>(weights.sort(0, /*descending=*/true));
+    const at::Tensor mass = sorted.cumsum(0);
+    drop_below(sorted[mass.lt(mass[-1].mul(params.top_p)).sum().item<int64_t>()]);
+  }
+  weights.mul_(weights.ge(params.min_p));
+  const at::Tensor mass = weights.cumsum(0);
+  return mass.le(mass[-1].mul(UniformDraw(params.seed, position))).sum().item<int32_t>();
+}
+
+HeadResult SampleRow(const at::Tensor& logits, const HeadRow& row, int32_t position) {
+  if (!logits.isfinite().all().item<bool>()) return {.finite = false};
+  HeadResult result;
+  result.token = row.token == HeadRow::kSample ? Draw(logits, row.sampling, position) : row.token;
+  const at::Tensor logprobs = logits.log_softmax(0);
+  result.logprob = logprobs[result.token].item<float>();
+  if (row.top_logprobs > 0) {
+    const at::Tensor order = logits.argsort(/*stable=*/true, 0, /*descending=*/true);
+    for (int64_t i = 0; i < std::min<int64_t>(row.top_logprobs, order.numel()); ++i) {
+      const auto token = order[i].item<int32_t>();
+      result.top.push_back({token, logprobs[token].item<float>()});
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+void ReferenceKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+                               const at::Tensor& out) {
+  const at::Tensor runs = x.to(at::kFloat).unflatten(1, {-1, weight.numel()});
+  const at::Tensor inverse = runs.square().mean(2, /*keepdim=*/true).add(epsilon).rsqrt();
+  out.copy_(runs.mul(inverse).mul(weight).flatten(1));
+}
+
+void ReferenceKernels::Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+                             const at::Tensor& weights) {
+  const at::Tensor picked = std::get<1>(logits.topk(experts.size(1), 1));
+  experts.copy_(picked);
+  weights.copy_(renormalize ? logits.gather(1, picked).softmax(1)
+                            : logits.softmax(1).gather(1, picked));
+}
+
+void ReferenceKernels::SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) {
+  if (out.numel() == 0) return;
+  const at::Tensor sums = pairs.to(at::kFloat).unflatten(0, {out.size(0), -1}).sum(1);
+  out.copy_(accumulate ? sums.add(out) : sums);
+}
+
+std::vector<HeadResult> ReferenceKernels::Sample(const at::Tensor& logits,
+                                                 std::span<const HeadRow> rows,
+                                                 std::span<const int32_t> positions) {
+  std::vector<HeadResult> results;
+  results.reserve(rows.size());
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    results.push_back(SampleRow(logits[i], rows[i], positions[rows[i].row]));
+  }
+  return results;
+}
+
+}  // namespace loraplex

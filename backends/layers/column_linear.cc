@@ -1,0 +1,92 @@
+#include "backends/layers/column_linear.h"
+
+#include <utility>
+
+#include "ATen/ops/cat.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+
+at::Tensor Columns(const at::Tensor& matrix, Range range) {
+  return matrix.defined() ? matrix.slice(1, range.begin, range.end) : matrix;
+}
+
+absl::StatusOr<ColumnLinear> ColumnLinear::Load(Loader& loader, Group& group,
+                                                const Options& options) {
+  if (options.gather && options.parts.size() != 1) {
+    return Invalid(options.parts[0].module, ": a merged layer cannot gather its output");
+  }
+  ColumnLinear layer;
+  layer.group_ = &group;
+  layer.options_ = options;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank != group.rank() && !options.full_weights) continue;
+    ASSIGN_OR_RETURN(layer.shards_.emplace_back(), layer.LoadShard(loader, rank));
+  }
+  return layer;
+}
+
+absl::StatusOr<ColumnLinear::Shard> ColumnLinear::LoadShard(Loader& loader, int rank) const {
+  std::vector<MatrixSlice> slices;
+  std::vector<at::Tensor> biases;
+  for (const Part& part : options_.parts) {
+    const Range rows = part.share.value_or(Split(part.outputs, rank, group_->size()));
+    slices.push_back({part.module, part.outputs, options_.inputs, rows, {0, options_.inputs}});
+    if (!options_.bias) continue;
+    ASSIGN_OR_RETURN(biases.emplace_back(),
+                     loader.ReadVector(part.module + ".bias", part.outputs, rows));
+  }
+  Shard shard;
+  if (options_.bias) shard.bias = at::cat(biases);
+  if (options_.tied_to != nullptr) {
+    shard.projection = options_.tied_to->TiedAs(loader, slices[0]);
+  } else {
+    ASSIGN_OR_RETURN(shard.projection, Projection::Load(loader, slices, std::ssize(slices)));
+  }
+  return shard;
+}
+
+at::Tensor ColumnLinear::unadded_bias() const {
+  return options_.skip_bias ? shard(group_->rank()).bias : at::Tensor();
+}
+
+absl::Status ColumnLinear::Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                                   const at::Tensor& out) const {
+  const int ranks = group_->size();
+  if (!options_.gather || ranks == 1) {
+    Apply(group_->rank(), pass, x, epilogue, out);
+    return absl::OkStatus();
+  }
+  // Shares may differ by a column, and an all-gather needs them equal.
+  const int64_t outputs = options_.parts[0].outputs;
+  const int64_t widest = CeilDiv(outputs, ranks);
+  const Scratch::Scope scope(pass.scratch);
+  const at::Tensor mine = pass.scratch.Take({x.size(0), widest}, out.scalar_type());
+  const at::Tensor all = pass.scratch.Take({ranks, x.size(0), widest}, out.scalar_type());
+  const Range own = Split(outputs, group_->rank(), ranks);
+  Apply(group_->rank(), pass, x, epilogue, Columns(mine, {0, own.size()}));
+  RETURN_IF_ERROR(group_->AllGather(mine, all));
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Range share = Split(outputs, rank, ranks);
+    Columns(out, share).copy_(Columns(all[rank], {0, share.size()}));
+  }
+  return absl::OkStatus();
+}
+
+void ColumnLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                                const at::Tensor& out) const {
+  for (int rank = 0; rank < group_->size(); ++rank) {
+    const Range share = Split(options_.parts[0].outputs, rank, group_->size());
+    Epilogue of_share = epilogue;
+    of_share.gate = Columns(epilogue.gate, share);
+    Apply(rank, pass, x, std::move(of_share), Columns(out, share));
+  }
+}
+
+void ColumnLinear::Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+                         const at::Tensor& out) const {
+  if (!options_.skip_bias) epilogue.bias = shard(rank).bias;
+  shard(rank).projection.Apply(pass, {.x = x}, epilogue, out);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,74 @@
+#ifndef LORAPLEX_BACKENDS_LAYERS_COLUMN_LINEAR_H_
+#define LORAPLEX_BACKENDS_LAYERS_COLUMN_LINEAR_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/collectives/group.h"
+#include "backends/layers/projection.h"
+
+namespace loraplex {
+
+// A linear layer split by output. LoRA's A is whole on every rank and B is split. With several
+// parts it is a merged layer: each part is split on its own, and a rank's outputs lie side by side.
+class ColumnLinear {
+ public:
+  struct Part {
+    std::string module;
+    int64_t outputs = 0;
+    // This rank's outputs, if not an even share. Ranks may overlap, as replicated KV heads do.
+    std::optional<Range> share;
+  };
+
+  struct Options {
+    std::vector<Part> parts;
+    int64_t inputs = 0;
+    bool bias = false;
+    // Leaves the bias to the caller, who finds it in unadded_bias().
+    bool skip_bias = false;
+    // Gives every rank all outputs. For one evenly shared part.
+    bool gather = false;
+    // Keeps every rank's shard, for ForwardAlone. For evenly shared parts.
+    bool full_weights = false;
+    // A projection that already holds this rank's shard of the one part.
+    const Projection* tied_to = nullptr;
+  };
+
+  // `group` must outlive the layer.
+  static absl::StatusOr<ColumnLinear> Load(Loader& loader, Group& group, const Options& options);
+
+  // Undefined unless skip_bias is set and there is a bias.
+  at::Tensor unadded_bias() const;
+
+  // Computes this rank's outputs, or gathers all. The layer supplies the epilogue's bias.
+  absl::Status Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                       const at::Tensor& out) const;
+
+  // Computes all ranks' outputs here, with the bits that they would get. Needs full_weights, and
+  // one part or a gate and an up.
+  void ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                    const at::Tensor& out) const;
+
+ private:
+  struct Shard {
+    Projection projection;
+    at::Tensor bias;
+  };
+
+  absl::StatusOr<Shard> LoadShard(Loader& loader, int rank) const;
+  void Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+             const at::Tensor& out) const;
+  const Shard& shard(int rank) const { return shards_[options_.full_weights ? rank : 0]; }
+
+  Group* group_ = nullptr;
+  Options options_;
+  std::vector<Shard> shards_;
+};
+
+// Columns `range` of a matrix. An undefined one stays so.
+at::Tensor Columns(const at::Tensor& matrix, Range range);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_LAYERS_COLUMN_LINEAR_H_

@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_BACKENDS_LAYERS_PROJECTION_H_
+#define LORAPLEX_BACKENDS_LAYERS_PROJECTION_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/checkpoint/checkpoint.h"
+#include "backends/layers/adapter.h"
+#include "backends/layers/pass.h"
+
+namespace loraplex {
+
+// What layers load from and into.
+struct Loader {
+  Checkpoint& checkpoint;
+  Kernels& kernels;
+  AdapterSites& sites;
+  int64_t weight_bytes = 0;
+
+  // As float32, on the kernels' device.
+  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size, Range range);
+};
+
+// A packed weight and its adapters: what every layer with a matrix is made of. It knows no ranks.
+class Projection {
+ public:
+  // `slices` are `parts` matrices for each expert.
+  static absl::StatusOr<Projection> Load(Loader& loader, std::vector<MatrixSlice> slices,
+                                         int64_t parts = 1);
+
+  // The same weight as another module, which has adapters of its own.
+  Projection TiedAs(Loader& loader, MatrixSlice slice) const;
+
+  const Weight& weight() const { return *weight_; }
+
+  void Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
+             const at::Tensor& out) const;
+  void Embed(const Pass& pass, const at::Tensor& tokens, int64_t first_token, float scale,
+             const at::Tensor& out) const;
+
+ private:
+  std::shared_ptr<const Weight> weight_;
+  int site_ = 0;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_LAYERS_PROJECTION_H_

@@ -1,0 +1,65 @@
+#include "backends/layers/row_linear.h"
+
+#include <utility>
+
+#include "common/status_macros.h"
+
+namespace loraplex {
+
+absl::StatusOr<RowLinear> RowLinear::Load(Loader& loader, Group& group, const Options& options) {
+  if (options.skip_reduce && options.bias) {
+    return Invalid(options.module, ": a layer that skips its reduce cannot add a bias");
+  }
+  RowLinear layer;
+  layer.group_ = &group;
+  layer.options_ = options;
+  const Range all_rows{0, options.outputs};
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank != group.rank() && !options.full_weights) continue;
+    const MatrixSlice slice{options.module, options.outputs, options.inputs, all_rows,
+                            layer.ShareOf(rank)};
+    ASSIGN_OR_RETURN(layer.shards_.emplace_back(), Projection::Load(loader, {slice}));
+  }
+  if (options.bias) {
+    ASSIGN_OR_RETURN(layer.bias_,
+                     loader.ReadVector(options.module + ".bias", options.outputs, all_rows));
+  }
+  return layer;
+}
+
+absl::Status RowLinear::Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                                const at::Tensor& out) const {
+  const auto produce = [&](const ColumnsDone* columns_done) {
+    Epilogue partial = epilogue;
+    partial.columns_done = columns_done;
+    if (group_->rank() > 0) partial.residual.reset();
+    Apply(group_->rank(), pass, x, std::move(partial), out);
+  };
+  if (!options_.skip_reduce) return group_->ProduceAndAllReduce(out, produce);
+  produce(nullptr);
+  return absl::OkStatus();
+}
+
+void RowLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                             const at::Tensor& out) const {
+  Epilogue partial = epilogue;
+  for (int rank = 0; rank < group_->size(); ++rank) {
+    Apply(rank, pass, x, partial, out);
+    partial.residual = out;
+  }
+}
+
+Range RowLinear::ShareOf(int rank) const {
+  return options_.share.value_or(Split(options_.inputs, rank, group_->size()));
+}
+
+void RowLinear::Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+                      const at::Tensor& out) const {
+  const Range share = ShareOf(rank);
+  if (rank == 0) epilogue.bias = bias_;
+  shards_[options_.full_weights ? rank : 0].Apply(
+      pass, {.x = x.size(1) == share.size() ? x : x.slice(1, share.begin, share.end)}, epilogue,
+      out);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,56 @@
+#ifndef LORAPLEX_BACKENDS_LAYERS_ROW_LINEAR_H_
+#define LORAPLEX_BACKENDS_LAYERS_ROW_LINEAR_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/collectives/group.h"
+#include "backends/layers/projection.h"
+
+namespace loraplex {
+
+// A linear layer split by input. LoRA's A is split and B is whole, so an adapter's partial result
+// rides the layer's own all-reduce. Rank 0 alone adds the bias and the residual, inside its GEMM.
+class RowLinear {
+ public:
+  struct Options {
+    std::string module;
+    int64_t outputs = 0;
+    int64_t inputs = 0;
+    // This rank's inputs, if not an even share.
+    std::optional<Range> share;
+    bool bias = false;
+    // Leaves the partial sums for the caller to reduce. An error together with a bias.
+    bool skip_reduce = false;
+    // Keeps every rank's shard, for ForwardAlone. For an even share.
+    bool full_weights = false;
+  };
+
+  // `group` must outlive the layer.
+  static absl::StatusOr<RowLinear> Load(Loader& loader, Group& group, const Options& options);
+
+  // `x` holds this rank's inputs or all of them. `out` is the caller's buffer and may be the
+  // epilogue's residual. The layer supplies the bias, and the activation must be kNone.
+  absl::Status Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                       const at::Tensor& out) const;
+
+  // Sums all ranks' shards here in rank order, and so with the all-reduce's bits. Needs
+  // full_weights, and all inputs in `x`.
+  void ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                    const at::Tensor& out) const;
+
+ private:
+  Range ShareOf(int rank) const;
+  void Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+             const at::Tensor& out) const;
+
+  Group* group_ = nullptr;
+  Options options_;
+  std::vector<Projection> shards_;
+  at::Tensor bias_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_LAYERS_ROW_LINEAR_H_

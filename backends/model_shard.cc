@@ -1,0 +1,149 @@
+#include "backends/model_shard.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ATen/Parallel.h"
+#include "backends/checkpoint/module_names.h"
+#include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/reference/reference_kernels.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+using NamedType = std::pair<std::string_view, at::ScalarType>;
+constexpr NamedType kTypes[] = {
+    {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
+
+// "auto" is what the config says, or else how the weights are stored.
+absl::StatusOr<NamedType> ChooseType(std::string_view flag, const ModelConfig& config,
+                                     const Checkpoint& checkpoint) {
+  const std::string_view name = flag == "auto" ? config.dtype : flag;
+  for (const NamedType& type : kTypes) {
+    if (type.first == name) return type;
+  }
+  if (flag != "auto") return Invalid("--dtype must be auto, float32, bfloat16 or float16");
+  for (const NamedType& type : kTypes) {
+    if (type.second == checkpoint.StoredType(kEmbeddingModule)) return type;
+  }
+  return kTypes[0];
+}
+
+absl::StatusOr<std::unique_ptr<Kernels>> NewKernels(const ExecutorOptions& options,
+                                                    at::ScalarType dtype) {
+  if (options.device == "cuda") return Invalid("--device=cuda: this build runs on the CPU only");
+  if (options.device != "auto" && options.device != "cpu") {
+    return Invalid("--device must be auto, cpu or cuda");
+  }
+  if (options.backend == "reference") {
+    at::set_num_threads(options.threads);
+    return std::make_unique<ReferenceKernels>(at::kCPU, dtype);
+  }
+  if (options.backend != "tuned") return Invalid("--backend must be tuned or reference");
+  // LibTorch's own threads would spin on the kernels' cores after each small copy.
+  at::set_num_threads(1);
+  return NewCpuKernels(dtype, options.threads);
+}
+
+ExpertPlacement PlacementOf(const ExecutorOptions& options) {
+  if (!options.expert_parallel) return ExpertPlacement::kSliced;
+  return options.expert_dispatch == "all_to_all" ? ExpertPlacement::kAllToAll
+                                                 : ExpertPlacement::kWhole;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptions& options,
+                                                             Group& group) {
+  ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(options.model_folder));
+  RETURN_IF_ERROR(CheckLayout(config, group.size(), PlacementOf(options)));
+  std::unique_ptr<Checkpoint> checkpoint = RandomCheckpoint();
+  if (!options.random_weights) {
+    ASSIGN_OR_RETURN(checkpoint, OpenCheckpoint(options.model_folder));
+  }
+  ASSIGN_OR_RETURN(const NamedType type, ChooseType(options.dtype, config, *checkpoint));
+  ASSIGN_OR_RETURN(std::unique_ptr<Kernels> kernels, NewKernels(options, type.second));
+
+  std::unique_ptr<ModelShard> shard(new ModelShard(std::move(kernels)));
+  Loader loader{*checkpoint, *shard->kernels_, shard->sites_};
+  ASSIGN_OR_RETURN(shard->decoder_, Decoder::Load(loader, group, config, PlacementOf(options)));
+  shard->info_ = {.architecture = config.architecture,
+                  .dtype = std::string(type.first),
+                  .backend = shard->kernels_->name(),
+                  .vocab_size = static_cast<int32_t>(config.vocabulary.tokens),
+                  .max_positions = config.max_positions,
+                  .eos_token_ids = config.eos_token_ids,
+                  .max_step_tokens = options.max_step_tokens,
+                  .kv_block_tokens = kKvBlockTokens,
+                  .weight_bytes = loader.weight_bytes};
+  RETURN_IF_ERROR(shard->AllocateKv(options.kv_cache_bytes));
+  return shard;
+}
+
+ModelShard::ModelShard(std::unique_ptr<Kernels> kernels)
+    : kernels_(std::move(kernels)), scratch_(kernels_->activations()) {}
+
+absl::Status ModelShard::AllocateKv(int64_t budget) {
+  const HeadShape& shape = decoder_.head_shape();
+  const auto block_bytes =
+      static_cast<int64_t>(decoder_.layers() * kernels_->NewKvCache(shape, 1).blocks.nbytes());
+  // Token counts must fit in 32 bits.
+  const int64_t blocks = std::min(budget / block_bytes, INT32_MAX / kKvBlockTokens);
+  if (blocks == 0) {
+    return Invalid("--kv_cache_bytes leaves a rank ", budget, " bytes, and one block of ",
+                   kKvBlockTokens, " tokens needs ", block_bytes);
+  }
+  for (int64_t layer = 0; layer < decoder_.layers(); ++layer) {
+    caches_.push_back(kernels_->NewKvCache(shape, blocks));
+  }
+  info_.kv_blocks = static_cast<int32_t>(blocks);
+  info_.kv_cache_bytes = blocks * block_bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ModelShard::LoadedAdapter> ModelShard::LoadAdapter(
+    const AdapterSource& source) const {
+  ASSIGN_OR_RETURN(const PeftAdapter read,
+                   ReadPeftAdapter(source, sites_.shapes(), kernels_->dtype()));
+  ASSIGN_OR_RETURN(Adapter adapter, sites_.Bind(read.modules, *kernels_));
+  AdapterInfo info{read.digest, adapter.bytes(), adapter.max_rank()};
+  return LoadedAdapter{std::move(adapter), std::move(info)};
+}
+
+absl::StatusOr<StepResult> ModelShard::Run(const StepPlan& plan,
+                                           std::span<const Adapter* const> adapters) {
+  const Scratch::Scope scope(scratch_);
+  std::vector<int32_t> tokens = plan.tokens;
+  for (int32_t& token : tokens) {
+    if (token < 0) token = sampled_.at(StandInToken(token));
+  }
+
+  ExpertUse expert_use;
+  Pass pass{
+      .kernels = *kernels_, .scratch = scratch_, .adapters = adapters, .expert_use = &expert_use};
+  std::vector<RowSegment> segments;
+  if (!adapters.empty()) {
+    std::vector<int32_t> indices(tokens.size(), -1);
+    for (const AdapterSegment& segment : plan.segments) {
+      const auto adapter = static_cast<int32_t>(segments.size());
+      std::fill_n(&indices[segment.first_row], segment.num_rows, adapter);
+      segments.push_back({segment.first_row, segment.num_rows, adapter});
+    }
+    pass.indices = scratch_.Upload(indices);
+    // A step that only decodes keeps to the gather form, whose shapes are static.
+    if (tokens.size() > plan.sequences.size()) pass.segments = segments;
+  }
+
+  StepResult result;
+  ASSIGN_OR_RETURN(result.head_rows, decoder_.Run(pass, plan, scratch_.Upload(tokens), caches_));
+  sampled_.clear();
+  for (const HeadResult& row : result.head_rows) sampled_.push_back(row.token);
+  if (expert_use.layers > 0) {
+    result.experts_touched =
+        expert_use.touched.item<float>() / static_cast<float>(expert_use.layers);
+  }
+  return result;
+}
+
+}  // namespace loraplex

@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_BACKENDS_MODEL_SHARD_H_
+#define LORAPLEX_BACKENDS_MODEL_SHARD_H_
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/executor_options.h"
+#include "backends/models/decoder.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+// One rank's kernels, weights and KV cache. Synchronous, and may throw LibTorch's exceptions.
+class ModelShard {
+ public:
+  // `group` must outlive the shard.
+  static absl::StatusOr<std::unique_ptr<ModelShard>> Load(const ExecutorOptions& options,
+                                                          Group& group);
+
+  const ModelInfo& info() const { return info_; }
+
+  struct LoadedAdapter {
+    Adapter adapter;
+    AdapterInfo info;
+  };
+  // Thread-safe, beside Run too.
+  absl::StatusOr<LoadedAdapter> LoadAdapter(const AdapterSource& source) const;
+
+  // `adapters` has one for each of the plan's segments.
+  absl::StatusOr<StepResult> Run(const StepPlan& plan, std::span<const Adapter* const> adapters);
+
+ private:
+  explicit ModelShard(std::unique_ptr<Kernels> kernels);
+  absl::Status AllocateKv(int64_t budget);
+
+  std::unique_ptr<Kernels> kernels_;
+  Scratch scratch_;
+  AdapterSites sites_;
+  Decoder decoder_;
+  std::vector<KvCache> caches_;
+  ModelInfo info_;
+  // By the last step, for the next one's stand-ins.
+  std::vector<int32_t> sampled_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_MODEL_SHARD_H_
