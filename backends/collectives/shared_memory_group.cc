@@ -13,9 +13,8 @@ namespace loraplex {
 namespace {
 
 constexpr int64_t kSlotBytes = SharedBoard::kSlotBytes;
-// The sizes at which fusing wins in bench/collectives; docs/parallelism.md has the figures.
-constexpr int64_t kMinFusedBytes = int64_t{8} << 10;
-constexpr int64_t kMaxFusedBytes = int64_t{256} << 10;
+// In bench/collectives, fusing keeps up with the one-shot path to about this size and loses above.
+constexpr int64_t kMaxFusedBytes = int64_t{64} << 10;
 
 std::byte* BytesOf(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
@@ -184,8 +183,8 @@ class BoardGroup final : public Group {
   }
 
   bool Fuses(int64_t bytes) const {
-    if (fusion_ == Fusion::kBySize) return bytes >= kMinFusedBytes && bytes <= kMaxFusedBytes;
-    return fusion_ == Fusion::kAlways && bytes > 0 && bytes <= kSlotBytes;
+    if (fusion_ == Fusion::kNever || bytes == 0) return false;
+    return bytes <= (fusion_ == Fusion::kAlways ? kSlotBytes : kMaxFusedBytes);
   }
 
   absl::StatusOr<RankOrderSum> SumFor(const at::Tensor& values) {

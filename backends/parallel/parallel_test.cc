@@ -425,7 +425,7 @@ TEST_P(FourRanksTest, ActAsOneExecutorAndShutDownCleanly) {
   EXPECT_EQ(executor_->info().weight_bytes, 4 * 5);
   EXPECT_EQ(executor_->info().kv_cache_bytes, 4 * 7);
   ExpectStepsWork();
-  EXPECT_EQ(world_.fused, options_.reduce == "fused");
+  EXPECT_EQ(world_.fused, options_.reduce == "fused" || options_.reduce == "auto");
 
   StepFuture pending = executor_->Submit({{1}});
   executor_.reset();
