@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/flags/flag.h"
+#include "absl/log/globals.h"
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
@@ -136,10 +137,19 @@ absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(
   return nullptr;
 }
 
+absl::StatusOr<std::unique_ptr<Server>> Listen() {
+  ASSIGN_OR_RETURN(const ServerOptions options, ServerOptionsFromFlags());
+  // gRPC would log a taken port on its own, before the error that explains it.
+  const absl::LogSeverityAtLeast level = absl::MinLogLevel();
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+  absl::StatusOr<std::unique_ptr<Server>> server = Server::Listen(options);
+  absl::SetMinLogLevel(level);
+  return server;
+}
+
 absl::Status RunLeader(ExecutorOptions options) {
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
-  ASSIGN_OR_RETURN(const ServerOptions server_options, ServerOptionsFromFlags());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Listen(server_options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Listen());
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(options.model_folder));
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));

@@ -116,7 +116,7 @@ def test_bad_usage_is_one_line(arguments, message):
         (["generate", "--token_ids=1,x"], '"x" is not a token id'),
         (["generate", b"\xff"], "the prompt is not UTF-8"),
         (["generate", "--token_ids=9999"], "INVALID_ARGUMENT"),
-        (["generate", "--adapters=other,missing", "text"], "NOT_FOUND"),
+        (["generate", "--adapters=other,missing", "--max_tokens=1", "text"], "NOT_FOUND"),
         (["bench", "--workload=cpu-2"], "cpu-16"),
         (["bench", "--workload=gpu-1"], "context of 256"),
         (["bench", "--num_adapters=6"], "synthetic-5"),
@@ -132,6 +132,10 @@ def test_a_client_names_the_address_that_it_cannot_reach(arguments):
         closed.bind(("127.0.0.1", 0))
         address = "{}:{}".format(*closed.getsockname())
         assert f"UNAVAILABLE from {address}" in error(*arguments, f"--grpc_address={address}")
+
+
+def test_a_taken_port_is_one_line(model, server, address):
+    assert f"cannot listen on {server.address}" in error("serve", f"--model={model}", address)
 
 
 def test_serve_reads_its_place_from_the_environment_unless_a_flag_says(model):
@@ -204,7 +208,7 @@ def test_generate_passes_sampling_flags_on(server, address, sampling):
 def test_generate_stops_where_it_is_told(server, address):
     (whole,) = server.generate(prompt(TOKENS, max_tokens=40))
     ids = list(whole.token_ids)
-    flags = ["generate", address, IDS, "--ignore_eos"]
+    flags = ["generate", address, IDS, "--ignore_eos", "--max_tokens=40"]
     stopped = output(*flags, f"--stop_token_ids={ids[5]}").split()
     assert stopped == list(map(str, ids[: ids.index(ids[5]) + 1]))
     letter = re.findall(r"[a-z]", whole.text)[0]
