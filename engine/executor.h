@@ -27,6 +27,8 @@ struct ModelInfo {
   // Summed over ranks.
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
+  // The device's own room for adapters, which MoveAdapters() fills. 0: steps read the loaded copy.
+  int64_t adapter_device_bytes = 0;
 };
 
 // How the columns of B are ordered in an adapter that packs all experts into one matrix.
@@ -82,6 +84,12 @@ class Executor {
 
   // Frees an adapter on the caller's thread. Every step that names it must have finished.
   virtual void UnloadAdapter(AdapterHandle handle) = 0;
+
+  // Only with adapter_device_bytes. Queues, in order with the steps, the freeing of the device
+  // copies of `off` and then the copying of `on` to the device, and returns at once. A plan names
+  // only adapters that are on it, and their bytes fit. `off` may name one that was unloaded.
+  virtual void MoveAdapters(const std::vector<AdapterHandle>& off,
+                            const std::vector<AdapterHandle>& on) {}
 };
 
 }  // namespace loraplex
