@@ -206,7 +206,7 @@ def test_changed_copy_of_the_base_weights(server, case, folder, module):
     with edit_tensors(folder / ADAPTER_WEIGHTS) as tensors:
         (name,) = (name for name in tensors if name.endswith("base_layer.weight"))
         tensors[name][-1, -1] += 0.5
-    assert_adapter_refused(server, folder, f"{module}.base_layer.weight")
+    assert_adapter_refused(server, folder, module, "base_layer.weight")
 
 
 def test_pickled_weights(server, copy):

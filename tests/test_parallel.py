@@ -9,7 +9,7 @@ import pytest
 from support import same_bits
 from support.api import fails_with, pb, prompt, scored_prompt
 from support.checkpoints import ADAPTER_WEIGHTS, edit_tensors, save_checkpoint
-from support.cluster import LOOPBACK_ONLY, leader_address, serve_ranks, start_nodes
+from support.cluster import leader_address, serve_ranks, start_nodes
 from support.dense_models import dense_case
 from support.endless import LONG_CONTEXT, endless_prompt
 from support.moe_models import FAMILIES, moe_case
@@ -23,10 +23,11 @@ EXPERT_LAYOUTS = {
     "all_to_all": {"expert_parallel": True, "expert_dispatch": "all_to_all"},
 }
 PLACEMENTS = [
-    pytest.param(2, 1, id="2_threads"),
-    pytest.param(4, 1, id="4_threads"),
-    pytest.param(2, 2, id="2_processes"),
-    pytest.param(4, 4, id="4_processes"),
+    pytest.param({"ranks": 2}, id="2_threads"),
+    pytest.param({"ranks": 4}, id="4_threads"),
+    # As on separate hosts. Left alone, processes on one host share memory.
+    pytest.param({"ranks": 2, "nodes": 2, "reduce": "c10d"}, id="2_processes"),
+    pytest.param({"ranks": 4, "nodes": 4}, id="4_processes"),
 ]
 # Serialized grpc.health.v1.HealthCheckResponse.
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -37,11 +38,11 @@ def serve_case(case, ranks, nodes=1, dtype="float32", **flags):
 
 
 # Mistral has 8 heads and 2 KV heads, which 4 ranks replicate; the others' 9 and 3 never divide.
-@pytest.mark.parametrize(("ranks", "nodes"), PLACEMENTS)
+@pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("model", ["llama_biased", "mistral", "qwen2", "qwen3"])
-def test_dense(model, ranks, nodes):
+def test_dense(model, placement):
     case = dense_case(model)
-    with serve_case(case, ranks, nodes) as server:
+    with serve_case(case, **placement) as server:
         assert_parity(server, case)
 
 
@@ -54,12 +55,12 @@ def test_every_kind_of_adapter(ranks, nodes, backend):
         assert_parity(server, case)
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), PLACEMENTS)
+@pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
 @pytest.mark.parametrize("model", FAMILIES)
-def test_moe(model, layout, ranks, nodes):
+def test_moe(model, layout, placement):
     case = moe_case(model)
-    with serve_case(case, ranks, nodes, **EXPERT_LAYOUTS[layout]) as server:
+    with serve_case(case, **placement, **EXPERT_LAYOUTS[layout]) as server:
         assert_parity(server, case)
 
 
@@ -133,7 +134,7 @@ def test_leader_worker_set_variables_place_the_nodes():
     case = dense_case("mistral")
     flags = {"adapter_dir": case.adapter_dir, "dtype": "float32", "tensor_parallel": 2}
     with leader_address() as address:
-        env = {**LOOPBACK_ONLY, "LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": address}
+        env = {"LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": address}
         with (
             Process(case.model, env | {"LWS_WORKER_INDEX": "1"}, **flags) as worker,
             Process(case.model, env | {"LWS_WORKER_INDEX": "0"}, **flags) as leader,
@@ -149,12 +150,16 @@ def long_model():
 
 
 @pytest.mark.parametrize(
-    ("how", "busy"),
-    [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGSTOP, True)],
-    ids=["killed", "killed_while_idle", "frozen"],
+    ("how", "busy", "reduce"),
+    [
+        pytest.param(signal.SIGKILL, True, "auto", id="killed"),
+        pytest.param(signal.SIGKILL, True, "c10d", id="killed_on_c10d"),
+        pytest.param(signal.SIGKILL, False, "auto", id="killed_while_idle"),
+        pytest.param(signal.SIGSTOP, True, "c10d", id="frozen"),
+    ],
 )
-def test_losing_a_worker_ends_every_call_and_process(long_model, how, busy):
-    with start_nodes(long_model, 3, tensor_parallel=3) as (leader, survivor, victim):
+def test_losing_a_worker_ends_every_call_and_process(long_model, how, busy, reduce):
+    with start_nodes(long_model, 3, tensor_parallel=3, reduce=reduce) as (leader, survivor, victim):
         server = Server(leader)
         watch = server.channel.unary_stream("/grpc.health.v1.Health/Watch")
         health = watch(b"", timeout=TIMEOUT_SECONDS)
@@ -202,7 +207,7 @@ def test_ranks_that_see_different_adapter_files_say_so():
     with leader_address() as address:
         # One path that is a different folder for each process, as it would be on two hosts.
         flags = {"adapter_dir": "/proc/self/cwd", "tensor_parallel": 2, "nodes": 2}
-        flags |= {"leader_address": address, "env": LOOPBACK_ONLY}
+        flags |= {"leader_address": address}
         with (
             Process(case.model, cwd=homes[1], node_rank=1, **flags),
             Process(case.model, cwd=homes[0], node_rank=0, **flags) as leader,
@@ -235,7 +240,7 @@ def test_ranks_that_see_different_adapter_files_say_so():
 def test_layout_that_cannot_work(flags, phrases):
     with leader_address() as address:
         flags = {"leader_address": address} | flags
-        log = refusal(moe_case("three_experts").model, LOOPBACK_ONLY, **flags)
+        log = refusal(moe_case("three_experts").model, **flags)
     for phrase in phrases:
         assert phrase in log
 

@@ -244,6 +244,41 @@ def test_a_deadline_frees_its_memory(server):
     assert server.stats().steps > steps
 
 
+def test_a_full_queue_refuses_calls_until_it_has_room(case):
+    with serve(case.model, max_queued_prompts=3, threads=1) as server:
+        stream = server.stream(endless_prompt(), endless_prompt())
+        next(stream)
+        with fails_with(grpc.StatusCode.RESOURCE_EXHAUSTED):
+            server.generate(prompt([1]), prompt([2]))
+        assert len(server.generate(prompt([1]))) == 1
+        stream.cancel()
+        wait_until_idle(server)
+        assert len(server.generate(prompt([1]), prompt([2]), prompt([3]))) == 3
+
+
+def test_an_evicted_adapter_comes_back_the_same(case):
+    flags = {"adapter_dir": case.adapter_dir, "threads": 1}
+    with serve(case.model, **flags) as server:
+        expected = {name: server.generate(prompt([1, 2], name)) for name in "ab"}
+        room_for_one = server.stats().loaded_adapter_bytes * 3 // 4
+    with serve(case.model, adapter_cache_bytes=room_for_one, **flags) as server:
+        for name in "abab":
+            assert server.generate(prompt([1, 2], name)) == expected[name]
+            assert server.stats().loaded_adapters == 1
+        with fails_with(grpc.StatusCode.RESOURCE_EXHAUSTED):
+            server.generate(prompt([1], "a"), prompt([1], "b"))
+
+
+def test_stopping_the_server_ends_open_calls(case):
+    with serve(case.model, threads=1) as server:
+        stream = server.stream(endless_prompt())
+        next(stream)
+        server.process.popen.terminate()
+        with fails_with(grpc.StatusCode.UNAVAILABLE):
+            list(stream)
+        assert server.process.popen.wait(TIMEOUT_SECONDS) == 0
+
+
 def test_grpcurl_needs_only_reflection(server):
     def grpcurl(*arguments, body=None):
         data = ["-d", json.dumps(body)] if body else []
@@ -255,7 +290,7 @@ def test_grpcurl_needs_only_reflection(server):
     sampling = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     body = {"prompts": [{"text": "hello", "adapter_id": "a", "sampling": sampling}]}
     (output,) = json.loads(grpcurl("loraplex.v1.Inference/Generate", body=body))["outputs"]
-    assert output["tokenIds"] == server.generate(prompt("hello", "a"))[0].token_ids
+    assert output["token_ids"] == server.generate(prompt("hello", "a"))[0].token_ids
 
 
 def test_a_checkpoint_without_a_tokenizer_serves_token_ids():

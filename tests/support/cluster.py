@@ -7,8 +7,6 @@ from pathlib import Path
 
 from support.server import TIMEOUT_SECONDS, Process, Server, serve
 
-LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo"}
-
 
 @contextmanager
 def leader_address() -> Iterator[str]:
@@ -24,17 +22,14 @@ def start_nodes(model: Path, nodes: int, **flags: object) -> Iterator[list[Proce
     """The leader comes first."""
     with leader_address() as address, ExitStack() as stack:
         flags |= {"nodes": nodes, "leader_address": address}
-        yield [
-            stack.enter_context(Process(model, LOOPBACK_ONLY, node_rank=i, **flags))
-            for i in range(nodes)
-        ]
+        yield [stack.enter_context(Process(model, node_rank=i, **flags)) for i in range(nodes)]
 
 
 @contextmanager
 def serve_ranks(model: Path, ranks: int, nodes: int = 1, **flags: object) -> Iterator[Server]:
     """As `serve`. Stopping the leader must end every node cleanly."""
     if nodes == 1:
-        with serve(model, LOOPBACK_ONLY, tensor_parallel=ranks, **flags) as server:
+        with serve(model, tensor_parallel=ranks, **flags) as server:
             yield server
         return
     with start_nodes(model, nodes, tensor_parallel=ranks, **flags) as processes:

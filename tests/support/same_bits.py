@@ -6,16 +6,16 @@ from typing import Any
 from support.api import random_tokens, scored_prompt
 from support.server import Server
 
-# Holds all the prompts below, but not their outputs too.
+# Admits the first three prompts below, whose outputs then outgrow it.
 TIGHT_KV_BLOCKS = 8
 
 
 def batch(first: str, second: str) -> list[Any]:
     """Adapters A, B, A and the base, of unequal lengths, two greedy and two sampled."""
     return [
-        scored_prompt(random_tokens(70), first, max_tokens=40),
-        scored_prompt(random_tokens(45), second, max_tokens=31, temperature=0.9, seed=1, top_p=0.9),
-        scored_prompt(random_tokens(1), first, max_tokens=45, temperature=1.3, seed=2),
+        scored_prompt(random_tokens(70), first, max_tokens=70),
+        scored_prompt(random_tokens(45), second, max_tokens=61, temperature=0.9, seed=1, top_p=0.9),
+        scored_prompt(random_tokens(1), first, max_tokens=75, temperature=1.3, seed=2),
         scored_prompt(random_tokens(33), max_tokens=38),
     ]
 
