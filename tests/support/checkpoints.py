@@ -86,7 +86,7 @@ def save_byte_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _randomize_adapter(model: Any, strength: float) -> None:
+def randomize_adapter(model: Any, strength: float) -> None:
     """Makes every delta about `strength` times its layer's output, whatever the rank and alpha."""
     for layer in model.modules():
         if not isinstance(layer, LoraLayer):
@@ -115,7 +115,7 @@ def save_adapter(
     model = get_peft_model(load_base(base), settings)
     torch.manual_seed(zlib.crc32(folder.name.encode()))
     with torch.no_grad():
-        _randomize_adapter(model, strength)
+        randomize_adapter(model, strength)
     model.to(stored_dtype).save_pretrained(str(folder))
     return folder
 

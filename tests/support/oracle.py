@@ -40,6 +40,10 @@ class Oracle:
             self._models[adapter] = model.eval()
         return self._models[adapter]
 
+    def use(self, adapter: str, model: Any) -> None:
+        """For an adapter that takes more than loading its folder onto the checkpoint."""
+        self._models[adapter] = model.eval()
+
     def logprobs(self, tokens: Sequence[int], adapter: str = "") -> torch.Tensor:
         """[position, vocabulary]: row i is the distribution of the token after tokens[i]."""
         key = (adapter, tuple(tokens))

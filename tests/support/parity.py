@@ -51,9 +51,8 @@ def assert_close(actual: Sequence[float], expected: torch.Tensor, what: str) -> 
     )
 
 
-def assert_output_matches(case: Case, request: Any, output: Any) -> None:
+def assert_numbers_match(case: Case, name: str, request: Any, output: Any) -> None:
     """Checks every number in the answer to a `scored_prompt` of token ids."""
-    name = request.adapter_id
     twin = case.twins.get(name, name)
     tokens = [*request.token_ids, *output.token_ids]
     first = len(request.token_ids) - 1
@@ -66,7 +65,15 @@ def assert_output_matches(case: Case, request: Any, output: Any) -> None:
         assert_close(top.logprobs, best, f"top_logprobs of {name!r}")
         assert_close(top.logprobs, row[list(top.token_ids)], f"top token ids of {name!r}")
         assert request.sampling.temperature > 0 or token == top.token_ids[0]
+
+
+def assert_output_matches(case: Case, request: Any, output: Any) -> None:
+    """Also checks that the request's adapter matters."""
+    name = request.adapter_id
+    assert_numbers_match(case, name, request, output)
     if name:
+        tokens = [*request.token_ids, *output.token_ids]
+        scores = case.oracle.scores(tokens, case.twins.get(name, name))
         assert (scores - case.oracle.scores(tokens)).abs().mean() > LEAST_EFFECT, name
 
 
