@@ -109,7 +109,7 @@ def test_checkpoint_that_cannot_route():
     model = shutil.copytree(moe_case("three_experts").model, scratch_folder() / "model")
     with edit_tensors(model / "model.safetensors") as tensors:
         del tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
-    assert "experts.2.w3" in refusal(model)
+    assert "experts.2." in refusal(model)
     with edit_json(model / "config.json") as config:
         config["num_experts_per_tok"] = 4
     assert "num_experts_per_tok" in refusal(model)

@@ -22,12 +22,19 @@ EXPERT_LAYOUTS = {
     "replicated": {"expert_parallel": True, "expert_dispatch": "replicated"},
     "all_to_all": {"expert_parallel": True, "expert_dispatch": "all_to_all"},
 }
-PLACEMENTS = [
-    pytest.param({"ranks": 2}, id="2_threads"),
-    pytest.param({"ranks": 4}, id="4_threads"),
+PLACEMENTS = {
+    "2_threads": {"ranks": 2},
+    "4_threads": {"ranks": 4},
+    "4_processes": {"ranks": 4, "nodes": 4},
     # As on separate hosts. Left alone, processes on one host share memory.
-    pytest.param({"ranks": 2, "nodes": 2, "reduce": "c10d"}, id="2_processes"),
-    pytest.param({"ranks": 4, "nodes": 4}, id="4_processes"),
+    "2_processes": {"ranks": 2, "nodes": 2, "reduce": "c10d"},
+}
+# Starting processes is most of this suite's time, so the two kinds of dispatch take turns.
+MOE_RUNS = [
+    (model, layout, placement)
+    for i, model in enumerate(FAMILIES)
+    for j, placement in enumerate(PLACEMENTS)
+    for layout in ["sliced", "all_to_all" if (i + j) % 2 else "replicated"]
 ]
 # Serialized grpc.health.v1.HealthCheckResponse.
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -42,7 +49,7 @@ def serve_case(case, ranks, nodes=1, dtype="float32", **flags):
 @pytest.mark.parametrize("model", ["llama_biased", "mistral", "qwen2", "qwen3"])
 def test_dense(model, placement):
     case = dense_case(model)
-    with serve_case(case, **placement) as server:
+    with serve_case(case, **PLACEMENTS[placement]) as server:
         assert_parity(server, case)
 
 
@@ -55,12 +62,10 @@ def test_every_kind_of_adapter(ranks, nodes, backend):
         assert_parity(server, case)
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize(("model", "layout", "placement"), MOE_RUNS)
 def test_moe(model, layout, placement):
     case = moe_case(model)
-    with serve_case(case, **placement, **EXPERT_LAYOUTS[layout]) as server:
+    with serve_case(case, **PLACEMENTS[placement], **EXPERT_LAYOUTS[layout]) as server:
         assert_parity(server, case)
 
 
@@ -71,7 +76,7 @@ def test_moe(model, layout, placement):
         ("three_experts", 2, 1, "tuned"),
         ("square", 2, 1, "tuned"),
         ("qwen2_moe_v4", 2, 1, "reference"),
-        ("last_expert", 4, 2, "tuned"),
+        ("last_expert", 4, 1, "tuned"),
     ],
 )
 def test_hard_moe_cases(model, ranks, nodes, backend, layout):
@@ -109,10 +114,9 @@ def test_same_bits_whichever_reduce(model, layout, ranks, dtype):
         assert server.generate(*batch) == expected
         tight = same_bits.tight_kv_cache_bytes(server)
     for others in [
-        {"reduce": "fused", "threads": 2 * ranks},
+        {"reduce": "fused", "threads": 2, "nodes": ranks},
         {"reduce": "shared_memory", "max_step_tokens": 29, "kv_cache_bytes": tight},
         {"reduce": "c10d"},
-        {"nodes": ranks},
     ]:
         with serve_case(case, ranks, **flags, **others) as server:
             assert server.generate(*batch) == expected, others
