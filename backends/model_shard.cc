@@ -1,12 +1,14 @@
 #include "backends/model_shard.h"
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "ATen/Parallel.h"
 #include "backends/checkpoint/module_names.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
+#include "backends/layers/adapter_binder.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -65,8 +67,8 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
   ASSIGN_OR_RETURN(const NamedType type, ChooseType(options.dtype, config, *checkpoint));
   ASSIGN_OR_RETURN(std::unique_ptr<Kernels> kernels, NewKernels(options, type.second));
 
-  std::unique_ptr<ModelShard> shard(new ModelShard(std::move(kernels)));
-  Loader loader{*checkpoint, *shard->kernels_, shard->sites_};
+  std::unique_ptr<ModelShard> shard(new ModelShard(std::move(kernels), std::move(checkpoint)));
+  Loader loader{*shard->checkpoint_, *shard->kernels_, shard->sites_};
   ASSIGN_OR_RETURN(shard->decoder_, Decoder::Load(loader, group, config, PlacementOf(options)));
   shard->info_ = {.architecture = config.architecture,
                   .dtype = std::string(type.first),
@@ -81,8 +83,10 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
   return shard;
 }
 
-ModelShard::ModelShard(std::unique_ptr<Kernels> kernels)
-    : kernels_(std::move(kernels)), scratch_(kernels_->activations()) {}
+ModelShard::ModelShard(std::unique_ptr<Kernels> kernels, std::unique_ptr<Checkpoint> checkpoint)
+    : kernels_(std::move(kernels)),
+      checkpoint_(std::move(checkpoint)),
+      scratch_(kernels_->activations()) {}
 
 absl::Status ModelShard::AllocateKv(int64_t budget) {
   const HeadShape& shape = decoder_.head_shape();
@@ -102,13 +106,13 @@ absl::Status ModelShard::AllocateKv(int64_t budget) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelShard::LoadedAdapter> ModelShard::LoadAdapter(
+absl::StatusOr<std::pair<Adapter, AdapterInfo>> ModelShard::LoadAdapter(
     const AdapterSource& source) const {
   ASSIGN_OR_RETURN(const PeftAdapter read,
-                   ReadPeftAdapter(source, sites_.shapes(), kernels_->dtype()));
-  ASSIGN_OR_RETURN(Adapter adapter, sites_.Bind(read.modules, *kernels_));
-  AdapterInfo info{read.digest, adapter.bytes(), adapter.max_rank()};
-  return LoadedAdapter{std::move(adapter), std::move(info)};
+                   ReadPeftAdapter(source, sites_.modules(), kernels_->dtype()));
+  ASSIGN_OR_RETURN(auto bound, AdapterBinder::Bind(read, sites_, *checkpoint_, *kernels_));
+  if (bound.second.bytes <= source.max_bytes) return bound;
+  return OverBudget(bound.second.bytes, source);
 }
 
 absl::StatusOr<StepResult> ModelShard::Run(const StepPlan& plan,
@@ -119,21 +123,27 @@ absl::StatusOr<StepResult> ModelShard::Run(const StepPlan& plan,
     if (token < 0) token = sampled_.at(StandInToken(token));
   }
 
-  ExpertUse expert_use;
-  Pass pass{
-      .kernels = *kernels_, .scratch = scratch_, .adapters = adapters, .expert_use = &expert_use};
-  std::vector<RowSegment> segments;
-  if (!adapters.empty()) {
-    std::vector<int32_t> indices(tokens.size(), -1);
-    for (const AdapterSegment& segment : plan.segments) {
-      const auto adapter = static_cast<int32_t>(segments.size());
-      std::fill_n(&indices[segment.first_row], segment.num_rows, adapter);
-      segments.push_back({segment.first_row, segment.num_rows, adapter});
+  std::vector<int32_t> row_adapters(tokens.size(), -1);
+  std::vector<const Adapter*> distinct;
+  std::deque<Adapter> mixes;
+  for (size_t next = 0; next < adapters.size();) {
+    const AdapterSegment& segment = plan.segments[next];
+    std::vector<Adapter::Share> shares;
+    for (; next < adapters.size() && plan.segments[next].first_row == segment.first_row; ++next) {
+      shares.push_back({adapters[next], plan.segments[next].weight});
     }
-    pass.indices = scratch_.Upload(indices);
-    // A step that only decodes keeps to the gather form, whose shapes are static.
-    if (tokens.size() > plan.sequences.size()) pass.segments = segments;
+    std::fill_n(&row_adapters[segment.first_row], segment.num_rows,
+                static_cast<int32_t>(distinct.size()));
+    const bool alone = shares.size() == 1 && segment.weight == 1;
+    distinct.push_back(alone ? shares[0].adapter : &mixes.emplace_back(Adapter::Mix(shares)));
   }
+  ExpertUse expert_use;
+  Pass pass{.kernels = *kernels_,
+            .scratch = scratch_,
+            .adapters = distinct,
+            .expert_use = &expert_use,
+            .long_runs = tokens.size() > plan.sequences.size()};
+  if (!distinct.empty()) pass.AssignAdapters(std::move(row_adapters));
 
   StepResult result;
   ASSIGN_OR_RETURN(result.head_rows, decoder_.Run(pass, plan, scratch_.Upload(tokens), caches_));

@@ -21,21 +21,19 @@ class ModelShard {
 
   const ModelInfo& info() const { return info_; }
 
-  struct LoadedAdapter {
-    Adapter adapter;
-    AdapterInfo info;
-  };
   // Thread-safe, beside Run too.
-  absl::StatusOr<LoadedAdapter> LoadAdapter(const AdapterSource& source) const;
+  absl::StatusOr<std::pair<Adapter, AdapterInfo>> LoadAdapter(const AdapterSource& source) const;
 
   // `adapters` has one for each of the plan's segments.
   absl::StatusOr<StepResult> Run(const StepPlan& plan, std::span<const Adapter* const> adapters);
 
  private:
-  explicit ModelShard(std::unique_ptr<Kernels> kernels);
+  ModelShard(std::unique_ptr<Kernels> kernels, std::unique_ptr<Checkpoint> checkpoint);
   absl::Status AllocateKv(int64_t budget);
 
   std::unique_ptr<Kernels> kernels_;
+  // Stays open for adapters that need more of a weight than this rank holds.
+  std::unique_ptr<Checkpoint> checkpoint_;
   Scratch scratch_;
   AdapterSites sites_;
   Decoder decoder_;

@@ -54,12 +54,11 @@ class RankExecutor final : public Executor {
 
   absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                           const AdapterSource& source) override {
-    ASSIGN_OR_RETURN(ModelShard::LoadedAdapter loaded,
-                     WithoutExceptions([&] { return shard_->LoadAdapter(source); }));
-    auto adapter = std::make_unique<const Adapter>(std::move(loaded.adapter));
+    ASSIGN_OR_RETURN(auto loaded, WithoutExceptions([&] { return shard_->LoadAdapter(source); }));
+    auto adapter = std::make_unique<const Adapter>(std::move(loaded.first));
     const absl::MutexLock lock(mutex_);
     adapters_.emplace(handle, std::move(adapter));
-    return loaded.info;
+    return std::move(loaded.second);
   }
 
   void UnloadAdapter(AdapterHandle handle) override {

@@ -66,15 +66,22 @@ cc_library(
 cc_library(
     name = "peft_adapter",
     srcs = [
+        "fused_experts.cc",
+        "fused_experts.h",
         "module_pattern.cc",
         "module_pattern.h",
         "peft_adapter.cc",
         "peft_config.cc",
         "peft_config.h",
+        "peft_tables.cc",
+        "peft_tables.h",
         "peft_tensors.cc",
         "peft_tensors.h",
     ],
-    hdrs = ["peft_adapter.h"],
+    hdrs = [
+        "module_changes.h",
+        "peft_adapter.h",
+    ],
     visibility = ["//backends:__subpackages__"],
     deps = [
         ":config_fields",

@@ -1,5 +1,6 @@
 #include "backends/checkpoint/checkpoint.h"
 
+#include <mutex>
 #include <set>
 #include <utility>
 
@@ -61,16 +62,16 @@ class FileCheckpoint final : public Checkpoint {
     return tensor->ToFinite(values, dtype);
   }
 
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size,
-                                        Range range) override {
+  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
     ASSIGN_OR_RETURN(const StoredTensor* tensor, Use(name, {size}));
     ASSIGN_OR_RETURN(const at::Tensor values, tensor->Read());
-    return tensor->ToFinite(values.slice(0, range.begin, range.end), at::kFloat);
+    return tensor->ToFinite(values, at::kFloat);
   }
 
-  void Skip(const std::string& module) override { unused_.erase(module + ".weight"); }
+  void Skip(const std::string& module) override { MarkUsed(module + ".weight"); }
 
   absl::Status CheckAllUsed() const override {
+    const std::scoped_lock lock(mutex_);
     if (unused_.empty()) return absl::OkStatus();
     return tensors_.at(*unused_.begin())
         .Error("is no part of the model that config.json describes");
@@ -107,11 +108,17 @@ class FileCheckpoint final : public Checkpoint {
     const auto found = tensors_.find(name);
     if (found == tensors_.end()) return Invalid("the checkpoint lacks tensor ", name);
     RETURN_IF_ERROR(found->second.ExpectShape(shape));
-    unused_.erase(name);
+    MarkUsed(name);
     return &found->second;
   }
 
+  void MarkUsed(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    unused_.erase(name);
+  }
+
   StoredTensors tensors_;
+  mutable std::mutex mutex_;
   std::set<std::string> unused_;
 };
 

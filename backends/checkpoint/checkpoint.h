@@ -14,7 +14,7 @@ namespace loraplex {
 
 // A base model's weights under their canonical names, with a matrix for each expert however they
 // are stored. Reads fetch only the slice asked for, and check its shape and that it is finite.
-// Not thread-safe.
+// Thread-safe.
 class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
@@ -24,8 +24,7 @@ class Checkpoint {
 
   virtual absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) = 0;
   // As float32.
-  virtual absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size,
-                                                Range range) = 0;
+  virtual absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) = 0;
 
   // Accounts for a module that another rank reads.
   virtual void Skip(const std::string& module) = 0;

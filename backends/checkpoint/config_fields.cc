@@ -72,6 +72,8 @@ bool ConfigFields::IsOn(const std::string& key) const {
 
 bool ConfigFields::IsText(const std::string& key) const { return Find(key).is_string(); }
 
+bool ConfigFields::IsObject(const std::string& key) const { return Find(key).is_object(); }
+
 std::vector<std::string> ConfigFields::Keys() const {
   std::vector<std::string> keys;
   if (!object_->is_object()) return keys;

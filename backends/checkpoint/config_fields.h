@@ -32,6 +32,7 @@ class ConfigFields {
   // Neither absent, null, false, zero nor empty.
   bool IsOn(const std::string& key) const;
   bool IsText(const std::string& key) const;
+  bool IsObject(const std::string& key) const;
   // In the file's order.
   std::vector<std::string> Keys() const;
   // The object as JSON, without spaces.

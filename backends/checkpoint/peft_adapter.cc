@@ -1,179 +1,186 @@
 #include "backends/checkpoint/peft_adapter.h"
 
+#include <set>
 #include <utility>
 
-#include "absl/strings/strip.h"
+#include "backends/checkpoint/fused_experts.h"
 #include "backends/checkpoint/module_names.h"
 #include "backends/checkpoint/peft_config.h"
+#include "backends/checkpoint/peft_tables.h"
 #include "backends/checkpoint/peft_tensors.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 namespace {
 
-constexpr char kNoModule[] = "binds to no module of this base model";
+bool IsTable(std::string_view path) { return path == kEmbeddingModule || path == kHeadModule; }
 
-absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype, int64_t max_bytes) {
+// Saved tables do not count yet: they may equal the base's, and then take no memory.
+absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
+                         const AdapterSource& source) {
   int64_t bytes = 0;
   for (const auto& [path, module] : tensors) {
     if (!module.a) continue;
     bytes += (c10::multiply_integers(module.a->shape) + c10::multiply_integers(module.b->shape)) *
              at::elementSize(dtype);
   }
-  if (bytes <= max_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("needs ", bytes, " bytes, and adapter_cache_bytes allows ", max_bytes));
+  return bytes <= source.max_bytes ? absl::OkStatus() : OverBudget(bytes, source);
 }
 
-// Tells a rank that disagrees with the config from a width that disagrees with the base.
-absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank) {
-  if (a.shape.size() != 2 || a.shape[0] == expected_rows) return absl::OkStatus();
-  return a.Error(absl::StrCat("shape ", ShapeText(a.shape), " does not fit rank ", rank,
-                              ", which r and rank_pattern in ", PeftConfig::kFile, " give"));
-}
-
-// Turns the file's modules into changes to the base's.
+// Turns the tensors of ordinary modules into changes to the base's.
 class ModuleReader {
  public:
-  ModuleReader(const PeftConfig& config, const ModuleShapes& base, at::ScalarType dtype,
-               ExpertLayout expert_layout)
-      : config_(config), base_(base), expert_layout_(expert_layout), reader_(dtype) {
-    reader_.Mix(config.text());
-  }
+  ModuleReader(const PeftConfig& config, const BaseModules& base, int64_t tokens,
+               DigestingReader& reader)
+      : config_(config), base_(base), tokens_(tokens), reader_(reader) {}
 
-  absl::Status ReadModule(const std::string& path, const ModuleTensors& tensors) {
-    const StoredTensor& any = tensors.a ? *tensors.a : *tensors.weight;
-    const std::string module = CanonicalName(path);
-    const auto found = base_.find(module);
-    if (found == base_.end()) return any.Error(kNoModule);
-    const auto [outputs, inputs] = found->second;
+  // The table that the file holds in place of a tied base's one, if any.
+  const at::Tensor& shared_table() const { return shared_table_; }
+
+  absl::StatusOr<ModuleChanges> Read(const std::string& path, const ModuleTensors& tensors) {
+    const std::string name = CanonicalName(path);
+    const auto found = base_.modules.find(name);
+    if (found == base_.modules.end()) return tensors.all()[0]->Error(kNoModule);
+    BaseModule module = found->second;
+    if (IsTable(path)) module.outputs = tokens_;
 
     ModuleChange change;
-    if (tensors.weight) {
-      ASSIGN_OR_RETURN(change.weight, reader_.Read(*tensors.weight, {outputs, inputs}));
+    if (module.inputs == 0) {
+      if (!tensors.weight || tensors.all().size() > 1) return tensors.all()[0]->Error(kNoModule);
+      ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.weight, module.outputs));
+      return ModuleChanges{{name, change}};
     }
-    if (tensors.a) {
-      // A router of transformers 5 is a bare parameter, which patterns name in full.
-      const bool is_parameter = config_.TargetsParameter(path + ".weight");
-      ASSIGN_OR_RETURN(const bool is_module, config_.TargetsModule(path));
-      if (!is_parameter && !is_module) {
-        return any.Error(
-            absl::StrCat("is on a module that target_modules, exclude_modules or "
-                         "layers_to_transform in ",
-                         PeftConfig::kFile, " leave out"));
-      }
-      ASSIGN_OR_RETURN(const auto scaling,
-                       config_.ScalingOf(is_parameter ? path + ".weight" : path));
-      const bool embedding = module == kEmbeddingModule;
-      if (config_.ties_weights() && (embedding || module == kHeadModule)) {
-        return any.Error("ensure_weight_tying is not supported");
-      }
-      RETURN_IF_ERROR(CheckRank(*tensors.a, scaling.rank, scaling.rank));
-      ASSIGN_OR_RETURN(change.a,
-                       reader_.Read(*tensors.a, {scaling.rank, embedding ? outputs : inputs}));
-      ASSIGN_OR_RETURN(change.b,
-                       reader_.Read(*tensors.b, {embedding ? inputs : outputs, scaling.rank}));
-      change.scale = scaling.scale;
+    if (tensors.a) RETURN_IF_ERROR(ReadPair(path, module, tensors, change));
+    if (tensors.bias && !module.vector.defined()) {
+      return tensors.bias->Error("replaces a bias that this base model does not have");
     }
-    return Add(module, std::move(change), any);
+    ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.bias, module.outputs));
+    RETURN_IF_ERROR(ReadWeight(path, module, tensors, change));
+    if (tensors.token_rows) RETURN_IF_ERROR(ReadTokens(path, module, *tensors.token_rows, change));
+    return ModuleChanges{{name, change}};
   }
 
-  // Reads one pair that covers a parameter of all experts at `path`. Keys omit the parameter's
-  // name: with both adapted, PEFT's wrapper of gate_up_proj is the inner one.
-  absl::Status ReadFusedExperts(const std::string& path, bool inner, const ModuleTensors& tensors) {
-    const std::string experts = CanonicalName(path);
-    int64_t count = 0;
-    while (base_.contains(ExpertModule(experts, count, "down_proj"))) ++count;
-    if (tensors.weight) return tensors.weight->Error(kNoModule);
-    if (count == 0) return tensors.a->Error(kNoModule);
-    const bool gate_up = inner || !config_.TargetsParameter(path + ".down_proj");
-    const std::string parameter = absl::StrCat(path, gate_up ? ".gate_up_proj" : ".down_proj");
-    if (!config_.TargetsParameter(parameter)) {
-      return tensors.a->Error(absl::StrCat("is on a parameter that target_parameters in ",
-                                           PeftConfig::kFile, " leaves out"));
+ private:
+  absl::Status ReadPair(const std::string& path, const BaseModule& module,
+                        const ModuleTensors& tensors, ModuleChange& change) {
+    // A router of transformers 5 is a bare parameter, which patterns name in full.
+    const bool is_parameter = config_.TargetsParameter(path + ".weight");
+    const bool is_tied = path == kHeadModule && base_.tied && config_.ties_weights();
+    ASSIGN_OR_RETURN(const bool is_module, config_.TargetsModule(path));
+    if (!is_parameter && !is_module && !is_tied) {
+      return tensors.a->Error(
+          "is on a module that target_modules, exclude_modules or layers_to_transform leave out");
     }
-    ASSIGN_OR_RETURN(const auto scaling, config_.ScalingOf(parameter));
-    const int64_t rank = scaling.rank;
-    RETURN_IF_ERROR(CheckRank(*tensors.a, count * rank, rank));
-
-    const auto [hidden, width] = base_.at(ExpertModule(experts, 0, "down_proj"));
-    const int64_t inputs = gate_up ? hidden : width;
-    const int64_t outputs = gate_up ? 2 * width : hidden;
-    if (inputs != outputs) {
-      transposed_ = tensors.a->shape == std::vector<int64_t>{count * rank, outputs};
+    if (config_.dora() != tensors.magnitude.has_value()) {
+      return tensors.a->Error("must have a lora_magnitude_vector if and only if use_dora is set");
     }
-    const bool transposed = transposed_.value_or(config_.may_transpose_experts());
-    ASSIGN_OR_RETURN(at::Tensor a,
-                     reader_.Read(*tensors.a, {count * rank, transposed ? outputs : inputs}));
-    ASSIGN_OR_RETURN(at::Tensor b,
-                     reader_.Read(*tensors.b, {transposed ? inputs : outputs, count * rank}));
-    const bool grouped = expert_layout_ == ExpertLayout::kGroupedByExpert;
-    reader_.Mix(grouped ? "grouped_by_expert" : "rank_major");
-    // Now [experts, rank, columns] and [experts, rows, rank].
-    a = a.unflatten(0, {count, rank});
-    b = grouped ? b.unflatten(1, {count, rank}).permute({1, 0, 2})
-                : b.unflatten(1, {rank, count}).permute({2, 0, 1});
-    if (transposed) a = std::exchange(b, a.mT()).mT();
-
-    for (int64_t expert = 0; expert < count; ++expert) {
-      const at::Tensor shared_a = a[expert];
-      const auto add = [&](std::string_view projection, const at::Tensor& its_b) {
-        return Add(ExpertModule(experts, expert, projection), {shared_a, its_b, scaling.scale},
-                   *tensors.a);
-      };
-      if (gate_up) {
-        RETURN_IF_ERROR(add("gate_proj", b[expert].narrow(0, 0, width)));
-        RETURN_IF_ERROR(add("up_proj", b[expert].narrow(0, width, width)));
-      } else {
-        RETURN_IF_ERROR(add("down_proj", b[expert]));
-      }
+    if (config_.lora_bias() != tensors.lora_bias.has_value()) {
+      return tensors.a->Error("must have a lora_B.bias if and only if lora_bias is set");
     }
+    const bool embedding = path == kEmbeddingModule;
+    if (embedding && tensors.lora_bias) return tensors.lora_bias->Error(kNoModule);
+    if (embedding && !config_.invocation_tokens().empty()) {
+      return tensors.a->Error("alora_invocation_tokens is not defined for the embedding");
+    }
+    ASSIGN_OR_RETURN(const auto scaling, config_.ScalingOf(is_parameter ? path + ".weight" : path));
+    RETURN_IF_ERROR(CheckRank(*tensors.a, scaling.rank, scaling.rank));
+    const int64_t inputs = embedding ? module.outputs : module.inputs;
+    const int64_t outputs = embedding ? module.inputs : module.outputs;
+    change.scale = scaling.scale;
+    ASSIGN_OR_RETURN(change.a, reader_.Read(*tensors.a, {scaling.rank, inputs}));
+    ASSIGN_OR_RETURN(change.b, reader_.Read(*tensors.b, {outputs, scaling.rank}));
+    ASSIGN_OR_RETURN(change.lora_bias, reader_.ReadVector(tensors.lora_bias, outputs));
+    ASSIGN_OR_RETURN(change.magnitude, reader_.ReadVector(tensors.magnitude, outputs));
     return absl::OkStatus();
   }
 
-  PeftAdapter Finish() { return {std::move(modules_), reader_.Finish()}; }
+  absl::Status ReadWeight(const std::string& path, const BaseModule& module,
+                          const ModuleTensors& tensors, ModuleChange& change) {
+    const auto read = [&](const std::optional<StoredTensor>& tensor) -> absl::StatusOr<at::Tensor> {
+      if (!tensor) return at::Tensor();
+      return reader_.Read(*tensor, {module.outputs, module.inputs});
+    };
+    ASSIGN_OR_RETURN(const at::Tensor weight, read(tensors.weight));
+    ASSIGN_OR_RETURN(const at::Tensor base_weight, read(tensors.base_weight));
+    ASSIGN_OR_RETURN(const at::Tensor copy, read(tensors.copied_weight));
+    if (copy.defined() && !(weight.defined() && copy.equal(weight))) {
+      return tensors.copied_weight->Error("differs from the module's weight beside it");
+    }
+    change.weight = weight.defined() ? weight : base_weight;
+    // A module of modules_to_save is the adapter's own copy. Any other is written over the base's.
+    const bool own = config_.SavesModule(path) || (path == kHeadModule && config_.ties_weights());
+    const at::Tensor& over_base = own ? base_weight : change.weight;
+    if (IsTable(path) && over_base.defined()) shared_table_ = over_base;
+    return absl::OkStatus();
+  }
 
- private:
-  absl::Status Add(const std::string& module, ModuleChange change, const StoredTensor& origin) {
-    if (modules_.emplace(module, std::move(change)).second) return absl::OkStatus();
-    return origin.Error(absl::StrCat("changes ", module, " a second time"));
+  absl::Status ReadTokens(const std::string& path, const BaseModule& module,
+                          const StoredTensor& rows, ModuleChange& change) {
+    std::vector<int32_t> tokens = config_.TrainedTokens(path);
+    if (tokens.empty() && base_.tied) tokens = config_.TrainedTokens(kEmbeddingModule);
+    const std::set<int32_t> distinct(tokens.begin(), tokens.end());
+    if (!IsTable(path) || tokens.empty() || distinct.size() != tokens.size() ||
+        *distinct.rbegin() >= module.outputs) {
+      return rows.Error(
+          "trainable_token_indices must name distinct tokens of the vocabulary for it");
+    }
+    ASSIGN_OR_RETURN(change.token_rows, reader_.Read(rows, {std::ssize(tokens), module.inputs}));
+    change.trained_tokens = std::move(tokens);
+    return absl::OkStatus();
   }
 
   const PeftConfig& config_;
-  const ModuleShapes& base_;
-  ExpertLayout expert_layout_;
-  DigestingReader reader_;
-  ModuleChanges modules_;
-  // Whether fused experts have the layout of PEFT 0.17 to 0.19.0, once a shape has shown it.
-  // down_proj's pair sorts first, and so decides for a square gate_up_proj.
-  std::optional<bool> transposed_;
+  const BaseModules& base_;
+  int64_t tokens_;
+  DigestingReader& reader_;
+  at::Tensor shared_table_;
 };
 
-absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const ModuleShapes& base,
+absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules& base,
                                  at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder));
   ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder));
-  RETURN_IF_ERROR(CheckBudget(tensors, dtype, source.max_bytes));
-  const bool marked = config.expert_layout() != ExpertLayout::kFromConfig;
-  ModuleReader reader(config, base, dtype, marked ? config.expert_layout() : source.expert_layout);
-  for (const auto& [path, module] : tensors) {
-    std::string_view outer = path;
-    const bool inner = absl::ConsumeSuffix(&outer, ".base_layer");
-    RETURN_IF_ERROR(outer.ends_with(".experts")
-                        ? reader.ReadFusedExperts(std::string(outer), inner, module)
-                        : reader.ReadModule(path, module));
+  RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
+
+  PeftAdapter adapter{.tokens = CountTokens(tensors, base),
+                      .invocation_tokens = config.invocation_tokens()};
+  for (const int32_t token : adapter.invocation_tokens) {
+    if (token < adapter.tokens) continue;
+    return Invalid(PeftConfig::kFile, ": alora_invocation_tokens: ", token,
+                   " is outside the vocabulary of ", adapter.tokens, " tokens");
   }
-  return reader.Finish();
+  DigestingReader reader(dtype);
+  reader.Mix(config.text());
+  ModuleReader modules(config, base, adapter.tokens, reader);
+  FusedExpertsReader experts(config, base, source.expert_layout, reader);
+  for (const auto& [path, module] : tensors) {
+    ASSIGN_OR_RETURN(ModuleChanges changes, FusedExpertsReader::Handles(path)
+                                                ? experts.Read(path, module)
+                                                : modules.Read(path, module));
+    adapter.modules.merge(changes);
+    if (!changes.empty()) {
+      return module.all()[0]->Error(
+          absl::StrCat("changes ", changes.begin()->first, " a second time"));
+    }
+  }
+  RETURN_IF_ERROR(TieTables(config, base, modules.shared_table(), adapter.tokens, adapter.modules));
+  adapter.digest = reader.Finish();
+  return adapter;
 }
 
 }  // namespace
 
-absl::StatusOr<PeftAdapter> ReadPeftAdapter(const AdapterSource& source, const ModuleShapes& base,
+absl::StatusOr<PeftAdapter> ReadPeftAdapter(const AdapterSource& source, const BaseModules& base,
                                             at::ScalarType dtype) {
   absl::StatusOr<PeftAdapter> adapter = Read(source, base, dtype);
   // To a client, a missing or unreadable file is one more adapter that cannot be applied.
   if (adapter.ok() || absl::IsResourceExhausted(adapter.status())) return adapter;
   return Invalid(adapter.status().message());
+}
+
+absl::Status OverBudget(int64_t bytes, const AdapterSource& source) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("needs ", bytes, " bytes, and adapter_cache_bytes allows ", source.max_bytes));
 }
 
 }  // namespace loraplex

@@ -14,22 +14,46 @@
 namespace loraplex {
 namespace {
 
-constexpr std::string_view kAppliedFields[] = {
-    "alpha_pattern",     "bias",           "ensure_weight_tying", "exclude_modules",
-    "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_B_layout",
-    "lora_alpha",        "peft_type",      "peft_version",        "r",
-    "rank_pattern",      "target_modules", "target_parameters",   "task_type",
-    "use_rslora"};
+constexpr std::string_view kAppliedFields[] = {"alora_invocation_tokens",
+                                               "alpha_pattern",
+                                               "ensure_weight_tying",
+                                               "exclude_modules",
+                                               "init_lora_weights",
+                                               "layers_pattern",
+                                               "layers_to_transform",
+                                               "lora_B_layout",
+                                               "lora_alpha",
+                                               "lora_bias",
+                                               "modules_to_save",
+                                               "peft_type",
+                                               "peft_version",
+                                               "r",
+                                               "rank_pattern",
+                                               "target_modules",
+                                               "target_parameters",
+                                               "task_type",
+                                               "trainable_token_indices",
+                                               "use_dora",
+                                               "use_rslora"};
 
 // These describe the training or the base, and change no answer. PEFT itself switches
-// fan_in_fan_out off on linear layers.
-constexpr std::string_view kInertFields[] = {
-    "auto_mapping",   "base_model_name_or_path", "enable_lora",  "eva_config",
-    "fan_in_fan_out", "inference_mode",          "lora_dropout", "megatron_core",
-    "merge_weights",  "qalora_group_size",       "revision",     "runtime_config"};
+// fan_in_fan_out off on linear layers, and loads any bias that was saved.
+constexpr std::string_view kInertFields[] = {"auto_mapping",
+                                             "base_model_name_or_path",
+                                             "bias",
+                                             "enable_lora",
+                                             "eva_config",
+                                             "fan_in_fan_out",
+                                             "inference_mode",
+                                             "lora_dropout",
+                                             "megatron_core",
+                                             "merge_weights",
+                                             "qalora_group_size",
+                                             "revision",
+                                             "runtime_config"};
 
 // Every other way to start an adapter also rewrites the base's weights.
-constexpr std::string_view kPlainStarts[] = {"eva", "gaussian", "nora", "orthogonal"};
+constexpr std::string_view kPlainStarts[] = {"eva", "gaussian", "mica", "nora", "orthogonal"};
 
 bool Holds(const auto& list, const auto& value) {
   return std::ranges::find(list, value) != std::end(list);
@@ -40,7 +64,14 @@ void RefuseWhatIsNotApplied(const ConfigFields& fields) {
   if (fields.Text("task_type", "CAUSAL_LM") != "CAUSAL_LM") {
     fields.Fail("task_type", "must be CAUSAL_LM or null");
   }
-  if (fields.Text("bias", "none") != "none") fields.Fail("bias", "is not supported");
+  if (fields.IsOn("alora_invocation_tokens")) {
+    if (!fields.IsOn("task_type")) {
+      fields.Fail("alora_invocation_tokens", "PEFT acts on them only with task_type CAUSAL_LM");
+    }
+    if (fields.IsOn("target_parameters")) {
+      fields.Fail("alora_invocation_tokens", "is not defined with target_parameters");
+    }
+  }
   if (fields.IsText("init_lora_weights") &&
       !Holds(kPlainStarts, absl::AsciiStrToLower(fields.Text("init_lora_weights")))) {
     fields.Fail("init_lora_weights",
@@ -85,6 +116,16 @@ ExpertLayout ReadExpertLayout(const ConfigFields& fields) {
   if (layout == "grouped_by_expert") return ExpertLayout::kGroupedByExpert;
   if (!layout.empty()) fields.Fail("lora_B_layout", "must be rank_major or grouped_by_expert");
   return ExpertLayout::kFromConfig;
+}
+
+std::vector<std::pair<std::string, std::vector<int32_t>>> ReadTrainedTokens(
+    const ConfigFields& fields) {
+  constexpr char kField[] = "trainable_token_indices";
+  if (!fields.IsObject(kField)) return {{"embed_tokens", fields.Indices(kField)}};
+  const ConfigFields modules = fields.Object(kField);
+  std::vector<std::pair<std::string, std::vector<int32_t>>> tokens;
+  for (const std::string& key : modules.Keys()) tokens.emplace_back(key, modules.Indices(key));
+  return tokens;
 }
 
 }  // namespace
@@ -137,6 +178,12 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder)
   config.expert_layout_ = ReadExpertLayout(fields);
   config.may_transpose_experts_ = IsBefore(fields.Text("peft_version"), {0, 19, 1});
   config.ties_weights_ = fields.Flag("ensure_weight_tying");
+  config.saved_modules_ = fields.Texts("modules_to_save");
+  config.trained_tokens_ = ReadTrainedTokens(fields);
+  config.dora_ = fields.Flag("use_dora");
+  config.lora_bias_ = fields.Flag("lora_bias");
+  if (config.dora_ && config.lora_bias_) fields.Fail("lora_bias", "is not defined with use_dora");
+  config.invocation_tokens_ = fields.Indices("alora_invocation_tokens");
   config.text_ = fields.Dump();
   RETURN_IF_ERROR(fields.status());
   return config;
@@ -171,6 +218,19 @@ absl::StatusOr<bool> PeftConfig::TargetsModule(std::string_view path) const {
 
 bool PeftConfig::TargetsParameter(std::string_view path) const {
   return EndsWithAny(path, parameters_);
+}
+
+// PEFT matches these two by plain endings, which need not start at a dot.
+bool PeftConfig::SavesModule(std::string_view path) const {
+  return std::ranges::any_of(saved_modules_,
+                             [&](const std::string& ending) { return path.ends_with(ending); });
+}
+
+std::vector<int32_t> PeftConfig::TrainedTokens(std::string_view path) const {
+  for (const auto& [ending, tokens] : trained_tokens_) {
+    if (path.ends_with(ending)) return tokens;
+  }
+  return {};
 }
 
 }  // namespace loraplex

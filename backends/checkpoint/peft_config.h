@@ -35,6 +35,14 @@ class PeftConfig {
   // Whether PEFT would put an adapter on this module, and so would read its tensors.
   absl::StatusOr<bool> TargetsModule(std::string_view path) const;
   bool TargetsParameter(std::string_view path) const;
+  // Whether the adapter has a copy of its own of the module, by modules_to_save.
+  bool SavesModule(std::string_view path) const;
+  // The rows of the embedding or the head that trainable_token_indices names.
+  std::vector<int32_t> TrainedTokens(std::string_view path) const;
+
+  bool dora() const { return dora_; }
+  bool lora_bias() const { return lora_bias_; }
+  const std::vector<int32_t>& invocation_tokens() const { return invocation_tokens_; }
 
   // kFromConfig if the file does not say.
   ExpertLayout expert_layout() const { return expert_layout_; }
@@ -64,6 +72,12 @@ class PeftConfig {
   ModuleSet excluded_;
   std::vector<int32_t> layers_;
   std::vector<std::string> parameters_;
+  std::vector<std::string> saved_modules_;
+  // By the ending of a module's path.
+  std::vector<std::pair<std::string, std::vector<int32_t>>> trained_tokens_;
+  bool dora_ = false;
+  bool lora_bias_ = false;
+  std::vector<int32_t> invocation_tokens_;
   ExpertLayout expert_layout_ = ExpertLayout::kFromConfig;
   bool may_transpose_experts_ = false;
   bool ties_weights_ = false;

@@ -15,18 +15,25 @@ constexpr char kFile[] = "adapter_model.safetensors";
 struct Suffix {
   std::string_view text;
   std::optional<StoredTensor> ModuleTensors::* slot;
-  // The only module that may have it, if any.
-  std::string_view module;
 };
 
+// The first that fits a key is taken.
 constexpr Suffix kSuffixes[] = {
-    {".lora_embedding_A", &ModuleTensors::a, kEmbeddingModule},
-    {".lora_embedding_B", &ModuleTensors::b, kEmbeddingModule},
     {".lora_A.weight", &ModuleTensors::a},
     {".lora_B.weight", &ModuleTensors::b},
-    {".base_layer.weight", &ModuleTensors::weight},
-    {".weight", &ModuleTensors::weight, kEmbeddingModule},
-    {".weight", &ModuleTensors::weight, kHeadModule},
+    {".lora_embedding_A", &ModuleTensors::a},
+    {".lora_embedding_B", &ModuleTensors::b},
+    {".lora_B.bias", &ModuleTensors::lora_bias},
+    {".lora_magnitude_vector", &ModuleTensors::magnitude},
+    {".lora_magnitude_vector.weight", &ModuleTensors::magnitude},
+    {".token_adapter.trainable_tokens_delta", &ModuleTensors::token_rows},
+    {".token_adapter.base_layer.weight", &ModuleTensors::base_weight},
+    {".base_layer.weight", &ModuleTensors::base_weight},
+    {".original_module.weight", &ModuleTensors::base_weight},
+    {".modules_to_save.weight", &ModuleTensors::copied_weight},
+    {".weight", &ModuleTensors::weight},
+    {".base_layer.bias", &ModuleTensors::bias},
+    {".bias", &ModuleTensors::bias},
 };
 
 absl::Status Sort(const StoredTensor& tensor, PeftTensors& modules) {
@@ -37,9 +44,8 @@ absl::Status Sort(const StoredTensor& tensor, PeftTensors& modules) {
   for (const Suffix& suffix : kSuffixes) {
     std::string_view path = key;
     if (!absl::ConsumeSuffix(&path, suffix.text)) continue;
-    if (!suffix.module.empty() && path != suffix.module) continue;
-    if (path == kEmbeddingModule && suffix.text.starts_with(".lora_") && suffix.module.empty())
-      break;
+    const bool of_pair = suffix.slot == &ModuleTensors::a || suffix.slot == &ModuleTensors::b;
+    if (of_pair && suffix.text.starts_with(".lora_embedding") != (path == kEmbeddingModule)) break;
     std::optional<StoredTensor>& slot = modules[std::string(path)].*suffix.slot;
     if (slot) return tensor.Error("is stored twice");
     slot = tensor;
@@ -49,6 +55,15 @@ absl::Status Sort(const StoredTensor& tensor, PeftTensors& modules) {
 }
 
 }  // namespace
+
+std::vector<const StoredTensor*> ModuleTensors::all() const {
+  std::vector<const StoredTensor*> present;
+  for (const auto* slot : {&a, &b, &lora_bias, &magnitude, &bias, &weight, &base_weight,
+                           &copied_weight, &token_rows}) {
+    if (slot->has_value()) present.push_back(&slot->value());
+  }
+  return present;
+}
 
 absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder) {
   const absl::StatusOr<StoredTensors> tensors = OpenSafetensors(folder / kFile);
@@ -65,9 +80,17 @@ absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder)
   for (const auto& [name, tensor] : *tensors) RETURN_IF_ERROR(Sort(tensor, modules));
   for (const auto& [path, module] : modules) {
     if (module.a && !module.b) return module.a->Error("has no lora_B beside it");
-    if (module.b && !module.a) return module.b->Error("has no lora_A beside it");
+    for (const auto* needs_a : {&module.b, &module.lora_bias, &module.magnitude}) {
+      if (*needs_a && !module.a) return (*needs_a)->Error("has no lora_A beside it");
+    }
   }
   return modules;
+}
+
+absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank) {
+  if (a.shape.size() != 2 || a.shape[0] == expected_rows) return absl::OkStatus();
+  return a.Error(absl::StrCat("shape ", ShapeText(a.shape), " does not fit rank ", rank,
+                              ", which r and rank_pattern in adapter_config.json give"));
 }
 
 DigestingReader::DigestingReader(at::ScalarType dtype)
@@ -83,11 +106,22 @@ void DigestingReader::Mix(std::string_view text) {
 
 absl::StatusOr<at::Tensor> DigestingReader::Read(const StoredTensor& tensor,
                                                  at::IntArrayRef shape) {
+  return ReadAs(tensor, shape, dtype_);
+}
+
+absl::StatusOr<at::Tensor> DigestingReader::ReadVector(const std::optional<StoredTensor>& tensor,
+                                                       int64_t size) {
+  if (!tensor) return at::Tensor();
+  return ReadAs(*tensor, {size}, at::kFloat);
+}
+
+absl::StatusOr<at::Tensor> DigestingReader::ReadAs(const StoredTensor& tensor,
+                                                   at::IntArrayRef shape, at::ScalarType dtype) {
   RETURN_IF_ERROR(tensor.ExpectShape(shape));
   ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read());
   Mix(absl::StrCat(tensor.name, ShapeText(shape), at::toString(tensor.dtype)));
   Mix({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
-  return tensor.ToFinite(values, dtype_);
+  return tensor.ToFinite(values, dtype);
 }
 
 std::string DigestingReader::Finish() {

@@ -31,9 +31,8 @@ class DrawnCheckpoint final : public Checkpoint {
     return Draw(slice).to(dtype);
   }
 
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size,
-                                        Range range) override {
-    const at::Tensor values = Draw({name, 1, size, {0, 1}, range}).squeeze(0);
+  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
+    const at::Tensor values = Draw({name, 1, size, {0, 1}, {0, size}}).squeeze(0);
     return name.ends_with("norm.weight") ? values.add(1) : values;
   }
 

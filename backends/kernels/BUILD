@@ -44,3 +44,11 @@ cc_test(
         "@env//:torch",
     ],
 )
+
+cc_library(
+    name = "matrix",
+    srcs = ["matrix.cc"],
+    hdrs = ["matrix.h"],
+    visibility = ["//backends:__subpackages__"],
+    deps = ["@env//:torch"],
+)

@@ -44,11 +44,13 @@ class Weight {
   Shape shape_;
 };
 
-// What PackLora makes a LoraRecord from: CPU tensors in the model's dtype, with any strides.
+// What PackLora makes a LoraRecord from: CPU tensors with any strides, undefined where absent.
 struct LoraMatrices {
   at::Tensor a;  // Shaped as LoraRecord::a.
   at::Tensor b;  // [outputs, rank]
   float scale = 0;
+  at::Tensor gain;
+  at::Tensor offset;
 };
 
 struct PackedLora {
@@ -77,7 +79,8 @@ struct LinearInput {
   int64_t first_expert = 0;
 };
 
-// out = residual + scale * row_scale * activation(x W^T + LoRA + bias). Tensors are optional.
+// out = residual + scale * row_scale * activation(x W^T as its adapter changes it + bias). Tensors
+// are optional.
 struct Epilogue {
   at::Tensor bias;  // float32, for all parts' outputs.
   Activation activation = Activation::kNone;
@@ -98,7 +101,8 @@ struct KvCache {
 // All the arithmetic of a model. Matrices have contiguous rows, at any stride. Activations are as
 // activations() says, except that logits are float32. Outputs are allocated by the caller.
 //
-// One thread runs steps; PackLora may be called beside it. Methods may throw LibTorch's exceptions.
+// One thread runs steps; const methods may be called beside it. Methods may throw LibTorch's
+// exceptions.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -111,7 +115,9 @@ class Kernels {
   // Takes contiguous CPU matrices [outputs, inputs] in the model's dtype, `parts` for each expert.
   virtual std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices,
                                              int64_t parts) = 0;
-  // Packs a whole adapter. Entries whose `a` is the same tensor object share its copy.
+  // The same for one matrix that belongs to an adapter, and whose memory returns when it goes.
+  virtual std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const = 0;
+  // Packs a whole adapter. A tensor object that several entries hold is copied once.
   virtual PackedLora PackLora(std::span<const LoraMatrices> modules) const = 0;
   virtual KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const = 0;
 

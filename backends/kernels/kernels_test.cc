@@ -221,6 +221,41 @@ TEST_P(KernelsTest, PartsThatShareTheirAStoreItOnce) {
   ExpectClose(out[0], layer.Project(x[0], 0, 0));
 }
 
+TEST_P(KernelsTest, GainScalesNeitherOffsetNorBiasNorResidual) {
+  const Layer layer = NewLayer(1, 30, {41, 41}, {{3, 0}});
+  const at::Tensor gain = Normal({41}, at::kFloat), offset = Normal({41}, at::kFloat);
+  std::vector<LoraMatrices> lora = layer.lora[0];
+  lora[0].gain = gain;
+  lora[0].offset = lora[1].offset = offset;
+  const PackedLora packed = kernels_->PackLora(lora);
+  const LoraRecord* table[] = {packed.records.data()};
+  const at::Tensor x = Activations(2, 30), residual = Activations(2, 82), out = Poisoned(2, 82);
+  const at::Tensor bias = Normal({82}, at::kFloat);
+  kernels_->Linear({.x = x}, *layer.weight, {.table = table, .indices = Ints({0, -1})},
+                   {.bias = bias, .residual = residual}, out);
+
+  const at::Tensor changed = layer.Project(x[0], 0, 0);
+  changed.narrow(0, 0, 41).mul_(gain);
+  ExpectClose(out[0], changed.add(offset.repeat({2})).add(bias).add(residual[0]));
+  ExpectClose(out[1], layer.Project(x[1], 0, -1).add(bias).add(residual[1]));
+}
+
+TEST_P(KernelsTest, ChainedRecordsAreAWeightedSum) {
+  Layer layer = NewLayer(1, 30, {41, 20}, {{3, 6}, {9, 1}});
+  for (int part = 0; part < 2; ++part) {
+    layer.records[0][part].strength = 0.7;
+    layer.records[1][part].strength = -0.5;
+    layer.records[0][part].next = &layer.records[1][part];
+  }
+  const at::Tensor x = Activations(4, 30), out = Poisoned(4, 61);
+  kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .indices = Ints({0, 0, 0, 0})},
+                   {}, out);
+  for (int64_t row = 0; row < 4; ++row) {
+    const auto with = [&](int32_t adapter) { return layer.Project(x[row], 0, adapter); };
+    ExpectClose(out[row], with(-1).mul(0.8).add(with(0), 0.7).add(with(1), -0.5));
+  }
+}
+
 TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
   constexpr int64_t kFirstHeld = 1, kHeld = 2, kSlots = 3;
   const Layer layer = NewLayer(kHeld, 21, {35}, {{3}, {8}, {0}});

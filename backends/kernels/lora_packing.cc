@@ -10,29 +10,39 @@ namespace loraplex {
 PackedLora PackLoraAs(const LoraLayout& layout, std::span<const LoraMatrices> modules) {
   constexpr int64_t kCacheLine = 64;
   int64_t size = 0;
-  const auto reserve = [&](int64_t bytes) {
-    return std::exchange(size, size + CeilDiv(bytes, kCacheLine) * kCacheLine);
+  std::unordered_map<const at::TensorImpl*, int64_t> offsets;
+  const auto reserve = [&](const at::Tensor& tensor, bool is_b) {
+    if (!tensor.defined() || !offsets.emplace(tensor.unsafeGetTensorImpl(), size).second) return;
+    size += CeilDiv(is_b ? layout.b_bytes(tensor) : tensor.nbytes(), kCacheLine) * kCacheLine;
   };
-  std::unordered_map<const at::TensorImpl*, int64_t> a_offsets;
-  std::vector<int64_t> b_offsets;
   for (const LoraMatrices& module : modules) {
-    const auto [entry, is_new] = a_offsets.try_emplace(module.a.unsafeGetTensorImpl());
-    if (is_new) entry->second = reserve(module.a.nbytes());
-    b_offsets.push_back(reserve(layout.b_bytes(module.b)));
+    reserve(module.a, /*is_b=*/false);
+    reserve(module.b, /*is_b=*/true);
+    reserve(module.gain, /*is_b=*/false);
+    reserve(module.offset, /*is_b=*/false);
   }
 
   PackedLora packed{.storage = layout.allocate(size)};
-  auto* const base = static_cast<std::byte*>(packed.storage.data_ptr());
-  for (size_t i = 0; i < modules.size(); ++i) {
-    const LoraMatrices& module = modules[i];
-    std::byte* const a = base + a_offsets[module.a.unsafeGetTensorImpl()];
-    at::from_blob(a, module.a.sizes(), packed.storage.options().dtype(module.a.dtype()))
-        .copy_(module.a);
-    layout.write_b(module.b, base + b_offsets[i]);
-    packed.records.push_back({.a = a,
-                              .b = base + b_offsets[i],
-                              .rank = static_cast<int32_t>(module.b.size(1)),
-                              .scale = module.scale});
+  const auto write = [&](const at::Tensor& tensor, bool is_b) -> const void* {
+    if (!tensor.defined()) return nullptr;
+    void* const to =
+        static_cast<std::byte*>(packed.storage.data_ptr()) + offsets[tensor.unsafeGetTensorImpl()];
+    if (is_b) {
+      layout.write_b(tensor, to);
+    } else {
+      at::from_blob(to, tensor.sizes(), packed.storage.options().dtype(tensor.dtype()))
+          .copy_(tensor);
+    }
+    return to;
+  };
+  for (const LoraMatrices& module : modules) {
+    packed.records.push_back(
+        {.a = write(module.a, /*is_b=*/false),
+         .b = write(module.b, /*is_b=*/true),
+         .rank = module.b.defined() ? static_cast<int32_t>(module.b.size(1)) : 0,
+         .scale = module.scale,
+         .gain = static_cast<const float*>(write(module.gain, /*is_b=*/false)),
+         .offset = static_cast<const float*>(write(module.offset, /*is_b=*/false))});
   }
   return packed;
 }

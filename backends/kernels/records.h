@@ -8,8 +8,9 @@
 
 namespace loraplex {
 
-// One adapter's change to one matrix: y += scale * B A x. Rank 0 leaves the matrix alone.
-// A and B are in the model's dtype, on the kernels' device.
+// One adapter's change to one matrix: y = gain * (W x + strength * scale * B A x) + strength *
+// offset. A and B are in the model's dtype. Everything is on the kernels' device, and may be
+// absent.
 struct LoraRecord {
   // Row-major [rank, inputs]. For an embedding it is [tokens, rank], a row for each token.
   const void* a = nullptr;
@@ -17,6 +18,12 @@ struct LoraRecord {
   const void* b = nullptr;
   int32_t rank = 0;
   float scale = 0;
+  // One for each output: DoRA's gain, and what the adapter's biases add.
+  const float* gain = nullptr;
+  const float* offset = nullptr;
+  // In a mix, this adapter's weight, and the record of the next one. None of them has a gain.
+  float strength = 1;
+  const LoraRecord* next = nullptr;
 };
 
 // Consecutive rows that share the step's adapter number `adapter`.

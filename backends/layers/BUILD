@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "specs",
@@ -10,6 +10,8 @@ cc_library(
     name = "layers",
     srcs = [
         "adapter.cc",
+        "adapter_binder.cc",
+        "adapter_sites.cc",
         "attention.cc",
         "column_linear.cc",
         "expert_dispatch.cc",
@@ -19,11 +21,15 @@ cc_library(
         "moe.cc",
         "pass.cc",
         "projection.cc",
+        "rms_norm.cc",
         "row_linear.cc",
+        "row_patch.cc",
         "vocabulary.cc",
     ],
     hdrs = [
         "adapter.h",
+        "adapter_binder.h",
+        "adapter_sites.h",
         "attention.h",
         "column_linear.h",
         "experts.h",
@@ -33,6 +39,7 @@ cc_library(
         "projection.h",
         "rms_norm.h",
         "row_linear.h",
+        "row_patch.h",
         "vocabulary.h",
     ],
     visibility = [
@@ -49,6 +56,20 @@ cc_library(
         "//backends/kernels",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "layers_test",
+    size = "small",
+    srcs = ["layers_test.cc"],
+    deps = [
+        ":layers",
+        "//backends/collectives:shared_memory_group",
+        "//backends/kernels/cpu",
+        "//common:status_testing",
+        "@env//:gtest_main",
         "@env//:torch",
     ],
 )

@@ -1,82 +1,50 @@
 #include "backends/layers/adapter.h"
 
 #include <algorithm>
-#include <utility>
-
-#include "backends/checkpoint/module_names.h"
-#include "common/status_macros.h"
+#include <ranges>
 
 namespace loraplex {
-namespace {
 
-// A whole tensor stays the same object, so that modules which share it still do.
-at::Tensor Cut(const at::Tensor& tensor, int64_t dimension, Range range) {
-  if (range.size() == tensor.size(dimension)) return tensor;
-  return tensor.slice(dimension, range.begin, range.end);
-}
-
-LoraMatrices Share(const ModuleChange& change, const MatrixSlice& slice) {
-  if (slice.module == kEmbeddingModule) {
-    return {Cut(change.a, 1, slice.rows).t(), change.b, change.scale};
+Adapter Adapter::Mix(std::span<const Share> shares) {
+  Adapter mix;
+  mix.tokens_ = shares[0].adapter->tokens_;
+  const size_t sites = shares[0].adapter->first_record_.size() - 1;
+  mix.first_record_.push_back(0);
+  for (size_t site = 0; site < sites; ++site) {
+    const size_t first = mix.records_.size();
+    // Each goes in front of those after it.
+    for (const auto& [adapter, weight] : shares | std::views::reverse) {
+      const size_t count = adapter->first_record_[site + 1] - adapter->first_record_[site];
+      mix.records_.resize(std::max(mix.records_.size(), first + count));
+      for (size_t matrix = 0; matrix < count; ++matrix) {
+        LoraRecord record = adapter->records_[adapter->first_record_[site] + matrix];
+        if (record.rank == 0) continue;
+        LoraRecord& head = mix.records_[first + matrix];
+        record.strength = weight;
+        if (head.rank > 0) record.next = &mix.chained_.emplace_back(head);
+        head = record;
+      }
+    }
+    mix.first_record_.push_back(static_cast<int32_t>(mix.records_.size()));
   }
-  return {Cut(change.a, 1, slice.columns), Cut(change.b, 0, slice.rows), change.scale};
+  return mix;
 }
 
-}  // namespace
+const RowPatch* Adapter::patch(std::string_view module) const {
+  const auto found = patches_.find(module);
+  return found == patches_.end() ? nullptr : &found->second;
+}
+
+const at::Tensor* Adapter::norm(std::string_view module) const {
+  const auto found = norms_.find(module);
+  return found == norms_.end() ? nullptr : &found->second;
+}
 
 int64_t Adapter::bytes() const {
-  return static_cast<int64_t>(storage_.nbytes() + records_.size() * sizeof(LoraRecord));
-}
-
-int32_t Adapter::max_rank() const {
-  int32_t rank = 0;
-  for (const LoraRecord& record : records_) rank = std::max(rank, record.rank);
-  return rank;
-}
-
-int AdapterSites::Add(std::vector<MatrixSlice> slices, std::shared_ptr<const Weight> weight) {
-  for (const MatrixSlice& slice : slices) AddElsewhere(slice);
-  sites_.push_back({std::move(slices), std::move(weight)});
-  return static_cast<int>(sites_.size()) - 1;
-}
-
-void AdapterSites::AddElsewhere(const MatrixSlice& slice) {
-  shapes_[slice.module] = {slice.outputs, slice.inputs};
-}
-
-absl::StatusOr<Adapter> AdapterSites::Bind(const ModuleChanges& changes,
-                                           const Kernels& kernels) const {
-  Adapter adapter;
-  std::vector<LoraMatrices> shares;
-  std::vector<size_t> record_of_share;
-  for (const Site& site : sites_) {
-    const size_t first = adapter.records_.size();
-    for (size_t matrix = 0; matrix < site.slices.size(); ++matrix) {
-      const MatrixSlice& slice = site.slices[matrix];
-      const auto found = changes.find(slice.module);
-      if (found == changes.end()) continue;
-      const ModuleChange& change = found->second;
-      if (change.weight.defined() &&
-          !Cut(Cut(change.weight, 0, slice.rows), 1, slice.columns)
-               .equal(site.weight->Unpack(static_cast<int64_t>(matrix)))) {
-        return Invalid("the saved weight of ", slice.module,
-                       " (base_layer.weight) differs from the "
-                       "base model's, and replacing it is not supported");
-      }
-      if (!change.a.defined()) continue;
-      shares.push_back(Share(change, slice));
-      record_of_share.push_back(first + matrix);
-      adapter.records_.resize(first + site.slices.size());
-    }
-    const bool changed = adapter.records_.size() > first;
-    adapter.first_record_.push_back(changed ? static_cast<int32_t>(first) : -1);
-  }
-
-  PackedLora packed = kernels.PackLora(shares);
-  adapter.storage_ = std::move(packed.storage);
-  for (size_t i = 0; i < shares.size(); ++i)
-    adapter.records_[record_of_share[i]] = packed.records[i];
-  return adapter;
+  size_t total = storage_.nbytes() + records_.size() * sizeof(LoraRecord);
+  for (const auto& [module, patch] : patches_) total += patch.rows.nbytes() + patch.weight->bytes();
+  for (const auto& [module, weight] : norms_) total += weight.nbytes();
+  return static_cast<int64_t>(total);
 }
 
 }  // namespace loraplex

@@ -2,56 +2,65 @@
 #define LORAPLEX_BACKENDS_LAYERS_ADAPTER_H_
 
 #include <cstdint>
+#include <deque>
+#include <map>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "backends/checkpoint/peft_adapter.h"
-#include "backends/checkpoint/slices.h"
 #include "backends/kernels/kernels.h"
 
 namespace loraplex {
 
+// The rows in which an adapter's embedding, head or router differs from the base's, or extends it.
+// Whole on every rank.
+struct RowPatch {
+  at::Tensor rows;  // int64, ascending, on the device.
+  std::unique_ptr<Weight> weight;
+  // The module's LoRA, for these rows.
+  LoraRecord record;
+};
+
 // One rank's share of an adapter, packed for its kernels. Immutable.
 class Adapter {
  public:
+  struct Share {
+    const Adapter* adapter = nullptr;
+    float weight = 1;
+  };
+  // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights.
+  static Adapter Mix(std::span<const Share> shares);
+
+  Adapter(Adapter&&) = default;
+
   // A record for each matrix of the site's weight, or null if the adapter changes none of them.
   const LoraRecord* records(int site) const {
-    return first_record_[site] < 0 ? nullptr : &records_[first_record_[site]];
+    return first_record_[site] == first_record_[site + 1] ? nullptr
+                                                          : &records_[first_record_[site]];
   }
+  // These are null where the adapter keeps the base's.
+  const RowPatch* patch(std::string_view module) const;
+  const at::Tensor* norm(std::string_view module) const;
+  // The size of its vocabulary.
+  int64_t tokens() const { return tokens_; }
+
   int64_t bytes() const;
-  int32_t max_rank() const;
 
  private:
-  friend class AdapterSites;
+  friend class AdapterBinder;
+
+  Adapter() = default;
 
   at::Tensor storage_;
   std::vector<LoraRecord> records_;
+  // For each site, and then for the end.
   std::vector<int32_t> first_record_;
-};
-
-// The weights of one rank's model that adapters can change. Layers add theirs as they load, so an
-// adapter is sharded exactly as the base is. The const methods are thread-safe.
-class AdapterSites {
- public:
-  // `slices` are the weight's matrices, in order. Returns the site's number.
-  int Add(std::vector<MatrixSlice> slices, std::shared_ptr<const Weight> weight);
-  // For a module of which this rank holds nothing.
-  void AddElsewhere(const MatrixSlice& slice);
-
-  const ModuleShapes& shapes() const { return shapes_; }
-
-  // Cuts out this rank's share: the columns of A and the rows of B that its slices cover.
-  absl::StatusOr<Adapter> Bind(const ModuleChanges& changes, const Kernels& kernels) const;
-
- private:
-  struct Site {
-    std::vector<MatrixSlice> slices;
-    std::shared_ptr<const Weight> weight;
-  };
-
-  std::vector<Site> sites_;
-  ModuleShapes shapes_;
+  // The records that a mix's own lead to.
+  std::deque<LoraRecord> chained_;
+  std::map<std::string, RowPatch, std::less<>> patches_;
+  std::map<std::string, at::Tensor, std::less<>> norms_;
+  int64_t tokens_ = 0;
 };
 
 }  // namespace loraplex

@@ -7,10 +7,6 @@
 
 namespace loraplex {
 
-at::Tensor Columns(const at::Tensor& matrix, Range range) {
-  return matrix.defined() ? matrix.slice(1, range.begin, range.end) : matrix;
-}
-
 absl::StatusOr<ColumnLinear> ColumnLinear::Load(Loader& loader, Group& group,
                                                 const Options& options) {
   if (options.gather && options.parts.size() != 1) {
@@ -33,8 +29,7 @@ absl::StatusOr<ColumnLinear::Shard> ColumnLinear::LoadShard(Loader& loader, int 
     const Range rows = part.share.value_or(Split(part.outputs, rank, group_->size()));
     slices.push_back({part.module, part.outputs, options_.inputs, rows, {0, options_.inputs}});
     if (!options_.bias) continue;
-    ASSIGN_OR_RETURN(biases.emplace_back(),
-                     loader.ReadVector(part.module + ".bias", part.outputs, rows));
+    ASSIGN_OR_RETURN(biases.emplace_back(), loader.ReadBias(part.module, part.outputs, rows));
   }
   Shard shard;
   if (options_.bias) shard.bias = at::cat(biases);

@@ -66,9 +66,6 @@ class ColumnLinear {
   std::vector<Shard> shards_;
 };
 
-// Columns `range` of a matrix. An undefined one stays so.
-at::Tensor Columns(const at::Tensor& matrix, Range range);
-
 }  // namespace loraplex
 
 #endif  // LORAPLEX_BACKENDS_LAYERS_COLUMN_LINEAR_H_

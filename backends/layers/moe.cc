@@ -2,6 +2,7 @@
 
 #include "ATen/ops/arange.h"
 #include "backends/layers/expert_dispatch.h"
+#include "backends/layers/row_patch.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -21,13 +22,25 @@ void CountExperts(const Pass& pass, const at::Tensor& picks, int64_t experts) {
 
 }  // namespace
 
+absl::StatusOr<Moe::Router> Moe::Router::Load(Loader& loader, const std::string& module,
+                                              int64_t outputs, int64_t inputs) {
+  Router router{.module = module};
+  ASSIGN_OR_RETURN(
+      router.projection,
+      Projection::Load(loader, {{module, outputs, inputs, {0, outputs}, {0, inputs}}}));
+  loader.sites.AllowPatches(module);
+  return router;
+}
+
+void Moe::Router::Score(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+                        const at::Tensor& out) const {
+  projection.Apply(pass, {.x = x}, epilogue, out);
+  PatchOutputs(pass, module, x, epilogue, out);
+}
+
 absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const std::string& module,
                               const StreamSpec& stream, const MoeSpec& spec,
                               ExpertPlacement placement) {
-  const auto load_whole = [&](const char* name, int64_t outputs) {
-    return Projection::Load(
-        loader, {{module + name, outputs, stream.hidden, {0, outputs}, {0, stream.hidden}}});
-  };
   Moe moe;
   moe.group_ = &group;
   moe.spec_ = spec;
@@ -37,9 +50,11 @@ absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const std::string& m
     moe.rider_ids_ = at::arange(spec.experts, spec.experts + moe.riders_,
                                 loader.kernels.activations().dtype(at::kInt));
   }
-  ASSIGN_OR_RETURN(moe.router_, load_whole(".gate", spec.experts));
+  ASSIGN_OR_RETURN(moe.router_,
+                   Router::Load(loader, module + ".gate", spec.experts, stream.hidden));
   if (spec.shared_width > 0) {
-    ASSIGN_OR_RETURN(moe.shared_gate_, load_whole(".shared_expert_gate", 1));
+    ASSIGN_OR_RETURN(moe.shared_gate_,
+                     Router::Load(loader, module + ".shared_expert_gate", 1, stream.hidden));
   }
   if (spec.shared_width > 0 && moe.riders_ == 0) {
     const bool on_shares = placement == ExpertPlacement::kAllToAll;
@@ -84,12 +99,12 @@ absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x,
   const int ranks = group_->size();
   const int64_t tokens = x.size(0);
   const Range share = TokenShare(tokens, group_->rank(), ranks);
-  const auto own_rows = [&](const at::Tensor& all) { return all.slice(0, share.begin, share.end); };
+  const auto own_rows = [&](const at::Tensor& all) { return Rows(all, share); };
 
   if (shared_ && tokens < kMinTokensForFullWeights * ranks) {
     RETURN_IF_ERROR(shared_->AddTo(pass, x, hidden, SharedGate(pass, x)));
   } else if (shared_) {
-    const Pass own = pass.Narrow(share.begin, share.size());
+    const Pass own = pass.Narrow(share);
     shared_->AddToAlone(own, own_rows(x), own_rows(hidden), SharedGate(own, own_rows(x)));
   }
 
@@ -111,7 +126,7 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   const int64_t top_k = spec_.top_k;
   Scratch& scratch = pass.scratch;
   const Scratch::Scope scope(scratch);
-  const at::Tensor own_x = x.slice(0, share.begin, share.end);
+  const at::Tensor own_x = Rows(x, share);
 
   // Experts and weights travel together, and tell every rank what all will send.
   const at::Tensor mine = scratch.Take({CeilDiv(x.size(0), ranks), 2 * top_k}, at::kInt);
@@ -122,8 +137,7 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   const auto weights_in = [&](const at::Tensor& routes, int64_t rows) {
     return Columns(routes.view(at::kFloat).narrow(0, 0, rows), {top_k, 2 * top_k});
   };
-  Route(pass.Narrow(share.begin, share.size()), own_x, experts_in(mine, share.size()),
-        weights_in(mine, share.size()));
+  Route(pass.Narrow(share), own_x, experts_in(mine, share.size()), weights_in(mine, share.size()));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   const at::Tensor experts = experts_in(all.flatten(0, 1), x.size(0)).contiguous().flatten();
   const at::Tensor weights = weights_in(all.flatten(0, 1), x.size(0)).flatten();
@@ -138,7 +152,7 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   const at::Tensor answers = scratch.Take(received.sizes());
   RETURN_IF_ERROR(group_->AllToAll(sent, plan.sent_counts, received, plan.received_counts));
   const at::Tensor arrived = scratch.Upload(plan.received_pairs);
-  experts_.Forward(pass.Select(scratch.Upload(plan.received_tokens)), received,
+  experts_.Forward(pass.Select(plan.received_tokens), received,
                    experts.index_select(0, arrived).unsqueeze(1), weights.index_select(0, arrived),
                    answers);
   RETURN_IF_ERROR(group_->AllToAll(answers, plan.received_counts, sent, plan.sent_counts));
@@ -150,13 +164,13 @@ void Moe::Route(const Pass& pass, const at::Tensor& x, const at::Tensor& experts
                 const at::Tensor& weights) const {
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor logits = pass.scratch.Take({x.size(0), spec_.experts}, at::kFloat);
-  router_.Apply(pass, {.x = x}, {}, logits);
+  router_.Score(pass, x, {}, logits);
   pass.kernels.Route(logits, spec_.renormalize, experts, weights);
 }
 
 at::Tensor Moe::SharedGate(const Pass& pass, const at::Tensor& x) const {
   at::Tensor gate = pass.scratch.Take({x.size(0), 1}, at::kFloat);
-  shared_gate_.Apply(pass, {.x = x}, {.activation = Activation::kSigmoid}, gate);
+  shared_gate_.Score(pass, x, {.activation = Activation::kSigmoid}, gate);
   return gate;
 }
 

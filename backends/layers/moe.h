@@ -21,6 +21,17 @@ class Moe {
   absl::Status AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden) const;
 
  private:
+  // A projection that is whole on every rank, and that an adapter may replace.
+  struct Router {
+    std::string module;
+    Projection projection;
+
+    static absl::StatusOr<Router> Load(Loader& loader, const std::string& module, int64_t outputs,
+                                       int64_t inputs);
+    void Score(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+               const at::Tensor& out) const;
+  };
+
   // Routed and shared experts sum on each rank, and are reduced once.
   absl::Status AddOnAllTokens(const Pass& pass, const at::Tensor& x,
                               const at::Tensor& hidden) const;
@@ -38,9 +49,9 @@ class Moe {
   Group* group_ = nullptr;
   MoeSpec spec_;
   ExpertPlacement placement_ = ExpertPlacement::kSliced;
-  Projection router_;
+  Router router_;
   Experts experts_;
-  Projection shared_gate_;
+  Router shared_gate_;
   // The shared expert rides in the grouped GEMM as this many more experts, or else is a layer.
   int64_t riders_ = 0;
   at::Tensor rider_ids_;

@@ -1,5 +1,8 @@
 #include "backends/layers/pass.h"
 
+#include <numeric>
+#include <utility>
+
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 
@@ -26,14 +29,44 @@ at::Tensor Scratch::Upload(std::span<const int32_t> values) {
       .copy_(at::from_blob(const_cast<int32_t*>(values.data()), {size}, at::kInt));
 }
 
-Pass Pass::Select(const at::Tensor& rows) const {
-  if (adapters.empty()) return *this;
-  return {kernels, scratch, adapters, indices.index_select(0, rows), {}, expert_use};
+void Pass::AssignAdapters(std::vector<int32_t> of_rows) {
+  row_adapters = std::move(of_rows);
+  indices = scratch.Upload(row_adapters);
+  segments.clear();
+  for (int32_t row = 0; row < std::ssize(row_adapters); ++row) {
+    if (row_adapters[row] < 0) continue;
+    if (row == 0 || row_adapters[row] != row_adapters[row - 1]) {
+      segments.push_back({.first_row = row, .adapter = row_adapters[row]});
+    }
+    ++segments.back().num_rows;
+  }
 }
 
-Pass Pass::Narrow(int64_t first, int64_t count) const {
-  if (adapters.empty()) return *this;
-  return {kernels, scratch, adapters, indices.narrow(0, first, count), {}, expert_use};
+Pass Pass::Select(std::span<const int32_t> rows) const {
+  Pass selected{kernels, scratch, adapters, expert_use};
+  if (adapters.empty()) return selected;
+  std::vector<int32_t> of_rows;
+  of_rows.reserve(rows.size());
+  for (const int32_t row : rows) of_rows.push_back(row_adapters[row]);
+  selected.AssignAdapters(std::move(of_rows));
+  return selected;
+}
+
+Pass Pass::Narrow(Range rows) const {
+  std::vector<int32_t> all(rows.size());
+  std::iota(all.begin(), all.end(), rows.begin);
+  return Select(all);
+}
+
+// The whole is the same tensor object: that costs nothing, and PackLora can tell that it is shared.
+at::Tensor Rows(const at::Tensor& matrix, Range range) {
+  if (!matrix.defined() || range.size() == matrix.size(0)) return matrix;
+  return matrix.slice(0, range.begin, range.end);
+}
+
+at::Tensor Columns(const at::Tensor& matrix, Range range) {
+  if (!matrix.defined() || range.size() == matrix.size(1)) return matrix;
+  return matrix.slice(1, range.begin, range.end);
 }
 
 }  // namespace loraplex

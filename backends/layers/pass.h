@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/checkpoint/slices.h"
 #include "backends/kernels/kernels.h"
 
 namespace loraplex {
@@ -48,22 +49,49 @@ struct ExpertUse {
   at::Tensor touched;
 };
 
-// What layers need to run on a set of rows, besides the rows. Cheap to copy.
+// What layers need to run on a set of rows, besides the rows.
 struct Pass {
   Kernels& kernels;
   Scratch& scratch;
-  // The step's adapters, which `indices` and `segments` count in.
+  // The step's adapters, which all indices count in. With none, the row fields are all empty.
   std::span<const Adapter* const> adapters;
-  // int32, each row's adapter or -1. Defined whenever there are adapters.
-  at::Tensor indices;
-  // The same as runs, where rows come in long runs. Otherwise empty.
-  std::span<const RowSegment> segments;
   ExpertUse* expert_use = nullptr;
+  // Whether kernels are to take the segment form. The gather form has static shapes.
+  bool long_runs = false;
 
-  // The pass for some of these rows. `rows` is int32.
-  Pass Select(const at::Tensor& rows) const;
-  Pass Narrow(int64_t first, int64_t count) const;
+  // Each row's adapter or -1: on the host, on the device, and as runs.
+  std::vector<int32_t> row_adapters;
+  at::Tensor indices;
+  std::vector<RowSegment> segments;
+
+  // Sets those three. `indices` is taken from scratch memory, as it is for the two below.
+  void AssignAdapters(std::vector<int32_t> of_rows);
+
+  // The pass for some of these rows.
+  Pass Select(std::span<const int32_t> rows) const;
+  Pass Narrow(Range rows) const;
+
+  // Covers rows [0, count) with calls of visit(range, value), in order. The value is what
+  // pick(adapter) gives, or `plain` for rows with no adapter. Neighbours with that value are
+  // merged.
+  template <typename Value, typename Pick, typename Visit>
+  void ForEachVariant(int64_t count, const Value& plain, const Pick& pick,
+                      const Visit& visit) const {
+    int64_t done = 0;
+    for (const RowSegment& segment : segments) {
+      const Value value = pick(*adapters[segment.adapter]);
+      if (value == plain) continue;
+      if (done < segment.first_row) visit(Range{done, segment.first_row}, plain);
+      done = segment.first_row + segment.num_rows;
+      visit(Range{segment.first_row, done}, value);
+    }
+    if (done < count) visit(Range{done, count}, plain);
+  }
 };
+
+// Views of a matrix. An undefined one stays so.
+at::Tensor Rows(const at::Tensor& matrix, Range range);
+at::Tensor Columns(const at::Tensor& matrix, Range range);
 
 }  // namespace loraplex
 

@@ -15,16 +15,24 @@ using Table = absl::InlinedVector<const LoraRecord*, 64>;
 Adapters AdaptersAt(const Pass& pass, int site, bool by_index, Table& table) {
   for (const Adapter* adapter : pass.adapters) table.push_back(adapter->records(site));
   if (std::ranges::count(table, nullptr) == std::ssize(table)) return {};
-  if (by_index || pass.segments.empty()) return {.table = table, .indices = pass.indices};
+  if (by_index || !pass.long_runs) return {.table = table, .indices = pass.indices};
   return {.table = table, .segments = pass.segments};
 }
 
 }  // namespace
 
-absl::StatusOr<at::Tensor> Loader::ReadVector(const std::string& name, int64_t size, Range range) {
-  ASSIGN_OR_RETURN(const at::Tensor values, checkpoint.ReadVector(name, size, range));
-  weight_bytes += values.nbytes();
-  return values.to(kernels.activations().device());
+absl::StatusOr<at::Tensor> Loader::ReadBias(const std::string& module, int64_t size, Range range) {
+  ASSIGN_OR_RETURN(const at::Tensor bias, checkpoint.ReadVector(module + ".bias", size));
+  sites.AddBias(module, bias);
+  weight_bytes += bias.nbytes();
+  return Rows(bias, range).to(kernels.activations().device());
+}
+
+absl::StatusOr<at::Tensor> Loader::ReadNorm(const std::string& module, int64_t size) {
+  ASSIGN_OR_RETURN(const at::Tensor weight, checkpoint.ReadVector(module + ".weight", size));
+  sites.AddNorm(module, weight);
+  weight_bytes += weight.nbytes();
+  return weight.to(kernels.activations().device());
 }
 
 absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSlice> slices,

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "backends/checkpoint/checkpoint.h"
 #include "backends/layers/adapter.h"
+#include "backends/layers/adapter_sites.h"
 #include "backends/layers/pass.h"
 
 namespace loraplex {
@@ -20,7 +21,8 @@ struct Loader {
   int64_t weight_bytes = 0;
 
   // As float32, on the kernels' device.
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size, Range range);
+  absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size, Range range);
+  absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size);
 };
 
 // A packed weight and its adapters: what every layer with a matrix is made of. It knows no ranks.

@@ -4,27 +4,21 @@
 #include <string>
 
 #include "backends/layers/projection.h"
-#include "common/status_macros.h"
 
 namespace loraplex {
 
 // Whole on every rank. Normalizes each run of `width` columns, so it serves heads as well as rows.
+// An adapter may bring its own weight.
 class RmsNorm {
  public:
   static absl::StatusOr<RmsNorm> Load(Loader& loader, const std::string& module, int64_t width,
-                                      float epsilon) {
-    RmsNorm norm;
-    ASSIGN_OR_RETURN(norm.weight_, loader.ReadVector(module + ".weight", width, {0, width}));
-    norm.epsilon_ = epsilon;
-    return norm;
-  }
+                                      float epsilon);
 
   // `out` may be `x`.
-  void Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const {
-    pass.kernels.RmsNorm(x, weight_, epsilon_, out);
-  }
+  void Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const;
 
  private:
+  std::string module_;
   at::Tensor weight_;
   float epsilon_ = 0;
 };

@@ -21,8 +21,7 @@ absl::StatusOr<RowLinear> RowLinear::Load(Loader& loader, Group& group, const Op
     ASSIGN_OR_RETURN(layer.shards_.emplace_back(), Projection::Load(loader, {slice}));
   }
   if (options.bias) {
-    ASSIGN_OR_RETURN(layer.bias_,
-                     loader.ReadVector(options.module + ".bias", options.outputs, all_rows));
+    ASSIGN_OR_RETURN(layer.bias_, loader.ReadBias(options.module, options.outputs, all_rows));
   }
   return layer;
 }

@@ -1,8 +1,10 @@
 #include "backends/layers/vocabulary.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "backends/checkpoint/module_names.h"
+#include "backends/layers/row_patch.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -21,13 +23,16 @@ absl::StatusOr<Embedding> Embedding::Load(Loader& loader, Group& group, const Vo
   embedding.slice_ = {kEmbeddingModule, spec.tokens, hidden,
                       Split(spec.tokens, group.rank(), group.size()), Range{0, hidden}};
   ASSIGN_OR_RETURN(embedding.table_, Projection::Load(loader, {embedding.slice_}));
+  loader.sites.AllowPatches(kEmbeddingModule);
   return embedding;
 }
 
 absl::Status Embedding::Forward(const Pass& pass, const at::Tensor& tokens,
                                 const at::Tensor& out) const {
   table_.Embed(pass, tokens, slice_.rows.begin, scale_, out);
-  return group_->AllReduce(out);
+  RETURN_IF_ERROR(group_->AllReduce(out));
+  PatchEmbeddings(pass, tokens, scale_, out);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
@@ -50,21 +55,33 @@ absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
                                        .inputs = embedding.slice_.inputs,
                                        .gather = true,
                                        .tied_to = tied ? &embedding.table_ : nullptr}));
+  loader.sites.AllowPatches(kHeadModule);
+  if (tied) loader.sites.TieHead();
   return head;
 }
 
 absl::StatusOr<std::vector<HeadResult>> Head::Forward(const Pass& pass, const StepPlan& plan,
                                                       const at::Tensor& x) const {
+  int64_t most_tokens = tokens_;
+  for (const Adapter* adapter : pass.adapters)
+    most_tokens = std::max(most_tokens, adapter->tokens());
   std::vector<HeadResult> results;
   for (int64_t first = 0; first < x.size(0); first += kMaxLogitsRows) {
-    const int64_t count = std::min(kMaxLogitsRows, x.size(0) - first);
+    const Range rows{first, std::min(first + kMaxLogitsRows, x.size(0))};
     const Scratch::Scope scope(pass.scratch);
-    const at::Tensor logits = pass.scratch.Take({count, tokens_}, at::kFloat);
-    RETURN_IF_ERROR(logits_.Forward(pass.Narrow(first, count), x.narrow(0, first, count),
-                                    {.scale = scale_}, logits));
-    std::ranges::move(pass.kernels.Sample(logits, std::span(plan.head_rows).subspan(first, count),
-                                          plan.positions),
-                      std::back_inserter(results));
+    const Pass chunk = pass.Narrow(rows);
+    const at::Tensor logits = pass.scratch.Take({rows.size(), most_tokens}, at::kFloat);
+    RETURN_IF_ERROR(
+        logits_.Forward(chunk, Rows(x, rows), {.scale = scale_}, Columns(logits, {0, tokens_})));
+    PatchOutputs(chunk, kHeadModule, Rows(x, rows), {.scale = scale_}, logits);
+    // Each row is sampled over its own adapter's vocabulary.
+    chunk.ForEachVariant(
+        rows.size(), tokens_, std::mem_fn(&Adapter::tokens), [&](Range run, int64_t tokens) {
+          const auto head_rows = std::span(plan.head_rows).subspan(first + run.begin, run.size());
+          std::ranges::move(pass.kernels.Sample(Columns(Rows(logits, run), {0, tokens}), head_rows,
+                                                plan.positions),
+                            std::back_inserter(results));
+        });
   }
   return results;
 }

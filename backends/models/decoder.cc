@@ -65,9 +65,8 @@ absl::StatusOr<std::vector<HeadResult>> Decoder::Run(const Pass& pass, const Ste
   std::vector<int32_t> wanted;
   wanted.reserve(plan.head_rows.size());
   for (const HeadRow& head_row : plan.head_rows) wanted.push_back(head_row.row);
-  const at::Tensor rows = pass.scratch.Upload(wanted);
-  const Pass head_pass = pass.Select(rows);
-  const at::Tensor last = hidden.index_select(0, rows);
+  const Pass head_pass = pass.Select(wanted);
+  const at::Tensor last = hidden.index_select(0, pass.scratch.Upload(wanted));
   RETURN_IF_ERROR(blocks_.back().FeedForward(head_pass, last));
   final_norm_.Forward(head_pass, last, last);
   return head_.Forward(head_pass, plan, last);

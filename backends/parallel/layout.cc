@@ -77,6 +77,14 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
                    "be a multiple of --nodes: ", layout.nodes, ", ", 2 * layout.nodes, ", ",
                    3 * layout.nodes, " and so on");
   }
+  if (options.expert_dispatch != "replicated" && options.expert_dispatch != "all_to_all") {
+    return Invalid("--expert_dispatch must be replicated or all_to_all, not ",
+                   Quoted(options.expert_dispatch));
+  }
+  if (options.expert_dispatch == "all_to_all" && !options.expert_parallel) {
+    return Invalid("--expert_dispatch=all_to_all needs --expert_parallel");
+  }
+  if (options.max_step_tokens < 1) return Invalid("--max_step_tokens must be at least 1");
   if (options.threads < 0) return Invalid("--threads must not be negative");
   if (options.kv_cache_bytes < 0) return Invalid("--kv_cache_bytes must not be negative");
   ASSIGN_OR_RETURN(layout.reduce, ParseReduce(options.reduce));

@@ -95,7 +95,8 @@ absl::Status Decode(const control::Status& message) {
 
 control::Model Encode(const ModelInfo& info) {
   const auto& [architecture, dtype, backend, vocab_size, max_positions, eos_token_ids,
-               max_step_tokens, kv_blocks, kv_block_tokens, weight_bytes, kv_cache_bytes] = info;
+               max_step_tokens, kv_blocks, kv_block_tokens, weight_bytes, kv_cache_bytes,
+               adapter_device_bytes] = info;
   control::Model message;
   message.set_architecture(architecture);
   message.set_dtype(dtype);
@@ -108,6 +109,7 @@ control::Model Encode(const ModelInfo& info) {
   message.set_kv_block_tokens(kv_block_tokens);
   message.set_weight_bytes(weight_bytes);
   message.set_kv_cache_bytes(kv_cache_bytes);
+  message.set_adapter_device_bytes(adapter_device_bytes);
   return message;
 }
 
@@ -124,6 +126,7 @@ ModelInfo Decode(const control::Model& message) {
       .kv_block_tokens = message.kv_block_tokens(),
       .weight_bytes = message.weight_bytes(),
       .kv_cache_bytes = message.kv_cache_bytes(),
+      .adapter_device_bytes = message.adapter_device_bytes(),
   };
 }
 

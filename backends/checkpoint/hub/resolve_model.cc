@@ -48,19 +48,39 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& path) {
   return names;
 }
 
+// What to take from a repository. `config` comes first.
+struct FileSet {
+  std::string_view config;
+  std::vector<std::string_view> optional;
+  // Empty for none. A model's may be sharded.
+  std::string_view weights;
+};
+
+FileSet FilesOfModel(ModelFiles needed) {
+  if (needed == ModelFiles::kConfigOnly) return {kConfig};
+  return {kConfig,
+          {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+           "special_tokens_map.json", "chat_template.jinja"},
+          needed == ModelFiles::kAll ? kWeights : ""};
+}
+
+FileSet FilesOfAdapter() {
+  return {"adapter_config.json",
+          {"tokenizer.json", "tokenizer_config.json", "added_tokens.json", "chat_template.jinja"},
+          "adapter_model.safetensors"};
+}
+
 // Calls `obtain` for each file that is needed. It puts the file in `snapshot`, or returns
 // NOT_FOUND.
-absl::Status ObtainFiles(const fs::path& snapshot, ModelFiles needed,
+absl::Status ObtainFiles(const fs::path& snapshot, const FileSet& needed,
                          absl::FunctionRef<absl::Status(std::string_view)> obtain) {
   const auto file = [&](std::string_view name) { return WithContext(obtain(name), name); };
-  RETURN_IF_ERROR(file(kConfig));
-  if (needed == ModelFiles::kConfigOnly) return absl::OkStatus();
-  for (const std::string_view name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-        "special_tokens_map.json", "chat_template.jinja"}) {
+  RETURN_IF_ERROR(file(needed.config));
+  for (const std::string_view name : needed.optional) {
     if (absl::Status status = file(name); !status.ok() && !absl::IsNotFound(status)) return status;
   }
-  if (needed == ModelFiles::kNoWeights) return absl::OkStatus();
+  if (needed.weights.empty()) return absl::OkStatus();
+  if (needed.weights != kWeights) return file(needed.weights);
 
   if (absl::Status status = file(kWeights); !absl::IsNotFound(status)) return status;
   const absl::Status status = obtain(kShardIndex);
@@ -72,7 +92,7 @@ absl::Status ObtainFiles(const fs::path& snapshot, ModelFiles needed,
   return absl::OkStatus();
 }
 
-absl::StatusOr<fs::path> FromCache(const RepositoryCache& cache, ModelFiles needed) {
+absl::StatusOr<fs::path> FromCache(const RepositoryCache& cache, const FileSet& needed) {
   const std::optional<std::string> commit = cache.MainCommit();
   if (!commit) return absl::NotFoundError("not in the cache");
   RETURN_IF_ERROR(ObtainFiles(cache.Snapshot(*commit), needed, [&](std::string_view file) {
@@ -82,16 +102,17 @@ absl::StatusOr<fs::path> FromCache(const RepositoryCache& cache, ModelFiles need
 }
 
 absl::StatusOr<fs::path> FromHub(std::string_view model, const HubSettings& settings,
-                                 const RepositoryCache& cache, ModelFiles needed) {
+                                 const RepositoryCache& cache, const FileSet& needed) {
   HubClient client(settings, model);
-  const absl::StatusOr<RemoteFile> config = client.Describe("main", kConfig);
-  RETURN_IF_ERROR(WithContext(config.status(), kConfig));
+  const absl::StatusOr<RemoteFile> config = client.Describe("main", needed.config);
+  RETURN_IF_ERROR(WithContext(config.status(), needed.config));
   // Every file comes from this commit, even if the branch moves meanwhile.
   const std::string& commit = config->commit;
   const bool draw_bar = settings.progress_bars && isatty(STDERR_FILENO) != 0;
   RETURN_IF_ERROR(ObtainFiles(cache.Snapshot(commit), needed, [&](std::string_view file) {
     if (cache.Has(commit, file)) return absl::OkStatus();
-    ASSIGN_OR_RETURN(RemoteFile remote, file == kConfig ? config : client.Describe(commit, file));
+    ASSIGN_OR_RETURN(RemoteFile remote,
+                     file == needed.config ? config : client.Describe(commit, file));
     remote.commit = commit;
     const absl::Status status = cache.Add(commit, file, remote.etag, [&](const fs::path& blob) {
       return Download(client, file, remote, blob, draw_bar);
@@ -106,7 +127,7 @@ absl::StatusOr<fs::path> FromHub(std::string_view model, const HubSettings& sett
   return cache.Snapshot(commit);
 }
 
-absl::StatusOr<fs::path> ResolveHubId(std::string_view model, ModelFiles needed) {
+absl::StatusOr<fs::path> ResolveHubId(std::string_view model, const FileSet& needed) {
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
   const RepositoryCache cache(settings.cache, model);
   absl::StatusOr<fs::path> cached = FromCache(cache, needed);
@@ -134,9 +155,18 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, ModelFiles needed)
     return absl::NotFoundError(
         absl::StrCat(name, ": no such folder, and not a hub id of the form org/name"));
   }
-  absl::StatusOr<fs::path> snapshot = ResolveHubId(model, needed);
+  absl::StatusOr<fs::path> snapshot = ResolveHubId(model, FilesOfModel(needed));
   RETURN_IF_ERROR(WithContext(snapshot.status(), name + ": no such folder, and as a hub id"));
   return snapshot;
+}
+
+absl::StatusOr<fs::path> ResolveHubAdapter(const std::string& hub_id) {
+  const std::string name = Excerpt(hub_id);
+  if (!IsHubId(hub_id)) return Invalid(name, " is not a hub id of the form org/name");
+  absl::StatusOr<fs::path> snapshot = ResolveHubId(hub_id, FilesOfAdapter());
+  RETURN_IF_ERROR(WithContext(snapshot.status(), name));
+  std::error_code error;
+  return fs::absolute(*snapshot, error);
 }
 
 }  // namespace loraplex

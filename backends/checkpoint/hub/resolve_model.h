@@ -2,6 +2,7 @@
 #define LORAPLEX_BACKENDS_CHECKPOINT_HUB_RESOLVE_MODEL_H_
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -25,6 +26,10 @@ enum class ModelFiles {
 // UNAVAILABLE if the hub is needed and cannot be reached, DATA_LOSS for a download that fails
 // verification.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model, ModelFiles needed);
+
+// The same for a PEFT adapter, as an absolute path. `hub_id` is never taken for a local folder, so
+// a client may supply it. Thread-safe.
+absl::StatusOr<std::filesystem::path> ResolveHubAdapter(const std::string& hub_id);
 
 }  // namespace loraplex
 

@@ -41,7 +41,8 @@ at::Tensor NewPages(at::IntArrayRef sizes) {
 
 class PanelWeight final : public Weight {
  public:
-  PanelWeight(std::span<const at::Tensor> matrices, int64_t parts, cpu::PageArena& arena,
+  PanelWeight(std::span<const at::Tensor> matrices, int64_t parts,
+              absl::FunctionRef<std::shared_ptr<std::byte>(int64_t)> allocate,
               cpu::ThreadPool& pool)
       : Weight(matrices, parts), dtype_(matrices[0].scalar_type()) {
     const cpu::DType type = RawType(dtype_);
@@ -49,7 +50,7 @@ class PanelWeight final : public Weight {
     for (const at::Tensor& matrix : matrices) {
       bytes_ += cpu::PackedBytes(type, matrix.size(0), inputs);
     }
-    storage_ = arena.Allocate(bytes_);
+    storage_ = allocate(bytes_);
     std::byte* packed = storage_.get();
     const int64_t panel = cpu::PanelColumns();
     const int64_t panel_bytes = cpu::PackedBytes(type, panel, inputs);
@@ -94,7 +95,13 @@ class CpuKernels final : public Kernels {
   at::TensorOptions activations() const override { return at::kFloat; }
 
   std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override {
-    return std::make_unique<PanelWeight>(matrices, parts, arena_, pool_);
+    const auto allocate = [&](int64_t bytes) { return arena_.Allocate(bytes); };
+    return std::make_unique<PanelWeight>(matrices, parts, allocate, pool_);
+  }
+
+  std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override {
+    cpu::ThreadPool this_thread(1);
+    return std::make_unique<PanelWeight>(std::span(&matrix, 1), 1, cpu::AllocatePages, this_thread);
   }
 
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override {

@@ -37,22 +37,40 @@ Strip FindStrip(std::span<const int64_t> part_outputs, int64_t index) {
   return strip;
 }
 
-// sums[rows, kStrip] += t B^T
+// sums[rows, kStrip] = sums * gain + factor * addend, for those of the two that are given.
+void ScaleAndAdd(const float* gain, const float* addend, float factor, int64_t first, int64_t width,
+                 int64_t rows, float* sums) {
+  for (float* row = sums; row < sums + rows * kStrip; row += kStrip) {
+    ForEachVector(width, [&](int64_t i, int64_t count) HWY_ATTR {
+      Vector value = LoadFloats(row + i);
+      if (gain) value = hn::Mul(value, LoadFloats(gain + first + i, count));
+      if (addend) value = hn::MulAdd(Splat(factor), LoadFloats(addend + first + i, count), value);
+      StoreFloats(value, row + i);
+    });
+  }
+}
+
+// Applies one record to sums[rows, kStrip]: adds t B^T, then its gain and offset.
 template <typename T>
 HWY_INLINE void Expand(const float* const* t, int64_t t_offset, int64_t rows,
                        const LoraRecord& record, const Strip& strip, float* sums) {
-  const T* b = static_cast<const T*>(record.b) + strip.column * record.rank;
-  MultiplyPanels<T>({.x = t,
-                     .x_offset = t_offset,
-                     .rows = rows,
-                     .depth = record.rank,
-                     .w = b,
-                     .panels = CeilDiv(strip.width, kPanel),
-                     .panel_stride = record.rank * kPanel,
-                     .upcoming = b + kStrip * record.rank,
-                     .sums = sums,
-                     .sums_stride = kStrip,
-                     .accumulate = true});
+  if (record.rank > 0) {
+    const T* b = static_cast<const T*>(record.b) + strip.column * record.rank;
+    MultiplyPanels<T>({.x = t,
+                       .x_offset = t_offset,
+                       .rows = rows,
+                       .depth = record.rank,
+                       .w = b,
+                       .panels = CeilDiv(strip.width, kPanel),
+                       .panel_stride = record.rank * kPanel,
+                       .upcoming = b + kStrip * record.rank,
+                       .sums = sums,
+                       .sums_stride = kStrip,
+                       .accumulate = true});
+  }
+  if (record.gain || record.offset) {
+    ScaleAndAdd(record.gain, record.offset, record.strength, strip.column, strip.width, rows, sums);
+  }
 }
 
 // sums[block's rows, kStrip] = x W^T + t B^T + bias
@@ -77,18 +95,14 @@ void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const Pack
                      .sums_stride = kStrip});
   for (int64_t index = block.first_run; index < block.end_run; ++index) {
     const LinearPlan::Run& run = plan.runs()[index];
-    const LoraRecord& record = run.records[strip.part];
-    if (record.rank == 0) continue;
-    Expand<T>(plan.shrunk() + run.first, ShrunkOffset(run.records, strip.part), run.count, record,
-              strip, sums + (run.first - block.first) * kStrip);
+    int64_t t_offset = ShrunkOffset(run.records, strip.part);
+    for (const LoraRecord* record = &run.records[strip.part]; record; record = record->next) {
+      Expand<T>(plan.shrunk() + run.first, t_offset, run.count, *record, strip,
+                sums + (run.first - block.first) * kStrip);
+      t_offset += record->rank;
+    }
   }
-  if (bias == nullptr) return;
-  for (float* row = sums; row < sums + block.count * kStrip; row += kStrip) {
-    ForEachVector(strip.width, [&](int64_t i, int64_t count) HWY_ATTR {
-      const Vector addend = LoadFloats(bias + strip.merged_column + i, count);
-      StoreFloats(hn::Add(LoadFloats(row + i), addend), row + i);
-    });
-  }
+  if (bias) ScaleAndAdd(nullptr, bias, 1, strip.merged_column, strip.width, block.count, sums);
 }
 
 // Applies the rest of the epilogue to one row of a strip. `gate` is for SwiGLU.
@@ -162,10 +176,12 @@ void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* reco
   WithElementType(table.dtype, [&]<typename T>(T) HWY_ATTR {
     const int64_t width = table.inputs;
     const T* values = static_cast<const T*>(table.matrices[0]) + PanelIndex<T>(token, width);
-    std::vector<float> t(record == nullptr ? 0 : record->rank);
-    for (size_t j = 0; j < t.size(); ++j) {
-      const T element = static_cast<const T*>(record->a)[token * t.size() + j];
-      t[j] = record->scale * hwy::ConvertScalarTo<float>(element);
+    std::vector<float> t;
+    for (const LoraRecord* part = record; part; part = part->next) {
+      const T* a = static_cast<const T*>(part->a) + token * part->rank;
+      for (int64_t j = 0; j < part->rank; ++j) {
+        t.push_back(part->strength * part->scale * hwy::ConvertScalarTo<float>(a[j]));
+      }
     }
     const float* t_row = t.data();
     for (int64_t column = 0; column < width; column += kStrip) {
@@ -174,7 +190,11 @@ void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* reco
       for (int64_t i = 0; i < strip.width; ++i) {
         sums[i] = hwy::ConvertScalarTo<float>(values[(column + i) * kPanel]);
       }
-      if (!t.empty()) Expand<T>(&t_row, 0, 1, *record, strip, sums);
+      int64_t t_offset = 0;
+      for (const LoraRecord* part = record; part; part = part->next) {
+        Expand<T>(&t_row, t_offset, 1, *part, strip, sums);
+        t_offset += part->rank;
+      }
       for (int64_t i = 0; i < strip.width; ++i) out[column + i] = scale * sums[i];
     }
   });

@@ -45,7 +45,8 @@ class LinearPlan {
   std::span<const Run> runs() const { return runs_; }
   const float* const* x() const { return x_.data(); }
   int64_t out_row(int64_t row) const { return out_rows_[row]; }
-  // For a row in a run: t = scale * x A^T, the parts one after another, each as long as its rank.
+  // For a row in a run: t = scale * x A^T, the parts one after another, each as long as its
+  // records' ranks.
   float* const* shrunk() const { return shrunk_.data(); }
 
  private:
@@ -65,7 +66,10 @@ class LinearPlan {
 // Where part `part` starts in a row's shrunk inputs.
 inline int64_t ShrunkOffset(const LoraRecord* records, int64_t part) {
   int64_t offset = 0;
-  for (int64_t earlier = 0; earlier < part; ++earlier) offset += records[earlier].rank;
+  for (int64_t earlier = 0; earlier < part; ++earlier) {
+    for (const LoraRecord* record = &records[earlier]; record; record = record->next)
+      offset += record->rank;
+  }
   return offset;
 }
 

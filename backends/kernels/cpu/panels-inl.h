@@ -67,7 +67,7 @@ struct PanelProduct {
   bool accumulate = false;
 };
 
-// One register tile. Each two depths, `upcoming` is fetched and advanced by `upcoming_step` bytes.
+// One register tile. At each depth, `upcoming` is fetched and advanced by `upcoming_step` bytes.
 template <int kRows, int kPanels, typename T>
 HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, int64_t row, int64_t panel,
                                const char* upcoming, int64_t upcoming_step) {
@@ -85,8 +85,11 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, int64_t row, int6
     }
   }
 
-  const auto multiply_add = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
+  // Not unrolled: GCC would then reorder the multiply-adds and spill sums.
+  for (int64_t k = 0, depth = product.depth; k < depth;
+       ++k, w += kPanel, upcoming += upcoming_step) {
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
+      hwy::Prefetch(upcoming + p * panel_stride * sizeof(T));
       Vector low, high;
       LoadPanelRow(w + p * panel_stride, low, high);
       HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
@@ -95,19 +98,7 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, int64_t row, int6
         sums[r][2 * p + 1] = hn::MulAdd(input, high, sums[r][2 * p + 1]);
       }
     }
-    w += kPanel;
-  };
-  const int64_t depth = product.depth;
-  int64_t k = 0;
-  for (; k + 2 <= depth; k += 2) {
-    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
-      hwy::Prefetch(upcoming + p * panel_stride * sizeof(T));
-    }
-    upcoming += upcoming_step;
-    multiply_add(k);
-    multiply_add(k + 1);
   }
-  if (k < depth) multiply_add(k);
 
   const int64_t sums_stride = product.sums_stride;
   HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
@@ -119,7 +110,7 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, int64_t row, int6
 
 template <typename T>
 HWY_INLINE void MultiplyPanels(const PanelProduct<T>& product) {
-  constexpr int64_t kTwoDepthsBytes = 2 * kPanel * sizeof(T);
+  constexpr int64_t kDepthBytes = kPanel * sizeof(T);
   const auto upcoming = [&](int64_t panel) {
     return reinterpret_cast<const char*>(product.upcoming + panel * product.panel_stride);
   };
@@ -128,7 +119,7 @@ HWY_INLINE void MultiplyPanels(const PanelProduct<T>& product) {
   if (product.rows <= 2) {
     const auto tile = product.rows == 1 ? MultiplyTile<1, 2, T> : MultiplyTile<2, 2, T>;
     for (; panel + 2 <= product.panels; panel += 2) {
-      tile(product, 0, panel, upcoming(panel), kTwoDepthsBytes);
+      tile(product, 0, panel, upcoming(panel), kDepthBytes);
     }
   }
   if (panel == product.panels) return;
@@ -140,12 +131,11 @@ HWY_INLINE void MultiplyPanels(const PanelProduct<T>& product) {
   const int64_t tiles = CeilDiv(product.rows, kTileRows);
   const int64_t height = product.rows / tiles;
   const int64_t taller = product.rows % tiles;
-  const int64_t step = CeilDiv(kTwoDepthsBytes, tiles);
+  const int64_t step = CeilDiv(kDepthBytes, tiles);
   for (; panel < product.panels; ++panel) {
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       const int64_t rows = height + (tile < taller ? 1 : 0);
-      kTiles[rows - 1](product, row, panel, upcoming(panel) + tile * step * (product.depth / 2),
-                       step);
+      kTiles[rows - 1](product, row, panel, upcoming(panel) + tile * step * product.depth, step);
       row += rows;
     }
   }

@@ -53,22 +53,26 @@ template <int kRows, typename T>
 void ShrinkRows(const float* const* x, const LoraRecord* records, int64_t parts, int64_t inputs,
                 float* const* t) {
   constexpr int kRanks = 4;
-  for (int64_t part = 0, offset = 0; part < parts; offset += records[part++].rank) {
-    const LoraRecord& record = records[part];
-    // An adapter on a fused gate and up has one A for both.
-    if (part > 0 && record.a == records[part - 1].a && record.scale == records[part - 1].scale) {
-      for (int r = 0; r < kRows; ++r) {
-        std::copy_n(t[r] + offset - record.rank, record.rank, t[r] + offset);
+  int64_t offset = 0;
+  const LoraRecord* previous = nullptr;
+  for (int64_t part = 0; part < parts; ++part) {
+    for (const LoraRecord* record = &records[part]; record; record = record->next) {
+      const T* a = static_cast<const T*>(record->a);
+      const float scale = record->strength * record->scale;
+      int64_t j = 0;
+      // An adapter on a fused gate and up has one A for both.
+      if (previous && previous->a == a && previous->strength * previous->scale == scale) {
+        j = record->rank;
+        for (int r = 0; r < kRows; ++r) std::copy_n(t[r] + offset - j, j, t[r] + offset);
       }
-      continue;
-    }
-    const T* a = static_cast<const T*>(record.a);
-    int64_t j = 0;
-    for (; j + kRanks <= record.rank; j += kRanks) {
-      ShrinkTile<kRows, kRanks>(x, a + j * inputs, inputs, record.scale, t, offset + j);
-    }
-    for (; j < record.rank; ++j) {
-      ShrinkTile<kRows, 1>(x, a + j * inputs, inputs, record.scale, t, offset + j);
+      for (; j + kRanks <= record->rank; j += kRanks) {
+        ShrinkTile<kRows, kRanks>(x, a + j * inputs, inputs, scale, t, offset + j);
+      }
+      for (; j < record->rank; ++j) {
+        ShrinkTile<kRows, 1>(x, a + j * inputs, inputs, scale, t, offset + j);
+      }
+      offset += record->rank;
+      previous = record;
     }
   }
 }

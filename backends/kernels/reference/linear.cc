@@ -36,41 +36,52 @@ class PlainWeight final : public Weight {
   std::vector<at::Tensor> matrices_;
 };
 
-// Views a record's A or B, which has the dtype and device of the matrix that it changes.
-at::Tensor View(const void* data, at::IntArrayRef sizes, const at::Tensor& matrix) {
-  return at::from_blob(const_cast<void*>(data), sizes, matrix.options());
+// Views a record's data, which has the dtype and device of `like`.
+at::Tensor View(const void* data, at::IntArrayRef sizes, const at::Tensor& like) {
+  return at::from_blob(const_cast<void*>(data), sizes, like.options());
 }
 
 at::Tensor RowsWhere(const at::Tensor& mask) { return mask.nonzero().squeeze(1); }
 
-// Calls visit(record, rows) for each adapter that changes `matrix`, in either form.
+// Calls visit(record, rows) for each adapter's record of `matrix`, in either form.
 template <typename Visit>
 void ForEachRecord(const Adapters& adapters, int64_t matrix, at::Device device,
                    const Visit& visit) {
-  const auto changes = [&](size_t adapter) {
-    return adapters.table[adapter] != nullptr && adapters.table[adapter][matrix].rank > 0;
+  const auto visit_mix = [&](int64_t adapter, const auto& find_rows) {
+    if (adapters.table[adapter] == nullptr) return;
+    const at::Tensor rows = find_rows();
+    for (const LoraRecord* record = &adapters.table[adapter][matrix]; record;
+         record = record->next) {
+      visit(*record, rows);
+    }
   };
   if (adapters.table.empty()) return;
   if (adapters.indices.defined()) {
     for (int64_t adapter = 0; adapter < std::ssize(adapters.table); ++adapter) {
-      if (!changes(adapter)) continue;
-      visit(adapters.table[adapter][matrix], RowsWhere(adapters.indices.eq(adapter)));
+      visit_mix(adapter, [&] { return RowsWhere(adapters.indices.eq(adapter)); });
     }
     return;
   }
   for (const RowSegment& segment : adapters.segments) {
-    if (!changes(segment.adapter)) continue;
-    visit(adapters.table[segment.adapter][matrix],
-          at::arange(segment.first_row, segment.first_row + segment.num_rows,
-                     at::TensorOptions(device).dtype(at::kLong)));
+    visit_mix(segment.adapter, [&] {
+      return at::arange(segment.first_row, segment.first_row + segment.num_rows,
+                        at::TensorOptions(device).dtype(at::kLong));
+    });
   }
 }
 
-// y[rows] += t B^T
-void Expand(const at::Tensor& t, const LoraRecord& record, const at::Tensor& matrix,
-            const at::Tensor& rows, at::Tensor& y) {
-  const at::Tensor b = View(record.b, {y.size(1), record.rank}, matrix).to(at::kFloat);
-  y.index_add_(0, rows, at::linear(t, b));
+// Applies a record to some rows of y. shrink() gives their x A^T.
+template <typename Shrink>
+void Change(const LoraRecord& record, const at::Tensor& matrix, const at::Tensor& rows,
+            const Shrink& shrink, at::Tensor& y) {
+  at::Tensor changed = y.index_select(0, rows);
+  if (record.rank > 0) {
+    const at::Tensor b = View(record.b, {y.size(1), record.rank}, matrix).to(at::kFloat);
+    changed.add_(at::linear(shrink().mul(record.strength * record.scale), b));
+  }
+  if (record.gain != nullptr) changed.mul_(View(record.gain, {y.size(1)}, y));
+  if (record.offset != nullptr) changed.add_(View(record.offset, {y.size(1)}, y), record.strength);
+  y.index_copy_(0, rows, changed);
 }
 
 // x W^T + LoRA for all parts of one expert, as float32.
@@ -82,9 +93,11 @@ at::Tensor Project(const at::Tensor& x, const Weight& weight, int64_t expert,
     const at::Tensor& matrix = PlainWeight::Matrix(weight, index);
     at::Tensor y = at::linear(x, matrix).to(at::kFloat);
     ForEachRecord(adapters, index, x.device(), [&](const LoraRecord& record, const auto& rows) {
-      const at::Tensor a = View(record.a, {record.rank, x.size(1)}, matrix).to(at::kFloat);
-      const at::Tensor t = at::linear(x.index_select(0, rows).to(at::kFloat), a).mul(record.scale);
-      Expand(t, record, matrix, rows, y);
+      const auto shrink = [&] {
+        const at::Tensor a = View(record.a, {record.rank, x.size(1)}, matrix).to(at::kFloat);
+        return at::linear(x.index_select(0, rows).to(at::kFloat), a);
+      };
+      Change(record, matrix, rows, shrink, y);
     });
     parts.push_back(y);
   }
@@ -123,6 +136,10 @@ std::unique_ptr<Weight> ReferenceKernels::PackWeight(std::span<const at::Tensor>
   return std::make_unique<PlainWeight>(matrices, parts, options_.device());
 }
 
+std::unique_ptr<Weight> ReferenceKernels::PackAdapterWeight(const at::Tensor& matrix) const {
+  return std::make_unique<PlainWeight>(std::span(&matrix, 1), 1, options_.device());
+}
+
 PackedLora ReferenceKernels::PackLora(std::span<const LoraMatrices> modules) const {
   return PackLoraAs(
       {.allocate = [&](int64_t bytes) { return at::empty({bytes}, options_.dtype(at::kByte)); },
@@ -152,9 +169,11 @@ void ReferenceKernels::Embed(const at::Tensor& tokens, const Weight& table, int6
   const at::Tensor held = wanted.clamp(0, matrix.size(0) - 1);
   at::Tensor y = matrix.index_select(0, held).to(at::kFloat);
   ForEachRecord(adapters, 0, y.device(), [&](const LoraRecord& record, const at::Tensor& rows) {
-    const at::Tensor a = View(record.a, {matrix.size(0), record.rank}, matrix);
-    const at::Tensor t = a.index_select(0, held.index_select(0, rows)).to(at::kFloat);
-    Expand(t.mul(record.scale), record, matrix, rows, y);
+    const auto shrink = [&] {
+      const at::Tensor a = View(record.a, {matrix.size(0), record.rank}, matrix);
+      return a.index_select(0, held.index_select(0, rows)).to(at::kFloat);
+    };
+    Change(record, matrix, rows, shrink, y);
   });
   out.copy_(y.mul(scale).masked_fill(held.ne(wanted).unsqueeze(1), 0));
 }

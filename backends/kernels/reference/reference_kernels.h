@@ -17,6 +17,7 @@ class ReferenceKernels : public Kernels {
   at::TensorOptions activations() const override { return options_; }
 
   std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override;
+  std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override;
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
   KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
 

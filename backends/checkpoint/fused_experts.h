@@ -1,0 +1,38 @@
+#ifndef LORAPLEX_BACKENDS_CHECKPOINT_FUSED_EXPERTS_H_
+#define LORAPLEX_BACKENDS_CHECKPOINT_FUSED_EXPERTS_H_
+
+#include <optional>
+#include <string_view>
+
+#include "backends/checkpoint/module_changes.h"
+#include "backends/checkpoint/peft_config.h"
+#include "backends/checkpoint/peft_tensors.h"
+
+namespace loraplex {
+
+// Splits the pairs that PEFT saves for target_parameters, each of which covers one parameter of all
+// the experts of a layer, into a pair for each expert and projection. One reader serves one file.
+class FusedExpertsReader {
+ public:
+  // `unmarked` is the layout of a file whose config names none. The rest must outlive the reader.
+  FusedExpertsReader(const PeftConfig& config, const BaseModules& base, ExpertLayout unmarked,
+                     DigestingReader& reader);
+
+  static bool Handles(std::string_view path);
+
+  // Paths come in sorted order.
+  absl::StatusOr<ModuleChanges> Read(std::string_view path, const ModuleTensors& tensors);
+
+ private:
+  const PeftConfig& config_;
+  const BaseModules& base_;
+  bool grouped_by_expert_;
+  DigestingReader& reader_;
+  // Whether the file has the layout of PEFT 0.17 to 0.19.0, once a shape has shown it.
+  // down_proj's pair sorts first, and so decides for a square gate_up_proj.
+  std::optional<bool> transposed_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_CHECKPOINT_FUSED_EXPERTS_H_

@@ -1,0 +1,48 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_MATRIX_H_
+#define LORAPLEX_BACKENDS_KERNELS_MATRIX_H_
+
+#include <cstdint>
+
+#include "ATen/core/Tensor.h"
+
+namespace loraplex {
+
+// How a layer turns its input into int8, for an integer product with int8 weights.
+struct InputQuantization {
+  bool enabled = false;
+  // float32, one for each input, or undefined. The input is multiplied by it first, and the
+  // weight's columns have been divided by it.
+  at::Tensor smooth;
+  // Each token gets its own scale, its largest magnitude over 127, unless this is above zero.
+  float static_scale = 0;
+  // With a static scale: q = clamp(round(x / scale) + zero, -128, 127).
+  int32_t static_zero = 0;
+};
+
+// A weight [outputs, inputs], or a slice of one, in the one form that every checkpoint format is
+// read into and every back end packs from. Tensors are contiguous and on the CPU.
+//
+// Quantized: W[o, i] = (values[o, i] - zeros[o, g]) * scales[o, g], where g = groups[i].
+struct Matrix {
+  // In the model's dtype if not quantized. Otherwise int8, uint8 that holds 4 bits each (0 to 15),
+  // or float8_e4m3fn.
+  at::Tensor values;
+  // [outputs, groups] in float32, bfloat16 or float16, which is how they stay in memory. Undefined
+  // if not quantized.
+  at::Tensor scales;
+  // [outputs, groups] in the dtype of `values`. Undefined means zero, as it must for float8.
+  at::Tensor zeros;
+  // int32 [inputs], in any order and with groups of any size. Undefined if there is one group.
+  at::Tensor groups;
+  // Needs int8 values, one group and no zeros.
+  InputQuantization input;
+
+  bool quantized() const { return scales.defined(); }
+};
+
+// W as float32, with the smoothing undone: what the layer multiplies its plain input by.
+at::Tensor Dequantize(const Matrix& matrix);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_MATRIX_H_

@@ -1,0 +1,206 @@
+#include "backends/layers/adapter_binder.h"
+
+#include <algorithm>
+
+#include "ATen/ops/constant_pad_nd.h"
+#include "ATen/ops/tensor.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "backends/checkpoint/module_names.h"
+#include "backends/layers/pass.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+// Applies `pick` to whatever has a row for each row of the module's weight.
+template <typename Pick>
+LoraMatrices PickRows(LoraMatrices lora, const std::string& module, const Pick& pick) {
+  const std::vector<at::Tensor*> by_row = module == kEmbeddingModule
+                                              ? std::vector{&lora.a}
+                                              : std::vector{&lora.b, &lora.gain, &lora.offset};
+  for (at::Tensor* tensor : by_row) {
+    if (tensor->defined()) *tensor = pick(*tensor);
+  }
+  return lora;
+}
+
+LoraMatrices Cut(const LoraMatrices& whole, const MatrixSlice& slice) {
+  LoraMatrices share = PickRows(whole, slice.module, [&](const at::Tensor& rows) {
+    // An adapter's vocabulary may be smaller than the base's. The rows past its end are never used.
+    const int64_t missing = slice.rows.end - rows.size(0);
+    if (missing <= 0) return Rows(rows, slice.rows);
+    return Rows(at::constant_pad_nd(rows.t(), {0, missing}).t(), slice.rows);
+  });
+  if (slice.module != kEmbeddingModule) share.a = Columns(share.a, slice.columns);
+  // Slices by input are summed, so only the first adds the offset.
+  if (slice.columns.begin > 0) share.offset.reset();
+  return share;
+}
+
+// The rows of `weight` that `base` lacks or holds differently.
+at::Tensor DifferingRows(const at::Tensor& weight, const at::Tensor& base) {
+  const Range common{0, std::min(weight.size(0), base.size(0))};
+  const at::Tensor differs = weight.new_ones({weight.size(0)}, at::kBool);
+  Rows(differs, common).copy_(Rows(weight, common).ne(Rows(base, common)).any(1));
+  return differs.nonzero().squeeze(1);
+}
+
+// magnitude / |W + scale B A|, over each output's inputs. An embedding's inputs are its tokens.
+at::Tensor DoraGain(const ModuleChange& change, const at::Tensor& weight, bool embedding) {
+  const at::Tensor tuned =
+      (embedding ? weight.t() : weight)
+          .to(at::kFloat)
+          .addmm(change.b.to(at::kFloat), change.a.to(at::kFloat), 1, change.scale);
+  return change.magnitude.div(tuned.square_().sum(1).sqrt());
+}
+
+// With "*" for layer and expert numbers.
+std::string KindOfModule(const std::string& name) {
+  std::vector<std::string_view> pieces = absl::StrSplit(name, '.');
+  std::ranges::replace_if(
+      pieces, [](std::string_view piece) { return absl::ascii_isdigit(piece[0]); }, "*");
+  return absl::StrJoin(pieces, ".");
+}
+
+}  // namespace
+
+absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAdapter& source,
+                                                                    const AdapterSites& sites,
+                                                                    Checkpoint& checkpoint,
+                                                                    const Kernels& kernels) {
+  AdapterBinder binder(sites, checkpoint, kernels);
+  AdapterInfo& info = binder.info_;
+  if (source.tokens != sites.modules().modules.at(kEmbeddingModule).outputs) {
+    binder.Note(kEmbeddingModule, absl::StrCat("a vocabulary of ", source.tokens, " tokens"),
+                false);
+  }
+  for (const auto& [name, change] : source.modules) RETURN_IF_ERROR(binder.AddModule(name, change));
+  if (!source.invocation_tokens.empty()) {
+    // PEFT would apply such a change before the invocation too, where the KV is the base's.
+    if (!info.not_mixable.empty()) {
+      return Invalid("alora_invocation_tokens cannot go with ", info.not_mixable);
+    }
+    info.not_mixable = "activated LoRA (alora_invocation_tokens)";
+  }
+  binder.adapter_.tokens_ = source.tokens;
+  binder.Pack();
+
+  info.digest = source.digest;
+  info.bytes = binder.adapter_.bytes();
+  info.vocab_size = static_cast<int32_t>(source.tokens);
+  info.invocation_tokens = source.invocation_tokens;
+  for (const auto& [line, count] : binder.notes_) {
+    info.changes.push_back(count == 1 ? line : absl::StrCat(line, " (", count, " modules)"));
+  }
+  return std::pair(std::move(binder.adapter_), std::move(info));
+}
+
+absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChange& change) {
+  const BaseModule& base = sites_.modules().modules.at(name);
+  const bool new_vector = change.vector.defined() && !change.vector.equal(base.vector);
+  if (base.inputs == 0) {
+    if (!new_vector) return absl::OkStatus();
+    adapter_.norms_[name] = change.vector.to(kernels_.activations().device());
+    Note(name, "a replaced weight (modules_to_save)", false);
+    return absl::OkStatus();
+  }
+
+  LoraMatrices whole{change.a, change.b, change.scale};
+  if (change.a.defined()) {
+    const bool dora = change.magnitude.defined();
+    Note(name, absl::StrCat(dora ? "DoRA" : "LoRA", " of rank ", change.a.size(0)), !dora);
+    info_.max_rank = std::max(info_.max_rank, static_cast<int32_t>(change.a.size(0)));
+    if (name == kEmbeddingModule) whole.a = change.a.t();
+  }
+  if (change.lora_bias.defined()) {
+    Note(name, "lora_bias", true);
+    whole.offset = change.lora_bias.mul(change.scale);
+  }
+  if (new_vector) {
+    Note(name, "a trained bias", false);
+    // The layer adds the base's bias for all rows.
+    const at::Tensor difference = change.vector.sub(base.vector);
+    whole.offset = whole.offset.defined() ? whole.offset.add(difference) : difference;
+  }
+  if (!sites_.Holds(name)) return absl::OkStatus();
+  RETURN_IF_ERROR(AddWeight(name, change, whole));
+  if (whole.a.defined() || whole.offset.defined()) whole_[name] = std::move(whole);
+  return absl::OkStatus();
+}
+
+absl::Status AdapterBinder::AddWeight(const std::string& name, const ModuleChange& change,
+                                      LoraMatrices& whole) {
+  const at::Tensor trained = at::tensor(change.trained_tokens, at::kInt).to(at::kLong);
+  if (!change.weight.defined() && !change.magnitude.defined()) {
+    if (trained.numel() == 0) return absl::OkStatus();
+    const auto [rows, order] = trained.sort();
+    AddPatch(name, rows, change.token_rows.index_select(0, order));
+    return absl::OkStatus();
+  }
+
+  ASSIGN_OR_RETURN(const at::Tensor base, sites_.WholeWeight(name, checkpoint_));
+  at::Tensor weight = change.weight.defined() ? change.weight : base;
+  if (trained.numel() > 0) weight = weight.index_copy(0, trained, change.token_rows);
+  if (!weight.equal(base)) {
+    if (!sites_.modules().modules.at(name).patchable) {
+      return Invalid("modules_to_save replaces ", name,
+                     ", which is not supported: only norms, "
+                     "routers, the embedding and the head can be replaced; put LoRA on it instead");
+    }
+    const at::Tensor rows = DifferingRows(weight, base);
+    if (rows.numel() > 0) AddPatch(name, rows, weight.index_select(0, rows));
+  }
+  if (!change.magnitude.defined()) return absl::OkStatus();
+  whole.gain = DoraGain(change, weight, name == kEmbeddingModule);
+  if (whole.gain.isfinite().all().item<bool>()) return absl::OkStatus();
+  return Invalid("use_dora: a row of ", name, " has no length to divide its magnitude by");
+}
+
+void AdapterBinder::AddPatch(const std::string& name, const at::Tensor& rows,
+                             const at::Tensor& values) {
+  Note(name,
+       absl::StrCat(rows.numel(),
+                    " replaced or added rows (modules_to_save, trainable tokens "
+                    "or a saved embedding)"),
+       false);
+  adapter_.patches_[name] = {.rows = rows.to(kernels_.activations().device()),
+                             .weight = kernels_.PackAdapterWeight(values)};
+}
+
+void AdapterBinder::Pack() {
+  std::vector<LoraMatrices> shares;
+  std::vector<size_t> record_of_share;
+  std::vector<LoraRecord>& records = adapter_.records_;
+  adapter_.first_record_.push_back(0);
+  for (const AdapterSites::Site& site : sites_.sites()) {
+    const size_t first = records.size();
+    for (size_t matrix = 0; matrix < site.slices.size(); ++matrix) {
+      const auto found = whole_.find(site.slices[matrix].module);
+      if (found == whole_.end()) continue;
+      shares.push_back(Cut(found->second, site.slices[matrix]));
+      record_of_share.push_back(first + matrix);
+      records.resize(first + site.slices.size());
+    }
+    adapter_.first_record_.push_back(static_cast<int32_t>(records.size()));
+  }
+  for (const auto& [name, patch] : adapter_.patches_) {
+    shares.push_back(PickRows(whole_[name], name, [&](const at::Tensor& rows) {
+      return rows.index_select(0, patch.rows.cpu());
+    }));
+  }
+
+  PackedLora packed = kernels_.PackLora(shares);
+  adapter_.storage_ = std::move(packed.storage);
+  auto next = packed.records.begin();
+  for (const size_t record : record_of_share) records[record] = *next++;
+  for (auto& [name, patch] : adapter_.patches_) patch.record = *next++;
+}
+
+void AdapterBinder::Note(const std::string& name, const std::string& what, bool mixable) {
+  ++notes_[absl::StrCat(KindOfModule(name), ": ", what)];
+  if (!mixable && info_.not_mixable.empty()) info_.not_mixable = absl::StrCat(what, " on ", name);
+}
+
+}  // namespace loraplex

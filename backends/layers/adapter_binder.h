@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_
+#define LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/checkpoint/peft_adapter.h"
+#include "backends/layers/adapter.h"
+#include "backends/layers/adapter_sites.h"
+
+namespace loraplex {
+
+// Makes one rank's Adapter from a whole one. It keeps only what differs from the base, works out
+// DoRA's gains, and cuts out the columns of A and the rows of B that the rank's slices cover.
+class AdapterBinder {
+ public:
+  // Thread-safe, and uses no collective.
+  static absl::StatusOr<std::pair<Adapter, AdapterInfo>> Bind(const PeftAdapter& source,
+                                                              const AdapterSites& sites,
+                                                              Checkpoint& checkpoint,
+                                                              const Kernels& kernels);
+
+ private:
+  AdapterBinder(const AdapterSites& sites, Checkpoint& checkpoint, const Kernels& kernels)
+      : sites_(sites), checkpoint_(checkpoint), kernels_(kernels) {}
+
+  absl::Status AddModule(const std::string& name, const ModuleChange& change);
+  // Finds the rows that replace the base's, and DoRA's gain over the weight that results.
+  absl::Status AddWeight(const std::string& name, const ModuleChange& change, LoraMatrices& whole);
+  void AddPatch(const std::string& name, const at::Tensor& rows, const at::Tensor& values);
+  void Pack();
+  // Records a change for AdapterInfo::changes. One that is not `mixable` makes the adapter not so.
+  void Note(const std::string& name, const std::string& what, bool mixable);
+
+  const AdapterSites& sites_;
+  Checkpoint& checkpoint_;
+  const Kernels& kernels_;
+  Adapter adapter_;
+  AdapterInfo info_;
+  // Not yet cut, by module. An embedding's A has a row for each token.
+  std::map<std::string, LoraMatrices> whole_;
+  // How many modules each line of AdapterInfo::changes stands for.
+  std::map<std::string, int> notes_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_

@@ -1,0 +1,327 @@
+// Checks each parallel layer and each of its options, on 1 to 3 ranks, against the unsharded
+// formula in double precision. Whole models are compared with transformers under tests/.
+
+#include <thread>
+
+#include "ATen/CPUGeneratorImpl.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/full.h"
+#include "ATen/ops/randn.h"
+#include "ATen/ops/tensor.h"
+#include "ATen/ops/zeros.h"
+#include "backends/checkpoint/module_names.h"
+#include "backends/collectives/shared_memory_group.h"
+#include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/layers/adapter_binder.h"
+#include "backends/layers/attention.h"
+#include "backends/layers/moe.h"
+#include "backends/layers/vocabulary.h"
+#include "common/status_testing.h"
+
+namespace loraplex {
+namespace {
+
+constexpr int64_t kHidden = 22, kWidth = 37, kTokens = 50;
+constexpr StreamSpec kStream{.hidden = kHidden, .norm_epsilon = 1e-6, .residual_scale = 0.5};
+
+at::Tensor Normal(at::IntArrayRef sizes, std::string_view seed) {
+  return at::randn(sizes, at::detail::createCPUGenerator(std::hash<std::string_view>()(seed)));
+}
+
+// Every module has LoRA in the one adapter, which applies to the odd rows.
+ModuleChange LoraOf(const std::string& module, int64_t outputs, int64_t inputs) {
+  if (module == kEmbeddingModule) std::swap(outputs, inputs);
+  return {Normal({3, inputs}, module + "a"), Normal({outputs, 3}, module + "b"), 0.05};
+}
+
+// Draws weights by name, and notes how much of them was read.
+class TestCheckpoint final : public Checkpoint {
+ public:
+  static at::Tensor Matrix(const std::string& module, int64_t outputs, int64_t inputs) {
+    return Normal({outputs, inputs}, module).mul(0.3);
+  }
+
+  std::optional<at::ScalarType> StoredType(const std::string& module) const override {
+    if (module == "mixed.gate_proj") return at::kHalf;
+    return std::nullopt;
+  }
+  absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType) override {
+    elements_read += slice.rows.size() * slice.columns.size();
+    const at::Tensor whole = Matrix(slice.module, slice.outputs, slice.inputs);
+    return Columns(Rows(whole, slice.rows), slice.columns).contiguous();
+  }
+  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
+    return Normal({size}, name);
+  }
+  void Skip(const std::string&) override {}
+  absl::Status CheckAllUsed() const override { return absl::OkStatus(); }
+
+  int64_t elements_read = 0;
+};
+
+// One rank, as a layer sees it.
+struct Rank {
+  explicit Rank(Group& its_group) : group(its_group) {}
+
+  // Call once the layers are loaded.
+  Pass NewPass(int64_t rows) {
+    PeftAdapter source{.tokens = kTokens};
+    sites.AddElsewhere({kEmbeddingModule, kTokens, kHidden});
+    for (const auto& [name, module] : sites.modules().modules) {
+      source.modules[name] = LoraOf(name, module.outputs, module.inputs);
+    }
+    adapter.emplace(AdapterBinder::Bind(source, sites, checkpoint, *kernels).value().first);
+    adapters[0] = &*adapter;
+    Pass pass{*kernels, scratch, adapters};
+    std::vector<int32_t> of_rows(rows);
+    for (int64_t row = 0; row < rows; ++row) of_rows[row] = row % 2 == 1 ? 0 : -1;
+    pass.AssignAdapters(of_rows);
+    return pass;
+  }
+  Range Share(int64_t total) const { return Split(total, group.rank(), group.size()); }
+
+  Group& group;
+  std::unique_ptr<Kernels> kernels = NewCpuKernels(at::kFloat, 1);
+  TestCheckpoint checkpoint;
+  AdapterSites sites;
+  Loader loader{checkpoint, *kernels, sites};
+  Scratch scratch{kernels->activations()};
+  std::optional<Adapter> adapter;
+  const Adapter* adapters[1] = {};
+};
+
+// The unsharded module on all rows of `x`.
+at::Tensor Linear(const std::string& module, int64_t outputs, const at::Tensor& x,
+                  bool bias = false) {
+  const at::Tensor exact = x.to(at::kDouble);
+  const ModuleChange lora = LoraOf(module, outputs, x.size(1));
+  const auto times = [](const at::Tensor& rows, const at::Tensor& matrix) {
+    return rows.mm(matrix.to(at::kDouble).t());
+  };
+  at::Tensor y = times(exact, TestCheckpoint::Matrix(module, outputs, x.size(1)));
+  y.slice(0, 1, {}, 2).add_(times(times(exact, lora.a), lora.b).slice(0, 1, {}, 2), lora.scale);
+  return bias ? y.add(Normal({outputs}, module + ".bias")) : y;
+}
+
+at::Tensor GatedMlp(const std::string& module, int64_t width, const at::Tensor& x,
+                    bool bias = false) {
+  const at::Tensor gate = Linear(module + ".gate_proj", width, x, bias);
+  const at::Tensor wide = gate.mul(gate.sigmoid()).mul(Linear(module + ".up_proj", width, x, bias));
+  return Linear(module + ".down_proj", kHidden, wide, bias);
+}
+
+void ExpectClose(const at::Tensor& actual, const at::Tensor& expected) {
+  ASSERT_EQ(actual.sizes(), expected.sizes());
+  EXPECT_LE(actual.sub(expected).abs().max().item<double>(),
+            1e-5 * expected.abs().max().item<double>());
+}
+
+at::Tensor Poisoned(int64_t rows, int64_t width) { return at::full({rows, width}, NAN); }
+
+class LayersTest : public testing::TestWithParam<int> {
+ protected:
+  // Runs `body` on every rank at once.
+  static void OnRanks(const std::function<void(Rank&)>& body) {
+    const auto groups = SharedMemoryGroups(GetParam(), Fusion::kAlways).value();
+    std::vector<std::jthread> threads;
+    threads.reserve(groups.size());
+    for (const std::shared_ptr<Group>& group : groups) {
+      threads.emplace_back([&body, group] {
+        Rank rank(*group);
+        body(rank);
+      });
+    }
+  }
+
+  const at::Tensor x_ = Normal({7, kHidden}, "x");
+  const at::Tensor residual_ = Normal({7, kHidden}, "residual");
+};
+
+INSTANTIATE_TEST_SUITE_P(Ranks, LayersTest, testing::Values(1, 2, 3));
+
+TEST_P(LayersTest, MergedColumnSplitsEachPartAndReadsOnlyItsShard) {
+  OnRanks([&](Rank& rank) {
+    const Range replicated{2, 5};
+    ASSERT_OK_AND_ASSIGN(
+        const auto layer,
+        ColumnLinear::Load(
+            rank.loader, rank.group,
+            {.parts = {{"q", kWidth}, {"k", 9, replicated}}, .inputs = kHidden, .bias = true}));
+    const at::Tensor out = Poisoned(7, rank.Share(kWidth).size() + 3);
+    EXPECT_EQ(rank.checkpoint.elements_read, out.size(1) * kHidden);
+    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ExpectClose(out, at::cat({Columns(Linear("q", kWidth, x_, true), rank.Share(kWidth)),
+                              Columns(Linear("k", 9, x_, true), replicated)},
+                             1));
+  });
+}
+
+TEST_P(LayersTest, ColumnGathersItsOutput) {
+  OnRanks([&](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(
+        const auto layer,
+        ColumnLinear::Load(
+            rank.loader, rank.group,
+            {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .gather = true}));
+    const at::Tensor out = Poisoned(7, kWidth);
+    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ExpectClose(out, Linear("q", kWidth, x_, true));
+  });
+}
+
+TEST_P(LayersTest, ColumnHandsItsBiasBack) {
+  OnRanks([&](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(
+        const auto layer,
+        ColumnLinear::Load(
+            rank.loader, rank.group,
+            {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .skip_bias = true}));
+    const at::Tensor out = Poisoned(7, rank.Share(kWidth).size());
+    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ExpectClose(out, Columns(Linear("q", kWidth, x_), rank.Share(kWidth)));
+    EXPECT_TRUE(layer.unadded_bias().equal(Rows(Normal({kWidth}, "q.bias"), rank.Share(kWidth))));
+  });
+}
+
+TEST_P(LayersTest, RowAddsBiasAndResidualOnceForASplitOrWholeInput) {
+  const at::Tensor wide = Normal({7, kWidth}, "wide");
+  OnRanks([&](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(
+        const auto layer,
+        RowLinear::Load(rank.loader, rank.group,
+                        {.module = "o", .outputs = kHidden, .inputs = kWidth, .bias = true}));
+    EXPECT_EQ(rank.checkpoint.elements_read, kHidden * rank.Share(kWidth).size());
+    const Pass pass = rank.NewPass(7);
+    for (const at::Tensor& input : {wide, Columns(wide, rank.Share(kWidth)).contiguous()}) {
+      const at::Tensor out = residual_.clone();
+      ASSERT_OK(layer.Forward(pass, input, {.residual = out}, out));
+      ExpectClose(out, Linear("o", kHidden, wide, true).add(residual_));
+    }
+  });
+}
+
+TEST_P(LayersTest, RowCanLeaveTheReduceToItsCallerButNotWithABias) {
+  const at::Tensor wide = Normal({7, kWidth}, "wide");
+  OnRanks([&](Rank& rank) {
+    RowLinear::Options options{
+        .module = "o", .outputs = kHidden, .inputs = kWidth, .bias = true, .skip_reduce = true};
+    EXPECT_THAT(RowLinear::Load(rank.loader, rank.group, options).status(),
+                FailsWith(absl::StatusCode::kInvalidArgument, "cannot add a bias"));
+    options.bias = false;
+    ASSERT_OK_AND_ASSIGN(const auto layer, RowLinear::Load(rank.loader, rank.group, options));
+    const at::Tensor out = Poisoned(7, kHidden);
+    ASSERT_OK(layer.Forward(rank.NewPass(7), wide, {.residual = residual_}, out));
+    ASSERT_OK(rank.group.AllReduce(out));
+    ExpectClose(out, Linear("o", kHidden, wide).add(residual_));
+  });
+}
+
+TEST_P(LayersTest, MlpInBothFormsAndAloneWithFullWeights) {
+  for (const std::string module : {"alike", "mixed"}) {
+    OnRanks([&](Rank& rank) {
+      ASSERT_OK_AND_ASSIGN(const Mlp mlp,
+                           Mlp::Load(rank.loader, rank.group, module, kStream,
+                                     {kWidth, /*bias=*/true}, {.full_weights = true}));
+      EXPECT_EQ(mlp.merged(), module == "alike");
+      const Pass pass = rank.NewPass(7);
+      const at::Tensor together = residual_.clone(), alone = residual_.clone();
+      ASSERT_OK(mlp.AddTo(pass, x_, together));
+      ExpectClose(together, GatedMlp(module, kWidth, x_, true).mul(0.5).add(residual_));
+      mlp.AddToAlone(pass, x_, alone, {});
+      EXPECT_TRUE(alone.equal(together));
+    });
+  }
+}
+
+TEST_P(LayersTest, MoeInEveryPlacement) {
+  // One token leaves ranks without any, and 30 make them use the shared expert's full weights.
+  for (const int64_t tokens : {1, 30}) {
+    // The first can ride in the grouped GEMM.
+    for (const int64_t shared_width : {2 * kWidth, int64_t{10}, int64_t{0}}) {
+      const MoeSpec spec{4, 2, kWidth, /*renormalize=*/false, shared_width};
+      const at::Tensor x = Normal({tokens, kHidden}, "x");
+      const at::Tensor shares = Linear("m.gate", 4, x).softmax(1);
+      const at::Tensor picked =
+          shares.mul(shares.ge(std::get<0>(shares.topk(2, 1)).narrow(1, 1, 1)));
+      at::Tensor sum = at::zeros(x.sizes(), at::kDouble);
+      for (int64_t expert = 0; expert < 4; ++expert) {
+        sum.addcmul_(GatedMlp(absl::StrCat("m.experts.", expert), kWidth, x),
+                     picked.narrow(1, expert, 1));
+      }
+      if (shared_width > 0) {
+        sum.addcmul_(GatedMlp("m.shared_expert", shared_width, x),
+                     Linear("m.shared_expert_gate", 1, x).sigmoid());
+      }
+      for (const auto placement :
+           {ExpertPlacement::kSliced, ExpertPlacement::kWhole, ExpertPlacement::kAllToAll}) {
+        OnRanks([&](Rank& rank) {
+          ASSERT_OK_AND_ASSIGN(const Moe moe,
+                               Moe::Load(rank.loader, rank.group, "m", kStream, spec, placement));
+          Pass pass = rank.NewPass(tokens);
+          ExpertUse use;
+          pass.expert_use = &use;
+          const at::Tensor hidden = x.clone();
+          ASSERT_OK(moe.AddTo(pass, x, hidden));
+          ExpectClose(hidden, sum.mul(0.5).add(x));
+          EXPECT_EQ(use.touched.item<int64_t>(), picked.any(0).sum().item<int64_t>());
+        });
+      }
+    }
+  }
+}
+
+TEST_P(LayersTest, AttentionHoldsTheKvHeadsThatItsQueriesRead) {
+  const AttentionSpec spec{
+      .heads = 4, .kv_heads = 2, .head_dim = 6, .scale = 0.4, .qkv_bias = true};
+  const auto heads = [&](const char* module, int64_t count) {
+    return Linear(module, count * 6, x_, true)
+        .unflatten(1, {count, 6})
+        .repeat_interleave(4 / count, 1)
+        .transpose(0, 1);
+  };
+  const at::Tensor scores = heads("a.q_proj", 4).bmm(heads("a.k_proj", 2).mT()).mul(0.4);
+  const at::Tensor weights = scores.add(at::full({7, 7}, -INFINITY).triu(1)).softmax(2);
+  const at::Tensor attended = weights.bmm(heads("a.v_proj", 2)).transpose(0, 1).flatten(1);
+  OnRanks([&](Rank& rank) {
+    ASSERT_OK_AND_ASSIGN(const auto layer,
+                         Attention::Load(rank.loader, rank.group, "a", kStream, spec));
+    EXPECT_EQ(layer.shape().kv_heads, GetParam() == 1 ? 2 : 1);
+    const StepPlan plan{
+        .positions = {0, 1, 2, 3, 4, 5, 6}, .sequences = {{0, 7, 0}}, .block_tables = {0}};
+    const at::Tensor no_rotation = RotaryAngles({{0, 0, 0}}, plan.positions, at::kCPU);
+    const at::Tensor hidden = residual_.clone();
+    ASSERT_OK(layer.AddTo(rank.NewPass(7), plan, no_rotation,
+                          rank.kernels->NewKvCache(layer.shape(), 1), x_, hidden));
+    ExpectClose(hidden, Linear("a.o_proj", kHidden, attended).mul(0.5).add(residual_));
+  });
+}
+
+TEST_P(LayersTest, EmbeddingAndHeadAreSplitByToken) {
+  const at::Tensor tokens = at::tensor({0, 49, 17, 0, 25, 33, 49}, at::kInt);
+  const ModuleChange lora = LoraOf(kEmbeddingModule, kTokens, kHidden);
+  const at::Tensor rows =
+      TestCheckpoint::Matrix(kEmbeddingModule, kTokens, kHidden).index_select(0, tokens);
+  rows.slice(0, 1, {}, 2)
+      .add_(lora.b.mm(lora.a).t().index_select(0, tokens).slice(0, 1, {}, 2), lora.scale);
+  const at::Tensor logprobs = Linear(kHeadModule, kTokens, x_).mul(0.25).log_softmax(1);
+  OnRanks([&](Rank& rank) {
+    const VocabularySpec spec{.tokens = kTokens, .embedding_scale = 3, .logits_scale = 0.25};
+    ASSERT_OK_AND_ASSIGN(const auto embedding,
+                         Embedding::Load(rank.loader, rank.group, spec, kHidden));
+    ASSERT_OK_AND_ASSIGN(const Head head, Head::Load(rank.loader, embedding, spec));
+    const Pass pass = rank.NewPass(7);
+    const at::Tensor out = Poisoned(7, kHidden);
+    ASSERT_OK(embedding.Forward(pass, tokens, out));
+    ExpectClose(out, rows.mul(3));
+
+    const StepPlan plan{.positions = {0}, .head_rows = std::vector<HeadRow>(7, {.logprob = true})};
+    ASSERT_OK_AND_ASSIGN(const auto results, head.Forward(pass, plan, x_));
+    for (int64_t row = 0; row < 7; ++row) {
+      EXPECT_EQ(results[row].token, logprobs[row].argmax().item<int32_t>());
+      EXPECT_NEAR(results[row].logprob, logprobs[row].max().item<double>(), 1e-5);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace loraplex
