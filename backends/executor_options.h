@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace loraplex {
 
@@ -33,6 +34,13 @@ struct ExecutorOptions {
   int node_rank = 0;
   // HOST or HOST:PORT of node 0.
   std::string leader_address;
+
+  // Empty, "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
+  std::string quantize;
+  // The sample from which w8a8 works out its smoothing. Empty: random tokens.
+  std::vector<int32_t> calibration_tokens;
+  // For a checkpoint whose tool folded scales into it, the base that adapters were trained on.
+  std::filesystem::path original_model;
 };
 
 }  // namespace loraplex

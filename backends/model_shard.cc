@@ -9,6 +9,7 @@
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "backends/layers/adapter_binder.h"
+#include "backends/models/calibration.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -58,6 +59,7 @@ ExpertPlacement PlacementOf(const ExecutorOptions& options) {
 
 absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptions& options,
                                                              Group& group) {
+  ASSIGN_OR_RETURN(const Quantizer::Scheme scheme, Quantizer::ParseScheme(options.quantize));
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(options.model_folder));
   RETURN_IF_ERROR(CheckLayout(config, group.size(), PlacementOf(options)));
   std::unique_ptr<Checkpoint> checkpoint = RandomCheckpoint();
@@ -68,7 +70,18 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
   ASSIGN_OR_RETURN(std::unique_ptr<Kernels> kernels, NewKernels(options, type.second));
 
   std::unique_ptr<ModelShard> shard(new ModelShard(std::move(kernels), std::move(checkpoint)));
-  Loader loader{*shard->checkpoint_, *shard->kernels_, shard->sites_};
+  InputPeaks peaks;
+  if (scheme == Quantizer::Scheme::kW8A8) {
+    // Kernels of its own, so that the memory of the model that it runs goes back whole.
+    ASSIGN_OR_RETURN(kernels, NewKernels(options, type.second));
+    ASSIGN_OR_RETURN(peaks, Calibrate(*shard->checkpoint_, *kernels, group, config,
+                                      PlacementOf(options), options.calibration_tokens));
+    kernels.reset();
+  }
+  Loader loader{*shard->checkpoint_,
+                *shard->kernels_,
+                shard->sites_,
+                {scheme, config.vocabulary.tied, &peaks}};
   ASSIGN_OR_RETURN(shard->decoder_, Decoder::Load(loader, group, config, PlacementOf(options)));
   shard->info_ = {.architecture = config.architecture,
                   .dtype = std::string(type.first),

@@ -124,9 +124,11 @@ class RankExecutor final : public Executor {
 
 absl::StatusOr<std::unique_ptr<Executor>> CreateRankExecutor(const ExecutorOptions& options,
                                                              std::shared_ptr<Group> group) {
-  ASSIGN_OR_RETURN(std::unique_ptr<ModelShard> shard,
-                   WithoutExceptions([&] { return ModelShard::Load(options, *group); }));
-  return std::make_unique<RankExecutor>(std::move(group), std::move(shard));
+  auto shard = WithoutExceptions([&] { return ModelShard::Load(options, *group); });
+  if (shard.ok()) return std::make_unique<RankExecutor>(std::move(group), *std::move(shard));
+  // The others may be waiting for this rank in their calibration.
+  group->Abort(shard.status());
+  return shard.status();
 }
 
 }  // namespace loraplex

@@ -12,11 +12,12 @@ namespace loraplex {
 class Group;
 
 // Loads one rank's shard of the model and starts its step thread. `options.threads` and
-// `options.kv_cache_bytes` are this rank's own share and are not 0. Loading uses no collective.
+// `options.kv_cache_bytes` are this rank's own share and are not 0. Only calibration for
+// w8a8 uses the group while loading.
 //
 // Every rank of `group` must be given the same plans and adapters, and each returns the same
-// results. Ranks may differ in `kv_blocks`, and their byte counts are their own. A step that fails
-// aborts the group.
+// results. Ranks may differ in `kv_blocks`, and their byte counts are their own. A load or step
+// that fails aborts the group.
 absl::StatusOr<std::unique_ptr<Executor>> CreateRankExecutor(const ExecutorOptions& options,
                                                              std::shared_ptr<Group> group);
 

@@ -11,6 +11,13 @@
 #include "common/status_macros.h"
 
 namespace loraplex {
+namespace {
+
+int64_t ModifiedNanos(const struct stat& info) {
+  return info.st_mtim.tv_sec * int64_t{1'000'000'000} + info.st_mtim.tv_nsec;
+}
+
+}  // namespace
 
 absl::StatusOr<ReadOnlyFile> ReadOnlyFile::Open(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -21,6 +28,7 @@ absl::StatusOr<ReadOnlyFile> ReadOnlyFile::Open(const std::filesystem::path& pat
   if (fstat(descriptor, &info) != 0) return absl::ErrnoToStatus(errno, file.name_);
   if (!S_ISREG(info.st_mode)) return Invalid(file.name_, ": not a regular file");
   file.size_ = info.st_size;
+  file.modified_nanos_ = ModifiedNanos(info);
 
   constexpr std::string_view kLfsMark = "version https://git-lfs";
   std::string start(kLfsMark.size(), '\0');
@@ -36,7 +44,8 @@ ReadOnlyFile::ReadOnlyFile(int descriptor, std::string name)
 ReadOnlyFile::ReadOnlyFile(ReadOnlyFile&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)),
       name_(std::move(other.name_)),
-      size_(other.size_) {}
+      size_(other.size_),
+      modified_nanos_(other.modified_nanos_) {}
 
 ReadOnlyFile::~ReadOnlyFile() {
   if (descriptor_ >= 0) close(descriptor_);
@@ -50,6 +59,10 @@ absl::Status ReadOnlyFile::Read(int64_t offset, int64_t bytes, void* destination
     if (count < 0 && errno != EINTR) return absl::ErrnoToStatus(errno, name_);
     if (count > 0) done += count;
   }
+  struct stat info{};
+  if (fstat(descriptor_, &info) != 0) return absl::ErrnoToStatus(errno, name_);
+  if (ModifiedNanos(info) != modified_nanos_)
+    return Invalid(name_, ": changed after it was opened");
   return absl::OkStatus();
 }
 

@@ -24,7 +24,7 @@ class ReadOnlyFile {
   const std::string& name() const { return name_; }
   int64_t size() const { return size_; }
 
-  // Reads exactly `bytes` bytes.
+  // Reads exactly `bytes` bytes, and fails if the file has been written to since it was opened.
   absl::Status Read(int64_t offset, int64_t bytes, void* destination) const;
 
  private:
@@ -33,6 +33,7 @@ class ReadOnlyFile {
   int descriptor_;
   std::string name_;
   int64_t size_ = 0;
+  int64_t modified_nanos_ = 0;
 };
 
 }  // namespace loraplex

@@ -55,8 +55,25 @@ cc_library(
         ":module_names",
         ":safetensors",
         ":slices",
+        "//backends/kernels:matrix",
         "//backends/kernels:records",
         "//common:json_file",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "quantizer",
+    srcs = ["quantizer.cc"],
+    hdrs = ["quantizer.h"],
+    visibility = ["//backends:__subpackages__"],
+    deps = [
+        ":module_names",
+        ":slices",
+        "//backends/kernels:matrix",
+        "//backends/kernels:records",
         "//common:status_macros",
         "@env//:absl",
         "@env//:torch",

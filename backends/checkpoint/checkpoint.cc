@@ -55,11 +55,13 @@ class FileCheckpoint final : public Checkpoint {
     return found->second.dtype;
   }
 
-  absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) override {
+  absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) override {
     ASSIGN_OR_RETURN(const StoredTensor* tensor,
                      Use(slice.module + ".weight", {slice.outputs, slice.inputs}));
     ASSIGN_OR_RETURN(const at::Tensor values, tensor->Read(slice.rows, slice.columns));
-    return tensor->ToFinite(values, dtype);
+    Matrix matrix;
+    ASSIGN_OR_RETURN(matrix.values, tensor->ToFinite(values, dtype));
+    return matrix;
   }
 
   absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {

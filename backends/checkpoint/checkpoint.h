@@ -9,6 +9,7 @@
 #include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
 #include "backends/checkpoint/slices.h"
+#include "backends/kernels/matrix.h"
 
 namespace loraplex {
 
@@ -19,10 +20,15 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
-  // How the module's weight is stored, if it is.
+  // The dtype of the module's stored weight, if it has one.
   virtual std::optional<at::ScalarType> StoredType(const std::string& module) const = 0;
+  // Whether two modules are stored in the same way, so that their matrices are Alike.
+  virtual bool StoredAlike(const std::string& a, const std::string& b) const {
+    return StoredType(a) == StoredType(b);
+  }
 
-  virtual absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) = 0;
+  // `dtype` is for a weight that is not quantized.
+  virtual absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) = 0;
   // As float32.
   virtual absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) = 0;
 

@@ -27,8 +27,8 @@ class DrawnCheckpoint final : public Checkpoint {
     return std::nullopt;
   }
 
-  absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) override {
-    return Draw(slice).to(dtype);
+  absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) override {
+    return Matrix{Draw(slice).to(dtype)};
   }
 
   absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {

@@ -8,12 +8,14 @@ cc_library(
 
 cc_library(
     name = "kernels",
+    srcs = ["kernels.cc"],
     hdrs = ["kernels.h"],
     visibility = [
         "//backends:__subpackages__",
         "//bench:__subpackages__",
     ],
     deps = [
+        ":matrix",
         ":records",
         "//engine:step",
         "@env//:torch",

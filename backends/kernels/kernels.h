@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ATen/core/Tensor.h"
+#include "backends/kernels/matrix.h"
 #include "backends/kernels/records.h"
 #include "engine/step.h"
 
@@ -29,19 +30,15 @@ class Weight {
   const Shape& shape() const { return shape_; }
   int64_t parts() const { return std::ssize(shape_.part_outputs); }
   virtual int64_t bytes() const = 0;
-  // Matrix `expert * parts() + part` as it was given to PackWeight, on the CPU. Thread-safe.
-  virtual at::Tensor Unpack(int64_t matrix) const = 0;
+  // Whether it quantizes its input, and in the same way for all its matrices.
+  bool takes_int8() const { return takes_int8_; }
 
  protected:
-  Weight(std::span<const at::Tensor> matrices, int64_t parts) {
-    shape_ = {.experts = std::ssize(matrices) / parts, .inputs = matrices[0].size(1)};
-    for (int64_t part = 0; part < parts; ++part) {
-      shape_.part_outputs.push_back(matrices[part].size(0));
-    }
-  }
+  Weight(std::span<const Matrix> matrices, int64_t parts);
 
  private:
   Shape shape_;
+  bool takes_int8_ = true;
 };
 
 // What PackLora makes a LoraRecord from: CPU tensors with any strides, undefined where absent.
@@ -77,6 +74,10 @@ struct LinearInput {
   // each token or for each pair. Adapters are in gather form, by token.
   at::Tensor experts;
   int64_t first_expert = 0;
+  // What Kernels::Quantize made of `x` for this weight. Optional: without it, a weight that needs
+  // int8 quantizes `x` itself. LoRA always reads `x`.
+  at::Tensor codes;
+  at::Tensor scales;
 };
 
 // out = residual + scale * row_scale * activation(x W^T as its adapter changes it + bias). Tensors
@@ -112,10 +113,10 @@ class Kernels {
   virtual at::ScalarType dtype() const = 0;
   virtual at::TensorOptions activations() const = 0;
 
-  // Takes contiguous CPU matrices [outputs, inputs] in the model's dtype, `parts` for each expert.
-  virtual std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices,
-                                             int64_t parts) = 0;
-  // The same for one matrix that belongs to an adapter, and whose memory returns when it goes.
+  // Takes `parts` matrices for each expert, which must be Alike. Quantized ones stay so in memory.
+  virtual std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) = 0;
+  // The same for one float matrix that belongs to an adapter, and whose memory returns when it
+  // goes.
   virtual std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const = 0;
   // Packs a whole adapter. A tensor object that several entries hold is copied once.
   virtual PackedLora PackLora(std::span<const LoraMatrices> modules) const = 0;
@@ -124,6 +125,12 @@ class Kernels {
   virtual void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
                       const Epilogue& epilogue, const at::Tensor& out) = 0;
 
+  // For a weight that takes_int8: fills int8 `codes`, shaped as `x`, and a float32 scale for each
+  // row.
+  virtual void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                        const at::Tensor& scales) = 0;
+
+  // The table must not take int8.
   // out = scale * (table[token - first_token] + LoRA), or zero for a token outside the table.
   virtual void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
                      const Adapters& adapters, float scale, const at::Tensor& out) = 0;

@@ -3,6 +3,7 @@
 
 #include "backends/kernels/kernels.h"
 
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <numeric>
@@ -119,7 +120,9 @@ class KernelsTest : public testing::TestWithParam<Variant> {
         layer.matrices.push_back(Normal({width, inputs}, dtype(), 1 / std::sqrt(inputs)));
       }
     }
-    layer.weight = kernels_->PackWeight(layer.matrices, std::ssize(widths));
+    std::vector<Matrix> plain(layer.matrices.size());
+    for (size_t i = 0; i < plain.size(); ++i) plain[i].values = layer.matrices[i];
+    layer.weight = kernels_->PackWeight(plain, std::ssize(widths));
     for (const std::vector<int64_t>& rank_of_part : ranks) {
       std::vector<LoraMatrices>& lora = layer.lora.emplace_back(layer.matrices.size());
       std::vector<LoraRecord>& records = layer.records.emplace_back(layer.matrices.size());
@@ -135,6 +138,36 @@ class KernelsTest : public testing::TestWithParam<Variant> {
       layer.table.push_back(records.data());
     }
     return layer;
+  }
+
+  // Gives the layer random codes of type `codes`, in uneven groups whose inputs are out of order
+  // in every second matrix, with scales in each dtype in turn.
+  void QuantizeWeights(Layer& layer, at::ScalarType codes) {
+    std::vector<Matrix> matrices;
+    for (at::Tensor& exact : layer.matrices) {
+      const auto draw = [&](at::IntArrayRef sizes) {
+        if (codes == at::kFloat8_e4m3fn)
+          return Normal(sizes, at::kFloat, 4).pow(3).clamp(-448, 448).to(codes);
+        return codes == at::kByte ? at::randint(16, sizes, generator_, codes)
+                                  : at::randint(-128, 128, sizes, generator_, codes);
+      };
+      const at::ScalarType scale_type =
+          std::array{at::kFloat, at::kHalf, at::kBFloat16}[matrices.size() % 3];
+      Matrix matrix{
+          .values = draw(exact.sizes()),
+          .scales = Normal({exact.size(0), 4}, scale_type, codes == at::kByte ? 0.02 : 0.002),
+          .groups = at::randint(4, {exact.size(1)}, generator_, at::kInt)};
+      if (matrices.size() % 2 == 0) matrix.groups = std::get<0>(matrix.groups.sort());
+      const auto by_input = [&](const at::Tensor& by_group) {
+        return Exact(by_group).index_select(1, matrix.groups);
+      };
+      exact = Exact(matrix.values);
+      if (codes != at::kFloat8_e4m3fn)
+        exact.sub_(by_input(matrix.zeros = draw(matrix.scales.sizes())));
+      exact.mul_(by_input(matrix.scales));
+      matrices.push_back(matrix);
+    }
+    layer.weight = kernels_->PackWeight(matrices, layer.weight->parts());
   }
 
   // Runs of 1 to 60 rows, with and without adapters, in both forms.
@@ -159,11 +192,6 @@ class KernelsTest : public testing::TestWithParam<Variant> {
 };
 
 INSTANTIATE_TEST_SUITE_P(All, KernelsTest, testing::ValuesIn(Variants(true)), NameOf);
-
-TEST_P(KernelsTest, WeightsReadBackUnchanged) {
-  const Layer layer = NewLayer(2, 131, {37, 64}, {});
-  for (int64_t i = 0; i < 4; ++i) EXPECT_TRUE(layer.weight->Unpack(i).equal(layer.matrices[i]));
-}
 
 TEST_P(KernelsTest, MergedLinearWithMixedRanksInBothForms) {
   const Layer layer = NewLayer(1, 75, {70, 13, 33}, {{1, 0, 5}, {16, 16, 16}, {0, 512, 3}});
@@ -278,6 +306,76 @@ TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
               .mul(weights.flatten()[pair]));
     }
     ExpectClose(out, expected);
+  }
+}
+
+TEST_P(KernelsTest, WeightOnlyQuantizationUnderLora) {
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  for (const at::ScalarType codes : {at::kChar, at::kByte, at::kFloat8_e4m3fn}) {
+    Layer layer = NewLayer(1, 75, {70, 13, 33}, {{1, 0, 5}, {4, 4, 4}, {0, 0, 3}});
+    QuantizeWeights(layer, codes);
+    const at::Tensor x = Activations(rows, 75), out = Poisoned(rows, 116);
+    kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
+                     {}, out);
+    const at::Tensor expected = at::zeros(out.sizes(), at::kDouble);
+    for (int64_t row = 0; row < rows; ++row)
+      expected[row].copy_(layer.Project(x[row], 0, batch.indices[row]));
+    ExpectClose(out, expected);
+    if (tuned()) {
+      const at::Tensor alone = Poisoned(1, 116);
+      kernels_->Linear({.x = x.narrow(0, 9, 1)}, *layer.weight,
+                       {.table = layer.table, .indices = Ints({batch.indices[9]})}, {}, alone);
+      EXPECT_TRUE(alone[0].equal(out[9]));
+    }
+
+    Layer table = NewLayer(1, 75, {70}, {});
+    QuantizeWeights(table, codes);
+    const at::Tensor embedded = Poisoned(70, 75);
+    kernels_->Embed(at::arange(70, at::kInt), *table.weight, 0, {}, 1, embedded);
+    ExpectClose(embedded, table.matrices[0]);
+  }
+}
+
+TEST_P(KernelsTest, Int8ProductsEqualTheIntegerResult) {
+  constexpr int64_t kInputs = 1001, kOutputs = 45, kRows = 53;
+  Matrix matrix{.values = at::randint(-128, 128, {kOutputs, kInputs}, generator_, at::kChar),
+                .scales = Normal({kOutputs, 1}, at::kFloat, 1e-3)};
+  const at::Tensor x = Activations(kRows, kInputs);
+  // The extremes, at which sums of byte products in 16 bits would saturate.
+  matrix.values[0].fill_(-128);
+  x[0].fill_(-9);
+  x[1].zero_();
+  for (const InputQuantization& form :
+       {InputQuantization{true}, InputQuantization{true, Normal({kInputs}, at::kFloat).exp()},
+        InputQuantization{true, {}, 0.02, 100}}) {
+    matrix.input = form;
+    const std::unique_ptr<Weight> weight = kernels_->PackWeight({&matrix, 1}, 1);
+    ASSERT_TRUE(weight->takes_int8());
+    const at::Tensor smoothed =
+        form.smooth.defined() ? x.to(at::kFloat).mul(form.smooth) : x.to(at::kFloat);
+    const at::Tensor scales =
+        form.static_scale > 0 ? at::full({kRows, 1}, form.static_scale)
+                              : smoothed.abs().amax(1, true).div(127).clamp_min(kLeastInt8Scale);
+    const at::Tensor codes =
+        smoothed.div(scales).round().add(form.static_zero).clamp(-128, 127).to(at::kLong);
+    const at::Tensor sums = codes.sub(form.static_zero).mm(matrix.values.to(at::kLong).t());
+    const at::Tensor expected = sums.to(at::kFloat).mul(scales.mul(matrix.scales.t()));
+
+    LinearInput handed{
+        .x = x, .codes = at::zeros(x.sizes(), at::kChar), .scales = at::zeros({kRows})};
+    kernels_->Quantize(x, *weight, handed.codes, handed.scales);
+    EXPECT_TRUE(handed.codes.equal(codes.to(at::kChar)));
+    // Only LoRA reads the plain input beside a handed one.
+    handed.x = Poisoned(kRows, kInputs);
+    for (const LinearInput& input : {handed, LinearInput{x}, LinearInput{x.narrow(0, 0, 1)}}) {
+      const at::Tensor out = at::full({input.x.size(0), kOutputs}, NAN);
+      kernels_->Linear(input, *weight, {}, {}, out);
+      EXPECT_TRUE(out.equal(expected.narrow(0, 0, out.size(0))));
+    }
+    const at::Tensor out = at::zeros({kRows, kOutputs});
+    kernels_->Linear({handed.x}, *weight, {}, {}, out);
+    EXPECT_TRUE(out.isnan().all().item<bool>());
   }
 }
 

@@ -40,6 +40,12 @@ struct Matrix {
   bool quantized() const { return scales.defined(); }
 };
 
+// Whether two matrices can be parts or experts of one weight. Their groups, scales and smoothing
+// may differ.
+inline bool Alike(const Matrix& a, const Matrix& b) {
+  return a.values.dtype() == b.values.dtype() && a.input.enabled == b.input.enabled;
+}
+
 // W as float32, with the smoothing undone: what the layer multiplies its plain input by.
 at::Tensor Dequantize(const Matrix& matrix);
 

@@ -53,6 +53,11 @@ struct HeadShape {
 
 inline constexpr int64_t kKvBlockTokens = 32;
 
+// The scale of a row of zeros that is quantized to int8.
+inline constexpr float kLeastInt8Scale = 1e-30f;
+// Up to here, a sum of products of int8 weights and inputs less their zero point fits in 32 bits.
+inline constexpr int64_t kMaxInt8Inputs = 65536;
+
 // Told that all rows of the output's columns [begin, end) are final. May run on any thread.
 using ColumnsCallback = std::function<void(int64_t begin, int64_t end)>;
 

@@ -51,6 +51,7 @@ cc_library(
         "//backends/checkpoint",
         "//backends/checkpoint:module_names",
         "//backends/checkpoint:peft_adapter",
+        "//backends/checkpoint:quantizer",
         "//backends/checkpoint:slices",
         "//backends/collectives:group",
         "//backends/kernels",

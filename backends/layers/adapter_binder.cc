@@ -140,7 +140,7 @@ absl::Status AdapterBinder::AddWeight(const std::string& name, const ModuleChang
     return absl::OkStatus();
   }
 
-  ASSIGN_OR_RETURN(const at::Tensor base, sites_.WholeWeight(name, checkpoint_));
+  ASSIGN_OR_RETURN(const at::Tensor base, sites_.WholeWeight(name, checkpoint_, kernels_.dtype()));
   at::Tensor weight = change.weight.defined() ? change.weight : base;
   if (trained.numel() > 0) weight = weight.index_copy(0, trained, change.token_rows);
   if (!weight.equal(base)) {
@@ -174,14 +174,14 @@ void AdapterBinder::Pack() {
   std::vector<size_t> record_of_share;
   std::vector<LoraRecord>& records = adapter_.records_;
   adapter_.first_record_.push_back(0);
-  for (const AdapterSites::Site& site : sites_.sites()) {
+  for (const std::vector<MatrixSlice>& slices : sites_.sites()) {
     const size_t first = records.size();
-    for (size_t matrix = 0; matrix < site.slices.size(); ++matrix) {
-      const auto found = whole_.find(site.slices[matrix].module);
+    for (size_t matrix = 0; matrix < slices.size(); ++matrix) {
+      const auto found = whole_.find(slices[matrix].module);
       if (found == whole_.end()) continue;
-      shares.push_back(Cut(found->second, site.slices[matrix]));
+      shares.push_back(Cut(found->second, slices[matrix]));
       record_of_share.push_back(first + matrix);
-      records.resize(first + site.slices.size());
+      records.resize(first + slices.size());
     }
     adapter_.first_record_.push_back(static_cast<int32_t>(records.size()));
   }

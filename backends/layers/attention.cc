@@ -75,7 +75,7 @@ absl::Status Attention::AddTo(const Pass& pass, const StepPlan& plan, const at::
   const at::Tensor qkv = pass.scratch.Take({x.size(0), query_width + 2 * key_width});
   const at::Tensor attended = pass.scratch.Take({x.size(0), query_width});
 
-  RETURN_IF_ERROR(qkv_.Forward(pass, x, {}, qkv));
+  RETURN_IF_ERROR(qkv_.Forward(pass, qkv_.Prepare(pass, x), {}, qkv));
   if (spec_.qk_norm) {
     const at::Tensor queries = qkv.narrow(1, 0, query_width);
     const at::Tensor keys = qkv.narrow(1, query_width, key_width);
@@ -84,7 +84,8 @@ absl::Status Attention::AddTo(const Pass& pass, const StepPlan& plan, const at::
   }
   pass.kernels.RotateAndStore(qkv, qkv_.unadded_bias(), angles, plan, cache);
   pass.kernels.Attend(qkv, plan, cache, spec_.window, spec_.scale, attended);
-  return output_.Forward(pass, attended, {.scale = residual_scale_, .residual = hidden}, hidden);
+  return output_.Forward(pass, output_.Prepare(pass, attended),
+                         {.scale = residual_scale_, .residual = hidden}, hidden);
 }
 
 }  // namespace loraplex

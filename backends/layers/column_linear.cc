@@ -45,21 +45,21 @@ at::Tensor ColumnLinear::unadded_bias() const {
   return options_.skip_bias ? shard(group_->rank()).bias : at::Tensor();
 }
 
-absl::Status ColumnLinear::Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
-                                   const at::Tensor& out) const {
+absl::Status ColumnLinear::Forward(const Pass& pass, const LinearInput& input,
+                                   const Epilogue& epilogue, const at::Tensor& out) const {
   const int ranks = group_->size();
   if (!options_.gather || ranks == 1) {
-    Apply(group_->rank(), pass, x, epilogue, out);
+    Apply(group_->rank(), pass, input, epilogue, out);
     return absl::OkStatus();
   }
   // Shares may differ by a column, and an all-gather needs them equal.
   const int64_t outputs = options_.parts[0].outputs;
   const int64_t widest = CeilDiv(outputs, ranks);
   const Scratch::Scope scope(pass.scratch);
-  const at::Tensor mine = pass.scratch.Take({x.size(0), widest}, out.scalar_type());
-  const at::Tensor all = pass.scratch.Take({ranks, x.size(0), widest}, out.scalar_type());
+  const at::Tensor mine = pass.scratch.Take({out.size(0), widest}, out.scalar_type());
+  const at::Tensor all = pass.scratch.Take({ranks, out.size(0), widest}, out.scalar_type());
   const Range own = Split(outputs, group_->rank(), ranks);
-  Apply(group_->rank(), pass, x, epilogue, Columns(mine, {0, own.size()}));
+  Apply(group_->rank(), pass, input, epilogue, Columns(mine, {0, own.size()}));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   for (int rank = 0; rank < ranks; ++rank) {
     const Range share = Split(outputs, rank, ranks);
@@ -74,14 +74,14 @@ void ColumnLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epi
     const Range share = Split(options_.parts[0].outputs, rank, group_->size());
     Epilogue of_share = epilogue;
     of_share.gate = Columns(epilogue.gate, share);
-    Apply(rank, pass, x, std::move(of_share), Columns(out, share));
+    Apply(rank, pass, {x}, std::move(of_share), Columns(out, share));
   }
 }
 
-void ColumnLinear::Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+void ColumnLinear::Apply(int rank, const Pass& pass, const LinearInput& input, Epilogue epilogue,
                          const at::Tensor& out) const {
   if (!options_.skip_bias) epilogue.bias = shard(rank).bias;
-  shard(rank).projection.Apply(pass, {.x = x}, epilogue, out);
+  shard(rank).projection.Apply(pass, input, epilogue, out);
 }
 
 }  // namespace loraplex

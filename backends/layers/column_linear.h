@@ -41,8 +41,13 @@ class ColumnLinear {
   // Undefined unless skip_bias is set and there is a bias.
   at::Tensor unadded_bias() const;
 
+  // As Projection::Prepare.
+  LinearInput Prepare(const Pass& pass, const at::Tensor& x) const {
+    return shard(group_->rank()).projection.Prepare(pass, x);
+  }
+
   // Computes this rank's outputs, or gathers all. The layer supplies the epilogue's bias.
-  absl::Status Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+  absl::Status Forward(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
                        const at::Tensor& out) const;
 
   // Computes all ranks' outputs here, with the bits that they would get. Needs full_weights, and
@@ -57,7 +62,7 @@ class ColumnLinear {
   };
 
   absl::StatusOr<Shard> LoadShard(Loader& loader, int rank) const;
-  void Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+  void Apply(int rank, const Pass& pass, const LinearInput& input, Epilogue epilogue,
              const at::Tensor& out) const;
   const Shard& shard(int rank) const { return shards_[options_.full_weights ? rank : 0]; }
 

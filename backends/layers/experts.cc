@@ -50,7 +50,11 @@ void Experts::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& e
                       const at::Tensor& weights, const at::Tensor& pairs) const {
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor wide = pass.scratch.Take({pairs.size(0), down_.weight().shape().inputs});
-  gate_up_.Apply(pass, {x, experts, first_expert_}, {.activation = Activation::kSwiGlu}, wide);
+  // A token is quantized once, however many experts it goes to.
+  LinearInput input = gate_up_.Prepare(pass, x);
+  input.experts = experts;
+  input.first_expert = first_expert_;
+  gate_up_.Apply(pass, input, {.activation = Activation::kSwiGlu}, wide);
   down_.Apply(pass, {wide, experts, first_expert_},
               {.row_scale = weights, .scale = residual_scale_}, pairs);
 }

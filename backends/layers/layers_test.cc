@@ -37,7 +37,7 @@ ModuleChange LoraOf(const std::string& module, int64_t outputs, int64_t inputs) 
 // Draws weights by name, and notes how much of them was read.
 class TestCheckpoint final : public Checkpoint {
  public:
-  static at::Tensor Matrix(const std::string& module, int64_t outputs, int64_t inputs) {
+  static at::Tensor Whole(const std::string& module, int64_t outputs, int64_t inputs) {
     return Normal({outputs, inputs}, module).mul(0.3);
   }
 
@@ -45,10 +45,10 @@ class TestCheckpoint final : public Checkpoint {
     if (module == "mixed.gate_proj") return at::kHalf;
     return std::nullopt;
   }
-  absl::StatusOr<at::Tensor> ReadMatrix(const MatrixSlice& slice, at::ScalarType) override {
+  absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType) override {
     elements_read += slice.rows.size() * slice.columns.size();
-    const at::Tensor whole = Matrix(slice.module, slice.outputs, slice.inputs);
-    return Columns(Rows(whole, slice.rows), slice.columns).contiguous();
+    const at::Tensor whole = Whole(slice.module, slice.outputs, slice.inputs);
+    return Matrix{Columns(Rows(whole, slice.rows), slice.columns).contiguous()};
   }
   absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
     return Normal({size}, name);
@@ -98,7 +98,7 @@ at::Tensor Linear(const std::string& module, int64_t outputs, const at::Tensor& 
   const auto times = [](const at::Tensor& rows, const at::Tensor& matrix) {
     return rows.mm(matrix.to(at::kDouble).t());
   };
-  at::Tensor y = times(exact, TestCheckpoint::Matrix(module, outputs, x.size(1)));
+  at::Tensor y = times(exact, TestCheckpoint::Whole(module, outputs, x.size(1)));
   y.slice(0, 1, {}, 2).add_(times(times(exact, lora.a), lora.b).slice(0, 1, {}, 2), lora.scale);
   return bias ? y.add(Normal({outputs}, module + ".bias")) : y;
 }
@@ -149,7 +149,7 @@ TEST_P(LayersTest, MergedColumnSplitsEachPartAndReadsOnlyItsShard) {
             {.parts = {{"q", kWidth}, {"k", 9, replicated}}, .inputs = kHidden, .bias = true}));
     const at::Tensor out = Poisoned(7, rank.Share(kWidth).size() + 3);
     EXPECT_EQ(rank.checkpoint.elements_read, out.size(1) * kHidden);
-    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
     ExpectClose(out, at::cat({Columns(Linear("q", kWidth, x_, true), rank.Share(kWidth)),
                               Columns(Linear("k", 9, x_, true), replicated)},
                              1));
@@ -164,7 +164,7 @@ TEST_P(LayersTest, ColumnGathersItsOutput) {
             rank.loader, rank.group,
             {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .gather = true}));
     const at::Tensor out = Poisoned(7, kWidth);
-    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
     ExpectClose(out, Linear("q", kWidth, x_, true));
   });
 }
@@ -177,7 +177,7 @@ TEST_P(LayersTest, ColumnHandsItsBiasBack) {
             rank.loader, rank.group,
             {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .skip_bias = true}));
     const at::Tensor out = Poisoned(7, rank.Share(kWidth).size());
-    ASSERT_OK(layer.Forward(rank.NewPass(7), x_, {}, out));
+    ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
     ExpectClose(out, Columns(Linear("q", kWidth, x_), rank.Share(kWidth)));
     EXPECT_TRUE(layer.unadded_bias().equal(Rows(Normal({kWidth}, "q.bias"), rank.Share(kWidth))));
   });
@@ -194,7 +194,7 @@ TEST_P(LayersTest, RowAddsBiasAndResidualOnceForASplitOrWholeInput) {
     const Pass pass = rank.NewPass(7);
     for (const at::Tensor& input : {wide, Columns(wide, rank.Share(kWidth)).contiguous()}) {
       const at::Tensor out = residual_.clone();
-      ASSERT_OK(layer.Forward(pass, input, {.residual = out}, out));
+      ASSERT_OK(layer.Forward(pass, {input}, {.residual = out}, out));
       ExpectClose(out, Linear("o", kHidden, wide, true).add(residual_));
     }
   });
@@ -210,7 +210,7 @@ TEST_P(LayersTest, RowCanLeaveTheReduceToItsCallerButNotWithABias) {
     options.bias = false;
     ASSERT_OK_AND_ASSIGN(const auto layer, RowLinear::Load(rank.loader, rank.group, options));
     const at::Tensor out = Poisoned(7, kHidden);
-    ASSERT_OK(layer.Forward(rank.NewPass(7), wide, {.residual = residual_}, out));
+    ASSERT_OK(layer.Forward(rank.NewPass(7), {wide}, {.residual = residual_}, out));
     ASSERT_OK(rank.group.AllReduce(out));
     ExpectClose(out, Linear("o", kHidden, wide).add(residual_));
   });
@@ -227,6 +227,31 @@ TEST_P(LayersTest, MlpInBothFormsAndAloneWithFullWeights) {
       const at::Tensor together = residual_.clone(), alone = residual_.clone();
       ASSERT_OK(mlp.AddTo(pass, x_, together));
       ExpectClose(together, GatedMlp(module, kWidth, x_, true).mul(0.5).add(residual_));
+      mlp.AddToAlone(pass, x_, alone, {});
+      EXPECT_TRUE(alone.equal(together));
+    });
+  }
+}
+
+TEST_P(LayersTest, QuantizedMlpStaysCloseAndKeepsItsBitsAlone) {
+  InputPeaks peaks;
+  peaks.Observe({"alike.gate_proj", kWidth, kHidden, {}, {0, kHidden}}, x_);
+  peaks.Observe({"alike.down_proj", kHidden, kWidth, {}, {0, kWidth}}, Normal({9, kWidth}, "wide"));
+  const at::Tensor expected = GatedMlp("alike", kWidth, x_).mul(0.5);
+  using enum Quantizer::Scheme;
+  // Three roundings in a row, each of a step over the square root of 12, at a few deviations.
+  for (const auto& [scheme, bound] : {std::pair(kW8A16, 0.02), {kW8A8, 0.04}, {kW4A16, 0.25}}) {
+    OnRanks([&](Rank& rank) {
+      rank.loader.quantizer = {scheme, /*tied=*/false, &peaks};
+      ASSERT_OK_AND_ASSIGN(const Mlp mlp, Mlp::Load(rank.loader, rank.group, "alike", kStream,
+                                                    {kWidth}, {.full_weights = true}));
+      const Pass pass = rank.NewPass(7);
+      // AddTo hands its layers their int8 inputs, and AddToAlone leaves that to them.
+      const at::Tensor together = at::zeros({7, kHidden}), alone = together.clone();
+      ASSERT_OK(mlp.AddTo(pass, x_, together));
+      const auto error = together.sub(expected).norm().div(expected.norm()).item<double>();
+      EXPECT_LT(error, bound);
+      EXPECT_GT(error, 1e-4);
       mlp.AddToAlone(pass, x_, alone, {});
       EXPECT_TRUE(alone.equal(together));
     });
@@ -300,7 +325,7 @@ TEST_P(LayersTest, EmbeddingAndHeadAreSplitByToken) {
   const at::Tensor tokens = at::tensor({0, 49, 17, 0, 25, 33, 49}, at::kInt);
   const ModuleChange lora = LoraOf(kEmbeddingModule, kTokens, kHidden);
   const at::Tensor rows =
-      TestCheckpoint::Matrix(kEmbeddingModule, kTokens, kHidden).index_select(0, tokens);
+      TestCheckpoint::Whole(kEmbeddingModule, kTokens, kHidden).index_select(0, tokens);
   rows.slice(0, 1, {}, 2)
       .add_(lora.b.mm(lora.a).t().index_select(0, tokens).slice(0, 1, {}, 2), lora.scale);
   const at::Tensor logprobs = Linear(kHeadModule, kTokens, x_).mul(0.25).log_softmax(1);

@@ -21,7 +21,7 @@ absl::StatusOr<Mlp> Mlp::Load(Loader& loader, Group& group, const std::string& m
   mlp.width_ = spec.width;
   mlp.own_width_ = Split(spec.width, group.rank(), group.size()).size();
   mlp.residual_scale_ = stream.residual_scale;
-  if (loader.checkpoint.StoredType(gate.module) == loader.checkpoint.StoredType(up.module)) {
+  if (loader.checkpoint.StoredAlike(gate.module, up.module)) {
     ASSIGN_OR_RETURN(mlp.up_, load({gate, up}));
   } else {
     ASSIGN_OR_RETURN(mlp.gate_, load({gate}));
@@ -41,11 +41,13 @@ absl::Status Mlp::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor&
                         const at::Tensor& row_scale) const {
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor wide = pass.scratch.Take({x.size(0), own_width_});
-  if (gate_) RETURN_IF_ERROR(gate_->Forward(pass, x, {}, wide));
-  RETURN_IF_ERROR(up_.Forward(
-      pass, x, {.activation = Activation::kSwiGlu, .gate = gate_ ? wide : at::Tensor()}, wide));
-  return down_.Forward(
-      pass, wide, {.row_scale = row_scale, .scale = residual_scale_, .residual = hidden}, hidden);
+  if (gate_) RETURN_IF_ERROR(gate_->Forward(pass, gate_->Prepare(pass, x), {}, wide));
+  RETURN_IF_ERROR(
+      up_.Forward(pass, up_.Prepare(pass, x),
+                  {.activation = Activation::kSwiGlu, .gate = gate_ ? wide : at::Tensor()}, wide));
+  return down_.Forward(pass, down_.Prepare(pass, wide),
+                       {.row_scale = row_scale, .scale = residual_scale_, .residual = hidden},
+                       hidden);
 }
 
 void Mlp::AddToAlone(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,

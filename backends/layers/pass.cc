@@ -43,7 +43,7 @@ void Pass::AssignAdapters(std::vector<int32_t> of_rows) {
 }
 
 Pass Pass::Select(std::span<const int32_t> rows) const {
-  Pass selected{kernels, scratch, adapters, expert_use};
+  Pass selected{kernels, scratch, adapters, expert_use, /*long_runs=*/false, peaks};
   if (adapters.empty()) return selected;
   std::vector<int32_t> of_rows;
   of_rows.reserve(rows.size());

@@ -11,6 +11,7 @@
 namespace loraplex {
 
 class Adapter;
+class InputPeaks;
 
 // Tensors that are reused from layer to layer and step to step, so that steps do not allocate.
 class Scratch {
@@ -58,6 +59,8 @@ struct Pass {
   ExpertUse* expert_use = nullptr;
   // Whether kernels are to take the segment form. The gather form has static shapes.
   bool long_runs = false;
+  // Set while calibrating.
+  InputPeaks* peaks = nullptr;
 
   // Each row's adapter or -1: on the host, on the device, and as runs.
   std::vector<int32_t> row_adapters;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "backends/checkpoint/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -37,26 +38,46 @@ absl::StatusOr<at::Tensor> Loader::ReadNorm(const std::string& module, int64_t s
 
 absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSlice> slices,
                                             int64_t parts) {
-  std::vector<at::Tensor> matrices;
+  std::vector<Matrix> matrices;
   for (const MatrixSlice& slice : slices) {
     ASSIGN_OR_RETURN(matrices.emplace_back(),
                      loader.checkpoint.ReadMatrix(slice, loader.kernels.dtype()));
+    if (!Alike(matrices.back(), matrices[0])) {
+      return Invalid(slice.module, " is quantized in another way than ", slices[0].module,
+                     ", which is not supported");
+    }
+  }
+  RETURN_IF_ERROR(loader.quantizer.Apply(slices[0], matrices));
+  if (matrices[0].input.enabled &&
+      (slices[0].module == kEmbeddingModule || slices[0].columns.size() > kMaxInt8Inputs)) {
+    return Invalid(slices[0].module, ": int8 activations are not supported here");
   }
   Projection projection;
   projection.weight_ = loader.kernels.PackWeight(matrices, parts);
-  projection.site_ = loader.sites.Add(std::move(slices), projection.weight_);
+  projection.first_slice_ = slices[0];
+  projection.site_ = loader.sites.Add(std::move(slices));
   loader.weight_bytes += projection.weight_->bytes();
   return projection;
 }
 
 Projection Projection::TiedAs(Loader& loader, MatrixSlice slice) const {
   Projection tied = *this;
-  tied.site_ = loader.sites.Add({std::move(slice)}, weight_);
+  tied.site_ = loader.sites.Add({std::move(slice)});
   return tied;
+}
+
+LinearInput Projection::Prepare(const Pass& pass, const at::Tensor& x) const {
+  if (!weight_->takes_int8()) return {.x = x};
+  LinearInput input{.x = x,
+                    .codes = pass.scratch.Take(x.sizes(), at::kChar),
+                    .scales = pass.scratch.Take({x.size(0)}, at::kFloat)};
+  pass.kernels.Quantize(x, *weight_, input.codes, input.scales);
+  return input;
 }
 
 void Projection::Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
                        const at::Tensor& out) const {
+  if (pass.peaks != nullptr) pass.peaks->Observe(first_slice_, input.x);
   Table table;
   pass.kernels.Linear(input, *weight_, AdaptersAt(pass, site_, input.experts.defined(), table),
                       epilogue, out);

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "backends/checkpoint/checkpoint.h"
+#include "backends/checkpoint/quantizer.h"
 #include "backends/layers/adapter.h"
 #include "backends/layers/adapter_sites.h"
 #include "backends/layers/pass.h"
@@ -18,6 +19,7 @@ struct Loader {
   Checkpoint& checkpoint;
   Kernels& kernels;
   AdapterSites& sites;
+  Quantizer quantizer;
   int64_t weight_bytes = 0;
 
   // As float32, on the kernels' device.
@@ -37,6 +39,9 @@ class Projection {
 
   const Weight& weight() const { return *weight_; }
 
+  // `x` with its int8 form beside it, taken from scratch memory, if the weight can be handed one.
+  LinearInput Prepare(const Pass& pass, const at::Tensor& x) const;
+
   void Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
              const at::Tensor& out) const;
   void Embed(const Pass& pass, const at::Tensor& tokens, int64_t first_token, float scale,
@@ -44,6 +49,7 @@ class Projection {
 
  private:
   std::shared_ptr<const Weight> weight_;
+  MatrixSlice first_slice_;
   int site_ = 0;
 };
 

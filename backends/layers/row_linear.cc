@@ -26,13 +26,13 @@ absl::StatusOr<RowLinear> RowLinear::Load(Loader& loader, Group& group, const Op
   return layer;
 }
 
-absl::Status RowLinear::Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
-                                const at::Tensor& out) const {
+absl::Status RowLinear::Forward(const Pass& pass, const LinearInput& input,
+                                const Epilogue& epilogue, const at::Tensor& out) const {
   const auto produce = [&](const ColumnsDone* columns_done) {
     Epilogue partial = epilogue;
     partial.columns_done = columns_done;
     if (group_->rank() > 0) partial.residual.reset();
-    Apply(group_->rank(), pass, x, std::move(partial), out);
+    Apply(group_->rank(), pass, input, std::move(partial), out);
   };
   if (!options_.skip_reduce) return group_->ProduceAndAllReduce(out, produce);
   produce(nullptr);
@@ -43,7 +43,7 @@ void RowLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilog
                              const at::Tensor& out) const {
   Epilogue partial = epilogue;
   for (int rank = 0; rank < group_->size(); ++rank) {
-    Apply(rank, pass, x, partial, out);
+    Apply(rank, pass, {x}, partial, out);
     partial.residual = out;
   }
 }
@@ -52,13 +52,15 @@ Range RowLinear::ShareOf(int rank) const {
   return options_.share.value_or(Split(options_.inputs, rank, group_->size()));
 }
 
-void RowLinear::Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+void RowLinear::Apply(int rank, const Pass& pass, LinearInput input, Epilogue epilogue,
                       const at::Tensor& out) const {
   const Range share = ShareOf(rank);
   if (rank == 0) epilogue.bias = bias_;
-  shards_[options_.full_weights ? rank : 0].Apply(
-      pass, {.x = x.size(1) == share.size() ? x : x.slice(1, share.begin, share.end)}, epilogue,
-      out);
+  if (input.x.size(1) != share.size()) {
+    input.x = Columns(input.x, share);
+    input.codes = Columns(input.codes, share);
+  }
+  shard(rank).Apply(pass, input, epilogue, out);
 }
 
 }  // namespace loraplex

@@ -30,9 +30,14 @@ class RowLinear {
   // `group` must outlive the layer.
   static absl::StatusOr<RowLinear> Load(Loader& loader, Group& group, const Options& options);
 
-  // `x` holds this rank's inputs or all of them. `out` is the caller's buffer and may be the
+  // As Projection::Prepare, for this rank's inputs.
+  LinearInput Prepare(const Pass& pass, const at::Tensor& x) const {
+    return shard(group_->rank()).Prepare(pass, x);
+  }
+
+  // `input` holds this rank's inputs or all of them. `out` is the caller's buffer and may be the
   // epilogue's residual. The layer supplies the bias, and the activation must be kNone.
-  absl::Status Forward(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
+  absl::Status Forward(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
                        const at::Tensor& out) const;
 
   // Sums all ranks' shards here in rank order, and so with the all-reduce's bits. Needs
@@ -42,7 +47,8 @@ class RowLinear {
 
  private:
   Range ShareOf(int rank) const;
-  void Apply(int rank, const Pass& pass, const at::Tensor& x, Epilogue epilogue,
+  const Projection& shard(int rank) const { return shards_[options_.full_weights ? rank : 0]; }
+  void Apply(int rank, const Pass& pass, LinearInput input, Epilogue epilogue,
              const at::Tensor& out) const;
 
   Group* group_ = nullptr;

@@ -40,11 +40,15 @@ absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
   bool tied = spec.tied;
   // Some tied checkpoints store the head too. As in transformers, one that differs is used.
   if (tied && loader.checkpoint.StoredType(kHeadModule)) {
-    MatrixSlice slice = embedding.slice_;
-    slice.module = kHeadModule;
-    ASSIGN_OR_RETURN(const at::Tensor stored,
-                     loader.checkpoint.ReadMatrix(slice, loader.kernels.dtype()));
-    tied = stored.equal(embedding.table_.weight().Unpack(0));
+    const MatrixSlice& slice = embedding.slice_;
+    const auto whole = [&](const char* module) {
+      return loader.checkpoint.ReadMatrix(
+          {module, slice.outputs, slice.inputs, {0, slice.outputs}, slice.columns},
+          loader.kernels.dtype());
+    };
+    ASSIGN_OR_RETURN(const Matrix stored, whole(kHeadModule));
+    ASSIGN_OR_RETURN(const Matrix table, whole(kEmbeddingModule));
+    tied = !stored.quantized() && !table.quantized() && stored.values.equal(table.values);
   }
   Head head;
   head.tokens_ = spec.tokens;
@@ -72,7 +76,7 @@ absl::StatusOr<std::vector<HeadResult>> Head::Forward(const Pass& pass, const St
     const Pass chunk = pass.Narrow(rows);
     const at::Tensor logits = pass.scratch.Take({rows.size(), most_tokens}, at::kFloat);
     RETURN_IF_ERROR(
-        logits_.Forward(chunk, Rows(x, rows), {.scale = scale_}, Columns(logits, {0, tokens_})));
+        logits_.Forward(chunk, {Rows(x, rows)}, {.scale = scale_}, Columns(logits, {0, tokens_})));
     PatchOutputs(chunk, kHeadModule, Rows(x, rows), {.scale = scale_}, logits);
     // Each row is sampled over its own adapter's vocabulary.
     chunk.ForEachVariant(

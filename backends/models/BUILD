@@ -36,11 +36,18 @@ cc_library(
 
 cc_library(
     name = "decoder",
-    srcs = ["decoder.cc"],
-    hdrs = ["decoder.h"],
+    srcs = [
+        "calibration.cc",
+        "decoder.cc",
+    ],
+    hdrs = [
+        "calibration.h",
+        "decoder.h",
+    ],
     visibility = ["//backends:__pkg__"],
     deps = [
         ":model_config",
+        "//backends/checkpoint:quantizer",
         "//backends/layers",
         "//common:status_macros",
     ],

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
 
@@ -39,7 +40,8 @@ std::vector<T> Unpack(const std::string& bytes) {
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   const auto& [model_folder, random_weights, device, backend, dtype, own_threads, max_step_tokens,
                own_kv_cache_bytes, tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes,
-               node_rank, own_leader_address] = options;
+               node_rank, own_leader_address, quantize, calibration_tokens, original_model] =
+      options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);
@@ -55,6 +57,9 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   add("backend", backend);
   add("dtype", dtype);
   add("max_step_tokens", max_step_tokens);
+  add("quantize", quantize);
+  add("calibration_text", absl::StrJoin(calibration_tokens, ","));
+  add("original_model", original_model.empty() ? "" : "set");
   add("random_weights", random_weights ? "true" : "false");
 
   ASSIGN_OR_RETURN(const ReadOnlyFile config, ReadOnlyFile::Open(model_folder / "config.json"));

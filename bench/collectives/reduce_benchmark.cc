@@ -48,8 +48,8 @@ void RowLayer(benchmark::State& state, Path path) {
   const int64_t inputs = state.range(2);
   const std::shared_ptr<Group> group = GroupOf(path, state.thread_index());
   const std::unique_ptr<Kernels> kernels = NewCpuKernels(at::kBFloat16, /*threads=*/1);
-  const at::Tensor matrix[] = {at::rand({outputs, inputs}).to(at::kBFloat16)};
-  std::vector<std::unique_ptr<Weight>> weights(kWeightBytes / matrix[0].nbytes() + 1);
+  const Matrix matrix[] = {{at::rand({outputs, inputs}).to(at::kBFloat16)}};
+  std::vector<std::unique_ptr<Weight>> weights(kWeightBytes / matrix[0].values.nbytes() + 1);
   std::ranges::generate(weights, [&] { return kernels->PackWeight(matrix, /*parts=*/1); });
   const LinearInput input = {.x = at::rand({rows, inputs})};
   const at::Tensor out = at::zeros({rows, outputs});

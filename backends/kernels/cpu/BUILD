@@ -2,7 +2,11 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "cpu",
-    srcs = ["cpu_kernels.cc"],
+    srcs = [
+        "cpu_kernels.cc",
+        "panel_weight.cc",
+        "panel_weight.h",
+    ],
     hdrs = ["cpu_kernels.h"],
     visibility = [
         "//backends:__subpackages__",
@@ -37,7 +41,7 @@ cc_library(
     ],
 )
 
-# AVX-512, AVX2 and the baseline (SSE2 or NEON) are built. The others add nothing that the kernels
+# AVX-512 with and without VNNI, AVX2 and the baseline (SSE2 or NEON) are built. The others add nothing that the kernels
 # use, or have vectors of unknown size.
 cc_library(
     name = "instruction_sets",
@@ -45,7 +49,6 @@ cc_library(
         "HWY_AVX10_2",
         "HWY_AVX3_SPR",
         "HWY_AVX3_ZEN4",
-        "HWY_AVX3_DL",
         "HWY_SSE4",
         "HWY_SSSE3",
         "HWY_ALL_SVE",
@@ -64,6 +67,8 @@ cc_library(
         "linear.cc",
         "linear_plan.cc",
         "packing.cc",
+        "quantized.cc",
+        "quantized_inputs.cc",
         "rowwise.cc",
         "sampling.cc",
     ],
@@ -71,8 +76,10 @@ cc_library(
         "attention.h",
         "linear.h",
         "linear_plan.h",
-        "matrix.h",
+        "packed_weight.h",
         "packing.h",
+        "quantized.h",
+        "rows.h",
         "rowwise.h",
         "sampling.h",
     ],

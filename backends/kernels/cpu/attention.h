@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/rows.h"
 #include "backends/kernels/cpu/thread_pool.h"
 #include "backends/kernels/records.h"
 #include "engine/step.h"

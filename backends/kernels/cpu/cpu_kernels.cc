@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "absl/strings/str_cat.h"
 #include "backends/kernels/cpu/attention.h"
 #include "backends/kernels/cpu/linear.h"
 #include "backends/kernels/cpu/packing.h"
 #include "backends/kernels/cpu/pages.h"
+#include "backends/kernels/cpu/panel_weight.h"
 #include "backends/kernels/cpu/rowwise.h"
 #include "backends/kernels/cpu/sampling.h"
 #include "backends/kernels/lora_packing.h"
@@ -19,10 +19,8 @@
 namespace loraplex {
 namespace {
 
-cpu::DType RawType(at::ScalarType dtype) {
-  if (dtype == at::kFloat) return cpu::DType::kFloat32;
-  return dtype == at::kBFloat16 ? cpu::DType::kBFloat16 : cpu::DType::kFloat16;
-}
+using cpu::PanelWeight;
+using cpu::RawType;
 
 template <typename T = float>
 cpu::Rows<T> RowsOf(const at::Tensor& matrix) {
@@ -39,53 +37,6 @@ at::Tensor NewPages(at::IntArrayRef sizes) {
   return at::from_blob(pages.get(), sizes, [pages](void*) {}, at::kByte);
 }
 
-class PanelWeight final : public Weight {
- public:
-  PanelWeight(std::span<const at::Tensor> matrices, int64_t parts,
-              absl::FunctionRef<std::shared_ptr<std::byte>(int64_t)> allocate,
-              cpu::ThreadPool& pool)
-      : Weight(matrices, parts), dtype_(matrices[0].scalar_type()) {
-    const cpu::DType type = RawType(dtype_);
-    const int64_t inputs = shape().inputs;
-    for (const at::Tensor& matrix : matrices) {
-      bytes_ += cpu::PackedBytes(type, matrix.size(0), inputs);
-    }
-    storage_ = allocate(bytes_);
-    std::byte* packed = storage_.get();
-    const int64_t panel = cpu::PanelColumns();
-    const int64_t panel_bytes = cpu::PackedBytes(type, panel, inputs);
-    for (const at::Tensor& matrix : matrices) {
-      const auto* plain = static_cast<const std::byte*>(matrix.const_data_ptr());
-      const int64_t outputs = matrix.size(0);
-      pool.For(CeilDiv(outputs, panel), [&](int64_t i) {
-        cpu::Pack(type, plain + i * panel_bytes, std::min(panel, outputs - i * panel), inputs,
-                  packed + i * panel_bytes);
-      });
-      matrices_.push_back(packed);
-      packed += cpu::PackedBytes(type, outputs, inputs);
-    }
-  }
-
-  int64_t bytes() const override { return bytes_; }
-
-  at::Tensor Unpack(int64_t matrix) const override {
-    at::Tensor plain = at::empty({shape().part_outputs[matrix % parts()], shape().inputs}, dtype_);
-    cpu::Unpack(RawType(dtype_), matrices_[matrix], plain.size(0), plain.size(1), plain.data_ptr());
-    return plain;
-  }
-
-  static cpu::PackedWeight Raw(const Weight& weight) {
-    const auto& self = static_cast<const PanelWeight&>(weight);
-    return {RawType(self.dtype_), self.shape().inputs, self.shape().part_outputs, self.matrices_};
-  }
-
- private:
-  at::ScalarType dtype_;
-  int64_t bytes_ = 0;
-  std::shared_ptr<std::byte> storage_;
-  std::vector<const void*> matrices_;
-};
-
 class CpuKernels final : public Kernels {
  public:
   CpuKernels(at::ScalarType dtype, int threads) : dtype_(dtype), pool_(threads) {}
@@ -94,14 +45,16 @@ class CpuKernels final : public Kernels {
   at::ScalarType dtype() const override { return dtype_; }
   at::TensorOptions activations() const override { return at::kFloat; }
 
-  std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override {
+  std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override {
     const auto allocate = [&](int64_t bytes) { return arena_.Allocate(bytes); };
-    return std::make_unique<PanelWeight>(matrices, parts, allocate, pool_);
+    return std::make_unique<PanelWeight>(matrices, parts, dtype_, allocate, pool_);
   }
 
   std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override {
     cpu::ThreadPool this_thread(1);
-    return std::make_unique<PanelWeight>(std::span(&matrix, 1), 1, cpu::AllocatePages, this_thread);
+    const Matrix plain{matrix};
+    return std::make_unique<PanelWeight>(std::span(&plain, 1), 1, dtype_, cpu::AllocatePages,
+                                         this_thread);
   }
 
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override {
@@ -141,7 +94,22 @@ class CpuKernels final : public Kernels {
       for (int64_t row = 0; row < x.count; ++row) plan_.AddRow(x[row], row, 0, records_[row]);
     }
     plan_.Finish();
-    cpu::Linear(plan_, PanelWeight::Raw(weight), output, pool_);
+    const cpu::PackedWeight raw = PanelWeight::Raw(weight);
+    if (raw.coding != cpu::Coding::kFloat) {
+      prepared_.Reset(plan_, raw, {x, RowsOf<int8_t>(input.codes), FloatsOf(input.scales)});
+    }
+    cpu::Linear(plan_, raw, prepared_, output, pool_);
+  }
+
+  void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                const at::Tensor& scales) override {
+    const cpu::InputForm& form = *PanelWeight::Raw(weight).matrices[0].form;
+    const cpu::Rows<float> from = RowsOf(x);
+    const cpu::Rows<int8_t> to = RowsOf<int8_t>(codes);
+    float* const row_scales = scales.data_ptr<float>();
+    ForLightRows(from.count, [&](int64_t row) {
+      row_scales[row] = cpu::QuantizeRow(form, from.span(row), to[row]);
+    });
   }
 
   void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
@@ -267,6 +235,7 @@ class CpuKernels final : public Kernels {
   cpu::PageArena arena_;
   // Scratch memory of the step thread.
   cpu::LinearPlan plan_;
+  cpu::PreparedInputs prepared_;
   std::vector<const LoraRecord*> records_;
   std::vector<std::vector<int64_t>> pairs_of_;
 };

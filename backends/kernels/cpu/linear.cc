@@ -76,23 +76,25 @@ HWY_INLINE void Expand(const float* const* t, int64_t t_offset, int64_t rows,
 // sums[block's rows, kStrip] = x W^T + t B^T + bias
 template <typename T>
 void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const PackedWeight& weight,
-              const Strip& strip, const float* bias, float* sums) {
+              const PreparedInputs& prepared, const Strip& strip, const float* bias, float* sums) {
   const int64_t parts = std::ssize(weight.part_outputs);
-  const int64_t panel_stride = weight.inputs * kPanel;
-  const T* w = static_cast<const T*>(weight.matrices[block.expert * parts + strip.part]) +
-               strip.column * weight.inputs;
-  // One tile streams through its panel once, and needs only to cover memory's latency. Several
-  // pass over it in turn, and fetch the next panel between them.
-  constexpr int64_t kStreamingLead = 1024 / sizeof(T);
-  MultiplyPanels<T>({.x = plan.x() + block.first,
-                     .rows = block.count,
-                     .depth = weight.inputs,
-                     .w = w,
-                     .panels = CeilDiv(strip.width, kPanel),
-                     .panel_stride = panel_stride,
-                     .upcoming = w + (block.count <= kTileRows ? kStreamingLead : panel_stride),
-                     .sums = sums,
-                     .sums_stride = kStrip});
+  const PackedMatrix& matrix = weight.matrices[block.expert * parts + strip.part];
+  const int64_t panels = CeilDiv(strip.width, kPanel);
+  if (weight.coding == Coding::kFloat) {
+    const std::byte* w = matrix.panels + strip.column / kPanel * matrix.panel_bytes;
+    MultiplyPanels<T>({.x = plan.x() + block.first,
+                       .rows = block.count,
+                       .depth = weight.inputs,
+                       .w = reinterpret_cast<const T*>(w),
+                       .panels = panels,
+                       .panel_stride = weight.inputs * kPanel,
+                       .upcoming = UpcomingWeights(w, matrix.panel_bytes, block.count),
+                       .sums = sums,
+                       .sums_stride = kStrip});
+  } else {
+    MultiplyQuantized(weight.coding, matrix, strip.column / kPanel, panels,
+                      std::span(prepared.rows(block, strip.part), block.count), sums, kStrip);
+  }
   for (int64_t index = block.first_run; index < block.end_run; ++index) {
     const LinearPlan::Run& run = plan.runs()[index];
     int64_t t_offset = ShrunkOffset(run.records, strip.part);
@@ -127,10 +129,13 @@ HWY_INLINE void WriteRow(const float* sums, const float* gate, const LinearOutpu
 }
 
 template <typename T>
-void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
-                 ThreadPool& pool) {
-  pool.For(std::ssize(plan.runs()), [&](int64_t run) HWY_ATTR {
-    ShrinkRun<T>(plan, plan.runs()[run], std::ssize(weight.part_outputs), weight.inputs);
+void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
+                 const LinearOutput& output, ThreadPool& pool) {
+  const int64_t to_prepare = weight.coding == Coding::kFloat ? 0 : std::ssize(plan.blocks());
+  pool.For(to_prepare + std::ssize(plan.runs()), [&](int64_t item) HWY_ATTR {
+    if (item < to_prepare) return prepared.Fill(plan.blocks()[item]);
+    ShrinkRun<T>(plan, plan.runs()[item - to_prepare], std::ssize(weight.part_outputs),
+                 weight.inputs);
   });
 
   // A merged gate and up are interleaved strip by strip, so neither is ever written out.
@@ -145,10 +150,10 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, const Linea
     const Strip strip = FindStrip(weight.part_outputs, item % strips);
     HWY_ALIGN float sums[kBlockRows * kStrip];
     HWY_ALIGN float gates[kBlockRows * kStrip];
-    SumStrip<T>(plan, block, weight, strip, output.bias, merged_gate ? gates : sums);
+    SumStrip<T>(plan, block, weight, prepared, strip, output.bias, merged_gate ? gates : sums);
     if (merged_gate) {
       const Strip up = FindStrip(weight.part_outputs, strips + item % strips);
-      SumStrip<T>(plan, block, weight, up, output.bias, sums);
+      SumStrip<T>(plan, block, weight, prepared, up, output.bias, sums);
     }
     for (int64_t i = 0; i < block.count; ++i) {
       const int64_t row = plan.out_row(block.first + i);
@@ -164,10 +169,11 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, const Linea
   }
 }
 
-void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
-            ThreadPool& pool) {
-  WithElementType(weight.dtype,
-                  [&]<typename T>(T) HWY_ATTR { TypedLinear<T>(plan, weight, output, pool); });
+void Linear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
+            const LinearOutput& output, ThreadPool& pool) {
+  WithElementType(weight.dtype, [&]<typename T>(T) HWY_ATTR {
+    TypedLinear<T>(plan, weight, prepared, output, pool);
+  });
 }
 
 // The table is packed as a head is, so that a tied model holds it once.
@@ -175,7 +181,13 @@ void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* reco
                 float* out) {
   WithElementType(table.dtype, [&]<typename T>(T) HWY_ATTR {
     const int64_t width = table.inputs;
-    const T* values = static_cast<const T*>(table.matrices[0]) + PanelIndex<T>(token, width);
+    if (table.coding == Coding::kFloat) {
+      const T* values =
+          reinterpret_cast<const T*>(table.matrices[0].panels) + PanelIndex<T>(token, width);
+      for (int64_t i = 0; i < width; ++i) out[i] = hwy::ConvertScalarTo<float>(values[i * kPanel]);
+    } else {
+      DequantizeOutput(table.coding, table.matrices[0], token, out);
+    }
     std::vector<float> t;
     for (const LoraRecord* part = record; part; part = part->next) {
       const T* a = static_cast<const T*>(part->a) + token * part->rank;
@@ -187,9 +199,7 @@ void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* reco
     for (int64_t column = 0; column < width; column += kStrip) {
       const Strip strip{.column = column, .width = std::min(kStrip, width - column)};
       HWY_ALIGN float sums[kStrip] = {};
-      for (int64_t i = 0; i < strip.width; ++i) {
-        sums[i] = hwy::ConvertScalarTo<float>(values[(column + i) * kPanel]);
-      }
+      std::copy_n(out + column, strip.width, sums);
       int64_t t_offset = 0;
       for (const LoraRecord* part = record; part; part = part->next) {
         Expand<T>(&t_row, t_offset, 1, *part, strip, sums);
@@ -209,9 +219,9 @@ namespace loraplex::cpu {
 HWY_EXPORT(Linear);
 HWY_EXPORT(EmbedToken);
 
-void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
-            ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(Linear)(plan, weight, output, pool);
+void Linear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
+            const LinearOutput& output, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(Linear)(plan, weight, prepared, output, pool);
 }
 
 void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,

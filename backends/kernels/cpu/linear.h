@@ -5,19 +5,11 @@
 #include <span>
 
 #include "backends/kernels/cpu/linear_plan.h"
-#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/quantized.h"
 #include "backends/kernels/cpu/thread_pool.h"
 #include "backends/kernels/records.h"
 
 namespace loraplex::cpu {
-
-struct PackedWeight {
-  DType dtype = DType::kFloat32;
-  int64_t inputs = 0;
-  std::span<const int64_t> part_outputs;
-  // Made by Pack, at expert * parts + part.
-  std::span<const void* const> matrices;
-};
 
 // As the Epilogue of the kernel interface.
 struct LinearOutput {
@@ -32,9 +24,10 @@ struct LinearOutput {
 };
 
 // Shrinks, then computes [x | t] [W | B]^T and the epilogue tile by tile, so that the output is
-// written once. Writes the plan's rows only.
-void Linear(const LinearPlan& plan, const PackedWeight& weight, const LinearOutput& output,
-            ThreadPool& pool);
+// written once. Writes the plan's rows only. For a quantized weight, `prepared` must have been
+// reset.
+void Linear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
+            const LinearOutput& output, ThreadPool& pool);
 
 // out = scale * (the table's row `token` + LoRA). `record` may be null.
 void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,

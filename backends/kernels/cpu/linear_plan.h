@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/rows.h"
 #include "backends/kernels/records.h"
 
 namespace loraplex::cpu {
@@ -41,6 +41,7 @@ class LinearPlan {
   // Cuts the rows into blocks and runs, and makes room for the shrunk inputs.
   void Finish();
 
+  int64_t rows() const { return std::ssize(x_); }
   std::span<const Block> blocks() const { return blocks_; }
   std::span<const Run> runs() const { return runs_; }
   const float* const* x() const { return x_.data(); }

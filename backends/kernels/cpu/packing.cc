@@ -14,34 +14,20 @@ const char* InstructionSet() { return hwy::TargetName(HWY_TARGET); }
 
 int64_t PanelColumns() { return kPanel; }
 
-// Calls copy(plain index, packed index) for each element, a cached piece of a panel at a time.
-template <typename T, typename Copy>
-void ForEachElement(int64_t outputs, int64_t inputs, const Copy& copy) {
+void Pack(DType dtype, const void* plain, int64_t outputs, int64_t inputs, void* packed) {
+  // So much of a panel stays in the cache while its columns are written.
   constexpr int64_t kPieceDepth = 128;
-  for (int64_t first = 0; first < outputs; first += kPanel) {
-    for (int64_t piece = 0; piece < inputs; piece += kPieceDepth) {
-      const int64_t end = std::min(inputs, piece + kPieceDepth);
-      for (int64_t output = first; output < std::min(outputs, first + kPanel); ++output) {
-        const int64_t packed = PanelIndex<T>(output, inputs);
-        for (int64_t k = piece; k < end; ++k) copy(output * inputs + k, packed + k * kPanel);
+  WithElementType(dtype, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t first = 0; first < outputs; first += kPanel) {
+      for (int64_t piece = 0; piece < inputs; piece += kPieceDepth) {
+        const int64_t end = std::min(inputs, piece + kPieceDepth);
+        for (int64_t output = first; output < std::min(outputs, first + kPanel); ++output) {
+          const T* from = static_cast<const T*>(plain) + output * inputs;
+          T* to = static_cast<T*>(packed) + PanelIndex<T>(output, inputs);
+          for (int64_t k = piece; k < end; ++k) to[k * kPanel] = from[k];
+        }
       }
     }
-  }
-}
-
-void Pack(DType dtype, const void* plain, int64_t outputs, int64_t inputs, void* packed) {
-  WithElementType(dtype, [&]<typename T>(T) HWY_ATTR {
-    ForEachElement<T>(outputs, inputs, [=](int64_t from, int64_t to) {
-      static_cast<T*>(packed)[to] = static_cast<const T*>(plain)[from];
-    });
-  });
-}
-
-void Unpack(DType dtype, const void* packed, int64_t outputs, int64_t inputs, void* plain) {
-  WithElementType(dtype, [&]<typename T>(T) HWY_ATTR {
-    ForEachElement<T>(outputs, inputs, [=](int64_t to, int64_t from) {
-      static_cast<T*>(plain)[to] = static_cast<const T*>(packed)[from];
-    });
   });
 }
 
@@ -54,7 +40,6 @@ namespace loraplex::cpu {
 HWY_EXPORT(InstructionSet);
 HWY_EXPORT(PanelColumns);
 HWY_EXPORT(Pack);
-HWY_EXPORT(Unpack);
 
 const char* InstructionSet() { return HWY_DYNAMIC_DISPATCH(InstructionSet)(); }
 
@@ -66,10 +51,6 @@ int64_t PackedBytes(DType dtype, int64_t outputs, int64_t inputs) {
 
 void Pack(DType dtype, const void* plain, int64_t outputs, int64_t inputs, void* packed) {
   HWY_DYNAMIC_DISPATCH(Pack)(dtype, plain, outputs, inputs, packed);
-}
-
-void Unpack(DType dtype, const void* packed, int64_t outputs, int64_t inputs, void* plain) {
-  HWY_DYNAMIC_DISPATCH(Unpack)(dtype, packed, outputs, inputs, plain);
 }
 
 }  // namespace loraplex::cpu

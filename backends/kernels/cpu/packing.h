@@ -1,4 +1,4 @@
-// Converts matrices to and from the panels that the tuned kernels read. The layout depends on the
+// Converts float matrices to the panels that the tuned kernels read. The layout depends on the
 // instruction set that Highway dispatches to.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_
@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/rows.h"
 
 namespace loraplex::cpu {
 
@@ -19,7 +19,6 @@ int64_t PackedBytes(DType dtype, int64_t outputs, int64_t inputs);
 
 // `plain` is row-major [outputs, inputs]. Padding is not written, so `packed` must start zeroed.
 void Pack(DType dtype, const void* plain, int64_t outputs, int64_t inputs, void* packed);
-void Unpack(DType dtype, const void* packed, int64_t outputs, int64_t inputs, void* plain);
 
 }  // namespace loraplex::cpu
 

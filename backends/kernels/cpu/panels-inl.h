@@ -4,6 +4,7 @@
 // is one chain of multiply-adds in order of depth, whatever the tile's shape, so its bits do not
 // depend on the other rows or on how the work is split.
 
+#include <cstddef>
 #include <cstdint>
 
 #include "backends/kernels/records.h"
@@ -37,16 +38,108 @@ constexpr int64_t PanelIndex(int64_t column, int64_t depth) {
   return column / kPanel * depth * kPanel + slot;
 }
 
+// Turns a row of a panel into two vectors. Quantized panels have their own such types.
 template <typename T>
-HWY_INLINE void LoadPanelRow(const T* from, Vector& low, Vector& high) {
-  if constexpr (hwy::IsSame<T, hwy::bfloat16_t>()) {
-    const hn::RebindToUnsigned<Floats> words;
-    const auto pairs = hn::BitCast(words, hn::LoadU(hn::Repartition<T, Floats>(), from));
-    low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
-    high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000)));
-  } else {
-    low = LoadFloats(from);
-    high = LoadFloats(from + kLanes);
+struct FloatCodes {
+  static constexpr int64_t kRowBytes = kPanel * sizeof(T);
+  static HWY_INLINE void Load(const std::byte* row, Vector& low, Vector& high) {
+    const T* from = reinterpret_cast<const T*>(row);
+    if constexpr (hwy::IsSame<T, hwy::bfloat16_t>()) {
+      const hn::RebindToUnsigned<Floats> words;
+      const auto pairs = hn::BitCast(words, hn::LoadU(hn::Repartition<T, Floats>(), from));
+      low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
+      high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000)));
+    } else {
+      low = LoadFloats(from);
+      high = LoadFloats(from + kLanes);
+    }
+  }
+};
+
+// Fetches memory into the cache at the pace of a loop over depth. Any address will do.
+struct Fetcher {
+  const std::byte* next = nullptr;
+  int64_t step = 0;
+
+  template <int kPanels>
+  HWY_INLINE void Fetch(int64_t panel_bytes) {
+    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) hwy::Prefetch(next + p * panel_bytes);
+    next += step;
+  }
+  void Skip(int64_t steps) { next += steps * step; }
+};
+
+// What to fetch while `rows` rows multiply the panels at `w`. One tile streams through them once,
+// and needs only to cover memory's latency. Several pass in turn, and fetch the next panel.
+HWY_INLINE const std::byte* UpcomingWeights(const std::byte* w, int64_t panel_bytes, int64_t rows) {
+  return w + (rows <= kTileRows ? 1024 : panel_bytes);
+}
+
+struct Tile {
+  int64_t row = 0;
+  int64_t panel = 0;
+  Fetcher fetcher;
+};
+
+struct Tiling {
+  int64_t rows = 0;
+  int64_t panels = 0;
+  int64_t panel_bytes = 0;
+  int64_t row_bytes = 0;
+  // Panels of the same shape, to be fetched meanwhile.
+  const std::byte* upcoming = nullptr;
+};
+
+// Covers a product with calls of run<rows, panels>(tile).
+template <typename Run>
+HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
+  const auto upcoming = [&](int64_t panel) { return tiling.upcoming + panel * tiling.panel_bytes; };
+  int64_t panel = 0;
+  // With so few rows, one panel has too few chains to hide the latency of a multiply-add.
+  for (; tiling.rows <= 2 && panel + 2 <= tiling.panels; panel += 2) {
+    const Tile tile{0, panel, {upcoming(panel), tiling.row_bytes}};
+    tiling.rows == 1 ? run.template operator()<1, 2>(tile) : run.template operator()<2, 2>(tile);
+  }
+  if (panel == tiling.panels) return;
+
+  // Tiles are of even height, and each fetches its share of the upcoming panel.
+  const int64_t tiles = CeilDiv(tiling.rows, kTileRows);
+  const int64_t height = tiling.rows / tiles;
+  const int64_t taller = tiling.rows % tiles;
+  const int64_t step = CeilDiv(tiling.row_bytes, tiles);
+  const int64_t share = tiling.panel_bytes / tiles;
+  for (; panel < tiling.panels; ++panel) {
+    for (int64_t index = 0, row = 0; index < tiles; ++index) {
+      const Tile tile{row, panel, {upcoming(panel) + index * share, step}};
+      const int64_t rows = height + (index < taller ? 1 : 0);
+      if (rows == 6) run.template operator()<6, 1>(tile);
+      if (rows == 5) run.template operator()<5, 1>(tile);
+      if (rows == 4) run.template operator()<4, 1>(tile);
+      if (rows == 3) run.template operator()<3, 1>(tile);
+      if (rows == 2) run.template operator()<2, 1>(tile);
+      if (rows == 1) run.template operator()<1, 1>(tile);
+      row += rows;
+    }
+  }
+}
+
+// The inner loop: sums += x[depths begin to end] * the rows at `w`, which moves past them.
+// Not unrolled, since GCC would then reorder the multiply-adds and spill sums.
+template <int kRows, int kPanels, typename Codes>
+HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64_t end,
+                            const std::byte*& w, int64_t panel_bytes, Fetcher& fetcher,
+                            Vector (&sums)[kRows][2 * kPanels]) {
+  for (int64_t k = begin; k < end; ++k, w += Codes::kRowBytes) {
+    fetcher.Fetch<kPanels>(panel_bytes);
+    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
+      Vector low, high;
+      Codes::Load(w + p * panel_bytes, low, high);
+      HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+        const Vector input = Splat(x[r][k]);
+        sums[r][2 * p] = hn::MulAdd(input, low, sums[r][2 * p]);
+        sums[r][2 * p + 1] = hn::MulAdd(input, high, sums[r][2 * p + 1]);
+      }
+    }
   }
 }
 
@@ -60,85 +153,42 @@ struct PanelProduct {
   const T* w = nullptr;
   int64_t panels = 0;
   int64_t panel_stride = 0;
-  // Panels of the same shape, to be fetched into the cache meanwhile. Any address will do.
-  const T* upcoming = nullptr;
+  const void* upcoming = nullptr;
   float* sums = nullptr;
   int64_t sums_stride = 0;
   bool accumulate = false;
 };
 
-// One register tile. At each depth, `upcoming` is fetched and advanced by `upcoming_step` bytes.
 template <int kRows, int kPanels, typename T>
-HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, int64_t row, int64_t panel,
-                               const char* upcoming, int64_t upcoming_step) {
-  constexpr int kVectors = 2 * kPanels;
-  const int64_t panel_stride = product.panel_stride;
-  const T* w = product.w + panel * panel_stride;
-  float* const out = product.sums + row * product.sums_stride + panel * kPanel;
-  const float* x[kRows];
-  Vector sums[kRows][kVectors];
-  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-    x[r] = product.x[row + r] + product.x_offset;
-    HWY_UNROLL(8) for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = product.accumulate ? LoadFloats(out + r * product.sums_stride + v * kLanes)
-                                      : hn::Zero(Floats());
-    }
-  }
-
-  // Not unrolled: GCC would then reorder the multiply-adds and spill sums.
-  for (int64_t k = 0, depth = product.depth; k < depth;
-       ++k, w += kPanel, upcoming += upcoming_step) {
-    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
-      hwy::Prefetch(upcoming + p * panel_stride * sizeof(T));
-      Vector low, high;
-      LoadPanelRow(w + p * panel_stride, low, high);
-      HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-        const Vector input = Splat(x[r][k]);
-        sums[r][2 * p] = hn::MulAdd(input, low, sums[r][2 * p]);
-        sums[r][2 * p + 1] = hn::MulAdd(input, high, sums[r][2 * p + 1]);
-      }
-    }
-  }
-
+HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, const Tile& tile) {
   const int64_t sums_stride = product.sums_stride;
+  const auto* w = reinterpret_cast<const std::byte*>(product.w + tile.panel * product.panel_stride);
+  float* const out = product.sums + tile.row * sums_stride + tile.panel * kPanel;
+  const float* x[kRows];
+  Vector sums[kRows][2 * kPanels];
   HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-    HWY_UNROLL(8) for (int v = 0; v < kVectors; ++v) {
-      StoreFloats(sums[r][v], out + r * sums_stride + v * kLanes);
+    x[r] = product.x[tile.row + r] + product.x_offset;
+    HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) {
+      sums[r][v] =
+          product.accumulate ? LoadFloats(out + r * sums_stride + v * kLanes) : hn::Zero(Floats());
     }
+  }
+  Fetcher fetcher = tile.fetcher;
+  MultiplyAdd<kRows, kPanels, FloatCodes<T>>(x, 0, product.depth, w,
+                                             product.panel_stride * sizeof(T), fetcher, sums);
+  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(8)
+    for (int v = 0; v < 2 * kPanels; ++v)
+        StoreFloats(sums[r][v], out + r * sums_stride + v * kLanes);
   }
 }
 
 template <typename T>
 HWY_INLINE void MultiplyPanels(const PanelProduct<T>& product) {
-  constexpr int64_t kDepthBytes = kPanel * sizeof(T);
-  const auto upcoming = [&](int64_t panel) {
-    return reinterpret_cast<const char*>(product.upcoming + panel * product.panel_stride);
-  };
-  int64_t panel = 0;
-  // With so few rows, one panel has too few chains to hide the latency of a multiply-add.
-  if (product.rows <= 2) {
-    const auto tile = product.rows == 1 ? MultiplyTile<1, 2, T> : MultiplyTile<2, 2, T>;
-    for (; panel + 2 <= product.panels; panel += 2) {
-      tile(product, 0, panel, upcoming(panel), kDepthBytes);
-    }
-  }
-  if (panel == product.panels) return;
-
-  static constexpr decltype(&MultiplyTile<1, 1, T>) kTiles[kTileRows] = {
-      MultiplyTile<1, 1, T>, MultiplyTile<2, 1, T>, MultiplyTile<3, 1, T>,
-      MultiplyTile<4, 1, T>, MultiplyTile<5, 1, T>, MultiplyTile<6, 1, T>};
-  // Tiles are of even height, and each fetches its share of the upcoming panel.
-  const int64_t tiles = CeilDiv(product.rows, kTileRows);
-  const int64_t height = product.rows / tiles;
-  const int64_t taller = product.rows % tiles;
-  const int64_t step = CeilDiv(kDepthBytes, tiles);
-  for (; panel < product.panels; ++panel) {
-    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-      const int64_t rows = height + (tile < taller ? 1 : 0);
-      kTiles[rows - 1](product, row, panel, upcoming(panel) + tile * step * product.depth, step);
-      row += rows;
-    }
-  }
+  ForEachTile({product.rows, product.panels, product.panel_stride * int64_t{sizeof(T)},
+               FloatCodes<T>::kRowBytes, static_cast<const std::byte*>(product.upcoming)},
+              [&]<int kRows, int kPanels>(const Tile& tile)
+                  HWY_ATTR { MultiplyTile<kRows, kPanels>(product, tile); });
 }
 
 }  // namespace loraplex::cpu::HWY_NAMESPACE

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/kernels/cpu/matrix.h"
+#include "backends/kernels/cpu/rows.h"
 
 // Highway includes this file once for each instruction set.
 #if defined(LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)

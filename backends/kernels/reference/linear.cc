@@ -2,6 +2,8 @@
 
 #include "ATen/ops/linear.h"
 
+#include <cmath>
+
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
@@ -16,29 +18,55 @@ namespace {
 
 class PlainWeight final : public Weight {
  public:
-  PlainWeight(std::span<const at::Tensor> matrices, int64_t parts, at::Device device)
-      : Weight(matrices, parts) {
-    for (const at::Tensor& matrix : matrices) matrices_.push_back(matrix.to(device));
+  PlainWeight(std::span<const Matrix> matrices, int64_t parts, at::Device device)
+      : Weight(matrices, parts), matrices_(matrices.begin(), matrices.end()) {
+    for (Matrix& matrix : matrices_) {
+      for (at::Tensor* tensor :
+           {&matrix.values, &matrix.scales, &matrix.zeros, &matrix.groups, &matrix.input.smooth}) {
+        if (!tensor->defined()) continue;
+        *tensor = tensor->to(device);
+        bytes_ += tensor->nbytes();
+      }
+    }
   }
 
-  int64_t bytes() const override {
-    int64_t total = 0;
-    for (const at::Tensor& matrix : matrices_) total += matrix.nbytes();
-    return total;
-  }
-  at::Tensor Unpack(int64_t matrix) const override { return matrices_[matrix].cpu(); }
+  int64_t bytes() const override { return bytes_; }
 
-  static const at::Tensor& Matrix(const Weight& weight, int64_t matrix) {
+  static const Matrix& At(const Weight& weight, int64_t matrix) {
     return static_cast<const PlainWeight&>(weight).matrices_[matrix];
   }
 
  private:
-  std::vector<at::Tensor> matrices_;
+  std::vector<Matrix> matrices_;
+  int64_t bytes_ = 0;
 };
 
 // Views a record's data, which has the dtype and device of `like`.
 at::Tensor View(const void* data, at::IntArrayRef sizes, const at::Tensor& like) {
   return at::from_blob(const_cast<void*>(data), sizes, like.options());
+}
+
+// Fills in the input's codes and scales.
+void QuantizeRows(const InputQuantization& form, LinearInput& input) {
+  at::Tensor x = input.x.to(at::kFloat);
+  if (form.smooth.defined()) x = x.mul(form.smooth);
+  const at::Tensor peaks = x.abs().amax(1);
+  const at::Tensor scales = form.static_scale > 0 ? peaks.new_full(peaks.sizes(), form.static_scale)
+                                                  : peaks.div(127).clamp_min(kLeastInt8Scale);
+  input.codes =
+      x.div(scales.unsqueeze(1)).round().add(form.static_zero).clamp(-128, 127).to(at::kChar);
+  input.scales = scales.masked_fill(peaks.isfinite().logical_not(), NAN);
+}
+
+// x W^T, as float32.
+at::Tensor Multiply(LinearInput input, const Matrix& matrix) {
+  if (!matrix.quantized()) return at::linear(input.x, matrix.values).to(at::kFloat);
+  if (!matrix.input.enabled) return at::linear(input.x.to(at::kFloat), Dequantize(matrix));
+  if (!input.codes.defined()) QuantizeRows(matrix.input, input);
+  // Doubles hold these integers exactly.
+  const at::Tensor sums = at::linear(input.codes.to(at::kDouble).sub(matrix.input.static_zero),
+                                     matrix.values.to(at::kDouble));
+  return sums.to(at::kFloat).mul(input.scales.unsqueeze(1).mul(matrix.scales.to(at::kFloat).t()));
 }
 
 at::Tensor RowsWhere(const at::Tensor& mask) { return mask.nonzero().squeeze(1); }
@@ -70,13 +98,13 @@ void ForEachRecord(const Adapters& adapters, int64_t matrix, at::Device device,
   }
 }
 
-// Applies a record to some rows of y. shrink() gives their x A^T.
+// Applies a record to some rows of y. shrink() gives their x A^T, and `like` has B's dtype.
 template <typename Shrink>
-void Change(const LoraRecord& record, const at::Tensor& matrix, const at::Tensor& rows,
+void Change(const LoraRecord& record, const at::Tensor& like, const at::Tensor& rows,
             const Shrink& shrink, at::Tensor& y) {
   at::Tensor changed = y.index_select(0, rows);
   if (record.rank > 0) {
-    const at::Tensor b = View(record.b, {y.size(1), record.rank}, matrix).to(at::kFloat);
+    const at::Tensor b = View(record.b, {y.size(1), record.rank}, like).to(at::kFloat);
     changed.add_(at::linear(shrink().mul(record.strength * record.scale), b));
   }
   if (record.gain != nullptr) changed.mul_(View(record.gain, {y.size(1)}, y));
@@ -85,19 +113,19 @@ void Change(const LoraRecord& record, const at::Tensor& matrix, const at::Tensor
 }
 
 // x W^T + LoRA for all parts of one expert, as float32.
-at::Tensor Project(const at::Tensor& x, const Weight& weight, int64_t expert,
+at::Tensor Project(const LinearInput& input, const Weight& weight, int64_t expert,
                    const Adapters& adapters) {
+  const at::Tensor& x = input.x;
   std::vector<at::Tensor> parts;
   for (int64_t part = 0; part < weight.parts(); ++part) {
     const int64_t index = expert * weight.parts() + part;
-    const at::Tensor& matrix = PlainWeight::Matrix(weight, index);
-    at::Tensor y = at::linear(x, matrix).to(at::kFloat);
+    at::Tensor y = Multiply(input, PlainWeight::At(weight, index));
     ForEachRecord(adapters, index, x.device(), [&](const LoraRecord& record, const auto& rows) {
       const auto shrink = [&] {
-        const at::Tensor a = View(record.a, {record.rank, x.size(1)}, matrix).to(at::kFloat);
+        const at::Tensor a = View(record.a, {record.rank, x.size(1)}, x).to(at::kFloat);
         return at::linear(x.index_select(0, rows).to(at::kFloat), a);
       };
-      Change(record, matrix, rows, shrink, y);
+      Change(record, x, rows, shrink, y);
     });
     parts.push_back(y);
   }
@@ -113,10 +141,15 @@ at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Ad
     const at::Tensor pairs = RowsWhere(experts.eq(input.first_expert + expert));
     if (pairs.numel() == 0) continue;
     const at::Tensor tokens = pairs.floor_divide(input.experts.size(1));
-    const at::Tensor x = input.x.index_select(0, input.x.size(0) == y.size(0) ? pairs : tokens);
+    const auto select = [&](const at::Tensor& rows) {
+      return rows.defined() ? rows.index_select(0, rows.size(0) == y.size(0) ? pairs : tokens)
+                            : rows;
+    };
+    const LinearInput own{
+        .x = select(input.x), .codes = select(input.codes), .scales = select(input.scales)};
     Adapters of_pairs{.table = adapters.table};
     if (!adapters.table.empty()) of_pairs.indices = adapters.indices.index_select(0, tokens);
-    y.index_copy_(0, pairs, Project(x, weight, expert, of_pairs));
+    y.index_copy_(0, pairs, Project(own, weight, expert, of_pairs));
   }
   return y;
 }
@@ -131,13 +164,14 @@ at::Tensor Activate(const at::Tensor& y, const Epilogue& epilogue) {
 
 }  // namespace
 
-std::unique_ptr<Weight> ReferenceKernels::PackWeight(std::span<const at::Tensor> matrices,
+std::unique_ptr<Weight> ReferenceKernels::PackWeight(std::span<const Matrix> matrices,
                                                      int64_t parts) {
   return std::make_unique<PlainWeight>(matrices, parts, options_.device());
 }
 
 std::unique_ptr<Weight> ReferenceKernels::PackAdapterWeight(const at::Tensor& matrix) const {
-  return std::make_unique<PlainWeight>(std::span(&matrix, 1), 1, options_.device());
+  const Matrix plain{matrix};
+  return std::make_unique<PlainWeight>(std::span(&plain, 1), 1, options_.device());
 }
 
 PackedLora ReferenceKernels::PackLora(std::span<const LoraMatrices> modules) const {
@@ -153,7 +187,7 @@ void ReferenceKernels::Linear(const LinearInput& input, const Weight& weight,
                               const Adapters& adapters, const Epilogue& epilogue,
                               const at::Tensor& out) {
   at::Tensor y = input.experts.defined() ? ProjectPairs(input, weight, adapters)
-                                         : Project(input.x, weight, 0, adapters);
+                                         : Project(input, weight, 0, adapters);
   if (epilogue.bias.defined()) y.add_(epilogue.bias);
   y = Activate(y, epilogue).mul(epilogue.scale);
   if (epilogue.row_scale.defined()) y.mul_(epilogue.row_scale.view({y.size(0), 1}));
@@ -162,18 +196,30 @@ void ReferenceKernels::Linear(const LinearInput& input, const Weight& weight,
   if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
 }
 
+void ReferenceKernels::Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                                const at::Tensor& scales) {
+  LinearInput input{.x = x};
+  QuantizeRows(PlainWeight::At(weight, 0).input, input);
+  codes.copy_(input.codes);
+  scales.copy_(input.scales);
+}
+
 void ReferenceKernels::Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
                              const Adapters& adapters, float scale, const at::Tensor& out) {
-  const at::Tensor& matrix = PlainWeight::Matrix(table, 0);
+  Matrix matrix = PlainWeight::At(table, 0);
+  const int64_t count = matrix.values.size(0);
   const at::Tensor wanted = tokens.sub(first_token);
-  const at::Tensor held = wanted.clamp(0, matrix.size(0) - 1);
-  at::Tensor y = matrix.index_select(0, held).to(at::kFloat);
+  const at::Tensor held = wanted.clamp(0, count - 1);
+  for (at::Tensor* by_token : {&matrix.values, &matrix.scales, &matrix.zeros}) {
+    if (by_token->defined()) *by_token = by_token->index_select(0, held);
+  }
+  at::Tensor y = Dequantize(matrix);
   ForEachRecord(adapters, 0, y.device(), [&](const LoraRecord& record, const at::Tensor& rows) {
     const auto shrink = [&] {
-      const at::Tensor a = View(record.a, {matrix.size(0), record.rank}, matrix);
+      const at::Tensor a = View(record.a, {count, record.rank}, out);
       return a.index_select(0, held.index_select(0, rows)).to(at::kFloat);
     };
-    Change(record, matrix, rows, shrink, y);
+    Change(record, out, rows, shrink, y);
   });
   out.copy_(y.mul(scale).masked_fill(held.ne(wanted).unsqueeze(1), 0));
 }

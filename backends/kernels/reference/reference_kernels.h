@@ -16,13 +16,15 @@ class ReferenceKernels : public Kernels {
   at::ScalarType dtype() const override { return options_.dtype().toScalarType(); }
   at::TensorOptions activations() const override { return options_; }
 
-  std::unique_ptr<Weight> PackWeight(std::span<const at::Tensor> matrices, int64_t parts) override;
+  std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override;
   std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override;
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
   KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
               const Epilogue& epilogue, const at::Tensor& out) override;
+  void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                const at::Tensor& scales) override;
   void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
              const Adapters& adapters, float scale, const at::Tensor& out) override;
   void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,

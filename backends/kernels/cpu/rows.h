@@ -1,5 +1,5 @@
-#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_
-#define LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_ROWS_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_ROWS_H_
 
 #include <cstdint>
 #include <span>
@@ -26,4 +26,4 @@ struct Rows {
 
 }  // namespace loraplex::cpu
 
-#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_MATRIX_H_
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_ROWS_H_

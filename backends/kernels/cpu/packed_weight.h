@@ -1,0 +1,58 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_PACKED_WEIGHT_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_PACKED_WEIGHT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/kernels/cpu/rows.h"
+
+namespace loraplex::cpu {
+
+// What a panel holds. A quantized panel is its groups of inputs one after another, each as a row of
+// scales, a row of zero points, and a row of codes for each input.
+enum class Coding {
+  kFloat,   // The model's dtype, with no groups.
+  kInt8,    // A byte for each column.
+  kFloat8,  // The same, as e4m3.
+  kUInt4,   // Byte i holds columns i and i + a vector's lanes.
+  // For int8 inputs. One group and no zero points, and a row holds two inputs for each column.
+  kInt8Pairs,
+};
+
+// What a quantized matrix needs done to its input. Matrices that agree share one.
+struct InputForm {
+  // The input at each depth of the panels, if groups were not in order.
+  std::vector<int32_t> order;
+  // The depth at which each group ends.
+  std::vector<int32_t> group_ends;
+  // As in InputQuantization.
+  std::vector<float> smooth;
+  float static_scale = 0;
+  int32_t static_zero = 0;
+
+  bool operator==(const InputForm&) const = default;
+};
+
+struct PackedMatrix {
+  const std::byte* panels = nullptr;
+  int64_t panel_bytes = 0;
+  // For a quantized one.
+  DType scale_type = DType::kFloat32;
+  const InputForm* form = nullptr;
+};
+
+struct PackedWeight {
+  // Of its adapters too.
+  DType dtype = DType::kFloat32;
+  Coding coding = Coding::kFloat;
+  int64_t inputs = 0;
+  std::span<const int64_t> part_outputs;
+  // At expert * parts + part.
+  std::span<const PackedMatrix> matrices;
+};
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_PACKED_WEIGHT_H_

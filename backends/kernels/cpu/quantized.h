@@ -1,0 +1,69 @@
+// The products with quantized weights.
+//
+// With float inputs, codes are widened in registers and each group adds
+// scale * (sum of x * code - zero * sum of x), in order of group. With int8 inputs the sum is an
+// exact integer. Either way an output's bits depend on its own row alone.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_CPU_QUANTIZED_H_
+#define LORAPLEX_BACKENDS_KERNELS_CPU_QUANTIZED_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/kernels/cpu/linear_plan.h"
+#include "backends/kernels/cpu/packed_weight.h"
+
+namespace loraplex::cpu {
+
+// Rounds x * smooth to int8 and returns the scale, which is NaN if x is not finite.
+float QuantizeRow(const InputForm& form, std::span<const float> x, int8_t* codes);
+
+// Inputs that the caller has quantized already, for the rows of `x`. May be empty.
+struct Int8Inputs {
+  Rows<float> x;
+  Rows<int8_t> codes;
+  const float* scales = nullptr;
+};
+
+// A plan's rows as each part of a quantized weight needs them. Reused to keep its memory.
+class PreparedInputs {
+ public:
+  struct Row {
+    // Floats in the panels' order, or int16 codes less their zero point.
+    const void* values = nullptr;
+    // Each group's sum of the floats, or the codes' scale.
+    const float* totals = nullptr;
+  };
+
+  // Makes room. The arguments must last until the product is done.
+  void Reset(const LinearPlan& plan, const PackedWeight& weight, const Int8Inputs& given);
+  // Different blocks may be filled at once.
+  void Fill(const LinearPlan::Block& block);
+
+  const Row* rows(const LinearPlan::Block& block, int64_t part) const {
+    return &rows_[part * row_count_ + block.first];
+  }
+
+ private:
+  const LinearPlan* plan_ = nullptr;
+  const PackedWeight* weight_ = nullptr;
+  Int8Inputs given_;
+  int64_t row_count_ = 0;
+  int64_t value_floats_ = 0;
+  int64_t row_floats_ = 0;
+  std::vector<Row> rows_;
+  std::vector<float> storage_;
+};
+
+// sums[rows, panels * columns of a panel] = x W^T, from panel `first_panel` of the matrix on.
+void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
+                       int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
+                       int64_t sums_stride);
+
+// One row of W, for an embedding. Not for kInt8Pairs.
+void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output, float* out);
+
+}  // namespace loraplex::cpu
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CPU_QUANTIZED_H_

@@ -1,0 +1,20 @@
+#ifndef LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
+#define LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
+
+#include <span>
+
+#include "backends/checkpoint/quantizer.h"
+#include "backends/models/decoder.h"
+
+namespace loraplex {
+
+// Runs the model on `tokens`, or on random ones if there are none, and returns the same peaks on
+// every rank. For that it loads a copy with 8-bit weights, so it needs no more memory than serving.
+// All ranks of `group` must call it.
+absl::StatusOr<InputPeaks> Calibrate(Checkpoint& checkpoint, Kernels& kernels, Group& group,
+                                     const ModelConfig& config, ExpertPlacement placement,
+                                     std::span<const int32_t> tokens);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
