@@ -30,6 +30,7 @@ dependencies:
   - grpcio-tools=1.78
   - grpcurl=1.9
   - pytest=9
+  - pytest-xdist=3
   # Linters
   - clang-tools=22.1
   - buildifier=8.5
