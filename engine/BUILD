@@ -26,20 +26,74 @@ cc_library(
 )
 
 cc_library(
+    name = "sha256",
+    srcs = ["sha256.cc"],
+    hdrs = ["sha256.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        "@env//:absl",
+        "@env//:openssl",
+    ],
+)
+
+cc_library(
     name = "adapter_version",
-    hdrs = ["adapter_version.h"],
+    srcs = [
+        "adapter_mix.cc",
+        "adapter_names.cc",
+    ],
+    hdrs = [
+        "adapter_mix.h",
+        "adapter_names.h",
+        "adapter_version.h",
+    ],
+    visibility = [
+        "//cli:__pkg__",
+        "//server:__pkg__",
+    ],
     deps = [
         ":executor",
+        ":sha256",
         ":step",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "adapter_store",
+    srcs = ["adapter_store.cc"],
+    hdrs = [
+        "adapter_store.h",
+        "file_stamp.h",
+    ],
+    visibility = [
+        "//cli:__pkg__",
+        "//server:__pkg__",
+    ],
+    deps = [
+        ":adapter_version",
+        ":executor",
+        ":sha256",
+        ":worker_pool",
+        "//common:status_macros",
+        "@env//:absl",
     ],
 )
 
 cc_library(
     name = "adapter_registry",
-    srcs = ["adapter_registry.cc"],
-    hdrs = ["adapter_registry.h"],
+    srcs = [
+        "adapter_registry.cc",
+        "host_tier.cc",
+    ],
+    hdrs = [
+        "adapter_registry.h",
+        "host_tier.h",
+    ],
     visibility = ["//server:__pkg__"],
     deps = [
+        ":adapter_store",
         ":adapter_version",
         ":executor",
         ":worker_pool",
@@ -61,22 +115,43 @@ cc_library(
 
 cc_library(
     name = "scheduler",
-    srcs = ["scheduler.cc"],
+    srcs = [
+        "admission_queue.cc",
+        "block_pool.cc",
+        "device_tier.cc",
+        "scheduler.cc",
+    ],
     hdrs = [
+        "admission_queue.h",
         "block_pool.h",
+        "device_tier.h",
         "scheduler.h",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        ":adapter_version",
+        ":executor",
+        ":sha256",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
     name = "batcher",
-    srcs = ["batcher.cc"],
-    hdrs = ["batcher.h"],
+    srcs = [
+        "batcher.cc",
+        "plan_builder.cc",
+        "prefix_keys.cc",
+    ],
+    hdrs = [
+        "batcher.h",
+        "plan_builder.h",
+        "prefix_keys.h",
+    ],
     deps = [
         ":call",
         ":executor",
         ":scheduler",
+        ":sha256",
         ":step",
         "@env//:absl",
     ],
@@ -119,7 +194,11 @@ cc_library(
 cc_test(
     name = "engine_test",
     size = "small",
-    srcs = ["engine_test.cc"],
+    srcs = [
+        "adapter_registry_test.cc",
+        "engine_test.cc",
+        "test_rig.h",
+    ],
     deps = [
         ":adapter_registry",
         ":batcher",

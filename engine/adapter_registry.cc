@@ -1,146 +1,304 @@
 #include "engine/adapter_registry.h"
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
+
+// Claims and leases take the mutex when they end, so none may be dropped while it is held.
 
 namespace loraplex {
 namespace {
 
-// The longest name that file systems allow.
-constexpr size_t kMaxIdBytes = 255;
+absl::Status Unloaded(const std::string& id) {
+  return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found; it was unloaded"));
+}
 
 }  // namespace
 
-absl::Status CheckAdapterId(std::string_view id) {
-  if (id.size() > kMaxIdBytes) return Invalid("longer than ", kMaxIdBytes, " bytes");
-  const auto is_forbidden = [](char c) { return c == '/' || absl::ascii_iscntrl(c); };
-  if (id.empty() || id == "." || id == ".." || std::ranges::any_of(id, is_forbidden)) {
-    return Invalid(DescribeAdapter(id),
-                   ": an id is the name of one folder, with no slash or control character");
+AdapterRegistry::AdapterRegistry(Executor& executor, AdapterStoreOptions options,
+                                 int64_t budget_bytes)
+    : budget_bytes_(budget_bytes), store_(executor, std::move(options)), tier_(budget_bytes) {}
+
+absl::StatusOr<AdapterRegistry::Claim> AdapterRegistry::ClaimId(const std::string& id) {
+  RETURN_IF_ERROR(CheckAdapterId(id));
+  const std::lock_guard lock(mutex_);
+  if (entries_.contains(id) && !Find(id)) return Unloaded(id);
+  Entry& entry = FindOrAdd(id);
+  ++entry.status.open_calls;
+  ++entry.status.total_calls;
+  return Claim(&entry, [this, owner = entry.shared_from_this()](Entry*) {
+    const std::lock_guard lock(mutex_);
+    --owner->status.open_calls;
+    DropIfUnused(*owner);
+  });
+}
+
+AdapterRegistry::Ticket AdapterRegistry::Acquire(std::vector<Claim> claims, Callback done) {
+  std::vector<HostTier::Slot*> slots;
+  slots.reserve(claims.size());
+  for (const Claim& claim : claims) slots.push_back(claim.get());
+  std::unique_lock lock(mutex_);
+  const Ticket ticket = ++clock_;
+  tier_.Request(ticket, std::move(slots));
+  waiters_[ticket] = {std::move(claims), std::move(done)};
+  Settle(std::move(lock));
+  return ticket;
+}
+
+void AdapterRegistry::Cancel(Ticket ticket) {
+  decltype(waiters_)::node_type waiter;
+  std::unique_lock lock(mutex_);
+  waiter = waiters_.extract(ticket);
+  if (!waiter) return;
+  tier_.Cancel(ticket);
+  Settle(std::move(lock));
+}
+
+void AdapterRegistry::Settle(std::unique_lock<std::mutex> lock, Answers answers) {
+  const HostTier::Decisions decisions = tier_.Advance(kReaders - reads_under_way_);
+  for (const Ticket ticket : decisions.granted) {
+    Waiter waiter = std::move(waiters_.extract(ticket).mapped());
+    AdapterLease lease = MakeLease(waiter.claims);
+    answers.emplace_back(std::move(waiter), std::move(lease));
   }
+  for (const Ticket ticket : decisions.refused) {
+    answers.emplace_back(std::move(waiters_.extract(ticket).mapped()),
+                         ExplainBudget(absl::ResourceExhaustedError("does not fit in memory")));
+  }
+  for (HostTier::Slot* slot : decisions.to_read) {
+    ++reads_under_way_;
+    readers_.Post(
+        [this, entry = static_cast<Entry*>(slot)->shared_from_this()] { ReadForWaiters(entry); });
+  }
+  lock.unlock();
+  for (auto& [waiter, answer] : answers) {
+    waiter.claims.clear();
+    waiter.done(std::move(answer));
+  }
+}
+
+AdapterLease AdapterRegistry::MakeLease(const std::vector<Claim>& claims) {
+  auto versions = std::make_unique<std::vector<AdapterRef>>();
+  std::vector<HostTier::Resident*> residents;
+  for (const Claim& claim : claims) {
+    residents.push_back(claim->resident);
+    versions->push_back(claim->resident->version);
+  }
+  return {versions.release(), [this, residents](const std::vector<AdapterRef>* ended) {
+            delete ended;
+            std::unique_lock lock(mutex_);
+            for (HostTier::Resident* resident : residents) tier_.Release(*resident);
+            Settle(std::move(lock));
+          }};
+}
+
+void AdapterRegistry::ReadForWaiters(const std::shared_ptr<Entry>& entry) {
+  std::unique_lock lock(mutex_);
+  const int64_t epoch = entry->epoch;
+  const int64_t room = tier_.RoomFor(*entry);
+  AdapterSettings settings = entry->status.settings;
+  if (!entry->snapshot.empty()) settings = {entry->snapshot, "", settings.expert_layout};
+  lock.unlock();
+  absl::StatusOr<AdapterRef> version = store_.Read(entry->status.id, settings, room);
+
+  Answers answers;
+  lock.lock();
+  --reads_under_way_;
+  entry->reading = false;
+  if (entry->epoch != epoch || entry->resident) {
+    // It was replaced meanwhile, and what was read is stale.
+  } else if (version.ok()) {
+    Install(*entry, *std::move(version), epoch);
+  } else {
+    entry->snapshot.clear();
+    entry->status.digest.clear();
+    for (auto next = waiters_.begin(); next != waiters_.end();) {
+      const auto waiter = next++;
+      if (std::ranges::count(waiter->second.claims, entry) == 0) continue;
+      tier_.Cancel(waiter->first);
+      answers.emplace_back(std::move(waiters_.extract(waiter).mapped()),
+                           ExplainBudget(version.status()));
+    }
+  }
+  DropIfUnused(*entry);
+  Settle(std::move(lock), std::move(answers));
+}
+
+absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
+                                                    const AdapterSettings& settings,
+                                                    LoadOptions options) {
+  RETURN_IF_ERROR(CheckAdapterId(id));
+  std::unique_lock lock(mutex_);
+  const auto room = [&] { return tier_.RoomFor(Find(id) ? *Find(id) : HostTier::Slot()); };
+  const int64_t epoch = ++clock_;
+  const int64_t max_bytes = room();
+  lock.unlock();
+  absl::StatusOr<AdapterRef> version = store_.Read(id, settings, max_bytes);
+  lock.lock();
+  RETURN_IF_ERROR(ExplainBudget(version.status()));
+  const AdapterInfo& info = (*version)->info;
+  if (info.bytes > room()) {
+    return ExplainBudget(absl::ResourceExhaustedError(
+        absl::StrCat(DescribeAdapter(id), ": needs ", info.bytes, " bytes")));
+  }
+  if (const Entry* old = Find(id); old && old->known() && !options.replace) {
+    const std::string& digest = old->status.digest;
+    if (old->status.settings != settings || (!digest.empty() && digest != info.digest)) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          DescribeAdapter(id), ": exists with other content or settings; ask to replace it"));
+    }
+  }
+
+  Entry& entry = FindOrAdd(id);
+  const bool pinned = options.pin || (entry.resident && entry.resident->pinned);
+  // Of two loads that overlap, the one that began later saw the later files.
+  if (entry.epoch < epoch) {
+    entry.declared = true;
+    entry.status.settings = settings;
+    Install(entry, *std::move(version), epoch);
+  }
+  if (entry.resident) tier_.SetPinned(*entry.resident, pinned);
+  AdapterStatus status = StatusOf(entry);
+  Settle(std::move(lock));
+  return status;
+}
+
+bool AdapterRegistry::Declare(const std::string& id, const AdapterSettings& settings) {
+  const std::lock_guard lock(mutex_);
+  Entry& entry = FindOrAdd(id);
+  if (!entry.status.digest.empty()) return false;
+  entry.declared = true;
+  entry.status.settings = settings;
+  entry.epoch = ++clock_;
+  return true;
+}
+
+absl::StatusOr<AdapterStatus> AdapterRegistry::Pin(const std::string& id, bool pinned) {
+  RETURN_IF_ERROR(CheckAdapterId(id));
+  const bool on_disk = store_.Has(id);
+  std::unique_lock lock(mutex_);
+  const Entry* entry = Find(id);
+  if (!entry && entries_.contains(id)) return Unloaded(id);
+  if (entry && entry->resident) {
+    tier_.SetPinned(*entry->resident, pinned);
+    AdapterStatus status = StatusOf(*entry);
+    Settle(std::move(lock));
+    return status;
+  }
+  const AdapterStatus status = entry ? StatusOf(*entry) : AdapterStatus{id, {id}};
+  if (!on_disk && !(entry && entry->known())) {
+    return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found"));
+  }
+  lock.unlock();
+  return pinned ? Load(id, status.settings, {.replace = true, .pin = true}) : status;
+}
+
+absl::Status AdapterRegistry::Unload(const std::string& id) {
+  RETURN_IF_ERROR(CheckAdapterId(id));
+  const bool on_disk = store_.Has(id);
+  std::unique_lock lock(mutex_);
+  const Entry* entry = Find(id);
+  if (!entry && entries_.contains(id)) return Unloaded(id);
+  if (!on_disk && !(entry && entry->known())) {
+    return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found"));
+  }
+  Retire(id);
+  Settle(std::move(lock));
   return absl::OkStatus();
 }
 
-std::string DescribeAdapter(std::string_view id) {
-  constexpr size_t kShownBytes = 100;
-  return absl::StrCat("adapter \"", absl::CHexEscape(id.substr(0, kShownBytes)),
-                      id.size() > kShownBytes ? "...\"" : "\"");
-}
-
-AdapterRegistry::AdapterRegistry(Executor& executor, AdapterRegistryOptions options)
-    : executor_(executor), options_(std::move(options)) {}
-
-AdapterLease AdapterRegistry::TryAcquire(std::string_view id) {
-  const std::lock_guard lock(mutex_);
-  const auto entry = entries_.find(id);
-  return entry == entries_.end() ? nullptr : Lease(entry->second);
-}
-
-void AdapterRegistry::Acquire(const std::string& id, Callback done) {
+void AdapterRegistry::Forget(const std::string& id) {
   std::unique_lock lock(mutex_);
-  if (const auto entry = entries_.find(id); entry != entries_.end()) {
-    AdapterLease lease = Lease(entry->second);
-    lock.unlock();
-    done(std::move(lease));
-    return;
+  Retire(id);
+  entries_.erase(id);
+  Settle(std::move(lock));
+}
+
+std::vector<AdapterStatus> AdapterRegistry::List(const std::string& after, int count) const {
+  std::vector<std::string> ids = store_.Names();
+  std::unique_lock lock(mutex_);
+  for (const auto& [id, entry] : entries_) ids.push_back(id);
+  lock.unlock();
+  std::ranges::sort(ids);
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+
+  std::vector<AdapterStatus> page;
+  for (auto id = std::ranges::upper_bound(ids, after); id != ids.end() && std::ssize(page) < count;
+       ++id) {
+    const bool on_disk = store_.Has(*id);
+    const std::lock_guard guard(mutex_);
+    if (const Entry* entry = Find(*id); entry && (on_disk || entry->known())) {
+      page.push_back(StatusOf(*entry));
+    } else if (on_disk && !entries_.contains(*id)) {
+      page.push_back({*id, {*id}});
+    }
   }
-  std::vector<Callback>& waiting = waiting_for_load_[id];
-  if (waiting.empty()) loaders_.Post([this, id] { Load(id); });
-  waiting.push_back(std::move(done));
+  return page;
 }
 
 AdapterRegistry::Stats AdapterRegistry::stats() const {
   const std::lock_guard lock(mutex_);
-  return {static_cast<int32_t>(entries_.size()), loaded_bytes_};
+  return {tier_.residents(), tier_.loaded_bytes(), loads_, tier_.evictions(),
+          static_cast<int32_t>(waiters_.size())};
 }
 
-void AdapterRegistry::Load(const std::string& id) {
-  absl::StatusOr<AdapterRef> version = Read(id);
-  std::unique_lock lock(mutex_);
-  absl::StatusOr<AdapterLease> lease =
-      version.ok() ? Install(*std::move(version)) : version.status();
-  std::vector<Callback> waiting = std::move(waiting_for_load_.extract(id).mapped());
-  lock.unlock();
-  // The last caller takes this thread's share of the lease, which thus ends with their requests.
-  for (size_t i = 0; i + 1 < waiting.size(); ++i) waiting[i](lease);
-  waiting.back()(std::move(lease));
-}
-
-absl::StatusOr<AdapterRef> AdapterRegistry::Read(const std::string& id) {
-  RETURN_IF_ERROR(CheckAdapterId(id));
-  const std::string name = DescribeAdapter(id);
-  if (options_.directory.empty()) {
-    return absl::NotFoundError(absl::StrCat(name, ": the server has no --adapter_dir"));
+AdapterRegistry::Entry& AdapterRegistry::FindOrAdd(const std::string& id) {
+  std::shared_ptr<Entry>& entry = entries_[id];
+  if (!entry) {
+    entry = std::make_shared<Entry>();
+    entry->status = {id, {id}};
   }
-  AdapterSource source{.folder = options_.directory / id, .expert_layout = options_.expert_layout};
-  // Any other failure to look is left for the executor to name.
-  if (std::error_code error;
-      !std::filesystem::exists(source.folder / "adapter_config.json", error) && !error) {
-    return absl::NotFoundError(absl::StrCat(
-        name, ": not found; --adapter_dir has no such folder with an adapter_config.json"));
+  return *entry;
+}
+
+AdapterRegistry::Entry* AdapterRegistry::Find(const std::string& id) const {
+  const auto entry = entries_.find(id);
+  return entry == entries_.end() ? nullptr : entry->second.get();
+}
+
+void AdapterRegistry::Install(Entry& entry, AdapterRef version, int64_t epoch) {
+  ++loads_;
+  entry.epoch = epoch;
+  entry.status.digest = version->info.digest;
+  entry.status.max_rank = version->info.max_rank;
+  entry.snapshot = entry.status.settings.hub_id.empty() ? "" : version->folder;
+  tier_.Install(entry, std::move(version));
+}
+
+// The calls that have claimed the entry keep it, and go on as if nothing had happened.
+void AdapterRegistry::Retire(const std::string& id) {
+  const std::shared_ptr<Entry> entry = std::exchange(entries_[id], nullptr);
+  if (!entry) return;
+  if (entry->resident) tier_.SetPinned(*entry->resident, false);
+  DropIfUnused(*entry);
+}
+
+void AdapterRegistry::DropIfUnused(Entry& entry) {
+  if (entry.status.open_calls > 0 || entry.reading) return;
+  if (Find(entry.status.id) != &entry) {
+    tier_.Drop(entry);
+  } else if (!entry.known()) {
+    entries_.erase(entry.status.id);
   }
+}
 
-  std::unique_lock lock(mutex_);
-  const AdapterHandle handle = ++last_handle_;
-  source.max_bytes = options_.budget_bytes - leased_bytes_;
-  lock.unlock();
-  absl::StatusOr<AdapterInfo> info = executor_.LoadAdapter(handle, source);
-  if (absl::IsResourceExhausted(info.status())) {
-    lock.lock();
-    return WithContext(OverBudget(info.status().message()), name);
+AdapterStatus AdapterRegistry::StatusOf(const Entry& entry) {
+  AdapterStatus status = entry.status;
+  status.bytes = entry.bytes;
+  if (const HostTier::Resident* resident = entry.resident) {
+    status.tier = resident->version->on_device ? AdapterTier::kDevice : AdapterTier::kHost;
+    status.pinned = resident->pinned;
   }
-  RETURN_IF_ERROR(WithContext(info.status(), name));
-
-  const auto unload = [this](const AdapterVersion* version) {
-    unloader_.Post([this, handle = version->handle] { executor_.UnloadAdapter(handle); });
-    delete version;
-  };
-  return AdapterRef(new AdapterVersion{id, handle, *std::move(info)}, unload);
+  return status;
 }
 
-// Evicts only after the read, so that a broken adapter costs no good one its place.
-absl::StatusOr<AdapterLease> AdapterRegistry::Install(AdapterRef version) {
-  const int64_t bytes = version->info.bytes;
-  if (bytes > options_.budget_bytes - leased_bytes_) {
-    return WithContext(OverBudget(absl::StrCat("needs ", bytes, " bytes")),
-                       DescribeAdapter(version->id));
-  }
-  while (bytes > options_.budget_bytes - loaded_bytes_) EvictLeastRecentlyUsed();
-  loaded_bytes_ += bytes;
-  std::shared_ptr<Entry>& entry = entries_[version->id];
-  entry = std::make_shared<Entry>(std::move(version));
-  return Lease(entry);
-}
-
-void AdapterRegistry::EvictLeastRecentlyUsed() {
-  const auto victim = std::ranges::min_element(entries_, {}, [](const auto& named) {
-    return std::pair(named.second->leases > 0, named.second->last_use);
-  });
-  loaded_bytes_ -= victim->second->version->info.bytes;
-  entries_.erase(victim);
-}
-
-AdapterLease AdapterRegistry::Lease(const std::shared_ptr<Entry>& entry) {
-  if (entry->leases++ == 0) leased_bytes_ += entry->version->info.bytes;
-  return {&entry->version, [this, entry](const AdapterRef*) { Release(*entry); }};
-}
-
-void AdapterRegistry::Release(Entry& entry) {
-  const std::lock_guard lock(mutex_);
-  if (--entry.leases == 0) leased_bytes_ -= entry.version->info.bytes;
-  entry.last_use = ++clock_;
-}
-
-absl::Status AdapterRegistry::OverBudget(std::string_view cause) const {
-  return absl::ResourceExhaustedError(absl::StrCat(cause, "; --adapter_cache_bytes is ",
-                                                   options_.budget_bytes,
-                                                   ", and adapters in use hold ", leased_bytes_));
+absl::Status AdapterRegistry::ExplainBudget(const absl::Status& status) const {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return absl::ResourceExhaustedError(absl::StrCat(status.message(), "; --adapter_cache_bytes is ",
+                                                   budget_bytes_, ", and pinned adapters hold ",
+                                                   tier_.pinned_bytes()));
 }
 
 }  // namespace loraplex

@@ -2,94 +2,156 @@
 #define LORAPLEX_ENGINE_ADAPTER_REGISTRY_H_
 
 #include <cstdint>
-#include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
+#include "engine/adapter_names.h"
+#include "engine/adapter_store.h"
 #include "engine/adapter_version.h"
 #include "engine/executor.h"
+#include "engine/host_tier.h"
 #include "engine/worker_pool.h"
 
 namespace loraplex {
 
-// INVALID_ARGUMENT unless `id` can only name a folder directly under another.
-absl::Status CheckAdapterId(std::string_view id);
+// The versions that a request runs on: while it lasts, they are not evicted. A copy of what it
+// points to keeps only the memory, so the steps that outlast a request keep no other adapter out.
+using AdapterLease = std::shared_ptr<const std::vector<AdapterRef>>;
 
-// `adapter "ID"`, escaped and shortened for a message.
-std::string DescribeAdapter(std::string_view id);
+enum class AdapterTier { kDisk, kHost, kDevice };
 
-struct AdapterRegistryOptions {
-  // Holds a folder for each adapter. Empty: there are none.
-  std::filesystem::path directory;
-  int64_t budget_bytes = INT64_MAX;
-  ExpertLayout expert_layout = ExpertLayout::kFromConfig;
+// The fields mean what those of the wire's Adapter do.
+struct AdapterStatus {
+  std::string id;
+  AdapterSettings settings;
+  std::string digest;
+  int32_t max_rank = 0;
+  int64_t bytes = 0;
+  AdapterTier tier = AdapterTier::kDisk;
+  bool pinned = false;
+  int32_t open_calls = 0;
+  int64_t total_calls = 0;
 };
 
-// A request's claim on a version: while it lasts, the version is not evicted. A copy of what it
-// points to keeps only the memory, so the steps that outlast a request keep no other adapter out.
-using AdapterLease = std::shared_ptr<const AdapterRef>;
-
-// Points ids at loaded versions. It reads a folder on first use, and evicts the least recently used
-// versions to stay in its budget. Reading and freeing happen on its own threads. Thread-safe.
+// Points ids at versions. An id that was given no settings is the folder of its name, read on first
+// use. Thread-safe; only the methods that say so touch the disk on the caller's thread.
 class AdapterRegistry {
+  struct Entry;
+
  public:
+  // A call's hold on an id, which an unload does not take away. It keeps nothing in memory.
+  using Claim = std::shared_ptr<Entry>;
+  using Ticket = HostTier::Ticket;
   using Callback = absl::AnyInvocable<void(absl::StatusOr<AdapterLease>)>;
+
+  struct LoadOptions {
+    bool replace = false;
+    // False leaves a pin as it is.
+    bool pin = false;
+  };
 
   struct Stats {
     int32_t adapters = 0;
     int64_t bytes = 0;
+    int64_t loads = 0;
+    int64_t evictions = 0;
+    int32_t waiting = 0;
   };
 
-  // `executor` must outlive the registry, and the registry every lease and AdapterRef.
-  AdapterRegistry(Executor& executor, AdapterRegistryOptions options);
+  // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
+  AdapterRegistry(Executor& executor, AdapterStoreOptions options, int64_t budget_bytes);
 
-  // Null if the adapter is not loaded.
-  AdapterLease TryAcquire(std::string_view id);
+  // INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded.
+  absl::StatusOr<Claim> ClaimId(const std::string& id);
 
-  // Loads the adapter if need be; callers that wait for one id share a load, and a failure is not
-  // remembered. `done` must not block, and may run before this returns. It gets NOT_FOUND,
-  // INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if the adapter does not fit beside the leased ones.
-  void Acquire(const std::string& id, Callback done);
+  // Leases the current version of each claim, in their order, once all are in memory together. The
+  // claims are on different ids. Callers that wait for one id share a read, and a failure is not
+  // remembered. `done` must not block, and may run before this returns. Its errors are those of
+  // AdapterStore::Read.
+  Ticket Acquire(std::vector<Claim> claims, Callback done);
+
+  // Drops the callback, unless it is running or has run.
+  void Cancel(Ticket ticket);
+
+  // Blocks to read the adapter, then points the id at it; a failure changes nothing. Without
+  // `replace`, ALREADY_EXISTS if the id has other settings or was read with another digest.
+  absl::StatusOr<AdapterStatus> Load(const std::string& id, const AdapterSettings& settings,
+                                     LoadOptions options);
+
+  // Gives the id settings to be read on first use. False, with no change, if it was read before.
+  bool Declare(const std::string& id, const AdapterSettings& settings);
+
+  // Blocks if it must read the adapter in order to pin it.
+  absl::StatusOr<AdapterStatus> Pin(const std::string& id, bool pinned);
+
+  // Until a Load() or Declare(), ClaimId() does not find the id. Looks at the disk.
+  absl::Status Unload(const std::string& id);
+
+  // Leaves the id as a new process would have it.
+  void Forget(const std::string& id);
+
+  // The first `count` adapters whose ids sort after `after`. Scans the directory.
+  std::vector<AdapterStatus> List(const std::string& after, int count) const;
 
   Stats stats() const;
 
  private:
-  struct Entry {
-    AdapterRef version;
-    int32_t leases = 0;
-    int64_t last_use = 0;
+  // Several, so that one slow folder holds up no other.
+  static constexpr int kReaders = 4;
+
+  struct Entry : HostTier::Slot, std::enable_shared_from_this<Entry> {
+    // Its tier and pin are not kept here.
+    AdapterStatus status;
+    // The snapshot that its hub id stood for, so that reading it again needs no network.
+    std::filesystem::path snapshot;
+    // Whether its settings were given, and are not just its name.
+    bool declared = false;
+    // When the read that gave its version began, or its settings last changed.
+    int64_t epoch = 0;
+
+    bool known() const { return declared || !status.digest.empty(); }
   };
 
-  void Load(const std::string& id);
-  absl::StatusOr<AdapterRef> Read(const std::string& id);
-  void Release(Entry& entry);
-  // These require `mutex_`.
-  AdapterLease Lease(const std::shared_ptr<Entry>& entry);
-  absl::StatusOr<AdapterLease> Install(AdapterRef version);
-  void EvictLeastRecentlyUsed();
-  absl::Status OverBudget(std::string_view cause) const;
+  struct Waiter {
+    std::vector<Claim> claims;
+    Callback done;
+  };
+  using Answers = std::vector<std::pair<Waiter, absl::StatusOr<AdapterLease>>>;
 
-  Executor& executor_;
-  const AdapterRegistryOptions options_;
-  // Apart from the loaders, so that memory comes back however many loads wait.
-  WorkerPool unloader_{1};
+  void ReadForWaiters(const std::shared_ptr<Entry>& entry);
+
+  // Acts on a change, unlocks, and runs the callbacks that are due.
+  void Settle(std::unique_lock<std::mutex> lock, Answers answers = {});
+
+  // These require `mutex_`.
+  Entry& FindOrAdd(const std::string& id);
+  Entry* Find(const std::string& id) const;
+  void Install(Entry& entry, AdapterRef version, int64_t epoch);
+  void Retire(const std::string& id);
+  void DropIfUnused(Entry& entry);
+  AdapterLease MakeLease(const std::vector<Claim>& claims);
+  static AdapterStatus StatusOf(const Entry& entry);
+  absl::Status ExplainBudget(const absl::Status& status) const;
+
+  const int64_t budget_bytes_;
+  AdapterStore store_;
 
   mutable std::mutex mutex_;
-  absl::flat_hash_map<std::string, std::shared_ptr<Entry>> entries_;
-  absl::flat_hash_map<std::string, std::vector<Callback>> waiting_for_load_;
-  int64_t loaded_bytes_ = 0;
-  int64_t leased_bytes_ = 0;
+  HostTier tier_;
+  // Null for an id that was unloaded.
+  std::map<std::string, std::shared_ptr<Entry>> entries_;
+  std::map<Ticket, Waiter> waiters_;
   int64_t clock_ = 0;
-  AdapterHandle last_handle_ = 0;
+  int reads_under_way_ = 0;
+  int64_t loads_ = 0;
 
-  // Several, so that one slow folder holds up no other. Last, because their tasks use the rest.
-  WorkerPool loaders_{4};
+  // Last, because their tasks use the rest.
+  WorkerPool readers_{kReaders, WorkerPool::Priority::kBackground};
 };
 
 }  // namespace loraplex

@@ -1,6 +1,9 @@
 #ifndef LORAPLEX_ENGINE_ADAPTER_VERSION_H_
 #define LORAPLEX_ENGINE_ADAPTER_VERSION_H_
 
+#include <any>
+#include <atomic>
+#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -15,6 +18,14 @@ struct AdapterVersion {
   // Positive.
   AdapterHandle handle = 0;
   AdapterInfo info;
+  std::filesystem::path folder;
+  // AdapterAttachment::value.
+  std::any attachment;
+
+  // From the host tier to the step thread: another adapter waits for this one's memory.
+  mutable std::atomic<bool> recalled = false;
+  // From the step thread to listings.
+  mutable std::atomic<bool> on_device = false;
 };
 
 // Keeps the version loaded in the executor. Cheap to drop on any thread.

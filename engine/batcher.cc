@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 
 namespace loraplex {
@@ -17,96 +18,84 @@ int32_t Size(const Container& container) {
 
 }  // namespace
 
-Batcher::Batcher(const ModelInfo& model)
-    : scheduler_(model.max_step_tokens, model.kv_blocks, model.kv_block_tokens) {}
+Batcher::Batcher(const ModelInfo& model, bool cache_prefixes)
+    : block_tokens_(model.kv_block_tokens), cache_prefixes_(cache_prefixes), scheduler_(model) {}
 
 void Batcher::Add(Call call) {
   const auto open = std::make_shared<OpenCall>(std::move(call.sink), call.deadline);
-  for (int32_t index = 0; index < Size(call.sequences); ++index) {
+  for (SequenceRequest& request : call.sequences) {
     const SequenceId id = next_id_++;
     Sequence& sequence = sequences_[id];
     sequence.call = open;
-    sequence.index = index;
-    sequence.request = std::move(call.sequences[index]);
-    sequence.tokens = std::move(sequence.request.prompt);
-    sequence.prompt_tokens = Size(sequence.tokens);
-    sequence.next_head_position = sequence.request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
-    scheduler_.Add(id, sequence.prompt_tokens);
+    sequence.keys = PrefixKeys(request, block_tokens_);
+    sequence.tokens = std::move(request.prompt);
+    sequence.settled_tokens = sequence.prompt_tokens = Size(sequence.tokens);
+    sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
+    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, call.arrival);
+    sequence.request = std::move(request);
   }
 }
 
 void Batcher::Sweep(absl::Time now) {
   for (auto next = sequences_.begin(); next != sequences_.end();) {
-    const auto sequence = next++;
-    const OpenCall& call = *sequence->second.call;
-    if (!call.sink->Wants(sequence->second.index)) {
-      End(sequence);
-    } else if (now >= call.deadline) {
-      Fail(sequence, absl::DeadlineExceededError("the call's deadline has passed"));
+    const auto found = next++;
+    const auto& [id, sequence] = *found;
+    if (!sequence.call->sink->Wants(sequence.request.index)) {
+      End(found);
+    } else if (now >= sequence.call->deadline) {
+      Fail(found, absl::DeadlineExceededError("the call's deadline has passed"));
+    } else if (IsRecalled(id, sequence)) {
+      MarkForDelivery(sequence.call);
+      sequence.call->recalled.push_back(sequence.request.index);
+      End(found);
     }
   }
 }
 
-std::optional<StepPlan> Batcher::Plan() {
+bool Batcher::IsRecalled(SequenceId id, const Sequence& sequence) const {
+  const auto is_recalled = [](const WeightedAdapter& part) -> bool {
+    return part.version->recalled;
+  };
+  return !sequence.cached_tokens && std::ranges::any_of(sequence.request.adapters, is_recalled) &&
+         !scheduler_.IsAmongFirst(id, kSequencesPerTurn);
+}
+
+// Of the blocks within the first `tokens`.
+std::span<const BlockKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) const {
+  if (!cache_prefixes_) return {};
+  const std::span<const int32_t> settled(sequence.tokens.data(), sequence.settled_tokens);
+  return sequence.keys.Of(settled.first(std::min(tokens, Size(settled))));
+}
+
+std::optional<PlannedStep> Batcher::Plan() {
   if (Size(in_flight_) == kMaxStepsInFlight) return std::nullopt;
-  const std::vector<Chunk> chunks = scheduler_.Schedule();
+  const std::vector<Chunk> chunks = scheduler_.Schedule([this](SequenceId id) {
+    // A position that still needs its head row must be computed.
+    Sequence& sequence = sequences_.at(id);
+    return KeysOf(sequence, sequence.next_head_position);
+  });
   if (chunks.empty()) return std::nullopt;
 
-  std::vector<std::pair<const Chunk*, Sequence*>> order;
-  order.reserve(chunks.size());
-  for (const Chunk& chunk : chunks) order.emplace_back(&chunk, &sequences_.at(chunk.id));
-  std::ranges::stable_sort(order, {}, [](const auto& entry) { return entry.second->handle(); });
-
-  StepPlan plan;
   StepInFlight& step = in_flight_.emplace_back();
-  for (const auto& [chunk, sequence] : order) {
-    AppendRows(*chunk, *sequence, plan, step);
+  std::vector<ScheduledChunk> scheduled;
+  scheduled.reserve(chunks.size());
+  for (const Chunk& chunk : chunks) {
+    Sequence& sequence = sequences_.at(chunk.id);
+    scheduled.push_back({&chunk, &sequence});
+    for (const auto& [version, weight] : sequence.request.adapters)
+      step.adapters.push_back(version);
+    if (sequence.cached_tokens) continue;
+    sequence.cached_tokens = chunk.first_position;
+    totals_.cached_tokens += chunk.first_position;
+  }
+  StepPlan plan = BuildPlan(scheduled, step.heads);
+  for (const auto& [chunk, sequence] : scheduled) {
     // This step samples its last token, so no later one is spent on it.
-    if (Size(sequence->tokens) == sequence->max_length()) scheduler_.Remove(chunk->id);
+    if (Size(sequence->tokens) == sequence->max_length()) scheduler_.Finish(chunk->id);
   }
   step.only_decodes = plan.tokens.size() == plan.sequences.size();
   Count(plan);
-  return plan;
-}
-
-void Batcher::AppendRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
-                         StepInFlight& step) {
-  const int32_t first_row = Size(plan.tokens);
-  plan.sequences.push_back({first_row, chunk.num_tokens, Size(plan.block_tables)});
-  plan.block_tables.insert(plan.block_tables.end(), chunk.blocks.begin(), chunk.blocks.end());
-  for (int32_t i = 0; i < chunk.num_tokens; ++i) {
-    plan.tokens.push_back(sequence.tokens[chunk.first_position + i]);
-    plan.positions.push_back(chunk.first_position + i);
-  }
-  if (sequence.request.adapter) {
-    if (plan.segments.empty() || plan.segments.back().adapter != sequence.handle()) {
-      plan.segments.push_back({.adapter = sequence.handle(), .first_row = first_row});
-      step.adapters.push_back(sequence.request.adapter);
-    }
-    plan.segments.back().num_rows += chunk.num_tokens;
-  }
-  AppendHeadRows(chunk, sequence, plan, step);
-}
-
-void Batcher::AppendHeadRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
-                             StepInFlight& step) {
-  const SequenceRequest& request = sequence.request;
-  const int32_t row_of_position_zero = plan.sequences.back().first_row - chunk.first_position;
-  while (sequence.next_head_position < chunk.first_position + chunk.num_tokens) {
-    const int32_t position = sequence.next_head_position++;
-    HeadRow head{.row = row_of_position_zero + position};
-    if (position + 1 < sequence.prompt_tokens) {
-      head.token = sequence.tokens[position + 1];
-      head.logprob = true;
-    } else {
-      head.sampling = request.sampling;
-      head.logprob = request.logprobs;
-      head.top_logprobs = request.top_logprobs;
-      sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
-    }
-    plan.head_rows.push_back(head);
-    step.heads.push_back({chunk.id, position + 1});
-  }
+  return PlannedStep{scheduler_.TakeAdapterMoves(), std::move(plan)};
 }
 
 void Batcher::Count(const StepPlan& plan) {
@@ -114,7 +103,10 @@ void Batcher::Count(const StepPlan& plan) {
   totals_.computed_tokens += Size(plan.tokens);
   totals_.max_step_tokens = std::max(totals_.max_step_tokens, Size(plan.tokens));
   totals_.max_step_sequences = std::max(totals_.max_step_sequences, Size(plan.sequences));
-  totals_.max_step_adapters = std::max(totals_.max_step_adapters, Size(plan.segments));
+  if (Size(plan.segments) <= totals_.max_step_adapters) return;
+  absl::flat_hash_set<AdapterHandle> adapters;
+  for (const AdapterSegment& segment : plan.segments) adapters.insert(segment.adapter);
+  totals_.max_step_adapters = std::max(totals_.max_step_adapters, Size(adapters));
 }
 
 absl::Status Batcher::Commit(StepResult result) {
@@ -135,10 +127,13 @@ absl::Status Batcher::Commit(StepResult result) {
     Sequence& sequence = found->second;
     HeadResult& head = result.head_rows[i];
     const bool in_prompt = position < sequence.prompt_tokens;
-    if (!in_prompt) sequence.tokens[position] = head.token;
+    if (!in_prompt) sequence.tokens[sequence.settled_tokens++] = head.token;
+    // Finite logits vouch for the KV that they were computed from.
+    if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position));
     const Ending ending = EndingAt(sequence, position, head);
     MarkForDelivery(sequence.call);
-    sequence.call->events.push_back({sequence.index, in_prompt, std::move(head), ending});
+    sequence.call->events.push_back(
+        {sequence.request.index, in_prompt, std::move(head), ending, *sequence.cached_tokens});
     if (ending != Ending::kNone) End(found);
   }
   return absl::OkStatus();
@@ -156,7 +151,9 @@ void Batcher::FailAll(const absl::Status& status) {
 }
 
 void Batcher::MarkForDelivery(const std::shared_ptr<OpenCall>& call) {
-  if (call->events.empty() && call->error.ok()) to_deliver_.push_back(call);
+  if (call->events.empty() && call->recalled.empty() && call->error.ok()) {
+    to_deliver_.push_back(call);
+  }
 }
 
 void Batcher::End(Sequences::iterator sequence) {
@@ -173,16 +170,19 @@ void Batcher::Fail(Sequences::iterator sequence, const absl::Status& status) {
 void Batcher::Deliver() {
   for (const std::shared_ptr<OpenCall>& call : to_deliver_) {
     if (!call->events.empty()) call->sink->OnTokens(std::exchange(call->events, {}));
+    if (!call->recalled.empty()) call->sink->OnRecalled(std::exchange(call->recalled, {}));
     if (!call->error.ok()) call->sink->OnError(call->error);
   }
   to_deliver_.clear();
 }
 
 absl::Status Batcher::CheckIdle() const {
-  if (sequences_.empty() && scheduler_.used_blocks() == 0) return absl::OkStatus();
+  const int32_t blocks = scheduler_.blocks().used();
+  const int64_t bytes = scheduler_.device().held_bytes();
+  if (sequences_.empty() && blocks == 0 && bytes == 0) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("the idle engine holds ", sequences_.size(),
-                                          " sequences and ", scheduler_.used_blocks(),
-                                          " KV blocks"));
+                                          " sequences, ", blocks, " KV blocks and ", bytes,
+                                          " bytes of adapters on the device"));
 }
 
 EngineStats Batcher::stats() const {
@@ -190,7 +190,8 @@ EngineStats Batcher::stats() const {
   stats.preemptions = scheduler_.preemptions();
   stats.waiting_sequences = scheduler_.waiting();
   stats.running_sequences = Size(sequences_) - scheduler_.waiting();
-  stats.kv_blocks_used = scheduler_.used_blocks();
+  stats.kv_blocks_used = scheduler_.blocks().used();
+  stats.kv_blocks_cached = scheduler_.blocks().cached();
   return stats;
 }
 

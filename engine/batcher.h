@@ -12,6 +12,8 @@
 #include "absl/time/time.h"
 #include "engine/call.h"
 #include "engine/executor.h"
+#include "engine/plan_builder.h"
+#include "engine/prefix_keys.h"
 #include "engine/scheduler.h"
 #include "engine/step.h"
 
@@ -30,6 +32,14 @@ struct EngineStats {
   int32_t kv_blocks_used = 0;
   int64_t decode_steps = 0;
   double decode_experts_touched = 0;
+  int64_t cached_tokens = 0;
+  int32_t kv_blocks_cached = 0;
+};
+
+struct PlannedStep {
+  // To be done first.
+  AdapterMoves moves;
+  StepPlan plan;
 };
 
 // Turns calls into step plans, and step results into their tokens. It is all of the engine that
@@ -38,17 +48,20 @@ class Batcher {
  public:
   // A stand-in token can name only the step just before its own.
   static constexpr int kMaxStepsInFlight = 2;
+  // The waiting sequences that a recalled adapter keeps, so that reading it was worth a batch.
+  static constexpr int kSequencesPerTurn = 16;
 
-  explicit Batcher(const ModelInfo& model);
+  explicit Batcher(const ModelInfo& model, bool cache_prefixes = true);
 
   void Add(Call call);
 
-  // Drops the sequences that their sinks no longer want, and fails the calls past their deadline.
+  // Drops the sequences that their sinks no longer want, fails the calls past their deadline, and
+  // gives back the waiting sequences of recalled adapters.
   void Sweep(absl::Time now);
 
   // The next step, unless there is nothing to compute or kMaxStepsInFlight are not yet committed.
   // Plans must run in this order.
-  std::optional<StepPlan> Plan();
+  std::optional<PlannedStep> Plan();
 
   // Takes the result of the oldest plan that is not yet committed.
   absl::Status Commit(StepResult result);
@@ -70,28 +83,17 @@ class Batcher {
     absl::Time deadline;
     // Not yet delivered.
     std::vector<TokenEvent> events;
+    std::vector<int32_t> recalled;
     absl::Status error;
   };
 
-  struct Sequence {
+  struct Sequence : SequenceTokens {
     std::shared_ptr<OpenCall> call;
-    int32_t index = 0;
-    // Its prompt has moved to `tokens`.
-    SequenceRequest request;
-    // The prompt and the output. The last ones are stand-ins until their steps are committed.
-    std::vector<int32_t> tokens;
-    int32_t prompt_tokens = 0;
-    // Earlier positions need no head row, or had theirs before a preemption.
-    int32_t next_head_position = 0;
-
-    int32_t max_length() const { return prompt_tokens + request.max_tokens; }
-    AdapterHandle handle() const { return request.adapter ? request.adapter->handle : 0; }
-  };
-
-  // Where a head row's token belongs.
-  struct TokenPlace {
-    SequenceId id = 0;
-    int32_t position = 0;
+    PrefixKeys keys;
+    // The leading tokens that are no stand-ins.
+    int32_t settled_tokens = 0;
+    // Where its first chunk began. None until then.
+    std::optional<int32_t> cached_tokens;
   };
 
   struct StepInFlight {
@@ -103,16 +105,16 @@ class Batcher {
 
   using Sequences = absl::flat_hash_map<SequenceId, Sequence>;
 
-  static void AppendRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
-                         StepInFlight& step);
-  static void AppendHeadRows(const Chunk& chunk, Sequence& sequence, StepPlan& plan,
-                             StepInFlight& step);
+  bool IsRecalled(SequenceId id, const Sequence& sequence) const;
+  std::span<const BlockKey> KeysOf(Sequence& sequence, int32_t tokens) const;
   static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
   void Count(const StepPlan& plan);
   void MarkForDelivery(const std::shared_ptr<OpenCall>& call);
   void End(Sequences::iterator sequence);
   void Fail(Sequences::iterator sequence, const absl::Status& status);
 
+  const int32_t block_tokens_;
+  const bool cache_prefixes_;
   Scheduler scheduler_;
   Sequences sequences_;
   SequenceId next_id_ = 0;

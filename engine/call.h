@@ -3,11 +3,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "engine/adapter_version.h"
+#include "engine/adapter_mix.h"
 #include "engine/step.h"
 
 namespace loraplex {
@@ -15,9 +16,14 @@ namespace loraplex {
 // The engine trusts every field: ids are in the vocabulary, neither `prompt` nor `max_tokens` is
 // empty, and together they are within Engine::max_context_tokens().
 struct SequenceRequest {
+  // Names the sequence to its sink.
+  int32_t index = 0;
   std::vector<int32_t> prompt;
-  // Null for the base model.
-  AdapterRef adapter;
+  AdapterMix adapters;
+  // Earlier positions are the base model's.
+  int32_t adapters_from = 0;
+  // Only sequences with the same salt share KV blocks.
+  std::string cache_salt;
   SamplingParams sampling;
   int32_t max_tokens = 1;
   std::vector<int32_t> stop_tokens;
@@ -36,12 +42,13 @@ enum class Ending {
 
 // A token that was sampled or scored. Each comes once and in order, even across a preemption.
 struct TokenEvent {
-  // The sequence's place in its call.
   int32_t index = 0;
   bool in_prompt = false;
   HeadResult result;
   // Whether this is the sequence's last event, and why.
   Ending ending = Ending::kNone;
+  // The prompt's tokens whose KV came from the prefix cache.
+  int32_t cached_tokens = 0;
 };
 
 // Receives a call's results. Every method runs on the step thread, so none may block or take long.
@@ -55,6 +62,10 @@ class CallSink {
   // What one step made for this call, with the events of a sequence next to each other.
   virtual void OnTokens(std::vector<TokenEvent> events) = 0;
 
+  // Gives back sequences that have not started, because the memory of their adapters is wanted.
+  // The sink should let go of their leases, and submit them again once it has new ones.
+  virtual void OnRecalled(std::vector<int32_t> indices) = 0;
+
   // Ends the call: DEADLINE_EXCEEDED, or UNAVAILABLE if the engine has stopped.
   virtual void OnError(absl::Status status) = 0;
 };
@@ -64,6 +75,8 @@ struct Call {
   std::vector<SequenceRequest> sequences;
   absl::Time deadline = absl::InfiniteFuture();
   std::shared_ptr<CallSink> sink;
+  // Orders the sequences of one adapter, so that a recalled one keeps its place.
+  absl::Time arrival;
 };
 
 }  // namespace loraplex

@@ -20,7 +20,7 @@ absl::Status Stopped() { return absl::UnavailableError("the engine has stopped")
 Engine::Engine(Executor& executor, EngineOptions options)
     : executor_(executor),
       options_(std::move(options)),
-      batcher_(executor.info()),
+      batcher_(executor.info(), options_.cache_prefixes),
       thread_([this] { StepThread(); }) {}
 
 Engine::~Engine() {
@@ -68,8 +68,9 @@ absl::Status Engine::RunSteps() {
   while (TakeArrivals()) {
     RETURN_IF_ERROR(executor_.Health());
     batcher_.Sweep(options_.now());
-    while (std::optional<StepPlan> plan = batcher_.Plan()) {
-      in_flight_.push_back(executor_.Submit(*std::move(plan)));
+    while (std::optional<PlannedStep> step = batcher_.Plan()) {
+      if (!step->moves.on.empty()) executor_.MoveAdapters(step->moves.off, step->moves.on);
+      in_flight_.push_back(executor_.Submit(std::move(step->plan)));
     }
     PublishAndDeliver();
 

@@ -19,6 +19,7 @@
 namespace loraplex {
 
 struct EngineOptions {
+  bool cache_prefixes = true;
   // The clock of the calls' deadlines.
   std::function<absl::Time()> now = absl::Now;
   // Called once, on the step thread, if the executor breaks; then the open calls fail.

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <deque>
-#include <fstream>
 #include <future>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -11,10 +11,9 @@
 #include <vector>
 
 #include "common/status_testing.h"
-#include "engine/adapter_registry.h"
 #include "engine/batcher.h"
-#include "engine/fake_executor.h"
 #include "engine/scheduler.h"
+#include "engine/test_rig.h"
 
 namespace loraplex {
 namespace {
@@ -28,10 +27,19 @@ Tokens Prompt(int32_t length, int32_t first = 1) {
   return prompt;
 }
 
+std::span<const BlockKey> NoKeys(SequenceId) { return {}; }
+
+Scheduler NewScheduler(int32_t step_tokens, int32_t blocks, int64_t device_bytes = 0) {
+  return Scheduler({.max_step_tokens = step_tokens,
+                    .kv_blocks = blocks,
+                    .kv_block_tokens = 4,
+                    .adapter_device_bytes = device_bytes});
+}
+
 // Schedules a step, and spells each chunk as ID:FIRST+COUNT.
 std::string NextStep(Scheduler& scheduler) {
   std::string text;
-  for (const Chunk& chunk : scheduler.Schedule()) {
+  for (const Chunk& chunk : scheduler.Schedule(NoKeys)) {
     absl::StrAppend(&text, text.empty() ? "" : " ", chunk.id, ":", chunk.first_position, "+",
                     chunk.num_tokens);
   }
@@ -39,10 +47,10 @@ std::string NextStep(Scheduler& scheduler) {
 }
 
 TEST(Scheduler, PutsDecodesFirstAndChunksPrefillIntoTheRest) {
-  Scheduler scheduler(/*step_tokens=*/8, /*blocks=*/100, /*block_tokens=*/4);
-  scheduler.Add(1, 3);
-  scheduler.Add(2, 14);
-  scheduler.Add(3, 2);
+  Scheduler scheduler = NewScheduler(/*step_tokens=*/8, /*blocks=*/100);
+  scheduler.Add(1, 3, {}, {});
+  scheduler.Add(2, 14, {}, {});
+  scheduler.Add(3, 2, {}, {});
   EXPECT_EQ(NextStep(scheduler), "1:0+3 2:0+5");
   EXPECT_EQ(NextStep(scheduler), "1:3+1 2:5+7");
   EXPECT_EQ(NextStep(scheduler), "1:4+1 2:12+2 3:0+2");
@@ -50,10 +58,10 @@ TEST(Scheduler, PutsDecodesFirstAndChunksPrefillIntoTheRest) {
 }
 
 TEST(Scheduler, PreemptsTheYoungestAndRecomputesItBeforeLaterArrivals) {
-  Scheduler scheduler(/*step_tokens=*/64, /*blocks=*/3, /*block_tokens=*/4);
-  scheduler.Add(1, 4);
-  scheduler.Add(2, 4);
-  scheduler.Add(3, 1);
+  Scheduler scheduler = NewScheduler(/*step_tokens=*/64, /*blocks=*/3);
+  scheduler.Add(1, 4, {}, {});
+  scheduler.Add(2, 4, {}, {});
+  scheduler.Add(3, 1, {}, {});
   EXPECT_EQ(NextStep(scheduler), "1:0+4 2:0+4");
   EXPECT_EQ(NextStep(scheduler), "1:4+1");
   EXPECT_EQ(scheduler.preemptions(), 1);
@@ -62,13 +70,41 @@ TEST(Scheduler, PreemptsTheYoungestAndRecomputesItBeforeLaterArrivals) {
 }
 
 TEST(Scheduler, ReusesTouchedBlocksBeforeNewOnes) {
-  Scheduler scheduler(/*step_tokens=*/64, /*blocks=*/100, /*block_tokens=*/4);
-  scheduler.Add(1, 8);
-  scheduler.Schedule();
+  Scheduler scheduler = NewScheduler(/*step_tokens=*/64, /*blocks=*/100);
+  scheduler.Add(1, 8, {}, {});
+  NextStep(scheduler);
   scheduler.Remove(1);
-  scheduler.Add(2, 12);
-  const Chunk chunk = scheduler.Schedule().at(0);
+  scheduler.Add(2, 12, {}, {});
+  const Chunk chunk = scheduler.Schedule(NoKeys).at(0);
   EXPECT_EQ(Tokens(chunk.blocks.begin(), chunk.blocks.end()), Tokens({0, 1, 2}));
+}
+
+TEST(Scheduler, AdaptersTakeTurns) {
+  Rig rig;
+  Scheduler scheduler = NewScheduler(/*step_tokens=*/5, /*blocks=*/100);
+  for (SequenceId id = 0; id < 50; ++id) scheduler.Add(id, 1, {{rig.Version("a"), 1.0F + id}}, {});
+  scheduler.Add(50, 1, {{rig.Version("b")}}, {});
+  scheduler.Add(51, 1, {}, {});
+  scheduler.Add(52, 1, {{rig.Version("b")}}, {});
+  EXPECT_EQ(NextStep(scheduler), "0:0+1 50:0+1 51:0+1 1:0+1 52:0+1");
+}
+
+TEST(Scheduler, AFloodPassesAnAdapterThatTheDeviceHasNoRoomForOnlySoOften) {
+  Rig rig;
+  const AdapterRef a = rig.Version("a");
+  const AdapterRef b = rig.Version("b");
+  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/FakeExecutor::kAdapterBytes);
+  for (SequenceId id = 0; id < 50; ++id) scheduler.Add(id, 1, {{a}}, {});
+  scheduler.Add(50, 1, {{b}}, {});
+  EXPECT_EQ(scheduler.Schedule(NoKeys).size(), 1 + AdmissionQueue::kPatience);
+  EXPECT_EQ(scheduler.TakeAdapterMoves().on, std::vector{a->handle});
+  scheduler.Add(51, 1, {}, {});
+  for (SequenceId id = 1; id <= AdmissionQueue::kPatience; ++id) scheduler.Remove(id);
+  EXPECT_EQ(NextStep(scheduler), "0:1+1 51:0+1");
+  scheduler.Remove(0);
+  EXPECT_EQ(NextStep(scheduler), "51:1+1 50:0+1");
+  EXPECT_EQ(scheduler.TakeAdapterMoves().off, std::vector{a->handle});
+  EXPECT_TRUE(b->on_device && !a->on_device);
 }
 
 // Keeps what a call was told. Read it after Wait(), or on the thread that drives the batcher.
@@ -78,6 +114,7 @@ class Recorder final : public CallSink {
     Tokens tokens;
     std::vector<float> logprobs;  // The prompt's and then the output's.
     Ending ending = Ending::kNone;
+    int32_t cached_tokens = 0;
   };
 
   explicit Recorder(size_t sequences) : outputs(sequences), open_(sequences) {}
@@ -90,14 +127,19 @@ class Recorder final : public CallSink {
       if (!event.in_prompt) output.tokens.push_back(event.result.token);
       output.logprobs.push_back(event.result.logprob);
       output.ending = event.ending;
+      output.cached_tokens = event.cached_tokens;
       if (event.ending != Ending::kNone && --open_ == 0) done_.set_value(absl::OkStatus());
     }
+  }
+  void OnRecalled(std::vector<int32_t> indices) override {
+    recalled.insert(recalled.end(), indices.begin(), indices.end());
   }
   void OnError(absl::Status status) override { done_.set_value(std::move(status)); }
 
   absl::Status Wait() { return done_.get_future().get(); }
 
   std::vector<Output> outputs;
+  std::vector<int32_t> recalled;
   std::atomic<bool> wanted = true;
 
  private:
@@ -105,55 +147,31 @@ class Recorder final : public CallSink {
   std::promise<absl::Status> done_;
 };
 
-std::future<absl::StatusOr<AdapterLease>> StartAcquire(AdapterRegistry& registry,
-                                                       const std::string& id) {
-  std::promise<absl::StatusOr<AdapterLease>> promise;
-  auto result = promise.get_future();
-  registry.Acquire(id, [promise = std::move(promise)](absl::StatusOr<AdapterLease> lease) mutable {
-    // A copy left in the promise would outlast the caller's.
-    std::exchange(promise, {}).set_value(std::move(lease));
-  });
-  return result;
+std::vector<SequenceRequest> Numbered(std::vector<SequenceRequest> sequences) {
+  for (int32_t i = 0; i < std::ssize(sequences); ++i) sequences[i].index = i;
+  return sequences;
 }
-
-// A fake model and its adapters.
-struct Rig {
-  explicit Rig(const FakeExecutor::Options& options = {}, int64_t adapters_that_fit = 100)
-      : executor(options),
-        registry(executor, {directory, adapters_that_fit * FakeExecutor::kAdapterBytes}) {}
-
-  absl::StatusOr<AdapterLease> Acquire(const std::string& id) {
-    return StartAcquire(registry, id).get();
-  }
-
-  SequenceRequest Request(const std::string& adapter, Tokens prompt, int32_t max_tokens) {
-    return {.prompt = std::move(prompt),
-            .adapter = adapter.empty() ? nullptr : *Acquire(adapter).value(),
-            .max_tokens = max_tokens};
-  }
-
-  const std::filesystem::path directory =
-      FakeExecutor::MakeAdapterDir({"a", "b", "c", "overflow", "slow"});
-  FakeExecutor executor;
-  AdapterRegistry registry;
-};
 
 std::shared_ptr<Recorder> Submit(Engine& engine, std::vector<SequenceRequest> sequences,
                                  absl::Time deadline = absl::InfiniteFuture()) {
   auto recorder = std::make_shared<Recorder>(sequences.size());
-  EXPECT_OK(engine.Submit({std::move(sequences), deadline, recorder}));
+  EXPECT_OK(engine.Submit({Numbered(std::move(sequences)), deadline, recorder}));
   return recorder;
 }
 
 // What the fake model answers to `request` when it runs alone, up to `limit` tokens.
 Recorder::Output Expected(const SequenceRequest& request, int32_t limit) {
   Recorder::Output output{.ending = Ending::kLength};
-  const std::string adapter = request.adapter ? request.adapter->id : "";
+  std::string adapter;
+  for (const auto& [version, weight] : request.adapters) {
+    adapter += FakeExecutor::Term(version->id, weight);
+  }
   int32_t position = request.prompt_logprobs ? 1 : static_cast<int32_t>(request.prompt.size());
   for (; position < std::ssize(request.prompt); ++position) {
     output.logprobs.push_back(FakeExecutor::Logprob(request.prompt[position], position));
   }
-  for (const int32_t token : FakeExecutor::Continuation(adapter, request.prompt, limit)) {
+  for (const int32_t token :
+       FakeExecutor::Continuation(adapter, request.prompt, limit, request.adapters_from)) {
     output.tokens.push_back(token);
     output.logprobs.push_back(request.logprobs ? FakeExecutor::Logprob(token, position++) : 0);
     if (std::ranges::count(request.stop_tokens, token) > 0) {
@@ -164,6 +182,7 @@ Recorder::Output Expected(const SequenceRequest& request, int32_t limit) {
   return output;
 }
 
+// Plays the server and the step thread, with more adapters than the host or the device holds.
 class RandomTraffic {
  public:
   explicit RandomTraffic(uint32_t seed)
@@ -171,56 +190,112 @@ class RandomTraffic {
         rig_({.max_step_tokens = Draw(1, 24),
               .kv_blocks = Draw(4, 16),
               .kv_block_tokens = Draw(1, 5),
+              .adapter_device_bytes = Draw(0, 1) * 2 * FakeExecutor::kAdapterBytes,
               .paused = true}),
-        batcher_(rig_.executor.info()) {}
+        host_bytes_(Draw(2, 4) * FakeExecutor::kAdapterBytes),
+        host_(host_bytes_),
+        batcher_(rig_.executor.info(), /*cache_prefixes=*/seed % 8 != 0) {
+    for (const char* id : {"a", "b", "c", "activated"}) versions_.push_back(rig_.Version(id));
+  }
 
   void Run() {
-    for (int round = 0; round < 200 || !steps_.empty(); ++round) {
-      ASSERT_LT(round, 20000) << "a sequence starves";
-      if (round < 200 && Draw(0, 5) == 0) Arrive();
-      if (!calls_.empty() && Draw(0, 20) == 0) {
-        calls_[Draw(0, static_cast<int32_t>(calls_.size()) - 1)].recorder->wanted = false;
+    for (round_ = 0; round_ < kArrivalRounds || !open_.empty() || !steps_.empty(); ++round_) {
+      if (round_ < kArrivalRounds && Draw(0, 5) == 0) Arrive(Draw(0, 15) == 0 ? 24 : Draw(1, 3));
+      if (!open_.empty() && Draw(0, 20) == 0) {
+        std::next(open_.begin(), Draw(0, std::ssize(open_) - 1))->second.recorder->wanted = false;
       }
+      Lease();
       if (!steps_.empty()) CommitOldest();
-      if (testing::Test::HasFailure()) return;
       batcher_.Sweep(absl::UnixEpoch());
       // Sometimes the host is too slow to have a second step ready.
       for (int plans = Draw(1, 3); plans > 0; --plans) {
-        if (auto plan = batcher_.Plan()) steps_.push_back(rig_.executor.Submit(*std::move(plan)));
+        std::optional<PlannedStep> step = batcher_.Plan();
+        if (!step) break;
+        rig_.executor.MoveAdapters(step->moves.off, step->moves.on);
+        steps_.push_back(rig_.executor.Submit(std::move(step->plan)));
       }
       batcher_.Deliver();
+      Collect();
+      if (testing::Test::HasFailure()) return;
     }
+    batcher_.Sweep(absl::UnixEpoch());
     EXPECT_OK(batcher_.CheckIdle());
-    for (const SentCall& call : calls_) Check(call);
+    for (HostTier::Slot& slot : slots_) host_.Drop(slot);
+    EXPECT_EQ(host_.loaded_bytes(), 0);
+    // The registry's reference, and this class's.
+    for (const AdapterRef& version : versions_) EXPECT_EQ(version.use_count(), 2);
   }
 
-  int64_t preemptions() const { return batcher_.stats().preemptions; }
+  EngineStats stats() const { return batcher_.stats(); }
+  int64_t evictions() const { return host_.evictions(); }
+  int64_t recalls() const { return recalls_; }
 
  private:
-  struct SentCall {
-    std::vector<SequenceRequest> sequences;
-    std::shared_ptr<Recorder> recorder;
+  static constexpr int kArrivalRounds = 200;
+
+  struct Open {
+    SequenceRequest request;
+    std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>(1);
+    std::vector<HostTier::Slot*> slots;
+    std::vector<HostTier::Resident*> lease;
+    int arrival = 0;
   };
 
   int32_t Draw(int32_t low, int32_t high) {
     return low + static_cast<int32_t>(random_() % (high - low + 1));
   }
 
-  void Arrive() {
+  // Mostly the start of one text, so that prefixes are shared.
+  Tokens DrawPrompt(int32_t length) {
+    Tokens prompt(length);
+    for (int32_t i = 0; i < length; ++i) prompt[i] = Draw(0, 15) == 0 ? Draw(0, 3) : i / 3 % 7;
+    return prompt;
+  }
+
+  // A large `count` is a flood on one adapter.
+  void Arrive(int count) {
     const ModelInfo& model = rig_.executor.info();
-    std::vector<SequenceRequest> sequences(Draw(1, 3));
-    for (SequenceRequest& request : sequences) {
-      const int32_t length = Draw(2, model.kv_blocks * model.kv_block_tokens);
-      Tokens prompt(Draw(1, length - 1));
-      for (int32_t& token : prompt) token = Draw(0, FakeExecutor::kVocabSize - 1);
-      const char* const adapters[] = {"", "a", "b", "c"};
-      request = rig_.Request(adapters[Draw(0, 3)], prompt, length - std::ssize(prompt));
+    int kind = Draw(0, 5);
+    for (int i = 0; i < count; ++i) {
+      if (count <= 3) kind = Draw(0, 5);
+      Open& open = open_[++last_ticket_];
+      SequenceRequest& request = open.request;
+      const int32_t length = Draw(2, count > 3 ? 4 : model.kv_blocks * model.kv_block_tokens);
+      request.prompt = DrawPrompt(Draw(1, length - 1));
+      request.max_tokens = length - std::ssize(request.prompt);
       request.stop_tokens = Prompt(Draw(0, 3));
       request.logprobs = Draw(0, 1);
-      request.prompt_logprobs = Draw(0, 1);
+      request.prompt_logprobs = Draw(0, 3) == 0;
+      // One adapter, a mix of two, or the base model.
+      for (const int part : kind < 4    ? Tokens{kind}
+                            : kind == 4 ? Tokens{0, Draw(1, 2)}
+                                        : Tokens{}) {
+        request.adapters.push_back({versions_[part], kind < 4 ? 1 : 0.5F * Draw(1, 2)});
+        open.slots.push_back(&slots_[part]);
+      }
+      request.adapters_from = ActivationStart(request.adapters, request.prompt);
+      open.arrival = round_;
+      work_ += length;
+      host_.Request(last_ticket_, open.slots);
     }
-    calls_.push_back({sequences, std::make_shared<Recorder>(sequences.size())});
-    batcher_.Add({.sequences = sequences, .sink = calls_.back().recorder});
+  }
+
+  void Lease() {
+    for (int part = 0; part < 4; ++part) {
+      if (!slots_[part].reading || Draw(0, 1) == 0) continue;
+      slots_[part].reading = false;
+      host_.Install(slots_[part], versions_[part]);
+    }
+    const HostTier::Decisions decisions = host_.Advance(/*max_reads=*/2);
+    EXPECT_TRUE(decisions.refused.empty());
+    EXPECT_LE(host_.loaded_bytes(), host_bytes_);
+    for (const HostTier::Ticket ticket : decisions.granted) {
+      Open& open = open_.at(ticket);
+      for (const HostTier::Slot* slot : open.slots) open.lease.push_back(slot->resident);
+      batcher_.Add({.sequences = {open.request},
+                    .sink = open.recorder,
+                    .arrival = absl::FromUnixSeconds(open.arrival)});
+    }
   }
 
   void CommitOldest() {
@@ -230,37 +305,180 @@ class RandomTraffic {
     ASSERT_OK(batcher_.Commit(std::move(result)));
   }
 
-  static void Check(const SentCall& call) {
-    for (size_t i = 0; i < call.sequences.size(); ++i) {
-      const Recorder::Output& output = call.recorder->outputs[i];
-      Recorder::Output expected = Expected(call.sequences[i], call.sequences[i].max_tokens);
-      if (!call.recorder->wanted && output.ending == Ending::kNone) {
-        expected.tokens.resize(output.tokens.size());
-        expected.logprobs.resize(output.logprobs.size());
-        expected.ending = Ending::kNone;
+  // Checks the sequences that have ended, and queues the recalled ones again.
+  void Collect() {
+    for (auto next = open_.begin(); next != open_.end();) {
+      const auto place = next++;
+      Open& open = place->second;
+      const bool recalled = !std::exchange(open.recorder->recalled, {}).empty();
+      const bool ended =
+          !open.recorder->wanted || open.recorder->outputs[0].ending != Ending::kNone;
+      // No worse than all tokens ever asked for, computed one to a step, with a read for each.
+      ASSERT_LE(round_ - open.arrival, work_ + 8 * last_ticket_) << "a sequence starves";
+      if (!ended && !recalled) continue;
+      for (HostTier::Resident* resident : std::exchange(open.lease, {})) host_.Release(*resident);
+      host_.Cancel(place->first);
+      if (ended) {
+        Check(open);
+      } else {
+        ++recalls_;
+        host_.Request(++last_ticket_, open.slots);
+        open_[last_ticket_] = std::move(open);
       }
-      EXPECT_EQ(output.tokens, expected.tokens);
-      EXPECT_EQ(output.logprobs, expected.logprobs);
-      EXPECT_EQ(output.ending, expected.ending);
+      open_.erase(place);
     }
+  }
+
+  static void Check(const Open& open) {
+    const Recorder::Output& output = open.recorder->outputs[0];
+    Recorder::Output expected = Expected(open.request, open.request.max_tokens);
+    if (!open.recorder->wanted && output.ending == Ending::kNone) {
+      expected.tokens.resize(output.tokens.size());
+      expected.logprobs.resize(output.logprobs.size());
+      expected.ending = Ending::kNone;
+    }
+    EXPECT_EQ(output.tokens, expected.tokens);
+    EXPECT_EQ(output.logprobs, expected.logprobs);
+    EXPECT_EQ(output.ending, expected.ending);
   }
 
   std::mt19937 random_;
   Rig rig_;
+  std::vector<AdapterRef> versions_;
+  HostTier::Slot slots_[4];
+  int64_t host_bytes_;
+  HostTier host_;
   Batcher batcher_;
   std::deque<std::future<absl::StatusOr<StepResult>>> steps_;
-  std::vector<SentCall> calls_;
+  std::map<HostTier::Ticket, Open> open_;
+  HostTier::Ticket last_ticket_ = 0;
+  int round_ = 0;
+  int64_t work_ = 0;
+  int64_t recalls_ = 0;
 };
 
-TEST(Batcher, RandomArrivalsCancelsAndPreemptionsChangeNoAnswer) {
-  int64_t preemptions = 0;
+TEST(Batcher, RandomArrivalsCancelsPreemptionsHitsAndEvictionsChangeNoAnswer) {
+  std::map<std::string, int64_t> seen;
   for (uint32_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic traffic(seed);
     traffic.Run();
-    preemptions += traffic.preemptions();
+    seen["preemptions"] += traffic.stats().preemptions;
+    seen["cached tokens"] += traffic.stats().cached_tokens;
+    seen["evictions"] += traffic.evictions();
+    seen["recalls"] += traffic.recalls();
   }
-  EXPECT_GT(preemptions, 100);
+  for (const auto& [what, count] : seen) EXPECT_GT(count, 100) << what;
+}
+
+TEST(Batcher, GivesEachAdapterOrMixOneRun) {
+  Rig rig;
+  Batcher batcher(rig.executor.info());
+  const SequenceRequest a = rig.Request("a", Prompt(2), 1);
+  SequenceRequest mix = rig.Request("b", Prompt(3), 1);
+  mix.adapters.push_back({rig.Version("c"), 0.5});
+  const std::vector<SequenceRequest> sequences = {a,
+                                                  mix,
+                                                  rig.Request("activated", {2, 3}, 1),
+                                                  rig.Request("activated", {5, 5, 5, 5}, 1),
+                                                  a,
+                                                  mix,
+                                                  rig.Request("activated", {2, 3, 1, 2, 3}, 1),
+                                                  rig.Request("", {1}, 1)};
+  batcher.Add({.sequences = Numbered(sequences), .sink = std::make_shared<Recorder>(8)});
+  std::string runs;
+  const StepPlan plan = batcher.Plan().value().plan;
+  for (const AdapterSegment& segment : plan.segments) {
+    absl::StrAppend(&runs, segment.first_row, "+", segment.num_rows, "*", segment.weight, " ");
+  }
+  EXPECT_EQ(runs, "5+4*1 9+6*1 9+6*0.5 18+4*1 ");
+}
+
+TEST(Batcher, AnEvictedAdapterStaysUntilItsStepsHaveFinished) {
+  Rig rig({.paused = true}, /*adapters_that_fit=*/1);
+  Batcher batcher(rig.executor.info());
+  const auto recorder = std::make_shared<Recorder>(1);
+  batcher.Add({.sequences = {rig.Request("a", Prompt(4), 5)}, .sink = recorder});
+  auto step = rig.executor.Submit(batcher.Plan().value().plan);
+  recorder->wanted = false;
+  batcher.Sweep(absl::UnixEpoch());
+  // Unloads happen in order, so a's would have come before b's.
+  for (const char* id : {"b", "c"}) ASSERT_OK(rig.Acquire(id));
+  rig.executor.AwaitLoaded({"a", "c"});
+  rig.executor.FinishStep();
+  ASSERT_OK_AND_ASSIGN(StepResult result, step.get());
+  ASSERT_OK(batcher.Commit(std::move(result)));
+  rig.executor.AwaitLoaded({"c"});
+}
+
+// Runs `request` alone, checks its answer, and returns how many of its tokens were cached.
+int32_t CachedTokens(Engine& engine, const SequenceRequest& request) {
+  const auto recorder = Submit(engine, {request});
+  EXPECT_OK(recorder->Wait());
+  const Recorder::Output expected = Expected(request, request.max_tokens);
+  EXPECT_EQ(recorder->outputs[0].tokens, expected.tokens);
+  EXPECT_EQ(recorder->outputs[0].logprobs, expected.logprobs);
+  return recorder->outputs[0].cached_tokens;
+}
+
+TEST(PrefixCache, IsKeyedByTokensDigestWeightsAndSalt) {
+  Rig rig;
+  Engine engine(rig.executor, {});
+  const SequenceRequest a = rig.Request("a", Prompt(14), 1);
+  EXPECT_EQ(CachedTokens(engine, a), 0);
+  EXPECT_EQ(engine.stats().kv_blocks_used, 0);
+  EXPECT_EQ(engine.stats().kv_blocks_cached, 3);
+  EXPECT_EQ(CachedTokens(engine, a), 12);
+  EXPECT_EQ(engine.stats().computed_tokens, 14 + 2);
+  // The last token is computed, for its logits.
+  EXPECT_EQ(CachedTokens(engine, rig.Request("a", Prompt(12), 1)), 8);
+
+  std::vector<SequenceRequest> others(5, a);
+  others[0].prompt[0] = 9;
+  others[1].adapters.clear();
+  others[2].adapters[0].version = rig.Version("b");
+  others[3].adapters[0].weight = 0.5;
+  others[4].cache_salt = "tenant";
+  for (const SequenceRequest& other : others) {
+    EXPECT_EQ(CachedTokens(engine, other), 0);
+    EXPECT_EQ(CachedTokens(engine, other), 12);
+  }
+  SequenceRequest scored = a;
+  scored.prompt_logprobs = true;
+  EXPECT_EQ(CachedTokens(engine, scored), 0);
+}
+
+TEST(PrefixCache, HoldsAnAnswerForTheNextTurn) {
+  Rig rig;
+  Engine engine(rig.executor, {});
+  SequenceRequest request = rig.Request("a", Prompt(3), 9);
+  EXPECT_EQ(CachedTokens(engine, request), 0);
+  for (const int32_t token : Expected(request, 9).tokens) request.prompt.push_back(token);
+  request.prompt.push_back(1);
+  // The last token of the answer was never computed, so its block is not complete.
+  EXPECT_EQ(CachedTokens(engine, request), 8);
+}
+
+TEST(PrefixCache, AnActivatedAdapterSharesTheBaseUpToItsInvocation) {
+  Rig rig;
+  Engine engine(rig.executor, {});
+  const Tokens prompt = {2, 3, 5, 5, 5, 5, 5, 5, 5, 5, 2, 3, 5, 5, 5, 5, 5};
+  EXPECT_EQ(CachedTokens(engine, rig.Request("", prompt, 3)), 0);
+  const SequenceRequest invoked = rig.Request("activated", prompt, 3);
+  EXPECT_EQ(invoked.adapters_from, 10);
+  EXPECT_EQ(CachedTokens(engine, invoked), 8);
+  EXPECT_EQ(CachedTokens(engine, invoked), 16);
+  EXPECT_EQ(CachedTokens(engine, rig.Request("activated", Tokens(9, 5), 3)), 0);
+  EXPECT_EQ(CachedTokens(engine, rig.Request("", Tokens(9, 5), 3)), 8);
+}
+
+TEST(PrefixCache, KeepsNothingThatGaveLogitsThatAreNotFiniteOrWhenOff) {
+  Rig rig({.max_step_tokens = 4});
+  for (const bool on : {true, false}) {
+    Engine engine(rig.executor, {.cache_prefixes = on});
+    ASSERT_OK(Submit(engine, {rig.Request(on ? "overflow" : "a", Prompt(20), 5)})->Wait());
+    EXPECT_EQ(engine.stats().kv_blocks_cached, 0);
+  }
 }
 
 TEST(Engine, AnswersOneCallForThreeAdaptersAndTheBaseFromOneBatch) {
@@ -358,71 +576,6 @@ TEST(Engine, AFailedStepEndsOpenCallsAndRefusesNewOnes) {
   rig.executor.Break(absl::InternalError("rank 1 died"));
   EXPECT_THAT(recorder->Wait(), FailsWith(StatusCode::kUnavailable, "stopped"));
   EXPECT_THAT(engine.Submit({}), FailsWith(StatusCode::kUnavailable, "stopped"));
-}
-
-TEST(AdapterRegistry, RefusesIdsThatAreNotTheNameOfAFolder) {
-  Rig rig;
-  for (const std::string& id : std::vector<std::string>{
-           "", ".", "..", "../x", "a/", (rig.directory / "a").string(), {"a\0", 2}, "a\n"}) {
-    EXPECT_THAT(rig.Acquire(id), FailsWith(StatusCode::kInvalidArgument, "one folder"));
-  }
-  EXPECT_THAT(rig.Acquire("\x1b[2J"), FailsWith(StatusCode::kInvalidArgument, "\\x1b[2J"));
-  EXPECT_THAT(rig.Acquire(std::string(256, 'x')), FailsWith(StatusCode::kInvalidArgument, "255"));
-  EXPECT_THAT(rig.Acquire(std::string(255, 'x')), FailsWith(StatusCode::kNotFound, "xxx..."));
-  std::ofstream(rig.directory / "README.md") << "A file.";
-  EXPECT_THAT(rig.Acquire("README.md"), FailsWith(StatusCode::kNotFound, "README.md"));
-  EXPECT_EQ(rig.executor.loads(), 0);
-}
-
-TEST(AdapterRegistry, CallersShareALoadThatHoldsUpNoOther) {
-  Rig rig;
-  auto first = StartAcquire(rig.registry, "slow");
-  auto second = StartAcquire(rig.registry, "slow");
-  EXPECT_OK(rig.Acquire("a"));
-  EXPECT_EQ(rig.registry.TryAcquire("slow"), nullptr);
-  rig.executor.AllowSlowLoads();
-  EXPECT_EQ(*first.get().value(), *second.get().value());
-  EXPECT_EQ(rig.executor.loads(), 2);
-}
-
-TEST(AdapterRegistry, AFailedLoadEvictsNothingAndIsNotRemembered) {
-  Rig rig({}, /*adapters_that_fit=*/1);
-  ASSERT_OK(rig.Acquire("a"));
-  std::filesystem::resize_file(rig.directory / "b/adapter_config.json", 0);
-  EXPECT_THAT(rig.Acquire("b"),
-              FailsWith(StatusCode::kInvalidArgument, "adapter \"b\": adapter_config.json: empty"));
-  EXPECT_NE(rig.registry.TryAcquire("a"), nullptr);
-  std::ofstream(rig.directory / "b/adapter_config.json") << "{}";
-  EXPECT_OK(rig.Acquire("b"));
-}
-
-TEST(AdapterRegistry, EvictsTheLeastRecentlyUsedAndNeverALeasedOne) {
-  Rig rig({}, /*adapters_that_fit=*/2);
-  for (const char* id : {"a", "b", "a"}) ASSERT_OK(rig.Acquire(id));
-  ASSERT_OK_AND_ASSIGN(const AdapterLease c, rig.Acquire("c"));
-  rig.executor.AwaitLoaded({"a", "c"});
-  ASSERT_OK_AND_ASSIGN(const AdapterLease b, rig.Acquire("b"));
-  rig.executor.AwaitLoaded({"b", "c"});
-  EXPECT_THAT(rig.Acquire("a"), FailsWith(StatusCode::kResourceExhausted, "adapter_cache_bytes"));
-  EXPECT_EQ(rig.registry.stats().adapters, 2);
-  EXPECT_EQ(rig.registry.stats().bytes, 2 * FakeExecutor::kAdapterBytes);
-}
-
-TEST(AdapterRegistry, AnEvictedAdapterStaysUntilItsStepsHaveFinished) {
-  Rig rig({.paused = true}, /*adapters_that_fit=*/1);
-  Batcher batcher(rig.executor.info());
-  const auto recorder = std::make_shared<Recorder>(1);
-  batcher.Add({.sequences = {rig.Request("a", Prompt(4), 5)}, .sink = recorder});
-  auto step = rig.executor.Submit(batcher.Plan().value());
-  recorder->wanted = false;
-  batcher.Sweep(absl::UnixEpoch());
-  // Unloads happen in order, so a's would have come before b's.
-  for (const char* id : {"b", "c"}) ASSERT_OK(rig.Acquire(id));
-  rig.executor.AwaitLoaded({"a", "c"});
-  rig.executor.FinishStep();
-  ASSERT_OK_AND_ASSIGN(StepResult result, step.get());
-  ASSERT_OK(batcher.Commit(std::move(result)));
-  rig.executor.AwaitLoaded({"c"});
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <functional>
 #include <set>
+#include <utility>
 
 #include "common/status_macros.h"
 
@@ -25,14 +26,25 @@ int32_t TokenOf(uint64_t state) { return static_cast<int32_t>(state % FakeExecut
 }  // namespace
 
 std::vector<int32_t> FakeExecutor::Continuation(const std::string& adapter,
-                                                std::vector<int32_t> prompt, int32_t count) {
+                                                std::vector<int32_t> prompt, int32_t count,
+                                                int32_t adapter_from) {
   const size_t length = prompt.size() + count;
   uint64_t state = 0;
   for (int32_t position = 0; prompt.size() < length; ++position) {
-    state = Mix(state, KvOf(adapter, prompt[position], position));
+    state = Mix(state, KvOf(position < adapter_from ? "" : adapter, prompt[position], position));
     if (position + 1 == std::ssize(prompt)) prompt.push_back(TokenOf(state));
   }
   return {prompt.end() - count, prompt.end()};
+}
+
+std::string FakeExecutor::Term(const std::string& adapter, float weight) {
+  return weight == 1 ? adapter : absl::StrCat("(", weight, " ", adapter, ")");
+}
+
+void FakeExecutor::WriteAdapter(const std::filesystem::path& folder, const std::string& word) {
+  std::filesystem::create_directories(folder);
+  std::ofstream(folder / "new") << word;
+  std::filesystem::rename(folder / "new", folder / "adapter_config.json");
 }
 
 std::filesystem::path FakeExecutor::MakeAdapterDir(const std::vector<std::string>& names) {
@@ -41,10 +53,7 @@ std::filesystem::path FakeExecutor::MakeAdapterDir(const std::vector<std::string
   std::filesystem::path directory = scratch ? scratch : std::filesystem::temp_directory_path();
   directory /= absl::StrCat("adapters", made++);
   std::filesystem::remove_all(directory);
-  for (const std::string& name : names) {
-    std::filesystem::create_directories(directory / name);
-    std::ofstream(directory / name / "adapter_config.json") << "{}";
-  }
+  for (const std::string& name : names) WriteAdapter(directory / name, name);
   return directory;
 }
 
@@ -55,38 +64,63 @@ FakeExecutor::FakeExecutor(const Options& options)
             .eos_token_ids = {0},
             .max_step_tokens = options.max_step_tokens,
             .kv_blocks = options.kv_blocks,
-            .kv_block_tokens = options.kv_block_tokens},
+            .kv_block_tokens = options.kv_block_tokens,
+            .adapter_device_bytes = options.adapter_device_bytes},
       paused_(options.paused),
       kv_(static_cast<size_t>(options.kv_blocks) * options.kv_block_tokens) {}
 
 std::future<absl::StatusOr<StepResult>> FakeExecutor::Submit(StepPlan plan) {
   const std::lock_guard lock(mutex_);
-  auto& step = queue_.emplace_back();
-  step.first = std::move(plan);
-  auto result = step.second.get_future();
+  auto result = queue_.emplace_back(std::move(plan), on_device_).result.get_future();
   if (!paused_) RunOldest();
   changed_.notify_all();
   return result;
 }
 
 void FakeExecutor::RunOldest() {
-  absl::StatusOr<StepResult> result = Run(queue_.front().first);
+  health_.Update(CheckMemory(queue_.front()));
+  absl::StatusOr<StepResult> result = Run(queue_.front().plan);
   health_ = result.status();
   if (result.ok()) previous_ = *result;
-  queue_.front().second.set_value(std::move(result));
+  queue_.front().result.set_value(std::move(result));
   queue_.pop_front();
+}
+
+absl::Status FakeExecutor::CheckMemory(const Step& step) const {
+  const StepPlan& plan = step.plan;
+  for (const SequenceRows& sequence : plan.sequences) {
+    for (int32_t row = sequence.first_row; row < sequence.first_row + sequence.num_rows; ++row) {
+      const int32_t place = sequence.first_block + plan.positions.at(row) / info_.kv_block_tokens;
+      if (std::ranges::count(plan.block_tables, plan.block_tables.at(place)) > 1) {
+        return Invalid("a block that is written is in two tables");
+      }
+    }
+  }
+  if (std::ssize(step.on_device) * kAdapterBytes > info_.adapter_device_bytes) {
+    return Invalid("the device is over its budget");
+  }
+  for (const AdapterSegment& segment : plan.segments) {
+    if (info_.adapter_device_bytes > 0 && !step.on_device.contains(segment.adapter)) {
+      return Invalid("an adapter is not on the device");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> FakeExecutor::AdapterOfEachRow(
     const StepPlan& plan) const {
   std::vector<std::string> names(plan.tokens.size());
-  std::set<AdapterHandle> seen;
+  AdapterSegment last;
   for (const AdapterSegment& segment : plan.segments) {
     if (!adapters_.contains(segment.adapter)) return Invalid("an adapter is not loaded");
-    if (!seen.insert(segment.adapter).second) return Invalid("an adapter has two segments");
-    for (int32_t i = 0; i < segment.num_rows; ++i) {
-      names.at(segment.first_row + i) = adapters_.at(segment.adapter);
+    const bool is_mixed = segment.first_row == last.first_row && segment.num_rows == last.num_rows;
+    if (!is_mixed && segment.first_row < last.first_row + last.num_rows) {
+      return Invalid("segment order");
     }
+    for (int32_t i = 0; i < segment.num_rows; ++i) {
+      names.at(segment.first_row + i) += Term(adapters_.at(segment.adapter), segment.weight);
+    }
+    last = segment;
   }
   return names;
 }
@@ -95,10 +129,6 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
   RETURN_IF_ERROR(health_);
   if (plan.tokens.empty() || std::ssize(plan.tokens) > info_.max_step_tokens) {
     return Invalid("a step of ", plan.tokens.size(), " tokens");
-  }
-  if (std::set(plan.block_tables.begin(), plan.block_tables.end()).size() !=
-      plan.block_tables.size()) {
-    return Invalid("a block is in two tables");
   }
   if (!std::ranges::is_sorted(plan.head_rows, {}, &HeadRow::row)) return Invalid("head order");
   ASSIGN_OR_RETURN(const std::vector<std::string> adapters, AdapterOfEachRow(plan));
@@ -140,23 +170,34 @@ absl::Status FakeExecutor::Health() const {
 
 absl::StatusOr<AdapterInfo> FakeExecutor::LoadAdapter(AdapterHandle handle,
                                                       const AdapterSource& source) {
-  const std::string name = source.folder.filename().string();
+  std::string name;
+  std::ifstream(source.folder / "adapter_config.json") >> name;
   std::unique_lock lock(mutex_);
   ++loads_;
+  changed_.notify_all();
   changed_.wait(lock, [&] { return name != "slow" || slow_loads_allowed_; });
   if (source.max_bytes < kAdapterBytes) return absl::ResourceExhaustedError("too large");
-  if (std::filesystem::is_empty(source.folder / "adapter_config.json")) {
-    return Invalid("adapter_config.json: empty");
-  }
+  if (name.empty()) return Invalid("adapter_config.json: empty");
   adapters_[handle] = name;
   changed_.notify_all();
-  return AdapterInfo{.digest = "digest of " + name, .bytes = kAdapterBytes};
+  AdapterInfo info{.digest = "digest of " + name, .bytes = kAdapterBytes, .max_rank = 8};
+  if (name == "dora") info.not_mixable = "DoRA";
+  if (name == "large") info.vocab_size = kLargeVocabSize;
+  if (name == "activated") info.invocation_tokens = {kInvocation[0], kInvocation[1]};
+  return info;
 }
 
 void FakeExecutor::UnloadAdapter(AdapterHandle handle) {
   const std::lock_guard lock(mutex_);
   adapters_.erase(handle);
   changed_.notify_all();
+}
+
+void FakeExecutor::MoveAdapters(const std::vector<AdapterHandle>& off,
+                                const std::vector<AdapterHandle>& on) {
+  const std::lock_guard lock(mutex_);
+  for (const AdapterHandle handle : off) on_device_.erase(handle);
+  on_device_.insert(on.begin(), on.end());
 }
 
 void FakeExecutor::AwaitQueuedSteps(int count) {
@@ -197,6 +238,11 @@ void FakeExecutor::AwaitLoaded(const std::vector<std::string>& names) {
     for (const auto& [handle, name] : adapters_) loaded.insert(name);
     return std::ranges::equal(loaded, names);
   });
+}
+
+void FakeExecutor::AwaitLoadsBegun(int count) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return loads_ >= count; });
 }
 
 int FakeExecutor::loads() const {

@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "engine/executor.h"
@@ -19,11 +19,14 @@ namespace loraplex {
 // block table, so that any slip in paging, stand-ins or segments changes the answer. A plan that
 // breaks the contract of step.h fails its step.
 //
-// An adapter is its folder's name, and takes kAdapterBytes. The one named "overflow" gives logits
-// that are not finite, and loads of the one named "slow" wait for AllowSlowLoads().
+// An adapter is the word in its adapter_config.json, and takes kAdapterBytes. "overflow" gives
+// logits that are not finite, loads of "slow" wait for AllowSlowLoads(), "dora" cannot be mixed,
+// "large" has kLargeVocabSize tokens, and "activated" is invoked by kInvocation.
 class FakeExecutor final : public Executor {
  public:
   static constexpr int32_t kVocabSize = 64;
+  static constexpr int32_t kLargeVocabSize = 70;
+  static constexpr int32_t kInvocation[] = {2, 3};
   static constexpr int64_t kAdapterBytes = 100;
   static constexpr float kExpertsTouched = 2.5;
 
@@ -31,17 +34,21 @@ class FakeExecutor final : public Executor {
     int32_t max_step_tokens = 64;
     int32_t kv_blocks = 64;
     int32_t kv_block_tokens = 4;
+    int64_t adapter_device_bytes = 0;
     // Steps wait for FinishStep() or Resume(). Otherwise they run within Submit().
     bool paused = false;
   };
 
-  // The `count` tokens that follow `prompt`, worked out with no cache. "" is the base model.
+  // The `count` tokens that follow `prompt`, worked out with no cache. "" is the base model,
+  // and a mix is the Term() of each part, joined.
   static std::vector<int32_t> Continuation(const std::string& adapter, std::vector<int32_t> prompt,
-                                           int32_t count);
+                                           int32_t count, int32_t adapter_from = 0);
+  static std::string Term(const std::string& adapter, float weight);
   static float Logprob(int32_t token, int32_t position) { return -(position + token / 100.0F); }
 
   // Makes a new folder for a test, with an adapter of each name.
   static std::filesystem::path MakeAdapterDir(const std::vector<std::string>& names);
+  static void WriteAdapter(const std::filesystem::path& folder, const std::string& word);
 
   explicit FakeExecutor(const Options& options);
 
@@ -51,6 +58,8 @@ class FakeExecutor final : public Executor {
   absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                           const AdapterSource& source) override;
   void UnloadAdapter(AdapterHandle handle) override;
+  void MoveAdapters(const std::vector<AdapterHandle>& off,
+                    const std::vector<AdapterHandle>& on) override;
 
   // Blocks until `count` steps wait to run.
   void AwaitQueuedSteps(int count);
@@ -63,10 +72,18 @@ class FakeExecutor final : public Executor {
   void AllowSlowLoads();
   // Blocks until the loaded adapters are `names`, sorted.
   void AwaitLoaded(const std::vector<std::string>& names);
+  void AwaitLoadsBegun(int count);
   int loads() const;
 
  private:
+  struct Step {
+    StepPlan plan;
+    std::set<AdapterHandle> on_device;
+    std::promise<absl::StatusOr<StepResult>> result;
+  };
+
   void RunOldest();
+  absl::Status CheckMemory(const Step& step) const;
   absl::StatusOr<StepResult> Run(const StepPlan& plan);
   absl::StatusOr<std::vector<std::string>> AdapterOfEachRow(const StepPlan& plan) const;
 
@@ -77,7 +94,9 @@ class FakeExecutor final : public Executor {
   bool slow_loads_allowed_ = false;
   int loads_ = 0;
   absl::Status health_;
-  std::deque<std::pair<StepPlan, std::promise<absl::StatusOr<StepResult>>>> queue_;
+  std::deque<Step> queue_;
+  // As the next step to be submitted will find it.
+  std::set<AdapterHandle> on_device_;
   std::map<AdapterHandle, std::string> adapters_;
   std::vector<uint64_t> kv_;
   StepResult previous_;

@@ -7,11 +7,15 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
+#include "engine/adapter_mix.h"
+#include "engine/admission_queue.h"
 #include "engine/block_pool.h"
+#include "engine/device_tier.h"
+#include "engine/executor.h"
 
 namespace loraplex {
-
-using SequenceId = int64_t;
 
 // The tokens of one sequence that a step computes.
 struct Chunk {
@@ -23,51 +27,82 @@ struct Chunk {
   std::span<const int32_t> blocks;
 };
 
-// Decides which tokens each step computes, and in which KV blocks. It sees only counts.
+// Decides which tokens each step computes, and in which KV blocks. It sees no token.
 //
 // A step counts as done once it is scheduled: steps run in order, so a later one may read what it
-// writes or reuse the blocks that it reads. Not thread-safe.
+// writes or reuse the memory that it reads. Not thread-safe.
 class Scheduler {
  public:
-  Scheduler(int32_t step_tokens, int32_t blocks, int32_t block_tokens);
+  // The keys of the leading blocks that a sequence may take from the cache. They end before its
+  // last known token.
+  using ReusableKeys = absl::FunctionRef<std::span<const BlockKey>(SequenceId)>;
 
-  // The sequence must fit in the blocks alone, for as long as it grows.
-  void Add(SequenceId id, int32_t prompt_tokens);
+  explicit Scheduler(const ModelInfo& model);
 
-  // Frees the sequence's blocks. Does nothing if it was removed before.
+  // The sequence must fit in the blocks alone, for as long as it grows, and its adapters on the
+  // device.
+  void Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival);
+
+  // For a sequence whose last chunk was just scheduled. It keeps its blocks for Publish(), unless a
+  // running sequence needs them.
+  void Finish(SequenceId id);
+
+  // Offers the sequence's leading blocks to later sequences, as far as it holds them complete.
+  void Publish(SequenceId id, std::span<const BlockKey> keys);
+
+  // Frees what the sequence holds.
   void Remove(SequenceId id);
 
-  // Empty only if there is no sequence. A sequence whose chunk reaches its end grows by the token
-  // that the step samples.
-  std::vector<Chunk> Schedule();
+  // Empty only if no sequence waits or runs, or until the finished ones are removed. A sequence
+  // whose chunk reaches its end grows by the token that the step samples.
+  std::vector<Chunk> Schedule(ReusableKeys reusable);
 
-  int32_t waiting() const { return static_cast<int32_t>(waiting_.size()); }
-  int32_t used_blocks() const { return pool_.used(); }
+  // To be done before the step that was last scheduled.
+  AdapterMoves TakeAdapterMoves() { return device_.TakeMoves(); }
+
+  // Of a sequence that has not started: whether fewer than `count` of its adapter's wait before it.
+  bool IsAmongFirst(SequenceId id, int count) const;
+
+  int32_t waiting() const { return static_cast<int32_t>(new_.size() + preempted_.size()); }
+  const BlockPool& blocks() const { return pool_; }
+  const DeviceTier& device() const { return device_; }
   int64_t preemptions() const { return preemptions_; }
 
  private:
   struct Sequence {
-    SequenceId id = 0;
+    AdmissionQueue::Place place;
+    AdapterMix adapters;
+    // The one that it is in.
+    std::list<Sequence>* list = nullptr;
     int32_t known = 0;
     int32_t computed = 0;
-    // Empty while it waits.
     std::vector<int32_t> blocks;
+    // The leading blocks that came from the cache or were offered to it.
+    int32_t published = 0;
   };
+  using List = std::list<Sequence>;
 
   int32_t BlocksFor(int32_t tokens) const { return (tokens - 1) / block_tokens_ + 1; }
+  Sequence* NextToStart();
   // Starts the next waiting sequence, if there is room for it.
-  bool Admit();
+  bool Admit(ReusableKeys reusable);
   // Gives it blocks for all its known tokens. False if it was itself preempted to make room.
   bool Grow(Sequence& sequence);
-  void PreemptYoungest();
+  void ReleaseBlocks(Sequence& sequence);
+  void MoveTo(Sequence& sequence, List& list, List::iterator before);
 
   int32_t step_tokens_;
   int32_t block_tokens_;
   BlockPool pool_;
-  // Both oldest first.
-  std::list<Sequence> running_;
-  std::list<Sequence> waiting_;
-  absl::flat_hash_map<SequenceId, std::list<Sequence>::iterator> places_;
+  DeviceTier device_;
+  // Orders `new_`.
+  AdmissionQueue queue_;
+  List new_;
+  // Both in the order in which they first started.
+  List running_;
+  List preempted_;
+  List finished_;
+  absl::flat_hash_map<SequenceId, List::iterator> sequences_;
   int64_t preemptions_ = 0;
 };
 

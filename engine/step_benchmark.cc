@@ -1,6 +1,7 @@
 // Times what the step thread does for one decode step: sweep, schedule, plan, commit and deliver.
 
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,7 @@ class NullSink final : public CallSink {
  public:
   bool Wants(int32_t) const override { return true; }
   void OnTokens(std::vector<TokenEvent> events) override { benchmark::DoNotOptimize(events); }
+  void OnRecalled(std::vector<int32_t>) override {}
   void OnError(absl::Status) override {}
 };
 
@@ -26,14 +28,15 @@ void DecodeStep(benchmark::State& state) {
   const auto waiting = static_cast<int32_t>(state.range(1));
   Batcher batcher({.max_step_tokens = running, .kv_blocks = 1 << 20, .kv_block_tokens = 16});
   for (int32_t i = 0; i < running + waiting; ++i) {
-    SequenceRequest request{.prompt = std::vector<int32_t>(kPromptTokens),
-                            .adapter = std::make_shared<AdapterVersion>("", 1 + i * 7919 % 10007),
+    const auto adapter = std::make_shared<AdapterVersion>(std::to_string(i), 1 + i * 7919 % 10007);
+    SequenceRequest request{.prompt = std::vector<int32_t>(kPromptTokens, i),
+                            .adapters = {{adapter}},
                             .max_tokens = 1 << 20};
     batcher.Add({.sequences = {std::move(request)}, .sink = std::make_shared<NullSink>()});
   }
   const auto step = [&] {
     batcher.Sweep(absl::UnixEpoch());
-    const size_t heads = batcher.Plan()->head_rows.size();
+    const size_t heads = batcher.Plan()->plan.head_rows.size();
     if (!batcher.Commit({std::vector<HeadResult>(heads)}).ok()) state.SkipWithError("commit");
     batcher.Deliver();
     return heads;

@@ -1,13 +1,25 @@
 #include "engine/worker_pool.h"
 
+#include <sched.h>
+#include <unistd.h>
+
+#include <tuple>
 #include <utility>
 
 namespace loraplex {
 
-WorkerPool::WorkerPool(int threads) {
+// On Linux both calls affect only this thread.
+void LowerThreadPriority() {
+  const sched_param none = {};
+  sched_setscheduler(0, SCHED_BATCH, &none);
+  std::ignore = nice(10);
+}
+
+WorkerPool::WorkerPool(int threads, Priority priority) {
   threads_.reserve(threads);
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this] {
+    threads_.emplace_back([this, priority] {
+      if (priority == Priority::kBackground) LowerThreadPriority();
       while (Task task = Take()) task();
     });
   }

@@ -11,12 +11,19 @@
 
 namespace loraplex {
 
+// From now on the calling thread gets about a tenth of a core that a step also wants, and does not
+// preempt the step on waking. Where a sandbox refuses this, the thread runs as others do.
+void LowerThreadPriority();
+
 // Threads that start tasks in the order of their arrival. Thread-safe.
 class WorkerPool {
  public:
   using Task = absl::AnyInvocable<void()>;
 
-  explicit WorkerPool(int threads);
+  // kBackground threads call LowerThreadPriority().
+  enum class Priority { kNormal, kBackground };
+
+  explicit WorkerPool(int threads, Priority priority = Priority::kNormal);
 
   // Runs the tasks that are left, and any that they post.
   ~WorkerPool();

@@ -11,6 +11,15 @@ grpc_library(
 )
 
 grpc_library(
+    name = "adapters",
+    src = "loraplex/v1/adapters.proto",
+    visibility = [
+        "//cli:__pkg__",
+        "//server:__subpackages__",
+    ],
+)
+
+grpc_library(
     name = "health",
     src = "grpc/health/v1/health.proto",
     visibility = ["//server:__pkg__"],

@@ -3,7 +3,42 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 cc_library(
     name = "server_options",
     hdrs = ["server_options.h"],
-    deps = ["//engine:executor"],
+    deps = [
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "adapter_tokenizers",
+    srcs = ["adapter_tokenizers.cc"],
+    hdrs = ["adapter_tokenizers.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        "//common:read_only_file",
+        "//common:status_macros",
+        "//engine:adapter_store",
+        "//engine:adapter_version",
+        "//engine:sha256",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "manifest",
+    srcs = ["manifest.cc"],
+    hdrs = ["manifest.h"],
+    deps = [
+        "//common:json_file",
+        "//common:status_macros",
+        "//engine:adapter_registry",
+        "//engine:adapter_store",
+        "//engine:adapter_version",
+        "//engine:worker_pool",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
 )
 
 # What any transport needs to answer a call.
@@ -11,21 +46,27 @@ cc_library(
     name = "generation",
     srcs = [
         "generation.cc",
+        "intake.cc",
         "outbox.cc",
         "request_check.cc",
+        "strand.cc",
     ],
     hdrs = [
         "generation.h",
+        "intake.h",
         "outbox.h",
         "queue_limit.h",
         "request_check.h",
         "served_model.h",
+        "strand.h",
     ],
     deps = [
+        ":adapter_tokenizers",
         ":server_options",
         "//common:status_macros",
         "//engine",
         "//engine:adapter_registry",
+        "//engine:adapter_version",
         "//engine:call",
         "//engine:executor",
         "//engine:worker_pool",
@@ -38,6 +79,9 @@ cc_library(
 cc_library(
     name = "server",
     srcs = [
+        "adapters_service.cc",
+        "adapters_service.h",
+        "grpc_status.h",
         "inference_service.cc",
         "inference_service.h",
         "server.cc",
@@ -46,9 +90,13 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":generation",
+        ":manifest",
         ":server_options",
         "//common:status_macros",
+        "//engine:adapter_registry",
         "//engine:executor",
+        "//engine:worker_pool",
+        "//proto:adapters",
         "//proto:health",
         "//proto:inference",
         "@env//:absl",
@@ -66,6 +114,7 @@ cc_test(
         ":server",
         "//common:status_testing",
         "//engine:fake_executor",
+        "//proto:adapters",
         "//proto:health",
         "//proto:inference",
         "//server/text",

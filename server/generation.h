@@ -3,20 +3,19 @@
 
 #include <atomic>
 #include <cstdint>
-#include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "engine/call.h"
-#include "engine/worker_pool.h"
 #include "loraplex/v1/inference.pb.h"
-#include "server/request_check.h"
+#include "server/intake.h"
 #include "server/served_model.h"
+#include "server/strand.h"
 #include "server/text/output_decoder.h"
 
 namespace loraplex {
@@ -33,8 +32,8 @@ class Responder {
   virtual void End(const absl::Status& status) = 0;
 };
 
-// One Generate call from its arrival to its last output, whatever the transport: it checks the
-// request, takes its adapters, submits it and turns its tokens into outputs.
+// One Generate call from its arrival to its last output, whatever the transport: it submits the
+// prompts that its intake has made ready, and turns their tokens into outputs.
 //
 // Thread-safe, and no method blocks: events queue up as tasks that run one at a time on the model's
 // output workers, and those alone touch the call's state.
@@ -51,32 +50,26 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
 
   bool Wants(int32_t index) const override;
   void OnTokens(std::vector<TokenEvent> events) override;
+  void OnRecalled(std::vector<int32_t> indices) override;
   void OnError(absl::Status status) override { Abort(std::move(status)); }
 
  private:
+  // While the engine has it.
   struct Prompt {
-    // Submit() moves its sequence and stop strings away.
-    CheckedPrompt checked;
-    QueueLimit::Place place;
-    AdapterLease adapter;
+    // Its sequence and stop strings have moved away.
+    ReadyPrompt ready;
     std::optional<OutputDecoder> decoder;
     bool logprobs = false;
     int32_t prompt_tokens = 0;
     int32_t completion_tokens = 0;
   };
 
-  // On an input worker.
-  void Check(const v1::GenerateRequest& request, std::vector<QueueLimit::Place> places);
-
-  // A task that is not `urgent` may wait for a later one, which saves waking a thread.
-  void Enqueue(WorkerPool::Task task, bool urgent = true);
-  void RunTasks();
-  WorkerPool::Task NextTask();
+  void Post(WorkerPool::Task task, bool urgent = true) {
+    strand_.Post(shared_from_this(), std::move(task), urgent);
+  }
 
   // These run as tasks.
-  void Begin(std::vector<Prompt> prompts);
-  void AcquireAdaptersFrom(size_t index);
-  void Submit();
+  void Submit(std::vector<ReadyPrompt> prompts);
   void Emit(const std::vector<TokenEvent>& events);
   void Record(const TokenEvent& event, v1::Output& output);
   absl::Status NotFinite(size_t index) const;
@@ -84,18 +77,17 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
 
   ServedModel& model_;
   Responder& responder_;
+  const absl::Time arrival_;
   const absl::Time deadline_;
 
-  // The step thread reads these. Only the atomics change once the engine has the call.
+  // The step thread reads these. Only the atomics change once the engine has a prompt.
   bool eager_;  // Whether every token is urgent.
   std::vector<std::atomic<bool>> prompt_ended_;
   std::atomic<bool> ended_ = false;
 
-  std::mutex mutex_;
-  std::deque<WorkerPool::Task> tasks_;
-  bool running_ = false;
-  bool finished_ = false;
-
+  Strand strand_;
+  std::shared_ptr<Intake> intake_;
+  std::vector<QueueLimit::Place> places_;
   std::vector<Prompt> prompts_;
   size_t open_prompts_ = 0;
 };

@@ -8,19 +8,13 @@
 #include "absl/time/time.h"
 #include "common/status_macros.h"
 #include "server/generation.h"
+#include "server/grpc_status.h"
 #include "server/outbox.h"
 #include "server/request_check.h"
 #include "server/served_model.h"
 
 namespace loraplex {
 namespace {
-
-grpc::Status ToGrpc(const absl::Status& status) {
-  // Clients drop a status whose header is over 8 KiB, and escaping can triple the message.
-  constexpr size_t kMaxMessageBytes = 2000;
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kMaxMessageBytes))};
-}
 
 void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   const ModelInfo& info = model.executor->info();
@@ -51,21 +45,38 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   stats.set_kv_block_tokens(info.kv_block_tokens);
   stats.set_decode_steps(engine.decode_steps);
   stats.set_decode_experts_touched(engine.decode_experts_touched);
+  stats.set_cached_tokens(engine.cached_tokens);
+  stats.set_kv_blocks_cached(engine.kv_blocks_cached);
+  stats.set_adapter_loads(adapters.loads);
+  stats.set_adapter_evictions(adapters.evictions);
+  stats.set_waiting_for_adapters(adapters.waiting);
   stats.set_loaded_adapters(adapters.adapters);
   stats.set_loaded_adapter_bytes(adapters.bytes);
 }
 
-absl::Status Answer(const Tokenizer& tokenizer, const v1::TokenizeRequest& request,
+absl::Status Answer(const Tokenizer& tokenizer, int32_t, const v1::TokenizeRequest& request,
                     v1::TokenizeResponse& response) {
   const auto ids = tokenizer.Encode(request.text(), !request.omit_special_tokens());
   if (ids.ok()) response.mutable_token_ids()->Assign(ids->begin(), ids->end());
   return WithContext(ids.status(), "text");
 }
 
-absl::Status Answer(const Tokenizer& tokenizer, const v1::DetokenizeRequest& request,
-                    v1::DetokenizeResponse& response) {
+absl::Status Answer(const Tokenizer& tokenizer, int32_t vocab_size,
+                    const v1::DetokenizeRequest& request, v1::DetokenizeResponse& response) {
+  RETURN_IF_ERROR(CheckTokenIds("token_ids", request.token_ids(), vocab_size));
   response.set_text(tokenizer.Decode(request.token_ids(), request.skip_special_tokens()));
   return absl::OkStatus();
+}
+
+// `lease` holds the request's adapter, or is null for the base model.
+template <typename Request, typename Response>
+absl::Status AnswerWith(const ServedModel& model, const absl::StatusOr<AdapterLease>& lease,
+                        const Request& request, Response& response) {
+  RETURN_IF_ERROR(WithContext(lease.status(), "adapter_id"));
+  AdapterMix mix;
+  if (*lease) mix.push_back({(*lease)->front()});
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
+  return Answer(*tokenizer, VocabSize(mix, model.executor->info()), request, response);
 }
 
 }  // namespace
@@ -214,13 +225,23 @@ grpc::ServerUnaryReactor* InferenceService::AnswerOnInputWorker(
     ASSIGN_OR_RETURN(ServedModel* const served, model());
     RETURN_IF_ERROR(CheckRequest(*request, *served));
     ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
-    served->InputWorkers(request->ByteSizeLong()).Post([=, place = std::move(place)]() mutable {
-      const absl::Status status = context->IsCancelled()
-                                      ? absl::CancelledError()
-                                      : Answer(*served->tokenizer, *request, *response);
-      place.clear();
-      reactor->Finish(ToGrpc(status));
-    });
+    auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
+      served->InputWorkers(request->ByteSizeLong())
+          .Post([=, place = std::move(place), lease = std::move(lease)]() mutable {
+            const absl::Status status = context->IsCancelled()
+                                            ? absl::CancelledError()
+                                            : AnswerWith(*served, lease, *request, *response);
+            place.clear();
+            reactor->Finish(ToGrpc(status));
+          });
+    };
+    if (request->adapter_id().empty()) {
+      post(AdapterLease());
+    } else if (auto claim = served->adapters.ClaimId(request->adapter_id()); claim.ok()) {
+      served->adapters.Acquire({*std::move(claim)}, std::move(post));
+    } else {
+      post(claim.status());
+    }
     return absl::OkStatus();
   }();
   if (!started.ok()) reactor->Finish(ToGrpc(started));

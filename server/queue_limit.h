@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,7 +23,9 @@ class QueueLimit {
   // One prompt's place, for as long as it is held. The limit must outlive it.
   using Place = std::unique_ptr<QueueLimit, GiveBack>;
 
-  explicit QueueLimit(int32_t places) : places_(places) {}
+  // `limit_name` says in an error what takes the places, and must outlive the limit.
+  QueueLimit(int32_t places, std::string_view limit_name)
+      : places_(places), limit_name_(limit_name) {}
 
   // All of them, or RESOURCE_EXHAUSTED.
   absl::StatusOr<std::vector<Place>> Take(int32_t count) {
@@ -30,7 +33,7 @@ class QueueLimit {
     do {
       if (count > places_ - taken) {
         return absl::ResourceExhaustedError(absl::StrCat("the queue is full: it holds ", taken,
-                                                         " of --max_queued_prompts=", places_,
+                                                         " of ", places_, " ", limit_name_,
                                                          ", and this call has ", count));
       }
     } while (!taken_.compare_exchange_weak(taken, taken + count));
@@ -41,6 +44,7 @@ class QueueLimit {
 
  private:
   const int32_t places_;
+  const std::string_view limit_name_;
   std::atomic<int32_t> taken_ = 0;
 };
 

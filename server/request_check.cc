@@ -12,6 +12,8 @@ namespace loraplex {
 namespace {
 
 constexpr int kMaxPrompts = 1024;
+constexpr int kMaxMixedAdapters = 16;
+constexpr size_t kMaxSaltBytes = 256;
 constexpr int kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr int kMaxStopTokens = 256;
@@ -33,41 +35,57 @@ absl::Status CheckCount(std::string_view field, size_t count, size_t limit, std:
   return Invalid(field, ": ", count, " ", unit, " are over the limit of ", limit);
 }
 
-absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
-                           const ServedModel& model) {
-  const int32_t vocab_size = model.executor->info().vocab_size;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] >= 0 && ids[i] < vocab_size) continue;
-    return Invalid(field, ": token id ", ids[i], " at position ", i,
-                   " is outside the vocabulary of ", vocab_size, " tokens");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckHasTokenizer(std::string_view field, const ServedModel& model) {
   if (model.tokenizer) return absl::OkStatus();
   return Invalid(field, ": the model has no tokenizer, and serves only token ids");
 }
 
-absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt,
-                                                  const ServedModel& model) {
-  const std::string& text = prompt.text();
-  if (text.empty() && prompt.token_ids().empty()) {
+absl::Status CheckContent(const v1::Prompt& prompt, const ServedModel& model) {
+  if (prompt.text().empty() && prompt.token_ids().empty()) {
     return Invalid("token_ids: the prompt is empty; give token_ids or text");
   }
-  if (!text.empty() && !prompt.token_ids().empty()) {
+  if (!prompt.text().empty() && !prompt.token_ids().empty()) {
     return Invalid("text: give token_ids or text, not both");
   }
+  return prompt.text().empty() ? absl::OkStatus() : CheckHasTokenizer("text", model);
+}
+
+absl::StatusOr<std::vector<NamedAdapter>> NamedAdapters(const v1::Prompt& prompt) {
+  std::vector<NamedAdapter> named;
+  if (!prompt.adapter_id().empty()) {
+    if (!prompt.adapters().empty())
+      return Invalid("adapters: give adapter_id or adapters, not both");
+    RETURN_IF_ERROR(WithContext(CheckAdapterId(prompt.adapter_id()), "adapter_id"));
+    named.push_back({prompt.adapter_id()});
+  }
+  RETURN_IF_ERROR(CheckCount("adapters", prompt.adapters_size(), kMaxMixedAdapters, "adapters"));
+  for (const v1::WeightedAdapter& part : prompt.adapters()) {
+    const std::string field = absl::StrCat("adapters[", named.size(), "].");
+    RETURN_IF_ERROR(WithContext(CheckAdapterId(part.adapter_id()), field + "adapter_id"));
+    if (std::ranges::count(named, part.adapter_id(), &NamedAdapter::id) > 0) {
+      return Invalid(field, "adapter_id: ", DescribeAdapter(part.adapter_id()), " is named twice");
+    }
+    const float weight = part.has_weight() ? part.weight() : 1;
+    if (!std::isfinite(weight)) return Invalid(field, "weight: must be finite, not ", weight);
+    named.push_back({part.adapter_id(), weight});
+  }
+  std::ranges::sort(named, {}, &NamedAdapter::id);
+  return named;
+}
+
+absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt,
+                                                  const Tokenizer* tokenizer,
+                                                  const ServedModel& model) {
+  const std::string& text = prompt.text();
   const int32_t context = model.engine.max_context_tokens();
   const std::string_view field = text.empty() ? "token_ids" : "text";
   std::vector<int32_t> tokens(prompt.token_ids().begin(), prompt.token_ids().end());
   if (!text.empty()) {
-    RETURN_IF_ERROR(CheckHasTokenizer(field, model));
-    if (std::ssize(text) > model.tokenizer->MaxTextBytes(context)) {
+    if (std::ssize(text) > tokenizer->MaxTextBytes(context)) {
       return Invalid("text: ", text.size(), " bytes are too long for the context of ", context,
                      " tokens");
     }
-    auto encoded = model.tokenizer->Encode(text, /*add_special_tokens=*/true);
+    auto encoded = tokenizer->Encode(text, /*add_special_tokens=*/true);
     RETURN_IF_ERROR(WithContext(encoded.status(), field));
     tokens = *std::move(encoded);
     if (tokens.empty()) return Invalid("text: the prompt is empty once tokenized");
@@ -76,7 +94,6 @@ absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt,
     return Invalid(field, ": ", tokens.size(), " tokens are too long for the context of ", context,
                    " tokens, which must hold the output too");
   }
-  RETURN_IF_ERROR(CheckTokenIds(field, tokens, model));
   return tokens;
 }
 
@@ -91,7 +108,7 @@ absl::StatusOr<int32_t> MaxTokens(const v1::Sampling& sampling, int32_t prompt_t
   return max_tokens > 0 ? max_tokens : context - prompt_tokens;
 }
 
-absl::StatusOr<SamplingParams> CheckFilters(const v1::Sampling& sampling, int32_t vocab_size) {
+absl::StatusOr<SamplingParams> CheckFilters(const v1::Sampling& sampling) {
   const float temperature = sampling.has_temperature() ? sampling.temperature() : 1;
   if (!std::isfinite(temperature) || temperature < 0) {
     return Invalid("sampling.temperature: must be finite and 0 or more, not ", temperature);
@@ -104,7 +121,6 @@ absl::StatusOr<SamplingParams> CheckFilters(const v1::Sampling& sampling, int32_
   thread_local absl::BitGen random;
   return SamplingParams{
       .temperature = temperature < kLeastTemperature ? 0 : temperature,
-      .top_k = sampling.top_k() < vocab_size ? sampling.top_k() : 0,
       .top_p = sampling.top_p() > 0 ? sampling.top_p() : 1,
       .min_p = sampling.min_p(),
       .seed = sampling.has_seed() ? sampling.seed() : absl::Uniform<uint64_t>(random),
@@ -123,12 +139,12 @@ absl::StatusOr<std::vector<std::string>> StopStrings(const v1::Sampling& samplin
   return std::vector<std::string>(sampling.stop().begin(), sampling.stop().end());
 }
 
-absl::StatusOr<std::vector<int32_t>> StopTokens(const v1::Sampling& sampling,
+absl::StatusOr<std::vector<int32_t>> StopTokens(const v1::Sampling& sampling, int32_t vocab_size,
                                                 const ServedModel& model) {
   constexpr std::string_view kField = "sampling.stop_token_ids";
   RETURN_IF_ERROR(CheckCount(kField, sampling.stop_token_ids_size(), kMaxStopTokens, "ids"));
   std::vector<int32_t> tokens(sampling.stop_token_ids().begin(), sampling.stop_token_ids().end());
-  RETURN_IF_ERROR(CheckTokenIds(kField, tokens, model));
+  RETURN_IF_ERROR(CheckTokenIds(kField, tokens, vocab_size));
   if (!sampling.ignore_eos()) {
     const std::vector<int32_t>& eos = model.executor->info().eos_token_ids;
     tokens.insert(tokens.end(), eos.begin(), eos.end());
@@ -138,31 +154,51 @@ absl::StatusOr<std::vector<int32_t>> StopTokens(const v1::Sampling& sampling,
 
 absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const ServedModel& model) {
   const v1::Sampling& sampling = prompt.sampling();
-  const int32_t vocab_size = model.executor->info().vocab_size;
-  if (!prompt.adapter_id().empty()) {
-    RETURN_IF_ERROR(WithContext(CheckAdapterId(prompt.adapter_id()), "adapter_id"));
-  }
+  CheckedPrompt checked;
+  ASSIGN_OR_RETURN(checked.adapters, NamedAdapters(prompt));
+  RETURN_IF_ERROR(CheckCount("cache_salt", prompt.cache_salt().size(), kMaxSaltBytes, "bytes"));
   RETURN_IF_ERROR(CheckRange("sampling.top_logprobs", sampling.top_logprobs(), 0,
-                             std::min(kMaxTopLogprobs, vocab_size)));
-  CheckedPrompt checked{.adapter_id = prompt.adapter_id()};
+                             std::min(kMaxTopLogprobs, model.executor->info().vocab_size)));
   SequenceRequest& sequence = checked.sequence;
+  sequence.cache_salt = prompt.cache_salt();
   sequence.logprobs = sampling.logprobs();
   sequence.top_logprobs = sampling.top_logprobs();
   sequence.prompt_logprobs = sampling.prompt_logprobs();
-  ASSIGN_OR_RETURN(sequence.sampling, CheckFilters(sampling, vocab_size));
-  ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, model));
+  ASSIGN_OR_RETURN(sequence.sampling, CheckFilters(sampling));
   ASSIGN_OR_RETURN(checked.stop_strings, StopStrings(sampling, model));
-  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, model));
-  ASSIGN_OR_RETURN(sequence.max_tokens,
-                   MaxTokens(sampling, static_cast<int32_t>(sequence.prompt.size()),
-                             model.engine.max_context_tokens()));
+  RETURN_IF_ERROR(CheckContent(prompt, model));
   return checked;
+}
+
+absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
+                              const ServedModel& model, SequenceRequest& sequence) {
+  const v1::Sampling& sampling = prompt.sampling();
+  const ModelInfo& base = model.executor->info();
+  const int32_t vocab_size = VocabSize(mix, base);
+  sequence.sampling.top_k = sampling.top_k() < vocab_size ? sampling.top_k() : 0;
+  ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, model));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
+  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, tokenizer.get(), model));
+
+  const std::span<const int32_t> tokens = sequence.prompt;
+  const std::string_view field = prompt.text().empty() ? "token_ids" : "text";
+  RETURN_IF_ERROR(CheckTokenIds(field, tokens, vocab_size));
+  sequence.adapters_from = ActivationStart(mix, tokens);
+  const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
+  RETURN_IF_ERROR(CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size));
+  ASSIGN_OR_RETURN(sequence.max_tokens, MaxTokens(sampling, static_cast<int32_t>(tokens.size()),
+                                                  model.engine.max_context_tokens()));
+  return absl::OkStatus();
+}
+
+std::string PromptField(int index, std::string_view field) {
+  return absl::StrCat("prompts[", index, "].", field);
 }
 
 }  // namespace
 
-std::string PromptField(size_t index, std::string_view field) {
-  return absl::StrCat("prompts[", index, "].", field);
+std::string AdapterField(const v1::GenerateRequest& request, int index) {
+  return PromptField(index, request.prompts(index).adapters().empty() ? "adapter_id" : "adapters");
 }
 
 absl::Status CheckPromptCount(const v1::GenerateRequest& request) {
@@ -173,8 +209,30 @@ absl::Status CheckPromptCount(const v1::GenerateRequest& request) {
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
                                           const ServedModel& model) {
   absl::StatusOr<CheckedPrompt> checked = CheckFields(request.prompts(index), model);
-  if (checked.ok()) return checked;
-  return Invalid(PromptField(index, checked.status().message()));
+  if (!checked.ok()) return Invalid(PromptField(index, checked.status().message()));
+  checked->sequence.index = index;
+  return checked;
+}
+
+absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
+                         const ServedModel& model, SequenceRequest& sequence) {
+  const absl::Status status = CheckTokenFields(request.prompts(index), mix, model, sequence);
+  return status.ok() ? status : Invalid(PromptField(index, status.message()));
+}
+
+absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
+                                                             const ServedModel& model) {
+  std::shared_ptr<const Tokenizer> chosen;
+  for (const auto& [version, weight] : mix) {
+    std::shared_ptr<const Tokenizer> own = AdapterTokenizers::Of(*version);
+    if (!own || own == chosen) continue;
+    if (chosen && own->DescribeAddedTokens() != chosen->DescribeAddedTokens()) {
+      return Invalid("adapters: ", DescribeAdapter(version->id),
+                     " adds other tokens than another adapter of the mix");
+    }
+    chosen = std::move(own);
+  }
+  return chosen ? chosen : model.tokenizer;
 }
 
 absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model) {
@@ -184,8 +242,17 @@ absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel&
 
 absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model) {
   RETURN_IF_ERROR(CheckHasTokenizer("token_ids", model));
-  RETURN_IF_ERROR(CheckCount("token_ids", request.token_ids_size(), kMaxDetokenizeTokens, "ids"));
-  return CheckTokenIds("token_ids", request.token_ids(), model);
+  return CheckCount("token_ids", request.token_ids_size(), kMaxDetokenizeTokens, "ids");
+}
+
+absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
+                           int32_t vocab_size) {
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] >= 0 && ids[i] < vocab_size) continue;
+    return Invalid(field, ": token id ", ids[i], " at position ", i,
+                   " is outside the vocabulary of ", vocab_size, " tokens");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace loraplex

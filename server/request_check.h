@@ -5,6 +5,8 @@
 // starts with the field's path.
 
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,25 +20,44 @@ namespace loraplex {
 
 inline constexpr int kMaxRequestBytes = 16 << 20;
 
+struct NamedAdapter {
+  // Well formed, but perhaps unknown.
+  std::string id;
+  float weight = 1;
+};
+
 struct CheckedPrompt {
-  // All but its adapter.
+  // All but its adapters, and what CheckTokens() fills.
   SequenceRequest sequence;
-  // Empty for the base model. Well formed, but perhaps unknown.
-  std::string adapter_id;
+  // Sorted by id. None for the base model.
+  std::vector<NamedAdapter> adapters;
   std::vector<std::string> stop_strings;
 };
 
-// "prompts[INDEX].FIELD".
-std::string PromptField(size_t index, std::string_view field);
+// The path of the field in which a prompt names its adapters.
+std::string AdapterField(const v1::GenerateRequest& request, int index);
 
 absl::Status CheckPromptCount(const v1::GenerateRequest& request);
 
-// Also tokenizes, so it can take long.
+// Checks what can be checked before the prompt's adapters are read.
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
                                           const ServedModel& model);
 
+// Fills the fields of `sequence` that depend on its adapters' vocabulary. It tokenizes, so it can
+// take long.
+absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
+                         const ServedModel& model, SequenceRequest& sequence);
+
+// Null if the model has none. Fails if adapters of the mix add different tokens.
+absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
+                                                             const ServedModel& model);
+
+// As far as that can be done before the adapter is read.
 absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model);
 absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model);
+
+absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
+                           int32_t vocab_size);
 
 }  // namespace loraplex
 

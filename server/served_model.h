@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "engine/executor.h"
 #include "engine/worker_pool.h"
+#include "server/adapter_tokenizers.h"
 #include "server/queue_limit.h"
 #include "server/server_options.h"
 #include "server/text/tokenizer.h"
@@ -24,9 +25,12 @@ struct ServedModel {
       : name(options.model_name),
         executor(std::move(loaded_executor)),
         tokenizer(std::move(loaded_tokenizer)),
-        queue(options.max_queued_prompts),
+        adapter_tokenizers(tokenizer),
+        queue(options.max_queued_prompts, "prompts (--max_queued_prompts)"),
         adapters(*executor,
-                 {options.adapter_dir, options.adapter_cache_bytes, options.expert_layout}),
+                 {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
+                  [this](const auto& folder) { return adapter_tokenizers.Read(folder); }},
+                 options.adapter_cache_bytes),
         engine(*executor, std::move(engine_options)) {}
 
   // Where to check and tokenize a request, so that a long one holds up no short one.
@@ -39,6 +43,7 @@ struct ServedModel {
   const std::unique_ptr<Executor> executor;
   // May be null.
   const std::shared_ptr<const Tokenizer> tokenizer;
+  AdapterTokenizers adapter_tokenizers;
   QueueLimit queue;
   AdapterRegistry adapters;
   Engine engine;

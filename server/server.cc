@@ -16,7 +16,9 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "server/adapters_service.h"
 #include "server/inference_service.h"
+#include "server/manifest.h"
 #include "server/request_check.h"
 #include "server/served_model.h"
 #include "spdlog/spdlog.h"
@@ -50,7 +52,8 @@ absl::Status CheckOptions(const ServerOptions& options) {
 
 class GrpcServer final : public Server {
  public:
-  explicit GrpcServer(ServerOptions options) : options_(std::move(options)) {}
+  GrpcServer(ServerOptions options, Manifest manifest)
+      : options_(std::move(options)), first_manifest_(std::move(manifest)) {}
 
   ~GrpcServer() override {
     if (!server_) return;
@@ -69,6 +72,7 @@ class GrpcServer final : public Server {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     builder.RegisterService(&service_);
+    builder.RegisterService(&adapters_service_);
     server_ = builder.BuildAndStart();
     if (!server_) {
       return absl::UnavailableError(
@@ -85,11 +89,20 @@ class GrpcServer final : public Server {
 
   void Serve(std::unique_ptr<Executor> executor,
              std::shared_ptr<const Tokenizer> tokenizer) override {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (outcome_) return;
     model_.emplace(options_, std::move(executor), std::move(tokenizer),
-                   EngineOptions{.on_failure = [this](const absl::Status& cause) { Stop(cause); }});
+                   EngineOptions{.cache_prefixes = options_.cache_prefixes,
+                                 .on_failure = [this](const absl::Status& cause) { Stop(cause); }});
+    lock.unlock();
+    if (!options_.adapter_manifest.empty()) {
+      watcher_.emplace(options_.adapter_manifest, options_.resolve_hub_id != nullptr,
+                       std::move(first_manifest_), model_->adapters);
+    }
+    lock.lock();
+    if (outcome_) return;
     service_.Open(*model_);
+    adapters_service_.Open(model_->adapters);
     SetServing(true);
     spdlog::info("ready");
   }
@@ -107,6 +120,7 @@ class GrpcServer final : public Server {
     grpc::HealthCheckServiceInterface& health = *server_->GetHealthCheckService();
     health.SetServingStatus(serving);
     health.SetServingStatus(v1::Inference::service_full_name(), serving);
+    health.SetServingStatus(v1::Adapters::service_full_name(), serving);
   }
 
   void Stop(const absl::Status& cause) {
@@ -114,27 +128,37 @@ class GrpcServer final : public Server {
     if (outcome_) return;
     outcome_ = cause;
     SetServing(false);
-    service_.Close(absl::UnavailableError(
+    const absl::Status reason = absl::UnavailableError(
         cause.ok() ? "the server is shutting down"
-                   : absl::StrCat("the model has failed: ", cause.message())));
+                   : absl::StrCat("the model has failed: ", cause.message()));
+    service_.Close(reason);
+    adapters_service_.Close(reason);
     stopped_.notify_all();
   }
 
   const ServerOptions options_;
+  Manifest first_manifest_;
   std::string address_;
   std::mutex mutex_;
   std::condition_variable stopped_;
   std::optional<absl::Status> outcome_;
   InferenceService service_;
+  AdaptersService adapters_service_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<ServedModel> model_;
+  std::optional<ManifestWatcher> watcher_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
-  auto server = std::make_unique<GrpcServer>(options);
+  absl::StatusOr<Manifest> manifest = Manifest();
+  if (!options.adapter_manifest.empty()) {
+    manifest = ReadManifest(options.adapter_manifest, options.resolve_hub_id != nullptr);
+  }
+  RETURN_IF_ERROR(WithContext(manifest.status(), "--adapter_manifest"));
+  auto server = std::make_unique<GrpcServer>(options, *std::move(manifest));
   RETURN_IF_ERROR(server->Bind());
   return server;
 }

@@ -25,8 +25,8 @@ class Server {
   // HOST:PORT, with the port that was picked.
   virtual const std::string& address() const = 0;
 
-  // Starts answering, logs "ready" and returns. Call it once. With a null `tokenizer`, only token
-  // ids are served.
+  // Reads the manifest's pinned adapters, starts answering, logs "ready" and returns. Call it once.
+  // With a null `tokenizer`, only token ids are served.
   virtual void Serve(std::unique_ptr<Executor> executor,
                      std::shared_ptr<const Tokenizer> tokenizer) = 0;
 

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "engine/executor.h"
 
 namespace loraplex {
@@ -19,6 +21,11 @@ struct ServerOptions {
   // Loaded adapters that no request uses are evicted to stay under this.
   int64_t adapter_cache_bytes = int64_t{4} << 30;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
+  // A file of ids, paths, pins and settings, read again when it changes. May be empty.
+  std::filesystem::path adapter_manifest;
+  // Gives the folder of an adapter's hub id, on several threads at once. Null: hub ids are refused.
+  std::function<absl::StatusOr<std::filesystem::path>(const std::string&)> resolve_hub_id;
+  bool cache_prefixes = true;
   // Prompts accepted and not yet finished. A call that would exceed it gets RESOURCE_EXHAUSTED.
   int32_t max_queued_prompts = 4096;
 };

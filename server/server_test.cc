@@ -5,6 +5,7 @@
 #include <fstream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "common/status_testing.h"
@@ -12,6 +13,7 @@
 #include "google/protobuf/text_format.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "grpcpp/create_channel.h"
+#include "loraplex/v1/adapters.grpc.pb.h"
 #include "loraplex/v1/inference.grpc.pb.h"
 #include "server/text/tokenizer.h"
 
@@ -132,9 +134,9 @@ class ServerTest : public testing::Test {
     return response.status();
   }
 
-  ServerOptions options_{
-      .grpc_address = "127.0.0.1:0",
-      .adapter_dir = FakeExecutor::MakeAdapterDir({"a", "b", "overflow", "slow"})};
+  ServerOptions options_{.grpc_address = "127.0.0.1:0",
+                         .adapter_dir = FakeExecutor::MakeAdapterDir(
+                             {"a", "b", "c", "dora", "large", "overflow", "slow"})};
   std::unique_ptr<Server> server_;
   FakeExecutor* executor_ = nullptr;
   std::shared_ptr<grpc::Channel> channel_;
@@ -238,8 +240,105 @@ TEST_F(ServerTest, AnAdapterMakesRoomAsSoonAsItsCallHasEnded) {
     // An early stop leaves a step in flight that still reads the adapter.
     EXPECT_OK(Generate(Prompt(id, 9, absl::StrCat("stop_token_ids: ", Answer(id, 1)[0]))));
   }
-  EXPECT_THAT(Generate(Prompt("a", 4) + Prompt("b", 4)),
-              FailsWith(StatusCode::kResourceExhausted, "prompts[0].adapter_id"));
+}
+
+TEST_F(ServerTest, ACallWithMoreAdaptersThanFitIsCheckedWholeAndFinishes) {
+  options_.adapter_cache_bytes = 2 * FakeExecutor::kAdapterBytes;
+  Serve({.adapter_device_bytes = FakeExecutor::kAdapterBytes});
+  const std::vector<std::string> ids = {"a", "b", "", "c", "a", "dora", "b"};
+  std::string call;
+  for (const std::string& id : ids) call += Prompt(id, 9);
+  EXPECT_THAT(Generate(call + Prompt("x", 9)), FailsWith(StatusCode::kNotFound, "prompts[7]"));
+  EXPECT_EQ(Stats().steps(), 0);
+  ASSERT_OK_AND_ASSIGN(const auto response, Generate(call));
+  for (int i = 0; i < std::ssize(ids); ++i) {
+    EXPECT_EQ(TokensOf(response.outputs(i)), Answer(ids[i], 9));
+  }
+  EXPECT_EQ(Stats().max_step_adapters(), 1);
+  EXPECT_THAT(Generate("prompts { token_ids: 1 adapters: [{adapter_id: 'a'}, {adapter_id: 'b'}] }"),
+              FailsWith(StatusCode::kResourceExhausted, "the device has 100"));
+}
+
+TEST_F(ServerTest, AFloodGivesWayAndItsRestRunsOnTheVersionThatItReports) {
+  constexpr int kFlood = 100;
+  options_.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
+  Serve({.max_step_tokens = 4, .paused = true});
+  std::string call;
+  for (int i = 0; i < kFlood; ++i) call += Prompt("a", 4);
+  const auto flood = OpenStream(call);
+  executor_->AwaitQueuedSteps(2);
+  FakeExecutor::WriteAdapter(options_.adapter_dir / "a", "a2");
+  const auto other = OpenStream(Prompt("b", 4));
+  // Once b has been read, its size is known and it recalls a.
+  while (Stats().adapter_evictions() == 0) std::this_thread::yield();
+  executor_->Resume();
+  ASSERT_OK(other->Drain());
+  ASSERT_OK(flood->Drain());
+
+  std::vector<v1::Output> outputs(kFlood);
+  for (const auto& message : flood->messages) {
+    for (const v1::Output& piece : message.outputs()) outputs[piece.index()].MergeFrom(piece);
+  }
+  int before_b = 0;
+  for (const v1::Output& output : outputs) {
+    const bool is_old = output.adapter_digest() == "digest of a";
+    EXPECT_EQ(TokensOf(output), Answer(is_old ? "a" : "a2", 4));
+    before_b += is_old;
+  }
+  EXPECT_LE(before_b, 20);
+}
+
+TEST_F(ServerTest, AMixIsTheSameInAnyOrderAndSomeKindsHaveNone) {
+  Serve();
+  const auto mix = [](const char* parts) {
+    return absl::StrCat("prompts { token_ids: [1, 2, 3] adapters: [", parts,
+                        "] sampling { ignore_eos: true max_tokens: 5 }}");
+  };
+  ASSERT_OK_AND_ASSIGN(
+      const auto response,
+      Generate(mix("{adapter_id: 'a' weight: 0.5}, {adapter_id: 'b'}") +
+               mix("{adapter_id: 'b' weight: 1}, {adapter_id: 'a' weight: 0.5}") +
+               mix("{adapter_id: 'a'}, {adapter_id: 'b'}") + mix("{adapter_id: 'dora'}")));
+  EXPECT_EQ(TokensOf(response.outputs(0)), Answer(FakeExecutor::Term("a", 0.5) + "b", 5));
+  EXPECT_EQ(TokensOf(response.outputs(1)), TokensOf(response.outputs(0)));
+  EXPECT_EQ(response.outputs(1).adapter_digest(), response.outputs(0).adapter_digest());
+  EXPECT_NE(response.outputs(2).adapter_digest(), response.outputs(0).adapter_digest());
+  EXPECT_EQ(response.outputs(3).adapter_digest(), "digest of dora");
+  EXPECT_THAT(
+      Generate(mix("{adapter_id: 'dora' weight: 2}")),
+      FailsWith(StatusCode::kInvalidArgument,
+                "prompts[0].adapters: adapter \"dora\" cannot be weighted or summed: DoRA"));
+}
+
+TEST_F(ServerTest, TokenIdsAreCheckedAgainstTheAdaptersOwnVocabulary) {
+  Serve();
+  const auto prompt = [](const char* id, int token) {
+    return absl::StrCat("prompts { adapter_id: '", id, "' token_ids: ", token, " }");
+  };
+  EXPECT_OK(Generate(prompt("large", 69)));
+  EXPECT_THAT(Generate(prompt("large", 70)), FailsWith(StatusCode::kInvalidArgument, "of 70"));
+  EXPECT_THAT(Generate(prompt("a", 69)), FailsWith(StatusCode::kInvalidArgument, "of 64"));
+}
+
+TEST_F(ServerTest, AnUnloadWaitsForNeitherALoadNorARequest) {
+  Serve({.paused = true});
+  const auto running = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(2);
+  const auto loading = OpenStream(Prompt("slow", 9));
+  executor_->AwaitLoadsBegun(2);
+  for (const char* id : {"a", "slow"}) {
+    grpc::ClientContext context;
+    v1::UnloadAdapterRequest request;
+    v1::UnloadAdapterResponse response;
+    request.set_adapter_id(id);
+    EXPECT_OK(ToAbsl(v1::Adapters::NewStub(channel_)->UnloadAdapter(&context, request, &response)));
+    EXPECT_THAT(Generate(Prompt(id, 4)), FailsWith(StatusCode::kNotFound, "unloaded"));
+  }
+  executor_->Resume();
+  executor_->AllowSlowLoads();
+  EXPECT_OK(running->Drain());
+  EXPECT_OK(loading->Drain());
+  executor_->AwaitLoaded({});
 }
 
 TEST_F(ServerTest, LogitsThatAreNotFiniteFailOnlyTheirCall) {
@@ -279,6 +378,10 @@ TEST_F(ServerTest, ABadFieldIsNamedAndNothingOfItsCallRuns) {
       {"token_ids: [1, 64]", "token_ids: token id 64"},
       {"token_ids: -1", "token_ids: token id -1"},
       {"token_ids: 1 adapter_id: '../x'", "adapter_id: "},
+      {"token_ids: 1 adapter_id: 'a' adapters { adapter_id: 'b' }", "adapters: give adapter_id or"},
+      {"token_ids: 1 adapters {}", "adapters[0].adapter_id: "},
+      {"token_ids: 1 adapters { adapter_id: 'a' weight: nan }", "adapters[0].weight: "},
+      {"token_ids: 1 adapters: [{adapter_id: 'a'}, {adapter_id: 'a'}]", "adapters[1].adapter_id"},
       {"token_ids: 1 sampling { max_tokens: 256 }", "sampling.max_tokens: "},
       {"token_ids: 1 sampling { max_tokens: 2147483647 }", "sampling.max_tokens: "},
       {"token_ids: 1 sampling { temperature: nan }", "sampling.temperature: "},

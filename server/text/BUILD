@@ -9,6 +9,7 @@ cc_library(
     hdrs = [
         "output_decoder.h",
         "tokenizer.h",
+        "tokenizer_files.h",
     ],
     visibility = [
         "//cli:__pkg__",
@@ -36,6 +37,7 @@ cc_library(
         "bpe.h",
         "pre_tokenizers.h",
         "token_texts.h",
+        "tokenizer_files.h",
         "tokenizer_json.h",
         "unicode.h",
     ],

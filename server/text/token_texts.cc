@@ -21,6 +21,12 @@ TokenText Spell(std::string token, const DecoderOptions& options) {
 
 }  // namespace
 
+TokenTexts TokenTexts::Over(const TokenTexts& base) {
+  TokenTexts texts(base.options_);
+  texts.base_ = &base;
+  return texts;
+}
+
 void TokenTexts::Add(int32_t id, std::string_view token, bool is_special, bool is_respelled) {
   TokenText& text = texts_[id] = Spell(std::string(token), options_);
   text.is_special = is_special;
@@ -33,7 +39,13 @@ void TokenTexts::Add(int32_t id, std::string_view token, bool is_special, bool i
 
 const TokenText* TokenTexts::Find(int32_t id) const {
   const auto entry = texts_.find(id);
-  return entry == texts_.end() ? nullptr : &entry->second;
+  if (entry != texts_.end()) return &entry->second;
+  return base_ ? base_->Find(id) : nullptr;
+}
+
+const TokenText* TokenTexts::FindFirst(int32_t id) const {
+  if (!texts_.contains(id)) return base_->FindFirst(id);
+  return first_texts_.contains(id) ? &first_texts_.at(id) : &texts_.at(id);
 }
 
 std::string TokenTexts::Decode(std::span<const int32_t> ids, bool skip_special_tokens) const {
@@ -44,7 +56,7 @@ std::string TokenTexts::Decode(std::span<const int32_t> ids, bool skip_special_t
     const TokenText* token = Find(id);
     if (token == nullptr) continue;
     if (skip_special_tokens && token->is_special && !token->is_respelled) continue;
-    if (std::exchange(is_first, false) && first_texts_.contains(id)) token = &first_texts_.at(id);
+    if (std::exchange(is_first, false)) token = FindFirst(id);
     joiner.Append(*token, text);
   }
   joiner.Flush(text);

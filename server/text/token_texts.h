@@ -41,6 +41,9 @@ class TokenTexts {
   TokenTexts() = default;
   explicit TokenTexts(DecoderOptions options) : options_(std::move(options)) {}
 
+  // Starts with all of `base`'s tokens, and copies none. `base` must outlive it.
+  static TokenTexts Over(const TokenTexts& base);
+
   // `token` is UTF-8, spelled as in the vocabulary. It replaces an earlier one with that id.
   void Add(int32_t id, std::string_view token, bool is_special, bool is_respelled);
 
@@ -50,7 +53,11 @@ class TokenTexts {
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
 
  private:
+  // Of an id that Find() knows, at the start of a text.
+  const TokenText* FindFirst(int32_t id) const;
+
   DecoderOptions options_;
+  const TokenTexts* base_ = nullptr;
   absl::flat_hash_map<int32_t, TokenText> texts_;
   // For the tokens that hold `first_token_marker`.
   absl::flat_hash_map<int32_t, TokenText> first_texts_;

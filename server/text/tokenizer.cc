@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "server/text/tokenizer_json.h"
 #include "server/text/unicode.h"
@@ -28,6 +29,25 @@ absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::Load(
       new Tokenizer(std::make_unique<TokenizerPipeline>(std::move(pipeline))));
 }
 
+absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::WithAddedTokensOf(
+    const std::filesystem::path& folder) const {
+  ASSIGN_OR_RETURN(std::optional<TokenizerPipeline> pipeline,
+                   ReadAddedTokensOver(*pipeline_, folder));
+  if (!pipeline) return nullptr;
+  return std::unique_ptr<const Tokenizer>(
+      new Tokenizer(std::make_unique<TokenizerPipeline>(*std::move(pipeline))));
+}
+
+std::string Tokenizer::DescribeAddedTokens() const {
+  std::string text;
+  for (const auto& [id, token] : pipeline_->added_tokens) {
+    absl::StrAppendFormat(&text, "%d %d%d%d%d%d %d %s\n", id, token.single_word, token.lstrip,
+                          token.rstrip, token.normalized, token.special, token.content.size(),
+                          token.content);
+  }
+  return text;
+}
+
 Tokenizer::Tokenizer(std::unique_ptr<const TokenizerPipeline> pipeline)
     : pipeline_(std::move(pipeline)) {}
 
@@ -40,7 +60,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
   std::vector<int32_t> ids;
   if (add_special_tokens) ids = stages.prefix_ids;
   const auto encode_normalized = [&](Piece piece) {
-    return EncodePiece(piece, stages.pre_tokenizers, stages.bpe, ids);
+    return EncodePiece(piece, stages.pre_tokenizers, *stages.bpe, ids);
   };
   const auto encode_raw = [&](Piece piece) {
     return stages.normalized_tokens.Split({stages.Normalize(piece.text), piece.starts_input}, ids,

@@ -24,7 +24,16 @@ class Tokenizer {
   // for a damaged file or a component or setting that is not supported.
   static absl::StatusOr<std::unique_ptr<const Tokenizer>> Load(const std::filesystem::path& folder);
 
+  // This tokenizer with the added tokens that an adapter's `folder` lists in kAddedTokenFiles, or
+  // null if those are the same. It shares this one's tables, and must not outlive it.
+  // INVALID_ARGUMENT for a damaged file, or one with another vocabulary.
+  absl::StatusOr<std::unique_ptr<const Tokenizer>> WithAddedTokensOf(
+      const std::filesystem::path& folder) const;
+
   ~Tokenizer();
+
+  // Equal for two tokenizers exactly if their added tokens are.
+  std::string DescribeAddedTokens() const;
 
   // `add_special_tokens` adds what the tokenizer puts around a text, such as a
   // beginning-of-sequence token. Special tokens spelled out in `text` are always recognized.

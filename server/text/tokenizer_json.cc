@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
+#include "server/text/tokenizer_files.h"
 #include "server/text/unicode.h"
 
 // A missing or mistyped field throws here, and ReadTokenizerJson turns that into a status.
@@ -19,8 +20,6 @@ namespace {
 
 using nlohmann::json;
 
-// Several times the size of the largest vocabularies, which have 260,000 tokens.
-constexpr int64_t kMaxFileBytes = int64_t{128} << 20;
 // Each pre-tokenizer is a level of recursion.
 constexpr size_t kMaxSequenceLength = 32;
 
@@ -253,32 +252,40 @@ absl::Status ReadModel(const json& model, TokenizerPipeline& pipeline) {
   if (const json& unknown = Optional(model, "unk_token"); !unknown.is_null()) {
     options.unknown_token = Text(unknown);
   }
-  pipeline.bpe = Bpe(std::move(vocabulary), std::move(options));
-  return ReadMerges(model.at("merges"), pipeline.bpe);
+  const auto bpe = std::make_shared<Bpe>(std::move(vocabulary), std::move(options));
+  pipeline.bpe = bpe;
+  return ReadMerges(model.at("merges"), *bpe);
+}
+
+absl::StatusOr<AddedTokenEntry> ReadAddedToken(const json& token) {
+  RETURN_IF_ERROR(AllowOnly(token, {"id", "__type", "content", "single_word", "lstrip", "rstrip",
+                                    "normalized", "special"}));
+  return AddedTokenEntry{Text(token.at("content")), Flag(token, "single_word"),
+                         Flag(token, "lstrip"),     Flag(token, "rstrip"),
+                         Flag(token, "normalized"), Flag(token, "special")};
+}
+
+void AddToken(int32_t id, const AddedTokenEntry& token, TokenizerPipeline& pipeline) {
+  const std::string text = token.normalized ? pipeline.Normalize(token.content) : token.content;
+  (token.normalized ? pipeline.normalized_tokens : pipeline.raw_tokens)
+      .Add(text, {id, token.single_word, token.lstrip, token.rstrip});
+  pipeline.texts.Add(id, text, token.special, /*is_respelled=*/text != token.content);
+  pipeline.longest_token_bytes = std::max(pipeline.longest_token_bytes, text.size());
+  pipeline.added_tokens[id] = token;
 }
 
 absl::Status ReadAddedTokens(const json& section, TokenizerPipeline& pipeline) {
   if (section.is_null()) return absl::OkStatus();
-  const Vocabulary& vocabulary = pipeline.bpe.vocabulary();
+  const Vocabulary& vocabulary = pipeline.bpe->vocabulary();
   int32_t next_id = std::ssize(vocabulary);
-  absl::flat_hash_set<std::string_view> seen;
-  for (const json& token : List(section)) {
-    RETURN_IF_ERROR(AllowOnly(
-        token, {"id", "content", "single_word", "lstrip", "rstrip", "normalized", "special"}));
-    const std::string& content = Text(token.at("content"));
+  absl::flat_hash_set<std::string> seen;
+  for (const json& listed : List(section)) {
+    ASSIGN_OR_RETURN(const AddedTokenEntry token, ReadAddedToken(listed));
+    const std::string& content = token.content;
     if (content.empty()) continue;
     if (!seen.insert(content).second) return Invalid(Excerpt(content), " is listed twice");
     // `tokenizers` numbers them in this way, whatever ids the file gives.
-    const int32_t id = vocabulary.contains(content) ? vocabulary.at(content) : next_id++;
-    const bool normalized = Flag(token, "normalized");
-    const std::string text = normalized ? pipeline.Normalize(content) : content;
-    (normalized ? pipeline.normalized_tokens : pipeline.raw_tokens)
-        .Add(text, {.id = id,
-                    .single_word = Flag(token, "single_word"),
-                    .lstrip = Flag(token, "lstrip"),
-                    .rstrip = Flag(token, "rstrip")});
-    pipeline.texts.Add(id, text, Flag(token, "special"), /*is_respelled=*/text != content);
-    pipeline.longest_token_bytes = std::max(pipeline.longest_token_bytes, text.size());
+    AddToken(vocabulary.contains(content) ? vocabulary.at(content) : next_id++, token, pipeline);
   }
   return absl::OkStatus();
 }
@@ -345,10 +352,89 @@ absl::Status ReadSections(const json& document, TokenizerPipeline& pipeline) {
   return absl::OkStatus();
 }
 
+using AddedTokenList = std::map<int32_t, AddedTokenEntry>;
+
+// Each of these three takes the file of that name, and brings `tokens` up to date with it.
+
+absl::Status FromTokenizerJson(const json& document, const Vocabulary& base,
+                               AddedTokenList& tokens) {
+  tokens.clear();
+  if (const json& section = Optional(document, "added_tokens"); !section.is_null()) {
+    for (const json& listed : List(section)) {
+      ASSIGN_OR_RETURN(const int32_t id, ReadId(listed.at("id")));
+      ASSIGN_OR_RETURN(tokens[id], ReadAddedToken(listed));
+    }
+  }
+  const json& vocabulary = document.at("model").at("vocab");
+  for (const auto& [token, value] : vocabulary.get_ref<const json::object_t&>()) {
+    ASSIGN_OR_RETURN(const int32_t id, ReadId(value));
+    const auto known = base.find(token);
+    if (tokens.contains(id) || (known != base.end() && known->second == id)) continue;
+    return Invalid("token ", id, " is ", Excerpt(token),
+                   ", which is neither the base model's nor an added token; if the adapter was "
+                   "trained with the base model's tokenizer, delete this file");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FromAddedTokensJson(const json& document, const Vocabulary&, AddedTokenList& tokens) {
+  for (const auto& [content, value] : document.items()) {
+    ASSIGN_OR_RETURN(const int32_t id, ReadId(value));
+    if (tokens[id].content != content) tokens[id] = {.content = content, .normalized = true};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FromTokenizerConfig(const json& document, const Vocabulary&, AddedTokenList& tokens) {
+  for (const auto& [key, listed] : Optional(document, "added_tokens_decoder").items()) {
+    ASSIGN_OR_RETURN(const int32_t id, ReadId(json::parse(key)));
+    ASSIGN_OR_RETURN(tokens[id], ReadAddedToken(listed));
+  }
+  return absl::OkStatus();
+}
+
+// tokenizer.json says all. Without it, the older files add to the base's list.
+absl::StatusOr<AddedTokenList> ReadAddedTokenFiles(const TokenizerPipeline& base,
+                                                   const std::filesystem::path& folder) {
+  const auto& [whole, ids, config] = kAddedTokenFiles;
+  AddedTokenList tokens = base.added_tokens;
+  for (const auto& [name, read] : {std::pair(whole, &FromTokenizerJson),
+                                   {ids, &FromAddedTokensJson},
+                                   {config, &FromTokenizerConfig}}) {
+    const absl::StatusOr<json> document = ReadJsonObject(folder / name, kMaxTokenizerFileBytes);
+    if (absl::IsNotFound(document.status())) continue;
+    RETURN_IF_ERROR(document.status());
+    try {
+      RETURN_IF_ERROR(WithContext(read(*document, base.bpe->vocabulary(), tokens), name));
+    } catch (const json::exception& error) {
+      return Invalid(name, ": malformed: ", error.what());
+    }
+    if (name == whole) break;
+  }
+  std::erase_if(tokens, [](const auto& entry) { return entry.second.content.empty(); });
+  return tokens;
+}
+
 }  // namespace
 
+absl::StatusOr<std::optional<TokenizerPipeline>> ReadAddedTokensOver(
+    const TokenizerPipeline& base, const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const AddedTokenList tokens, ReadAddedTokenFiles(base, folder));
+  if (tokens == base.added_tokens) return std::nullopt;
+  TokenizerPipeline pipeline{.normalizers = base.normalizers,
+                             .pre_tokenizers = base.pre_tokenizers,
+                             .bpe = base.bpe,
+                             .prefix_ids = base.prefix_ids,
+                             .suffix_ids = base.suffix_ids,
+                             .texts = TokenTexts::Over(base.texts),
+                             .longest_token_bytes = base.longest_token_bytes,
+                             .max_shrinkage = base.max_shrinkage};
+  for (const auto& [id, token] : tokens) AddToken(id, token, pipeline);
+  return pipeline;
+}
+
 absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const json document, ReadJsonObject(path, kMaxFileBytes));
+  ASSIGN_OR_RETURN(const json document, ReadJsonObject(path, kMaxTokenizerFileBytes));
   TokenizerPipeline pipeline;
   RETURN_IF_ERROR(WithContext(ReadSections(document, pipeline), path.filename().string()));
   return pipeline;

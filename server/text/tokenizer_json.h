@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,17 +19,30 @@
 
 namespace loraplex {
 
+struct AddedTokenEntry {
+  std::string content;
+  bool single_word = false;
+  bool lstrip = false;
+  bool rstrip = false;
+  bool normalized = false;
+  bool special = false;
+
+  bool operator==(const AddedTokenEntry&) const = default;
+};
+
 // The stages of a tokenizer, in the order in which a text meets them.
 struct TokenizerPipeline {
   AddedTokens raw_tokens;
   std::vector<std::function<std::string(std::string_view)>> normalizers;
   AddedTokens normalized_tokens;
   std::vector<PreTokenizer> pre_tokenizers;
-  Bpe bpe;
+  std::shared_ptr<const Bpe> bpe;
   std::vector<int32_t> prefix_ids;
   std::vector<int32_t> suffix_ids;
   TokenTexts texts;
 
+  // By id: what `raw_tokens` and `normalized_tokens` were made from.
+  std::map<int32_t, AddedTokenEntry> added_tokens;
   size_t longest_token_bytes = 0;
   // The most times that the normalizers can shorten a text.
   double max_shrinkage = 1;
@@ -40,6 +56,10 @@ struct TokenizerPipeline {
 
 // Errors are those of Tokenizer::Load.
 absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path);
+
+// As Tokenizer::WithAddedTokensOf. `base` must outlive the result.
+absl::StatusOr<std::optional<TokenizerPipeline>> ReadAddedTokensOver(
+    const TokenizerPipeline& base, const std::filesystem::path& folder);
 
 }  // namespace loraplex
 

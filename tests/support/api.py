@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 sys.path.append(str(ROOT / "proto"))
 pb, services = grpc.protos_and_services("loraplex/v1/inference.proto")
+adapters_pb, adapters_services = grpc.protos_and_services("loraplex/v1/adapters.proto")
 
 
 def prompt(content: str | Sequence[int], adapter: str = "", **sampling: Any) -> Any:

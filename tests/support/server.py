@@ -14,7 +14,7 @@ from typing import Any
 
 import grpc
 
-from support.api import ROOT, pb, services
+from support.api import ROOT, adapters_pb, adapters_services, pb, services
 
 # Reached only when something hangs.
 TIMEOUT_SECONDS = 120
@@ -100,6 +100,7 @@ class Server:
         self.address = process.wait_for_log(r"listening on (\S+:\d+)(?s:.*)\bready\b")[1]
         self.channel = grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self.stub = services.InferenceStub(self.channel)
+        self._adapters = adapters_services.AdaptersStub(self.channel)
 
     def generate(self, *prompts: Any, timeout: float = TIMEOUT_SECONDS) -> list[Any]:
         request = pb.GenerateRequest(prompts=prompts)
@@ -113,6 +114,28 @@ class Server:
 
     def stats(self) -> Any:
         return self.info().stats
+
+    def load(self, adapter: str, **fields: Any) -> Any:
+        request = adapters_pb.LoadAdapterRequest(adapter_id=adapter, **fields)
+        return self._adapters.LoadAdapter(request, timeout=TIMEOUT_SECONDS).adapter
+
+    def unload(self, adapter: str) -> None:
+        request = adapters_pb.UnloadAdapterRequest(adapter_id=adapter)
+        self._adapters.UnloadAdapter(request, timeout=TIMEOUT_SECONDS)
+
+    def pin(self, adapter: str, unpin: bool = False) -> Any:
+        request = adapters_pb.PinAdapterRequest(adapter_id=adapter, unpin=unpin)
+        return self._adapters.PinAdapter(request, timeout=TIMEOUT_SECONDS).adapter
+
+    def list_adapters(self, page_size: int = 0) -> dict[str, Any]:
+        """Every page's adapters, by id."""
+        request, adapters = adapters_pb.ListAdaptersRequest(page_size=page_size), {}
+        while True:
+            page = self._adapters.ListAdapters(request, timeout=TIMEOUT_SECONDS)
+            adapters |= {adapter.adapter_id: adapter for adapter in page.adapters}
+            if not page.next_page_token:
+                return adapters
+            request.page_token = page.next_page_token
 
 
 @contextmanager

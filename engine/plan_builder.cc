@@ -1,0 +1,90 @@
+#include "engine/plan_builder.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace loraplex {
+namespace {
+
+template <typename Container>
+int32_t Size(const Container& container) {
+  return static_cast<int32_t>(container.size());
+}
+
+// The chunk's leading rows that are the base model's.
+int32_t BaseRows(const ScheduledChunk& scheduled) {
+  const auto& [chunk, sequence] = scheduled;
+  if (sequence->request.adapters.empty()) return chunk->num_tokens;
+  return std::clamp(sequence->request.adapters_from - chunk->first_position, 0, chunk->num_tokens);
+}
+
+// The base model's chunks come first. One in which its adapter starts leads that adapter's.
+bool ComesBefore(const ScheduledChunk& a, const ScheduledChunk& b) {
+  const auto key = [](const ScheduledChunk& scheduled) {
+    const int32_t base_rows = BaseRows(scheduled);
+    return std::tuple<bool, const AdapterMix&, bool>(base_rows < scheduled.chunk->num_tokens,
+                                                     scheduled.sequence->request.adapters,
+                                                     base_rows == 0);
+  };
+  return key(a) < key(b);
+}
+
+void AppendRows(const Chunk& chunk, const SequenceTokens& sequence, StepPlan& plan) {
+  plan.sequences.push_back({Size(plan.tokens), chunk.num_tokens, Size(plan.block_tables)});
+  plan.block_tables.insert(plan.block_tables.end(), chunk.blocks.begin(), chunk.blocks.end());
+  for (int32_t i = 0; i < chunk.num_tokens; ++i) {
+    plan.tokens.push_back(sequence.tokens[chunk.first_position + i]);
+    plan.positions.push_back(chunk.first_position + i);
+  }
+}
+
+void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan,
+                    std::vector<TokenPlace>& heads) {
+  const SequenceRequest& request = sequence.request;
+  const int32_t row_of_position_zero = plan.sequences.back().first_row - chunk.first_position;
+  while (sequence.next_head_position < chunk.first_position + chunk.num_tokens) {
+    const int32_t position = sequence.next_head_position++;
+    HeadRow head{.row = row_of_position_zero + position};
+    if (position + 1 < sequence.prompt_tokens) {
+      head.token = sequence.tokens[position + 1];
+      head.logprob = true;
+    } else {
+      head.sampling = request.sampling;
+      head.logprob = request.logprobs;
+      head.top_logprobs = request.top_logprobs;
+      sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
+    }
+    plan.head_rows.push_back(head);
+    heads.push_back({chunk.id, position + 1});
+  }
+}
+
+}  // namespace
+
+StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& heads) {
+  std::ranges::stable_sort(chunks, ComesBefore);
+  StepPlan plan;
+  // The mix of the last segments, which end at the last row.
+  const AdapterMix* open_run = nullptr;
+  for (const ScheduledChunk& scheduled : chunks) {
+    const auto& [chunk, sequence] = scheduled;
+    AppendRows(*chunk, *sequence, plan);
+    AppendHeadRows(*chunk, *sequence, plan, heads);
+
+    const int32_t rows = chunk->num_tokens - BaseRows(scheduled);
+    if (rows == 0) continue;
+    const AdapterMix& mix = sequence->request.adapters;
+    if (open_run == nullptr || *open_run != mix || rows < chunk->num_tokens) {
+      for (const auto& [version, weight] : mix) {
+        plan.segments.push_back({version->handle, Size(plan.tokens) - rows, 0, weight});
+      }
+      open_run = &mix;
+    }
+    for (AdapterSegment& segment : std::span(plan.segments).last(mix.size())) {
+      segment.num_rows += rows;
+    }
+  }
+  return plan;
+}
+
+}  // namespace loraplex

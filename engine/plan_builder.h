@@ -1,0 +1,44 @@
+#ifndef LORAPLEX_ENGINE_PLAN_BUILDER_H_
+#define LORAPLEX_ENGINE_PLAN_BUILDER_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/call.h"
+#include "engine/scheduler.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+// What planning reads and advances of a sequence.
+struct SequenceTokens {
+  // Its prompt has moved to `tokens`.
+  SequenceRequest request;
+  // The prompt and the output. The last ones are stand-ins until their steps are committed.
+  std::vector<int32_t> tokens;
+  int32_t prompt_tokens = 0;
+  // Earlier positions need no head row, or had theirs before a preemption.
+  int32_t next_head_position = 0;
+
+  int32_t max_length() const { return prompt_tokens + request.max_tokens; }
+};
+
+struct ScheduledChunk {
+  const Chunk* chunk = nullptr;
+  SequenceTokens* sequence = nullptr;
+};
+
+// Where a head row's token belongs.
+struct TokenPlace {
+  SequenceId id = 0;
+  int32_t position = 0;
+};
+
+// Lays out the chunks so that the rows of each adapter or mix form long runs. Gives each sequence
+// that samples a stand-in token, and appends a place for each head row to `heads`.
+StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& heads);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_PLAN_BUILDER_H_

@@ -1,0 +1,17 @@
+#ifndef LORAPLEX_SERVER_TEXT_TOKENIZER_FILES_H_
+#define LORAPLEX_SERVER_TEXT_TOKENIZER_FILES_H_
+
+#include <cstdint>
+
+namespace loraplex {
+
+// Several times the size of the largest vocabularies, which have 260,000 tokens.
+inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{128} << 20;
+
+// Where a folder may list its added tokens.
+inline constexpr const char* kAddedTokenFiles[] = {"tokenizer.json", "added_tokens.json",
+                                                   "tokenizer_config.json"};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_TEXT_TOKENIZER_FILES_H_
