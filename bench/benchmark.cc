@@ -81,6 +81,8 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(const Workload& workload, LoadTarge
       .workload = workload,
       .server = after,
       .preemptions = after.preemptions - before.preemptions,
+      .adapter_loads = after.adapter_loads - before.adapter_loads,
+      .cached_tokens = after.cached_tokens - before.cached_tokens,
       .output_tokens_per_second = Summarize(std::move(samples.output_tokens_per_second)),
       .first_token_ms = Summarize(std::move(samples.first_token_ms)),
       .between_tokens_ms = Summarize(std::move(samples.between_tokens_ms)),

@@ -29,6 +29,8 @@ struct BenchmarkResult {
   ServerFacts server;
   // During the timed repeats.
   int64_t preemptions = 0;
+  int64_t adapter_loads = 0;
+  int64_t cached_tokens = 0;
   // A sample for each repeat: its output tokens over its wall time, prefill included.
   Distribution output_tokens_per_second;
   // Over the requests and tokens of all repeats.

@@ -86,6 +86,28 @@ TEST(BenchmarkTest, WarmsUpEveryAdapterAndNeverRepeatsAPrompt) {
   EXPECT_EQ(prompts.size(), 20 + 16 + 16);
 }
 
+TEST(BenchmarkTest, DrawsAdaptersByZipfsLawAndSharesAPrefix) {
+  constexpr int kRequests = 11000;
+  RequestSource source({.requests = kRequests,
+                        .prompt_tokens = 5,
+                        .shared_prefix_tokens = 3,
+                        .num_adapters = 3,
+                        .zipf = 1},
+                       1 << 30);
+  std::vector<int> counts(3);
+  std::set<std::vector<int32_t>> prefixes;
+  std::set<std::vector<int32_t>> prompts;
+  for (const Request& request : source.NextRepeat()) {
+    ++counts.at(std::stoi(request.adapter));
+    prefixes.emplace(request.prompt.begin(), request.prompt.begin() + 3);
+    prompts.insert(request.prompt);
+  }
+  EXPECT_EQ(prefixes.size(), 1);
+  EXPECT_EQ(prompts.size(), kRequests);
+  // Within four standard deviations of 6 : 3 : 2.
+  for (int i = 0; i < 3; ++i) EXPECT_NEAR(counts[i], 6000.0 / (i + 1), 210);
+}
+
 TEST(BenchmarkTest, RefusesWhatItCannotMeasure) {
   constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
   FakeTarget target;

@@ -8,69 +8,17 @@ Exits with 1 if a target is missed.
 
 import argparse
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import peft_baseline
+from harness import BUILT, flags, output_of, print_targets, serve
 
-BUILT = Path(__file__).resolve().parents[1] / "bazel-bin"
 MB = 1e6
-
-
-def flags(**values: object) -> list[str]:
-    return [f"--{name}={value}" for name, value in values.items()]
-
-
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-@dataclass
-class Server:
-    pid: int
-    address: str
-
-    def peak_resident_bytes(self) -> int:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0])
-
-
-@contextmanager
-def serve(options: argparse.Namespace, folder: Path) -> Iterator[Server]:
-    settings = flags(
-        model=options.model,
-        adapter_dir=folder,
-        grpc_address="127.0.0.1:0",
-        device="cpu",
-        dtype="bfloat16",
-        threads=options.threads,
-        kv_cache_bytes=options.kv_cache_bytes,
-    )
-    log = folder / "server.log"
-    with (
-        log.open("w") as sink,
-        subprocess.Popen([options.binary, "serve", *settings], stderr=sink) as process,
-    ):
-        try:
-            while not (
-                ready := re.search(r"listening on (\S+:\d+)(?s:.*)\bready", log.read_text())
-            ):
-                if process.poll() is not None:
-                    sys.exit(f"The server did not start:\n{log.read_text()}")
-                time.sleep(0.2)
-            yield Server(process.pid, ready[1])
-        finally:
-            process.terminate()
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
@@ -87,18 +35,13 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     with serve(options, folder) as server:
 
         def bench(concurrency: int, num_adapters: int) -> Any:
-            settings = flags(
-                grpc_address=server.address,
+            return server.bench(
                 concurrency=concurrency,
                 num_adapters=num_adapters,
                 prompt_tokens=options.prompt_tokens,
                 output_tokens=options.output_tokens,
                 repeats=1,
             )
-            report = json.loads(output_of(options.binary, "bench", "--json", *settings))
-            if report["preemptions"]:
-                sys.exit("The server ran out of KV cache: raise --kv_cache_bytes.")
-            return report
 
         for index in range(options.rounds):
             base, mixed, alone = bench(count, 0), bench(count, count), bench(1, 0)
@@ -155,10 +98,7 @@ def report(figures: dict[str, float], count: int) -> bool:
         ("decode against bandwidth", f"{of_bandwidth:.1%}", "65% or more", of_bandwidth >= 0.65),
         ("other resident memory", f"{extra:.0f} MB", "under 400 MB", extra < 400),
     ]
-    print()
-    for label, value, target, met in targets:
-        print(f"{label:<34}{value:>9}   target: {target:<14}{'met' if met else 'MISSED'}")
-    return all(met for *_, met in targets)
+    return print_targets(targets)
 
 
 def main() -> None:

@@ -3,14 +3,22 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "grpcpp/create_channel.h"
 #include "loraplex/v1/inference.grpc.pb.h"
+#include "utf8_validity.h"
 
 namespace loraplex {
+
+// Protobuf would send other bytes too, and the server could then only say that it cannot parse.
+inline absl::Status CheckUtf8(std::string_view text, std::string_view name) {
+  if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name, " is not UTF-8"));
+}
 
 // A client's plaintext channel to the server at HOST:PORT. It connects on first use.
 class Connection {
@@ -20,10 +28,11 @@ class Connection {
     arguments.SetMaxReceiveMessageSize(-1);
     // gRPC would send even a loopback call to $http_proxy, which is set for downloads.
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    stub_ = v1::Inference::NewStub(
-        grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments));
+    channel_ = grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments);
+    stub_ = v1::Inference::NewStub(channel_);
   }
 
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   v1::Inference::Stub& stub() const { return *stub_; }
 
   // How a call ended, in words for a user.
@@ -35,6 +44,7 @@ class Connection {
 
  private:
   std::string address_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<v1::Inference::Stub> stub_;
 };
 

@@ -121,6 +121,8 @@ class GrpcTarget final : public LoadTarget {
         .kv_cache_bytes = info.kv_cache_bytes(),
         .loaded_adapter_bytes = info.stats().loaded_adapter_bytes(),
         .preemptions = info.stats().preemptions(),
+        .adapter_loads = info.stats().adapter_loads(),
+        .cached_tokens = info.stats().cached_tokens(),
     };
   }
 

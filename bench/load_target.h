@@ -22,6 +22,8 @@ struct ServerFacts {
   int64_t loaded_adapter_bytes = 0;
   // Since the server started.
   int64_t preemptions = 0;
+  int64_t adapter_loads = 0;
+  int64_t cached_tokens = 0;
 };
 
 // What the client saw of one request, in seconds since its run began.

@@ -38,6 +38,12 @@ std::string TextReport(const BenchmarkResult& result) {
           ? ""
           : absl::StrFormat("preemptions %d: the KV cache is too small for this workload\n",
                             result.preemptions),
+      result.adapter_loads == 0
+          ? ""
+          : absl::StrFormat("adapters    %d read from disk\n", result.adapter_loads),
+      result.cached_tokens == 0
+          ? ""
+          : absl::StrFormat("cached      %d prompt tokens\n", result.cached_tokens),
       absl::StrFormat("\n%-24s%10s%10s%10s%10s%10s\n", "milliseconds", "mean", "p50", "p90", "p99",
                       "max"),
       Row("time to first token", result.first_token_ms),
@@ -63,11 +69,15 @@ std::string JsonReport(const BenchmarkResult& result) {
         {"output_tokens", workload.output_tokens},
         {"repeats", workload.repeats},
         {"num_adapters", workload.num_adapters},
+        {"zipf", workload.zipf ? Json(*workload.zipf) : Json()},
+        {"shared_prefix_tokens", workload.shared_prefix_tokens},
         {"seed", workload.seed}}},
       {"output_tokens_per_second", ToJson(result.output_tokens_per_second)},
       {"time_to_first_token_ms", ToJson(result.first_token_ms)},
       {"time_between_tokens_ms", ToJson(result.between_tokens_ms)},
       {"preemptions", result.preemptions},
+      {"adapter_loads", result.adapter_loads},
+      {"cached_tokens", result.cached_tokens},
   };
   return report.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }

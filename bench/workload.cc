@@ -1,6 +1,7 @@
 #include "bench/workload.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -41,6 +42,14 @@ absl::Status CheckWorkload(const Workload& workload) {
   RETURN_IF_ERROR(CheckCount("output_tokens", workload.output_tokens, 1));
   RETURN_IF_ERROR(CheckCount("repeats", workload.repeats, 1));
   RETURN_IF_ERROR(CheckCount("num_adapters", workload.num_adapters, 0));
+  if (workload.shared_prefix_tokens < 0 || workload.shared_prefix_tokens > workload.prompt_tokens) {
+    return Invalid("--shared_prefix_tokens must be from 0 to the prompt's ",
+                   workload.prompt_tokens);
+  }
+  if (workload.zipf &&
+      !(*workload.zipf >= 0 && *workload.zipf <= 100 && workload.num_adapters > 0)) {
+    return Invalid("--zipf must be from 0 to 100, and needs --num_adapters");
+  }
   const double request_tokens = workload.prompt_tokens + workload.output_tokens;
   if (request_tokens * workload.requests * workload.repeats > kMaxRunTokens) {
     return Invalid("a run may have 100 million tokens at most; lower --requests or --repeats");
@@ -53,11 +62,20 @@ std::string AdapterName(std::string_view prefix, int64_t index) {
 }
 
 RequestSource::RequestSource(Workload workload, int32_t vocab_size)
-    : workload_(std::move(workload)), random_(workload_.seed), token_(0, vocab_size - 1) {}
+    : workload_(std::move(workload)), random_(workload_.seed), token_(0, vocab_size - 1) {
+  for (int i = 0; i < workload_.shared_prefix_tokens; ++i)
+    shared_prefix_.push_back(token_(random_));
+  if (!workload_.zipf) return;
+  std::vector<double> weights(workload_.num_adapters);
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = std::pow(i + 1, -*workload_.zipf);
+  popularity_ = std::discrete_distribution<int>(weights.begin(), weights.end());
+}
 
 std::vector<Request> RequestSource::WarmUp() {
   const int batch = std::min(workload_.concurrency, workload_.requests);
-  return Draw(std::max(batch, workload_.num_adapters), std::min(workload_.prompt_tokens, 16),
+  const int adapters = std::min(workload_.num_adapters, workload_.zipf ? 16 * batch : INT32_MAX);
+  return Draw(std::max(batch, adapters),
+              std::min(workload_.prompt_tokens, workload_.shared_prefix_tokens + 16),
               std::min(workload_.output_tokens, 4));
 }
 
@@ -68,10 +86,12 @@ std::vector<Request> RequestSource::NextRepeat() {
 std::vector<Request> RequestSource::Draw(int count, int prompt_tokens, int output_tokens) {
   std::vector<Request> requests(count);
   for (Request& request : requests) {
-    request.prompt.resize(prompt_tokens);
-    for (int32_t& id : request.prompt) id = token_(random_);
+    request.prompt = shared_prefix_;
+    while (std::ssize(request.prompt) < prompt_tokens) request.prompt.push_back(token_(random_));
     if (workload_.num_adapters > 0) {
-      request.adapter = AdapterName(workload_.adapter_prefix, drawn_++ % workload_.num_adapters);
+      const int64_t index =
+          workload_.zipf ? popularity_(random_) : drawn_++ % workload_.num_adapters;
+      request.adapter = AdapterName(workload_.adapter_prefix, index);
     }
     request.output_tokens = output_tokens;
   }

@@ -4,6 +4,7 @@
 #define LORAPLEX_BENCH_WORKLOAD_H_
 
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <string>
 #include <string_view>
@@ -26,8 +27,12 @@ struct Workload {
   int prompt_tokens = 1;
   int output_tokens = 1;
   int repeats = 1;
-  // Requests take the adapters in turn. 0: the base model.
+  // The start of every prompt that all have in common.
+  int shared_prefix_tokens = 0;
+  // 0: the base model.
   int num_adapters = 0;
+  // Adapter i is drawn in proportion to (i + 1) to the minus this. None: they are taken in turn.
+  std::optional<double> zipf;
   std::string adapter_prefix;
   uint64_t seed = 0;
 };
@@ -46,12 +51,13 @@ struct Request {
   int output_tokens = 0;
 };
 
-// Draws a workload's requests, each with a random prompt of its own, so that no cache helps.
+// Draws a workload's requests, each with random tokens of its own after the shared prefix.
 class RequestSource {
  public:
   RequestSource(Workload workload, int32_t vocab_size);
 
-  // Short requests that load every adapter and fill a batch.
+  // Short requests that fill a batch, put the shared prefix in the cache, and load every adapter
+  // or, under Zipf's law, the popular ones.
   std::vector<Request> WarmUp();
   std::vector<Request> NextRepeat();
 
@@ -61,6 +67,8 @@ class RequestSource {
   Workload workload_;
   std::mt19937_64 random_;
   std::uniform_int_distribution<int32_t> token_;
+  std::discrete_distribution<int> popularity_;
+  std::vector<int32_t> shared_prefix_;
   int64_t drawn_ = 0;
 };
 

@@ -16,8 +16,63 @@ cc_library(
     ],
     deps = [
         "//common:status_macros",
+        "//engine:adapter_version",
+        "//engine:executor",
         "@env//:absl",
         "@env//:utf8proc",
+    ],
+)
+
+cc_library(
+    name = "model_flags",
+    srcs = [
+        "calibration_sample.h",
+        "model_flags.cc",
+        "quantization_flags.cc",
+    ],
+    hdrs = [
+        "model_flags.h",
+        "quantization_flags.h",
+    ],
+    deps = [
+        ":command_line",
+        "//backends:executor_options",
+        "//backends/checkpoint/hub",
+        "//common:read_only_file",
+        "//common:status_macros",
+        "//server/text",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "check",
+    srcs = ["check.cc"],
+    hdrs = ["check.h"],
+    deps = [
+        ":command_line",
+        ":model_flags",
+        "//backends/checkpoint/hub",
+        "//backends/parallel:create_executor",
+        "//common:status_macros",
+        "//engine:adapter_store",
+        "//engine:adapter_version",
+        "//server:adapter_tokenizers",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "adapters",
+    srcs = ["adapters.cc"],
+    hdrs = ["adapters.h"],
+    deps = [
+        ":command_line",
+        "//bench:connection",
+        "//common:status_macros",
+        "//proto:adapters",
+        "@env//:absl",
     ],
 )
 
@@ -31,12 +86,12 @@ cc_library(
     hdrs = ["serve.h"],
     deps = [
         ":command_line",
+        ":model_flags",
         "//backends:executor_options",
         "//backends/checkpoint/hub",
         "//backends/parallel:create_executor",
         "//common:status_macros",
         "//server",
-        "//server/text",
         "@env//:absl",
         "@env//:spdlog",
     ],
@@ -77,7 +132,9 @@ cc_library(
     srcs = ["main.cc"],
     visibility = ["//:__pkg__"],
     deps = [
+        ":adapters",
         ":bench",
+        ":check",
         ":command_line",
         ":generate",
         ":serve",

@@ -27,6 +27,9 @@ ABSL_FLAG(std::optional<int>, requests, std::nullopt,
           "Requests in each repeat. Default: the concurrency.");
 ABSL_FLAG(int, repeats, 3, "Timed runs, each with new prompts.");
 ABSL_FLAG(int, num_adapters, 0, "Adapters that the requests take in turn. 0 is the base model.");
+ABSL_FLAG(std::optional<double>, zipf, std::nullopt,
+          "Draws the adapters by Zipf's law with this exponent instead. 0 is uniform.");
+ABSL_FLAG(int, shared_prefix_tokens, 0, "Leading tokens that all prompts have in common.");
 ABSL_FLAG(std::string, adapter_prefix, "synthetic-",
           "The adapters' ids are this followed by 0, 1, 2 and so on.");
 ABSL_FLAG(bool, json, false, "Prints one JSON object instead of a table.");
@@ -70,6 +73,8 @@ absl::StatusOr<Workload> WorkloadFromFlags() {
   workload.output_tokens = absl::GetFlag(FLAGS_output_tokens).value_or(workload.output_tokens);
   workload.repeats = absl::GetFlag(FLAGS_repeats);
   workload.num_adapters = absl::GetFlag(FLAGS_num_adapters);
+  workload.zipf = absl::GetFlag(FLAGS_zipf);
+  workload.shared_prefix_tokens = absl::GetFlag(FLAGS_shared_prefix_tokens);
   workload.adapter_prefix = absl::GetFlag(FLAGS_adapter_prefix);
   workload.seed = SeedFromFlags();
   return workload;
@@ -94,9 +99,10 @@ Subcommand BenchSubcommand() {
       .usage = "[flags]",
       .summary = "Measures a server's throughput and latency, or writes adapters to do it with.",
       .flags = FlagList(FLAGS_workload, FLAGS_concurrency, FLAGS_prompt_tokens, FLAGS_output_tokens,
-                        FLAGS_requests, FLAGS_repeats, FLAGS_num_adapters, FLAGS_adapter_prefix,
-                        FLAGS_seed, FLAGS_json, FLAGS_grpc_address, FLAGS_write_adapters,
-                        FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype),
+                        FLAGS_requests, FLAGS_repeats, FLAGS_num_adapters, FLAGS_zipf,
+                        FLAGS_shared_prefix_tokens, FLAGS_adapter_prefix, FLAGS_seed, FLAGS_json,
+                        FLAGS_grpc_address, FLAGS_write_adapters, FLAGS_model, FLAGS_adapter_rank,
+                        FLAGS_adapter_dtype),
       .run = Bench,
   };
 }

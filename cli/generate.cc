@@ -10,11 +10,12 @@
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
-#include "utf8_validity.h"
 
 ABSL_FLAG(std::vector<std::string>, adapters, {},
           "The adapters that answer, separated by commas. Default: only the base model.");
-ABSL_FLAG(bool, base, false, "Shows the base model's answer beside those of --adapters.");
+ABSL_FLAG(std::vector<std::string>, mix, {},
+          "Adds the answer of a weighted sum of adapters, as in pirate=0.7,json=0.5.");
+ABSL_FLAG(bool, base, false, "Shows the base model's answer beside the others.");
 ABSL_FLAG(std::vector<std::string>, token_ids, {},
           "The prompt as ids, separated by commas, in place of TEXT. Answers are then ids too.");
 ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is no limit.");
@@ -42,9 +43,27 @@ absl::Status ReadIds(const absl::Flag<std::vector<std::string>>& flag,
   return absl::OkStatus();
 }
 
-// Protobuf would send other bytes too, and the server could then only say that it cannot parse.
-absl::Status CheckUtf8(std::string_view text, std::string_view name) {
-  return utf8_range::IsStructurallyValid(text) ? absl::OkStatus() : Invalid(name, " is not UTF-8");
+absl::Status ReadMix(v1::Prompt& prompt) {
+  for (const std::string& part : absl::GetFlag(FLAGS_mix)) {
+    RETURN_IF_ERROR(CheckUtf8(part, "--mix"));
+    const size_t equals = part.rfind('=');
+    float weight = 0;
+    if (equals == std::string::npos || !absl::SimpleAtof(part.substr(equals + 1), &weight)) {
+      return Invalid("--mix: ", Quoted(part), " is not ID=WEIGHT");
+    }
+    v1::WeightedAdapter& adapter = *prompt.add_adapters();
+    adapter.set_adapter_id(part.substr(0, equals));
+    adapter.set_weight(weight);
+  }
+  return absl::OkStatus();
+}
+
+std::string TitleOf(const v1::Prompt& prompt) {
+  std::string title = prompt.adapter_id();
+  for (const v1::WeightedAdapter& part : prompt.adapters()) {
+    absl::StrAppend(&title, title.empty() ? "" : " + ", part.weight(), " ", part.adapter_id());
+  }
+  return title.empty() ? "(base model)" : title;
 }
 
 absl::StatusOr<v1::Sampling> SamplingFromFlags() {
@@ -78,12 +97,16 @@ absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string
 
   v1::GenerateRequest request;
   const std::vector<std::string> adapters = absl::GetFlag(FLAGS_adapters);
-  if (adapters.empty() || absl::GetFlag(FLAGS_base)) *request.add_prompts() = prompt;
+  v1::Prompt mix = prompt;
+  RETURN_IF_ERROR(ReadMix(mix));
+  if ((adapters.empty() && mix.adapters().empty()) || absl::GetFlag(FLAGS_base))
+    *request.add_prompts() = prompt;
   for (const std::string& adapter : adapters) {
     RETURN_IF_ERROR(CheckUtf8(adapter, "--adapters"));
     prompt.set_adapter_id(adapter);
     *request.add_prompts() = prompt;
   }
+  if (!mix.adapters().empty()) *request.add_prompts() = mix;
   return request;
 }
 
@@ -123,7 +146,7 @@ absl::Status CompareAnswers(const Connection& connection, const v1::GenerateRequ
     const v1::Prompt& prompt = request.prompts(index);
     const v1::Output& output = response.outputs(index);
     columns.push_back({
-        .title = prompt.adapter_id().empty() ? "(base model)" : prompt.adapter_id(),
+        .title = TitleOf(prompt),
         .text = prompt.token_ids().empty() ? output.text() : absl::StrJoin(output.token_ids(), " "),
     });
   }
@@ -144,7 +167,7 @@ Subcommand GenerateSubcommand() {
       .name = "generate",
       .usage = "[flags] TEXT",
       .summary = "Asks a server. One answer is streamed; several are shown side by side.",
-      .flags = FlagList(FLAGS_adapters, FLAGS_base, FLAGS_token_ids, FLAGS_max_tokens,
+      .flags = FlagList(FLAGS_adapters, FLAGS_mix, FLAGS_base, FLAGS_token_ids, FLAGS_max_tokens,
                         FLAGS_temperature, FLAGS_top_k, FLAGS_top_p, FLAGS_min_p, FLAGS_seed,
                         FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos, FLAGS_grpc_address),
       .max_operands = 1,

@@ -9,7 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "cli/adapters.h"
 #include "cli/bench.h"
+#include "cli/check.h"
 #include "cli/generate.h"
 #include "cli/serve.h"
 #include "cli/subcommand.h"
@@ -47,7 +49,8 @@ std::string Overview(std::span<const Subcommand> subcommands) {
 }
 
 int Main(std::span<const std::string_view> arguments) {
-  const Subcommand subcommands[] = {ServeSubcommand(), GenerateSubcommand(), BenchSubcommand()};
+  const Subcommand subcommands[] = {ServeSubcommand(), GenerateSubcommand(), AdaptersSubcommand(),
+                                    CheckSubcommand(), BenchSubcommand()};
   if (arguments.empty()) return RefuseUsage("loraplex", "no command");
   const std::string_view name = arguments.front();
   if (name == "--help" || name == "-h" || name == "help") {

@@ -12,13 +12,13 @@
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
 #include "cli/byte_size.h"
+#include "cli/model_flags.h"
+#include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
 #include "cli/stop_signals.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
 #include "server/server.h"
-#include "server/text/tokenizer.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 
 using loraplex::ByteSize;
@@ -27,25 +27,25 @@ using loraplex::ServerOptions;
 
 ABSL_FLAG(std::string, adapter_dir, "",
           "A folder of PEFT adapters: DIR/NAME is the adapter NAME, loaded on first use.");
-ABSL_FLAG(bool, random_weights, false,
-          "Draws the weights instead of reading them, so that the model needs only config.json.");
+ABSL_FLAG(std::string, adapter_manifest, "",
+          "A JSON file of adapter ids, paths, pins and settings, read again when it changes.");
+ABSL_FLAG(bool, allow_hub_adapters, false,
+          "Lets LoadAdapter and the manifest name adapters on the Hugging Face hub.");
 ABSL_FLAG(std::string, device, ExecutorOptions().device, "auto, cpu or cuda.");
 ABSL_FLAG(std::string, backend, ExecutorOptions().backend,
           "tuned (the vector kernels) or reference (plain LibTorch).");
-ABSL_FLAG(std::string, dtype, ExecutorOptions().dtype, "auto, float32, bfloat16 or float16.");
 ABSL_FLAG(int, threads, ExecutorOptions().threads,
           "Compute threads. 0 is as many as the CPU quota allows.");
 ABSL_FLAG(int32_t, max_step_tokens, ExecutorOptions().max_step_tokens,
           "The most prompt and output tokens in one step.");
 ABSL_FLAG(ByteSize, kv_cache_bytes, {ExecutorOptions().kv_cache_bytes},
           "Memory for the KV cache, in bytes, KiB, MiB or GiB. 0 is a share of the free memory.");
+ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
+          "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
 ABSL_FLAG(ByteSize, adapter_cache_bytes, {ServerOptions().adapter_cache_bytes},
           "Memory for loaded adapters. Idle ones are evicted to stay under it.");
 ABSL_FLAG(int32_t, max_queued_prompts, ServerOptions().max_queued_prompts,
           "The most prompts accepted and not yet finished. A call beyond it is refused.");
-ABSL_FLAG(std::string, expert_lora_layout, "auto",
-          "The order of B's columns in adapters that pack all experts into one matrix: rank_major, "
-          "grouped_by_expert, or auto for what the adapter's config says.");
 ABSL_FLAG(int, tensor_parallel, ExecutorOptions().tensor_parallel,
           "The number of ranks that share the model, on all nodes together.");
 ABSL_FLAG(bool, expert_parallel, false,
@@ -101,40 +101,19 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
   return options;
 }
 
-absl::StatusOr<ExpertLayout> ParseExpertLayout(std::string_view name) {
-  if (name == "auto") return ExpertLayout::kFromConfig;
-  if (name == "rank_major") return ExpertLayout::kRankMajor;
-  if (name == "grouped_by_expert") return ExpertLayout::kGroupedByExpert;
-  return Invalid("--expert_lora_layout must be auto, rank_major or grouped_by_expert, not ",
-                 Quoted(name));
-}
-
 absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
-  ASSIGN_OR_RETURN(const ExpertLayout expert_layout,
-                   ParseExpertLayout(absl::GetFlag(FLAGS_expert_lora_layout)));
+  ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
   return ServerOptions{
       .grpc_address = absl::GetFlag(FLAGS_grpc_address),
       .model_name = absl::GetFlag(FLAGS_model),
       .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
       .adapter_cache_bytes = absl::GetFlag(FLAGS_adapter_cache_bytes).bytes,
       .expert_layout = expert_layout,
+      .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
+      .resolve_hub_id = absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
+      .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
       .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
   };
-}
-
-absl::StatusOr<std::filesystem::path> FindModelFolder() {
-  const bool random_weights = absl::GetFlag(FLAGS_random_weights);
-  return ResolveModel(absl::GetFlag(FLAGS_model),
-                      random_weights ? ModelFiles::kNoWeights : ModelFiles::kAll);
-}
-
-// Null if the model has none.
-absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(
-    const std::filesystem::path& folder) {
-  absl::StatusOr<std::unique_ptr<const Tokenizer>> tokenizer = Tokenizer::Load(folder);
-  if (!absl::IsNotFound(tokenizer.status())) return tokenizer;
-  spdlog::info("the model has no tokenizer.json, so prompts must be token ids");
-  return nullptr;
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Listen() {
@@ -151,6 +130,7 @@ absl::Status RunLeader(ExecutorOptions options) {
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Listen());
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
+  RETURN_IF_ERROR(ReadQuantizationFlags(options));
   ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(options.model_folder));
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));
 
@@ -165,8 +145,7 @@ absl::Status Serve(std::span<const std::string_view>) {
   if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
   ASSIGN_OR_RETURN(ExecutorOptions options, ExecutorOptionsFromFlags());
 
-  spdlog::set_default_logger(spdlog::stderr_color_mt("loraplex"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
+  SetUpLog();
   // Until there are clients nothing needs saving, and a download resumes on the next start.
   OnStopSignal([] {
     spdlog::info("stopped by a signal");
@@ -175,6 +154,7 @@ absl::Status Serve(std::span<const std::string_view>) {
 
   if (options.node_rank == 0) return RunLeader(std::move(options));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
+  RETURN_IF_ERROR(ReadQuantizationFlags(options));
   return RunWorker(options);
 }
 
@@ -185,12 +165,14 @@ Subcommand ServeSubcommand() {
       .name = "serve",
       .usage = "--model=DIR_OR_HUB_ID [flags]",
       .summary = "Serves a model and its adapters over gRPC.",
-      .flags = FlagList(FLAGS_model, FLAGS_adapter_dir, FLAGS_grpc_address, FLAGS_random_weights,
-                        FLAGS_device, FLAGS_backend, FLAGS_dtype, FLAGS_threads,
-                        FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_adapter_cache_bytes,
-                        FLAGS_max_queued_prompts, FLAGS_expert_lora_layout, FLAGS_tensor_parallel,
-                        FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes,
-                        FLAGS_node_rank, FLAGS_leader_address),
+      .flags = FlagList(
+          FLAGS_model, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_allow_hub_adapters,
+          FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype,
+          FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_prefix_cache,
+          FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts, FLAGS_expert_lora_layout,
+          FLAGS_tensor_parallel, FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce,
+          FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address, FLAGS_quantize,
+          FLAGS_calibration_text, FLAGS_original_model),
       .run = Serve,
   };
 }

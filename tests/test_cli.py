@@ -1,4 +1,4 @@
-"""The binary as a user runs it: help, errors, signals, `generate` and `bench`."""
+"""The binary as a user runs it: help, errors, signals, and the subcommands but `serve`."""
 
 import json
 import os
@@ -84,13 +84,19 @@ def address(server):
 
 
 def test_help_lists_only_a_commands_own_flags():
-    assert re.findall(r"^  (\w+) ", output("--help"), re.M) == ["serve", "generate", "bench"]
-    own = {"serve": "kv_cache_bytes", "generate": "temperature", "bench": "workload"}
+    own = {
+        "serve": ["kv_cache_bytes", "dtype"],
+        "generate": ["temperature"],
+        "adapters": ["pin"],
+        "check": ["dtype"],
+        "bench": ["workload"],
+    }
+    assert re.findall(r"^  (\w+) ", output("--help"), re.M) == list(own)
     documented = (ROOT / "docs" / "cli.md").read_text()
-    for command, flag in own.items():
+    for command, flags in own.items():
         text = output(command, "--help", columns=80)
         listed = set(re.findall(r"^  --(\w+)", text, re.M))
-        assert listed & set(own.values()) == {flag}
+        assert listed & set().union(*own.values()) == set(flags)
         assert all(f"--{name}" in documented for name in listed)
 
 
@@ -117,6 +123,12 @@ def test_bad_usage_is_one_line(arguments, message):
         (["generate", b"\xff"], "the prompt is not UTF-8"),
         (["generate", "--token_ids=9999"], "INVALID_ARGUMENT"),
         (["generate", "--adapters=other,missing", "--max_tokens=1", "text"], "NOT_FOUND"),
+        (["generate", "--mix=other", "text"], '"other" is not ID=WEIGHT'),
+        (["adapters", "load"], "load ID [PATH]"),
+        (["adapters", "list", "--pin"], "go with load"),
+        (["adapters", "load", "x", "../other"], "relative to --adapter_dir"),
+        (["adapters", "unload", "missing"], "NOT_FOUND"),
+        (["bench", "--zipf=1"], "needs --num_adapters"),
         (["bench", "--workload=cpu-2"], "cpu-16"),
         (["bench", "--workload=gpu-1"], "context of 256"),
         (["bench", "--num_adapters=6"], "synthetic-5"),
@@ -216,6 +228,43 @@ def test_generate_stops_where_it_is_told(server, address):
     assert output(*flags, f"--stop={letter}").split() == list(map(str, expected.token_ids))
 
 
+def test_generate_sends_a_mix(server, address):
+    request = prompt(TOKENS, max_tokens=20)
+    request.adapters.add(adapter_id="base", weight=0.7)
+    request.adapters.add(adapter_id="other", weight=-0.5)
+    flags = ["--mix=base=0.7,other=-0.5", "--max_tokens=20", "--ignore_eos", IDS]
+    expected = server.generate(request)[0].token_ids
+    assert output("generate", address, *flags).split() == list(map(str, expected))
+    assert "0.7 base + -0.5 other" in output("generate", address, "--base", *flags)
+
+
+def test_adapters_changes_and_lists(server, address):
+    def row(*arguments):
+        lines = output("adapters", address, *arguments).splitlines()
+        return next((line.split() for line in lines if " alias " in line), None)
+
+    loaded = row("load", "alias", "base", "--pin")
+    adapter = server.list_adapters()["alias"]
+    expected = [adapter.digest[:12], "4", str(adapter.bytes), "host", "yes", "0", "0"]
+    assert loaded == row("list") == [*expected, "alias", "(base)"]
+    assert "ALREADY_EXISTS" in error("adapters", address, "load", "alias", "other")
+    assert row("replace", "alias", "other")[0] != loaded[0]
+    assert [row(action, "alias")[4] for action in ("unpin", "pin")] == ["no", "yes"]
+    assert output("adapters", address, "unload", "alias") == ""
+    assert row("list") is None
+
+
+def test_check_gives_the_servers_verdict(model, adapters, server, tmp_path):
+    report = output("check", f"--model={model}", "--dtype=float32", adapters / "other")
+    served = server.load("other")
+    for phrase in "yes", served.digest, f"{served.bytes} bytes", "q_proj":
+        assert phrase in report
+    pickled = shutil.copytree(adapters / "other", tmp_path / "pickled")
+    (pickled / ADAPTER_WEIGHTS).rename(pickled / "adapter_model.bin")
+    assert "adapter_model.bin" in error("check", f"--model={model}", pickled)
+    assert "no such folder" in error("check", f"--model={model}", tmp_path / "missing")
+
+
 def test_bench_counts_what_the_server_computed(server, address):
     sizes = ["--concurrency=4", "--requests=6", "--prompt_tokens=20", "--output_tokens=10"]
     before = server.stats().computed_tokens
@@ -307,3 +356,17 @@ def test_the_comparison_runs_and_reports_a_miss(model, tmp_path):
     assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 4, result.stderr
     assert re.search(r"decode against bandwidth .*MISSED", result.stdout)
     assert result.returncode == 1
+
+
+def test_the_lifecycle_benchmark_runs(model, tmp_path):
+    sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
+    sizes += ["--num_adapters=12", "--room=6", "--prefix_tokens=200", "--threads=1"]
+    paths = [f"--model={model}", f"--binary={binary()}", f"--adapter_dir={tmp_path}"]
+    result = subprocess.run(
+        [sys.executable, ROOT / "bench" / "lifecycle.py", *sizes, *paths],
+        capture_output=True,
+        text=True,
+        timeout=5 * TIMEOUT_SECONDS,
+    )
+    assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 4, result.stderr
+    assert result.returncode == ("MISSED" in result.stdout)

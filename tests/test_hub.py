@@ -14,10 +14,11 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import grpc
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
-from support.api import prompt
-from support.checkpoints import save_byte_tokenizer, save_checkpoint
+from support.api import fails_with, prompt
+from support.checkpoints import save_adapter, save_byte_tokenizer, save_checkpoint
 from support.server import Process, Server, binary, refusal, serve, wait_until
 
 MODEL = "acme/tiny"
@@ -429,3 +430,21 @@ def test_errors_name_their_cause(hub, checkpoint, tmp_path):
 
     hub.failure = (503, "")
     assert "HTTP 503" in refusal(MODEL, hub.env())
+
+
+def test_an_adapter_loads_by_hub_name_and_is_read_again_without_the_hub(hub, checkpoint, tmp_path):
+    folder = save_adapter(checkpoint, tmp_path / "adapters" / "local")
+    hub.files = read_files(folder) | UNNEEDED
+    flags = {"adapter_dir": folder.parent, "allow_hub_adapters": True, "dtype": "float32"}
+    # Room for one.
+    size = (folder / "adapter_model.safetensors").stat().st_size
+    with serve(checkpoint, hub.env(), adapter_cache_bytes=3 * size // 2, **flags) as server:
+        with fails_with(grpc.StatusCode.INVALID_ARGUMENT, "not a hub id"):
+            server.load("remote", hub_id=str(folder))
+        assert server.load("remote", hub_id=MODEL).hub_id == MODEL
+        assert set(hub.snapshot()) == {"adapter_config.json", "adapter_model.safetensors"}
+        hub.tokens["hub"].clear()
+        expected = server.generate(prompt("abc", "local"))
+        assert server.generate(prompt("abc", "remote")) == expected
+        assert server.stats().adapter_loads == 3
+        assert not hub.tokens["hub"]

@@ -1,0 +1,84 @@
+"""What the benchmark scripts share: running the binary, and printing figures against targets."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILT = ROOT / "bazel-bin"
+
+
+def flags(**values: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items()]
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@dataclass
+class Server:
+    binary: Path
+    pid: int
+    address: str
+    start_seconds: float
+
+    def peak_resident_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0])
+
+    def bench(self, **settings: object) -> Any:
+        """The report of `loraplex bench`."""
+        arguments = flags(grpc_address=self.address, **settings)
+        report = json.loads(output_of(self.binary, "bench", "--json", *arguments))
+        if report["preemptions"]:
+            sys.exit("The server ran out of KV cache: raise --kv_cache_bytes.")
+        return report
+
+
+@contextmanager
+def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Iterator[Server]:
+    """`options` has binary, model, threads and kv_cache_bytes."""
+    settings = flags(
+        model=options.model,
+        adapter_dir=adapter_dir,
+        grpc_address="127.0.0.1:0",
+        device="cpu",
+        dtype="bfloat16",
+        threads=options.threads,
+        kv_cache_bytes=options.kv_cache_bytes,
+        **more,
+    )
+    began = time.monotonic()
+    with (
+        tempfile.NamedTemporaryFile("w", suffix=".log") as sink,
+        subprocess.Popen([options.binary, "serve", *settings], stderr=sink) as process,
+    ):
+        log = Path(sink.name)
+        try:
+            while not (
+                ready := re.search(r"listening on (\S+:\d+)(?s:.*)\bready", log.read_text())
+            ):
+                if process.poll() is not None:
+                    sys.exit(f"The server did not start:\n{log.read_text()}")
+                time.sleep(0.01)
+            yield Server(options.binary, process.pid, ready[1], time.monotonic() - began)
+        finally:
+            process.terminate()
+
+
+def print_targets(targets: Sequence[tuple[str, str, str, bool]]) -> bool:
+    """Takes each one's label, figure, target and whether it is met. Returns whether all are."""
+    print()
+    for label, value, target, met in targets:
+        print(f"{label:<34}{value:>9}   target: {target:<14}{'met' if met else 'MISSED'}")
+    return all(met for *_, met in targets)

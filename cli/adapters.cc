@@ -1,0 +1,129 @@
+#include "cli/adapters.h"
+
+#include <memory>
+#include <string>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_format.h"
+#include "bench/connection.h"
+#include "cli/shared_flags.h"
+#include "cli/terminal.h"
+#include "common/status_macros.h"
+#include "loraplex/v1/adapters.grpc.pb.h"
+
+ABSL_FLAG(bool, pin, false, "With load or replace: keeps the adapter in memory.");
+ABSL_FLAG(std::string, hub_id, "",
+          "With load or replace: a Hugging Face repository in place of PATH.");
+
+namespace loraplex {
+namespace {
+
+using Stub = v1::Adapters::Stub;
+
+// The id is last, because it has no bound on its width.
+constexpr char kRow[] = "%-14s%5s%12s  %-8s%-8s%5s%9s  %s\n";
+
+std::string Heading() {
+  return absl::StrFormat(kRow, "DIGEST", "RANK", "BYTES", "TIER", "PINNED", "OPEN", "CALLS", "ID");
+}
+
+std::string Row(const v1::Adapter& adapter) {
+  const auto once_read = [&](const auto& value) {
+    return adapter.digest().empty() ? "-" : absl::StrCat(value);
+  };
+  std::string name = adapter.adapter_id();
+  if (adapter.path() != name) absl::StrAppend(&name, " (", adapter.path(), adapter.hub_id(), ")");
+  const char* tier = adapter.tier() == v1::TIER_DEVICE ? "device"
+                     : adapter.tier() == v1::TIER_HOST ? "host"
+                                                       : "disk";
+  return EscapeControls(absl::StrFormat(
+      kRow, once_read(adapter.digest().substr(0, 12)), once_read(adapter.rank()),
+      once_read(adapter.bytes()), tier, adapter.pinned() ? "yes" : "no",
+      absl::StrCat(adapter.open_calls()), absl::StrCat(adapter.total_calls()), name));
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> Call(const Connection& connection,
+                              grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                           Response*),
+                              const Request& request) {
+  grpc::ClientContext context;
+  Response response;
+  Stub stub(connection.channel());
+  RETURN_IF_ERROR(connection.Outcome((stub.*method)(&context, request, &response)));
+  return response;
+}
+
+absl::Status List(const Connection& connection) {
+  std::string text = Heading();
+  v1::ListAdaptersRequest request;
+  do {
+    ASSIGN_OR_RETURN(const auto page, Call(connection, &Stub::ListAdapters, request));
+    for (const v1::Adapter& adapter : page.adapters()) text += Row(adapter);
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return Print(text);
+}
+
+absl::Status Load(const Connection& connection, std::span<const std::string_view> operands) {
+  ASSIGN_OR_RETURN(const ExpertLayout layout, ExpertLayoutFromFlag());
+  RETURN_IF_ERROR(CheckUtf8(absl::GetFlag(FLAGS_hub_id), "--hub_id"));
+  v1::LoadAdapterRequest request;
+  request.set_replace(operands[0] == "replace");
+  request.set_adapter_id(operands[1]);
+  if (operands.size() > 2) request.set_path(operands[2]);
+  request.set_hub_id(absl::GetFlag(FLAGS_hub_id));
+  request.set_pin(absl::GetFlag(FLAGS_pin));
+  request.set_expert_layout(static_cast<v1::ExpertLoraLayout>(layout));
+  ASSIGN_OR_RETURN(const auto response, Call(connection, &Stub::LoadAdapter, request));
+  return Print(Heading() + Row(response.adapter()));
+}
+
+absl::Status Pin(const Connection& connection, std::string_view id, bool pinned) {
+  v1::PinAdapterRequest request;
+  request.set_adapter_id(id);
+  request.set_unpin(!pinned);
+  ASSIGN_OR_RETURN(const auto response, Call(connection, &Stub::PinAdapter, request));
+  return Print(Heading() + Row(response.adapter()));
+}
+
+absl::Status Unload(const Connection& connection, std::string_view id) {
+  v1::UnloadAdapterRequest request;
+  request.set_adapter_id(id);
+  return Call(connection, &Stub::UnloadAdapter, request).status();
+}
+
+absl::Status Adapters(std::span<const std::string_view> operands) {
+  for (const std::string_view text : operands) RETURN_IF_ERROR(CheckUtf8(text, Quoted(text)));
+  const Connection connection(absl::GetFlag(FLAGS_grpc_address));
+  const std::string_view action = operands.empty() ? "" : operands[0];
+  if ((action == "load" || action == "replace") && operands.size() >= 2) {
+    return Load(connection, operands);
+  }
+  if (absl::GetFlag(FLAGS_pin) || !absl::GetFlag(FLAGS_hub_id).empty() ||
+      absl::GetFlag(FLAGS_expert_lora_layout) != "auto") {
+    return Invalid("--pin, --hub_id and --expert_lora_layout go with load ID or replace ID");
+  }
+  if (action == "list" && operands.size() == 1) return List(connection);
+  if (action == "unload" && operands.size() == 2) return Unload(connection, operands[1]);
+  if ((action == "pin" || action == "unpin") && operands.size() == 2) {
+    return Pin(connection, operands[1], action == "pin");
+  }
+  return Invalid(
+      "give one of: list, load ID [PATH], replace ID [PATH], unload ID, pin ID, unpin ID");
+}
+
+}  // namespace
+
+Subcommand AdaptersSubcommand() {
+  return {
+      .name = "adapters",
+      .usage = "[flags] list | load|replace ID [PATH] | unload|pin|unpin ID",
+      .summary = "Lists a server's adapters, or changes them for as long as it runs.",
+      .flags = FlagList(FLAGS_pin, FLAGS_hub_id, FLAGS_expert_lora_layout, FLAGS_grpc_address),
+      .max_operands = 3,
+      .run = Adapters,
+  };
+}
+
+}  // namespace loraplex

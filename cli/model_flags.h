@@ -1,0 +1,30 @@
+// What the subcommands that load a model share.
+
+#ifndef LORAPLEX_CLI_MODEL_FLAGS_H_
+#define LORAPLEX_CLI_MODEL_FLAGS_H_
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/flags/declare.h"
+#include "absl/status/statusor.h"
+#include "server/text/tokenizer.h"
+
+ABSL_DECLARE_FLAG(bool, random_weights);
+ABSL_DECLARE_FLAG(std::string, dtype);
+
+namespace loraplex {
+
+// Of --model, which it downloads if need be.
+absl::StatusOr<std::filesystem::path> FindModelFolder();
+
+// Null if the model has none.
+absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(const std::filesystem::path& folder);
+
+// Sends spdlog's lines to stderr.
+void SetUpLog();
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_CLI_MODEL_FLAGS_H_
