@@ -69,10 +69,14 @@ struct Fetcher {
   void Skip(int64_t steps) { next += steps * step; }
 };
 
-// What to fetch while `rows` rows multiply the panels at `w`. One tile streams through them once,
-// and needs only to cover memory's latency. Several pass in turn, and fetch the next panel.
+// What to fetch while `rows` rows multiply the panels at `w`.
 HWY_INLINE const std::byte* UpcomingWeights(const std::byte* w, int64_t panel_bytes, int64_t rows) {
-  return w + (rows <= kTileRows ? 1024 : panel_bytes);
+  // Several tiles pass over a panel in turn, and fetch the next one between them.
+  if (rows > kTileRows) return w + panel_bytes;
+  // One tile streams through its panels once, and needs only to cover memory's latency. Short
+  // streams would often start cold, so where the next two panels fit in the L1 cache it takes
+  // those.
+  return w + (panel_bytes <= 16384 ? 2 * panel_bytes : 1024);
 }
 
 struct Tile {
@@ -179,7 +183,7 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, const Tile& tile)
   HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(8)
     for (int v = 0; v < 2 * kPanels; ++v)
-        StoreFloats(sums[r][v], out + r * sums_stride + v * kLanes);
+      StoreFloats(sums[r][v], out + r * sums_stride + v * kLanes);
   }
 }
 

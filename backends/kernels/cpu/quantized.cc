@@ -14,10 +14,11 @@ namespace loraplex::cpu::HWY_NAMESPACE {
 
 using Integers = hn::RebindToSigned<Floats>;
 
-// Each of these turns a row of codes into two vectors, in units of kUnit.
+// Load turns a row of codes into two vectors. Those are linear in the codes, and Untangle turns any
+// weighted sum of them into that of the codes themselves.
 struct Int8Codes {
   static constexpr int64_t kRowBytes = kPanel;
-  static constexpr float kUnit = 1;
+  static HWY_INLINE void Untangle(Vector&, Vector&) {}
   static HWY_INLINE Vector Half(const std::byte* from) {
     const auto codes =
         hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from));
@@ -29,22 +30,28 @@ struct Int8Codes {
   }
 };
 
+// The whole byte stands in for its high half, which saves a shift for each row.
 struct UInt4Codes {
   static constexpr int64_t kRowBytes = kLanes;
-  static constexpr float kUnit = 1;
+  static HWY_INLINE void Untangle(Vector& low, Vector& high) {
+    high = hn::Mul(hn::Sub(high, low), Splat(1.0f / 16));
+  }
   static HWY_INLINE void Load(const std::byte* from, Vector& low, Vector& high) {
     const auto bytes =
         hn::LoadU(hn::Rebind<uint8_t, Floats>(), reinterpret_cast<const uint8_t*>(from));
     const auto pairs = hn::PromoteTo(Integers(), bytes);
     low = hn::ConvertTo(Floats(), hn::And(pairs, hn::Set(Integers(), 15)));
-    high = hn::ConvertTo(Floats(), hn::ShiftRight<4>(pairs));
+    high = hn::ConvertTo(Floats(), pairs);
   }
 };
 
 // Moved into a float16, whose exponent's bias is 8 higher, e4m3 keeps even its subnormals.
 struct Float8Codes {
   static constexpr int64_t kRowBytes = kPanel;
-  static constexpr float kUnit = 256;
+  static HWY_INLINE void Untangle(Vector& low, Vector& high) {
+    low = hn::Mul(low, Splat(256));
+    high = hn::Mul(high, Splat(256));
+  }
   static HWY_INLINE Vector Half(const std::byte* from) {
     const hn::Rebind<int16_t, Floats> shorts;
     const auto codes =
@@ -110,14 +117,17 @@ HWY_NOINLINE void GroupsTile(const QuantizedProduct& product, const Tile& tile) 
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
       Vector zero[2];
       Codes::Load(zeros + p * stride, zero[0], zero[1]);
-      HWY_UNROLL(2) for (int half = 0; half < 2; ++half) {
-        Vector scale = LoadScales(matrix.scale_type, scales + p * stride, half);
-        if constexpr (Codes::kUnit != 1) scale = hn::Mul(scale, Splat(Codes::kUnit));
-        HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+      const Vector scale[2] = {LoadScales(matrix.scale_type, scales + p * stride, 0),
+                               LoadScales(matrix.scale_type, scales + p * stride, 1)};
+      HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+        const Vector total = Splat(rows[r].totals[group]);
+        Vector centred[2] = {hn::NegMulAdd(zero[0], total, sums[r][2 * p]),
+                             hn::NegMulAdd(zero[1], total, sums[r][2 * p + 1])};
+        Codes::Untangle(centred[0], centred[1]);
+        HWY_UNROLL(2) for (int half = 0; half < 2; ++half) {
           float* const to = out + r * product.sums_stride + p * kPanel + half * kLanes;
-          const Vector centred =
-              hn::NegMulAdd(zero[half], Splat(rows[r].totals[group]), sums[r][2 * p + half]);
-          StoreFloats(hn::MulAdd(scale, centred, group == 0 ? hn::Zero(Floats()) : LoadFloats(to)),
+          StoreFloats(hn::MulAdd(scale[half], centred[half],
+                                 group == 0 ? hn::Zero(Floats()) : LoadFloats(to)),
                       to);
         }
       }
@@ -125,6 +135,13 @@ HWY_NOINLINE void GroupsTile(const QuantizedProduct& product, const Tile& tile) 
     begin = end;
     ++group;
   }
+}
+
+// Keeps GCC from doing all multiplies of a tile before their adds, for which registers are too few.
+HWY_INLINE void KeepInOrder(hn::Vec<Integers>& sum) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(sum.raw));
+#endif
 }
 
 // Both sides are widened to 16 bits, whose paired products cannot saturate as those of bytes do on
@@ -140,10 +157,11 @@ HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile)
   const auto* w =
       reinterpret_cast<const int8_t*>(scales + kPanel * ElementBytes(matrix.scale_type));
   Fetcher fetcher = tile.fetcher;
-  const int32_t* x[kRows];
+  // Read as floats, whose broadcast needs no vector unit.
+  const float* x[kRows];
   hn::Vec<Integers> sums[kRows][2 * kPanels];
   HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-    x[r] = static_cast<const int32_t*>(rows[r].values);
+    x[r] = static_cast<const float*>(rows[r].values);
     HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = hn::Zero(Integers());
   }
   for (int64_t k = 0, pairs = CeilDiv(matrix.form->group_ends[0], 2); k < pairs;
@@ -153,12 +171,13 @@ HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile)
       const auto low = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride));
       const auto high = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride + kPanel));
       HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-        const auto pair = hn::BitCast(shorts, hn::Set(Integers(), x[r][k]));
+        const auto pair = hn::BitCast(shorts, Splat(x[r][k]));
         HWY_UNROLL(2) for (int half = 0; half < 2; ++half) {
           auto spare = hn::Zero(Integers());
           auto& sum = sums[r][2 * p + half];
           sum = hn::ReorderWidenMulAccumulate(Integers(), pair, half == 0 ? low : high, sum, spare);
           sum = hn::RearrangeToOddPlusEven(sum, spare);
+          KeepInOrder(sum);
         }
       }
     }
@@ -203,12 +222,12 @@ void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output,
     const auto next_code = [&]() HWY_ATTR {
       Vector codes[2];
       Codes::Load(std::exchange(w, w + Codes::kRowBytes), codes[0], codes[1]);
+      Codes::Untangle(codes[0], codes[1]);
       return hn::ExtractLane(codes[half], lane);
     };
     int64_t depth = 0;
     for (const int64_t end : form.group_ends) {
-      const float scale =
-          Codes::kUnit * hn::ExtractLane(LoadScales(matrix.scale_type, w, half), lane);
+      const float scale = hn::ExtractLane(LoadScales(matrix.scale_type, w, half), lane);
       w += kPanel * ElementBytes(matrix.scale_type);
       const float zero = next_code();
       for (; depth < end; ++depth) {
