@@ -168,7 +168,7 @@ def test_config_that_is_no_json_object(server, copy, text):
         ("use_a_method_of_next_year", True, "use_a_method_of_next_year"),
         ("next_year_config", {"size": 3}, "next_year_config"),
         ("layer_replication", [[0, 2], [1, 2]], "layer_replication"),
-        ("alora_invocation_tokens", [5, 6], "alora_invocation_tokens"),
+        ("use_qalora", True, "use_qalora"),
         ("init_lora_weights", "olora", "olora"),
         ("init_lora_weights", "astra", "astra"),
         ("init_lora_weights", "pissa_niter_4", "pissa"),
@@ -185,28 +185,9 @@ def test_config_that_cannot_be_applied(server, copy, field, value, phrase):
     assert_adapter_refused(server, copy, phrase)
 
 
-@pytest.mark.parametrize(
-    ("options", "phrase"),
-    [
-        ({"use_dora": True}, "use_dora"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ({"init_lora_weights": "pissa"}, "pissa"),
-    ],
-    ids=str,
-)
-def test_unsupported_peft_feature(server, case, folder, options, phrase):
-    assert_adapter_refused(server, save_adapter(case.model, folder, **options), phrase)
-
-
-@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
-def test_changed_copy_of_the_base_weights(server, case, folder, module):
-    save_adapter(case.model, folder, target_modules=[module])
-    with edit_tensors(folder / ADAPTER_WEIGHTS) as tensors:
-        (name,) = (name for name in tensors if name.endswith("base_layer.weight"))
-        tensors[name][-1, -1] += 0.5
-    assert_adapter_refused(server, folder, module, "base_layer.weight")
+def test_adapter_whose_start_changed_the_base(server, case, folder):
+    save_adapter(case.model, folder, init_lora_weights="pissa")
+    assert_adapter_refused(server, folder, "pissa")
 
 
 def test_pickled_weights(server, copy):
@@ -221,7 +202,7 @@ def test_pickled_weights(server, copy):
         f"{Q_PROJ}.lora_magnitude_vector",
         f"{Q_PROJ}.lora_B.bias",
         f"{Q_PROJ}.base_layer.bias",
-        "base_model.model.model.norm.weight",
+        "base_model.model.model.no_such_norm.weight",
         "v_head.summary.weight",
     ],
 )

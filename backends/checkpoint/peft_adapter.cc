@@ -72,10 +72,12 @@ class ModuleReader {
           "is on a module that target_modules, exclude_modules or layers_to_transform leave out");
     }
     if (config_.dora() != tensors.magnitude.has_value()) {
-      return tensors.a->Error("must have a lora_magnitude_vector if and only if use_dora is set");
+      return tensors.magnitude ? tensors.magnitude->Error("is there though use_dora is not set")
+                               : tensors.a->Error("has no lora_magnitude_vector for use_dora");
     }
     if (config_.lora_bias() != tensors.lora_bias.has_value()) {
-      return tensors.a->Error("must have a lora_B.bias if and only if lora_bias is set");
+      return tensors.lora_bias ? tensors.lora_bias->Error("is there though lora_bias is not set")
+                               : tensors.a->Error("has no lora_B.bias for lora_bias");
     }
     const bool embedding = path == kEmbeddingModule;
     if (embedding && tensors.lora_bias) return tensors.lora_bias->Error(kNoModule);

@@ -30,7 +30,8 @@ absl::Status TieTables(const PeftConfig& config, const BaseModules& base, const 
         return Invalid("ensure_weight_tying with use_dora needs lm_head's tensors");
       head.a = embedding.b.t();
       head.b = embedding.a.t();
-      head.scale = embedding.scale;
+      ASSIGN_OR_RETURN(const auto scaling, config.ScalingOf(kHeadModule));
+      head.scale = scaling.scale;
     }
     for (ModuleChange* table : {&embedding, &head}) {
       if (!table->weight.defined()) table->weight = shared;
