@@ -21,6 +21,7 @@ cc_library(
     deps = [
         ":executor_options",
         "//backends/checkpoint:module_names",
+        "//backends/checkpoint:original_model",
         "//backends/collectives:group",
         "//backends/kernels/cpu",
         "//backends/kernels/reference",

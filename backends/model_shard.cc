@@ -83,6 +83,10 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
                 shard->sites_,
                 {scheme, config.vocabulary.tied, &peaks}};
   ASSIGN_OR_RETURN(shard->decoder_, Decoder::Load(loader, group, config, PlacementOf(options)));
+  ASSIGN_OR_RETURN(
+      shard->original_,
+      OriginalModel::Open(options.original_model, options.model_folder, *shard->checkpoint_,
+                          shard->sites_.modules(), config.blocks[0].attention.head_dim));
   shard->info_ = {.architecture = config.architecture,
                   .dtype = std::string(type.first),
                   .backend = shard->kernels_->name(),
@@ -121,8 +125,8 @@ absl::Status ModelShard::AllocateKv(int64_t budget) {
 
 absl::StatusOr<std::pair<Adapter, AdapterInfo>> ModelShard::LoadAdapter(
     const AdapterSource& source) const {
-  ASSIGN_OR_RETURN(const PeftAdapter read,
-                   ReadPeftAdapter(source, sites_.modules(), kernels_->dtype()));
+  ASSIGN_OR_RETURN(PeftAdapter read, ReadPeftAdapter(source, sites_.modules(), kernels_->dtype()));
+  RETURN_IF_ERROR(original_.Rebase(read));
   ASSIGN_OR_RETURN(auto bound, AdapterBinder::Bind(read, sites_, *checkpoint_, *kernels_));
   if (bound.second.bytes <= source.max_bytes) return bound;
   return OverBudget(bound.second.bytes, source);

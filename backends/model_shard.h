@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/checkpoint/original_model.h"
 #include "backends/executor_options.h"
 #include "backends/models/decoder.h"
 #include "engine/executor.h"
@@ -34,6 +35,7 @@ class ModelShard {
   std::unique_ptr<Kernels> kernels_;
   // Stays open for adapters that need more of a weight than this rank holds.
   std::unique_ptr<Checkpoint> checkpoint_;
+  OriginalModel original_;
   Scratch scratch_;
   AdapterSites sites_;
   Decoder decoder_;

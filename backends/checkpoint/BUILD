@@ -15,6 +15,18 @@ cc_library(
 )
 
 cc_library(
+    name = "module_pattern",
+    srcs = ["module_pattern.cc"],
+    hdrs = ["module_pattern.h"],
+    deps = [
+        ":module_names",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:pcre2",
+    ],
+)
+
+cc_library(
     name = "config_fields",
     srcs = ["config_fields.cc"],
     hdrs = ["config_fields.h"],
@@ -47,12 +59,22 @@ cc_library(
     name = "checkpoint",
     srcs = [
         "checkpoint.cc",
+        "packed_tensor.cc",
+        "packed_tensor.h",
+        "quantization_config.cc",
+        "quantization_config.h",
+        "quantized_matrix.cc",
+        "quantized_matrix.h",
         "random_checkpoint.cc",
+        "tensor_index.cc",
+        "tensor_index.h",
     ],
     hdrs = ["checkpoint.h"],
     visibility = ["//backends:__subpackages__"],
     deps = [
+        ":config_fields",
         ":module_names",
+        ":module_pattern",
         ":safetensors",
         ":slices",
         "//backends/kernels:matrix",
@@ -85,8 +107,6 @@ cc_library(
     srcs = [
         "fused_experts.cc",
         "fused_experts.h",
-        "module_pattern.cc",
-        "module_pattern.h",
         "peft_adapter.cc",
         "peft_config.cc",
         "peft_config.h",
@@ -103,12 +123,35 @@ cc_library(
     deps = [
         ":config_fields",
         ":module_names",
+        ":module_pattern",
         ":safetensors",
         "//common:status_macros",
         "//engine:executor",
         "@env//:absl",
         "@env//:openssl",
-        "@env//:pcre2",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "original_model",
+    srcs = [
+        "folded_scales.cc",
+        "original_model.cc",
+    ],
+    hdrs = [
+        "folded_scales.h",
+        "original_model.h",
+    ],
+    visibility = ["//backends:__pkg__"],
+    deps = [
+        ":checkpoint",
+        ":module_names",
+        ":peft_adapter",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:openssl",
+        "@env//:spdlog",
         "@env//:torch",
     ],
 )

@@ -1,138 +1,77 @@
 #include "backends/checkpoint/checkpoint.h"
 
-#include <mutex>
-#include <set>
 #include <utility>
 
-#include "backends/checkpoint/module_names.h"
-#include "backends/checkpoint/safetensors.h"
-#include "common/json_file.h"
+#include "backends/checkpoint/quantized_matrix.h"
+#include "backends/checkpoint/tensor_index.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 namespace {
 
-namespace fs = std::filesystem;
-
-absl::StatusOr<std::set<std::string>> WeightFiles(const fs::path& folder) {
-  constexpr char kSingle[] = "model.safetensors";
-  constexpr char kIndex[] = "model.safetensors.index.json";
-  std::error_code ignored;
-  if (fs::exists(folder / kSingle, ignored)) return std::set<std::string>{kSingle};
-  if (!fs::exists(folder / kIndex, ignored)) {
-    return absl::NotFoundError(absl::StrCat(
-        "the model's folder has neither ", kSingle, " nor ", kIndex,
-        "; convert .bin files with transformers' save_pretrained, or pass --random_weights"));
-  }
-  ASSIGN_OR_RETURN(nlohmann::json index, ReadJsonObject(folder / kIndex, int64_t{64} << 20));
-  if (!index["weight_map"].is_object()) return Invalid(kIndex, ": weight_map is missing");
-  std::set<std::string> files;
-  for (const nlohmann::json& file : index["weight_map"]) {
-    if (!file.is_string() || fs::path(file.get<std::string>()).has_parent_path()) {
-      return Invalid(kIndex, ": ", Excerpt(file), " is not the name of a file in the folder");
-    }
-    files.insert(file.get<std::string>());
-  }
-  return files;
-}
-
 class FileCheckpoint final : public Checkpoint {
  public:
-  absl::Status Add(const StoredTensor& tensor) {
-    const std::string name = CanonicalName(tensor.name);
-    // Old checkpoints saved this buffer, which follows from the config.
-    if (name.ends_with(".rotary_emb.inv_freq")) return absl::OkStatus();
-    if (name.ends_with(".experts.gate_up_proj")) {
-      return AddExperts(name, tensor, {"gate_proj", "up_proj"});
-    }
-    if (name.ends_with(".experts.down_proj")) return AddExperts(name, tensor, {"down_proj"});
-    return Insert(name, tensor);
+  absl::Status Open(const std::filesystem::path& folder) {
+    ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder));
+    RETURN_IF_ERROR(tensors_.Open(folder));
+    ASSIGN_OR_RETURN(quantized_, FindQuantizedModules(tensors_, config));
+    return absl::OkStatus();
   }
 
+  bool IsQuantized() const override { return !quantized_.empty(); }
+
   std::optional<at::ScalarType> StoredType(const std::string& module) const override {
-    const auto found = tensors_.find(module + ".weight");
-    if (found == tensors_.end()) return std::nullopt;
-    return found->second.dtype;
+    const StoredTensor* tensor = tensors_.Find(module + ".weight");
+    return tensor == nullptr ? std::nullopt : std::optional(tensor->dtype);
+  }
+
+  bool StoredAlike(const std::string& a, const std::string& b) const override {
+    const Scheme* first = SchemeOf(a);
+    const Scheme* second = SchemeOf(b);
+    if (first == nullptr || second == nullptr)
+      return first == second && Checkpoint::StoredAlike(a, b);
+    return first->values == second->values &&
+           (first->input == Scheme::Input::kPlain) == (second->input == Scheme::Input::kPlain);
   }
 
   absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) override {
-    ASSIGN_OR_RETURN(const StoredTensor* tensor,
-                     Use(slice.module + ".weight", {slice.outputs, slice.inputs}));
-    ASSIGN_OR_RETURN(const at::Tensor values, tensor->Read(slice.rows, slice.columns));
+    if (const Scheme* scheme = SchemeOf(slice.module)) {
+      return ReadQuantizedMatrix(tensors_, *scheme, slice);
+    }
+    ASSIGN_OR_RETURN(const StoredTensor tensor, tensors_.Use(slice.module + ".weight"));
+    RETURN_IF_ERROR(tensor.ExpectShape({slice.outputs, slice.inputs}));
+    ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read(slice.rows, slice.columns));
     Matrix matrix;
-    ASSIGN_OR_RETURN(matrix.values, tensor->ToFinite(values, dtype));
+    ASSIGN_OR_RETURN(matrix.values, tensor.ToFinite(values, dtype));
     return matrix;
   }
 
   absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
-    ASSIGN_OR_RETURN(const StoredTensor* tensor, Use(name, {size}));
-    ASSIGN_OR_RETURN(const at::Tensor values, tensor->Read());
-    return tensor->ToFinite(values, at::kFloat);
+    ASSIGN_OR_RETURN(const StoredTensor tensor, tensors_.Use(name));
+    RETURN_IF_ERROR(tensor.ExpectShape({size}));
+    ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read());
+    return tensor.ToFinite(values, at::kFloat);
   }
 
-  void Skip(const std::string& module) override { MarkUsed(module + ".weight"); }
-
-  absl::Status CheckAllUsed() const override {
-    const std::scoped_lock lock(mutex_);
-    if (unused_.empty()) return absl::OkStatus();
-    return tensors_.at(*unused_.begin())
-        .Error("is no part of the model that config.json describes");
-  }
+  void Skip(const std::string& module) override { tensors_.SkipModule(module); }
+  absl::Status CheckAllUsed() const override { return tensors_.CheckAllUsed(); }
 
  private:
-  absl::Status Insert(const std::string& name, const StoredTensor& tensor) {
-    if (!tensors_.emplace(name, tensor).second) return tensor.Error("is stored twice");
-    unused_.insert(name);
-    return absl::OkStatus();
+  // Null if the module is not quantized.
+  const Scheme* SchemeOf(const std::string& module) const {
+    const auto found = quantized_.find(module);
+    return found == quantized_.end() ? nullptr : &found->second;
   }
 
-  // A stack [experts, projections * outputs, inputs] holds its matrices one after another.
-  absl::Status AddExperts(std::string_view name, const StoredTensor& stack,
-                          const std::vector<std::string_view>& projections) {
-    const int64_t count = std::ssize(projections);
-    if (stack.shape.size() != 3 || stack.shape[1] * stack.shape[2] == 0 ||
-        stack.shape[1] % count != 0) {
-      return stack.Error(absl::StrCat("shape ", ShapeText(stack.shape), " is no stack of experts"));
-    }
-    StoredTensor matrix = stack;
-    matrix.shape = {stack.shape[1] / count, stack.shape[2]};
-    const std::string_view experts = name.substr(0, name.rfind('.'));
-    for (int64_t expert = 0; expert < stack.shape[0]; ++expert) {
-      for (const std::string_view projection : projections) {
-        RETURN_IF_ERROR(Insert(ExpertModule(experts, expert, projection) + ".weight", matrix));
-        matrix.offset += matrix.shape[0] * matrix.shape[1] * at::elementSize(matrix.dtype);
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<const StoredTensor*> Use(const std::string& name, at::IntArrayRef shape) {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end()) return Invalid("the checkpoint lacks tensor ", name);
-    RETURN_IF_ERROR(found->second.ExpectShape(shape));
-    MarkUsed(name);
-    return &found->second;
-  }
-
-  void MarkUsed(const std::string& name) {
-    const std::scoped_lock lock(mutex_);
-    unused_.erase(name);
-  }
-
-  StoredTensors tensors_;
-  mutable std::mutex mutex_;
-  std::set<std::string> unused_;
+  TensorIndex tensors_;
+  QuantizedModules quantized_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder) {
   auto checkpoint = std::make_unique<FileCheckpoint>();
-  for (const std::string& file : files) {
-    ASSIGN_OR_RETURN(const StoredTensors tensors, OpenSafetensors(folder / file));
-    for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(checkpoint->Add(tensor));
-  }
+  RETURN_IF_ERROR(checkpoint->Open(folder));
   return checkpoint;
 }
 

@@ -20,6 +20,8 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
+  // Whether any module is.
+  virtual bool IsQuantized() const { return false; }
   // The dtype of the module's stored weight, if it has one.
   virtual std::optional<at::ScalarType> StoredType(const std::string& module) const = 0;
   // Whether two modules are stored in the same way, so that their matrices are Alike.
@@ -38,7 +40,8 @@ class Checkpoint {
   virtual absl::Status CheckAllUsed() const = 0;
 };
 
-// Opens model.safetensors, or the shards that model.safetensors.index.json lists.
+// Opens model.safetensors, or the shards that model.safetensors.index.json lists, quantized
+// as config.json says.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder);
 
 // Draws each weight from its name and place, so that all ranks and runs see the same model.

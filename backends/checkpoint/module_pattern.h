@@ -10,7 +10,7 @@ struct pcre2_real_code_8;
 
 namespace loraplex {
 
-// A regular expression from an adapter's config, which must match a whole module path. PCRE2 reads
+// A regular expression from a config file, which must match a whole module path. PCRE2 reads
 // Python's syntax, lookarounds included.
 class ModulePattern {
  public:

@@ -145,7 +145,8 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
   RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
 
   PeftAdapter adapter{.tokens = CountTokens(tensors, base),
-                      .invocation_tokens = config.invocation_tokens()};
+                      .invocation_tokens = config.invocation_tokens(),
+                      .base_model = config.base_model()};
   for (const int32_t token : adapter.invocation_tokens) {
     if (token < adapter.tokens) continue;
     return Invalid(PeftConfig::kFile, ": alora_invocation_tokens: ", token,

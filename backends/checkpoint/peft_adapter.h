@@ -18,6 +18,8 @@ struct PeftAdapter {
   int64_t tokens = 0;
   std::vector<int32_t> invocation_tokens;
   std::string digest;
+  // The path or hub id of what it was trained on. May be empty.
+  std::string base_model;
 };
 
 // Reads a PEFT folder. Every tensor and config field is applied, or else the result is an

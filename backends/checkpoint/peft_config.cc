@@ -184,6 +184,7 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder)
   config.lora_bias_ = fields.Flag("lora_bias");
   if (config.dora_ && config.lora_bias_) fields.Fail("lora_bias", "is not defined with use_dora");
   config.invocation_tokens_ = fields.Indices("alora_invocation_tokens");
+  config.base_model_ = fields.Text("base_model_name_or_path");
   config.text_ = fields.Dump();
   RETURN_IF_ERROR(fields.status());
   return config;

@@ -40,6 +40,7 @@ class PeftConfig {
   // The rows of the embedding or the head that trainable_token_indices names.
   std::vector<int32_t> TrainedTokens(std::string_view path) const;
 
+  const std::string& base_model() const { return base_model_; }
   bool dora() const { return dora_; }
   bool lora_bias() const { return lora_bias_; }
   const std::vector<int32_t>& invocation_tokens() const { return invocation_tokens_; }
@@ -81,6 +82,7 @@ class PeftConfig {
   ExpertLayout expert_layout_ = ExpertLayout::kFromConfig;
   bool may_transpose_experts_ = false;
   bool ties_weights_ = false;
+  std::string base_model_;
   std::string text_;
 };
 

@@ -114,6 +114,12 @@ absl::Status StoredTensor::ExpectShape(at::IntArrayRef expected) const {
                             ShapeText(expected)));
 }
 
+absl::Status StoredTensor::ExpectType(at::ScalarType expected) const {
+  if (dtype == expected) return absl::OkStatus();
+  return Error(absl::StrCat("has dtype ", at::toString(dtype), ", but its format needs ",
+                            at::toString(expected)));
+}
+
 absl::StatusOr<at::Tensor> StoredTensor::ToFinite(const at::Tensor& values,
                                                   at::ScalarType to) const {
   if (!at::isFloatingType(dtype) || at::isFloat8Type(dtype)) {

@@ -30,6 +30,7 @@ struct StoredTensor {
   // INVALID_ARGUMENT, naming the file and the tensor.
   absl::Status Error(std::string_view problem) const;
   absl::Status ExpectShape(at::IntArrayRef expected) const;
+  absl::Status ExpectType(at::ScalarType expected) const;
   // Converts what was read from this tensor. An error unless the result is floating-point and
   // finite throughout.
   absl::StatusOr<at::Tensor> ToFinite(const at::Tensor& values, at::ScalarType to) const;

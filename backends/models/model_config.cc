@@ -30,9 +30,7 @@ const Family* FindFamily(const ConfigFields& fields) {
 }
 
 void RefuseWhatIsNotComputed(const ConfigFields& fields) {
-  for (const char* key : {"quantization_config", "per_layer_config"}) {
-    if (fields.IsOn(key)) fields.Fail(key, "is not supported");
-  }
+  if (fields.IsOn("per_layer_config")) fields.Fail("per_layer_config", "is not supported");
   const std::string activation = fields.Text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") fields.Fail("hidden_act", "must be silu");
   if (!fields.Flag("is_causal", true)) fields.Fail("is_causal", "is not supported");
