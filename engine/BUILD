@@ -199,6 +199,7 @@ cc_test(
         "engine_test.cc",
         "test_rig.h",
     ],
+    linkopts = ["-Wl,--export-dynamic-symbol=__tsan_default_suppressions"],
     deps = [
         ":adapter_registry",
         ":batcher",
