@@ -173,17 +173,17 @@ def test_1000_replaces_and_50_broken_loads_under_32_clients(server, case, cold):
         return digests
 
     def operator(first):
-        for turn in range(first, 1000, 2):
+        for turn in range(first, 1000, 8):
             server.load("hot", path=NAMES[turn % 3], replace=True)
             if turn % 20 == 0:
                 name, (_, phrase) = next(broken)
                 with fails_with(Code.INVALID_ARGUMENT, phrase):
                     server.load("hot", path=f"broken/{name}", replace=True)
 
-    with ThreadPoolExecutor(34) as pool:
+    with ThreadPoolExecutor(32 + 8) as pool:
         clients = pool.map(client, range(32))
         try:
-            list(pool.map(operator, range(2)))
+            list(pool.map(operator, range(8)))
         finally:
             done.set()
         digests = [digest for answers in clients for digest in answers]

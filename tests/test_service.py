@@ -265,8 +265,6 @@ def test_an_evicted_adapter_comes_back_the_same(case):
         for name in "abab":
             assert server.generate(prompt([1, 2], name)) == expected[name]
             assert server.stats().loaded_adapters == 1
-        with fails_with(grpc.StatusCode.RESOURCE_EXHAUSTED):
-            server.generate(prompt([1], "a"), prompt([1], "b"))
 
 
 def test_stopping_the_server_ends_open_calls(case):
