@@ -45,7 +45,12 @@ absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const std::string& m
   moe.group_ = &group;
   moe.spec_ = spec;
   moe.placement_ = placement;
-  if (placement == ExpertPlacement::kSliced && spec.shared_width % spec.width == 0) {
+  const auto alike = [&](const char* projection) {
+    return loader.checkpoint.StoredAlike(absl::StrCat(module, ".shared_expert.", projection),
+                                         absl::StrCat(module, ".experts.0.", projection));
+  };
+  if (placement == ExpertPlacement::kSliced && spec.shared_width % spec.width == 0 &&
+      alike("gate_proj") && alike("up_proj") && alike("down_proj")) {
     moe.riders_ = spec.shared_width / spec.width;
     moe.rider_ids_ = at::arange(spec.experts, spec.experts + moe.riders_,
                                 loader.kernels.activations().dtype(at::kInt));
