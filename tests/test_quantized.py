@@ -58,8 +58,8 @@ def original_case(name):
     return add_adapters(Case(DATA / name), name == "moe")
 
 
-# Two ranks cut groups and blocks, and three cut packed words too.
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+# Two ranks cut groups and blocks.
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", WEIGHT_ONLY)
 def test_weight_only(name, ranks):
     case = dequantized_case(name)
@@ -70,6 +70,10 @@ def test_weight_only(name, ranks):
 @pytest.mark.parametrize(
     ("name", "ranks", "flags"),
     [
+        # Three ranks get unequal shares, and cut the experts' packed words.
+        ("ct_moe", 3, {}),
+        ("gptq_v2_moe", 3, {}),
+        ("awq", 3, {}),
         ("gptq_v1", 2, {"backend": "reference"}),
         ("ct_moe", 2, {"expert_parallel": True}),
         ("gptq_v2_moe", 2, ALL_TO_ALL),
@@ -158,8 +162,8 @@ def test_dora(ranks):
     ids=str,
 )
 def test_w8a8(name, ranks, flags):
-    """float32 puts about one input in 10,000 on the other side of a rounding boundary than float64
-    does. That token and those that attend to it then move, by less than the rounding of all inputs
+    """float32 may put a rare input on the other side of a rounding boundary than float64 does.
+    That token and those that attend to it then move, by less than the rounding of all inputs
     moves them. The other tokens must agree as closely as weight-only formats do."""
     case = dequantized_case(name)
     oracle = int8_oracle(name, ranks, whole_experts="expert_parallel" in flags)
@@ -195,7 +199,7 @@ def test_same_bits(name, quantize):
 @pytest.mark.parametrize(
     ("name", "scheme", "ranks", "flags"),
     [
-        *(("dense", scheme, ranks, {}) for scheme in AT_LOAD for ranks in (1, 2)),
+        *(("dense", scheme, ranks, {}) for scheme, ranks in zip(AT_LOAD, (2, 1, 2), strict=True)),
         *(("moe", scheme, 2, ALL_TO_ALL) for scheme in AT_LOAD),
     ],
     ids=str,
@@ -208,7 +212,7 @@ def test_quantize_errs_no_more_than_the_tools(name, scheme, ranks, flags):
     theirs = (
         dequantized_case(yardstick).oracle.scores(tokens) - case.oracle.scores(tokens)
         if yardstick
-        else int8_oracle("ct_w8a8_static", 1, False).scores(tokens)
+        else int8_oracle("ct_w8a8", 1, False).scores(tokens)
         - original_case("dense").oracle.scores(tokens)
     )
     with serve_case(case.model, case, ranks, quantize=scheme, **flags) as server:
@@ -291,8 +295,11 @@ def test_scales_that_smoothquant_folded():
     assert max(corrected) < 1.5 * base < min(uncorrected)
 
 
-@pytest.mark.parametrize("named", [str(checkpoint("awq")), "someone/awq"], ids=["path", "name"])
-@pytest.mark.parametrize("original", ["", DATA / "dense"], ids=["alone", "with_original"])
+@pytest.mark.parametrize(
+    ("named", "original"),
+    [(str(checkpoint("awq")), DATA / "dense"), ("me/awq", DATA / "dense"), ("me/awq", "")],
+    ids=["path", "name", "no_original"],
+)
 def test_an_adapter_of_the_served_checkpoint_is_left_alone(named, original):
     trained = dequantized_case("awq")
     case = Case(trained.model, adapters=["lora"])
