@@ -40,3 +40,19 @@ cc_library(
         "@env//:gtest",
     ],
 )
+
+cc_library(
+    name = "printable",
+    hdrs = ["printable.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "sha256",
+    srcs = ["sha256.cc"],
+    hdrs = ["sha256.h"],
+    deps = [
+        "@env//:absl",
+        "@env//:openssl",
+    ],
+)

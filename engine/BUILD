@@ -26,17 +26,6 @@ cc_library(
 )
 
 cc_library(
-    name = "sha256",
-    srcs = ["sha256.cc"],
-    hdrs = ["sha256.h"],
-    visibility = ["//server:__pkg__"],
-    deps = [
-        "@env//:absl",
-        "@env//:openssl",
-    ],
-)
-
-cc_library(
     name = "adapter_version",
     srcs = [
         "adapter_mix.cc",
@@ -53,8 +42,9 @@ cc_library(
     ],
     deps = [
         ":executor",
-        ":sha256",
         ":step",
+        "//common:printable",
+        "//common:sha256",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -74,8 +64,8 @@ cc_library(
     deps = [
         ":adapter_version",
         ":executor",
-        ":sha256",
         ":worker_pool",
+        "//common:sha256",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -130,7 +120,7 @@ cc_library(
     deps = [
         ":adapter_version",
         ":executor",
-        ":sha256",
+        "//common:sha256",
         "@env//:absl",
     ],
 )
@@ -151,8 +141,8 @@ cc_library(
         ":call",
         ":executor",
         ":scheduler",
-        ":sha256",
         ":step",
+        "//common:sha256",
         "@env//:absl",
     ],
 )

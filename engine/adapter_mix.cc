@@ -5,9 +5,9 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
 #include "engine/adapter_names.h"
-#include "engine/sha256.h"
 
 namespace loraplex {
 namespace {

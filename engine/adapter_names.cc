@@ -4,9 +4,9 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -15,12 +15,6 @@ namespace {
 // The longest name that file systems allow.
 constexpr size_t kMaxIdBytes = 255;
 constexpr size_t kMaxPathBytes = 1024;
-
-std::string Shown(std::string_view text) {
-  constexpr size_t kShownBytes = 100;
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kShownBytes)),
-                      text.size() > kShownBytes ? "...\"" : "\"");
-}
 
 }  // namespace
 
@@ -38,19 +32,19 @@ absl::Status CheckClientPath(std::string_view path) {
   if (path.size() > kMaxPathBytes) return Invalid("longer than ", kMaxPathBytes, " bytes");
   if (path.starts_with('/') || absl::c_linear_search(absl::StrSplit(path, '/'), "..") ||
       std::ranges::any_of(path, absl::ascii_iscntrl)) {
-    return Invalid(Shown(path),
+    return Invalid(InQuotes(path),
                    ": a path is relative to --adapter_dir, with no \"..\" or control character");
   }
   return absl::OkStatus();
 }
 
-std::string DescribeAdapter(std::string_view id) { return "adapter " + Shown(id); }
+std::string DescribeAdapter(std::string_view id) { return "adapter " + InQuotes(id); }
 
 absl::StatusOr<ExpertLayout> ParseExpertLayout(std::string_view name) {
   if (name == "auto") return ExpertLayout::kFromConfig;
   if (name == "rank_major") return ExpertLayout::kRankMajor;
   if (name == "grouped_by_expert") return ExpertLayout::kGroupedByExpert;
-  return Invalid("must be auto, rank_major or grouped_by_expert, not ", Shown(name));
+  return Invalid("must be auto, rank_major or grouped_by_expert, not ", InQuotes(name));
 }
 
 }  // namespace loraplex

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
 #include "engine/file_stamp.h"
-#include "engine/sha256.h"
 
 namespace loraplex {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "engine/sha256.h"
+#include "common/sha256.h"
 
 namespace loraplex {
 

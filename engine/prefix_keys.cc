@@ -1,7 +1,7 @@
 #include "engine/prefix_keys.h"
 
 #include "absl/strings/str_cat.h"
-#include "engine/sha256.h"
+#include "common/sha256.h"
 
 namespace loraplex {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "common/read_only_file.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
-#include "engine/sha256.h"
 #include "server/text/tokenizer_files.h"
 
 namespace loraplex {

@@ -7,9 +7,9 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -34,7 +34,7 @@ absl::StatusOr<std::string> HostOf(const std::string& address) {
   uint32_t port = 0;
   if (colon == std::string::npos || colon == 0 ||
       !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > UINT16_MAX) {
-    return Invalid("--grpc_address: \"", absl::CHexEscape(address), "\" is not HOST:PORT");
+    return Invalid("--grpc_address: ", InQuotes(address), " is not HOST:PORT");
   }
   return address.substr(0, colon);
 }

@@ -4,8 +4,8 @@
 #include <span>
 #include <utility>
 
-#include "backends/checkpoint/module_names.h"
 #include "common/json_file.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

@@ -1,6 +1,5 @@
 #include "backends/checkpoint/module_names.h"
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
@@ -24,12 +23,6 @@ std::string CanonicalName(std::string_view name) {
 
 std::string ExpertModule(std::string_view experts, int64_t expert, std::string_view projection) {
   return absl::StrCat(experts, ".", expert, ".", projection);
-}
-
-std::string Printable(std::string_view name) {
-  constexpr size_t kMaxLength = 200;
-  return absl::StrCat(absl::CHexEscape(name.substr(0, kMaxLength)),
-                      name.size() > kMaxLength ? "..." : "");
 }
 
 }  // namespace loraplex

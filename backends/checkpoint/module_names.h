@@ -19,9 +19,6 @@ std::string CanonicalName(std::string_view name);
 // `experts` is a path that ends in "experts", and `projection` a name such as "up_proj".
 std::string ExpertModule(std::string_view experts, int64_t expert, std::string_view projection);
 
-// A name from a file, made short and printable for an error message.
-std::string Printable(std::string_view name);
-
 }  // namespace loraplex
 
 #endif  // LORAPLEX_BACKENDS_CHECKPOINT_MODULE_NAMES_H_

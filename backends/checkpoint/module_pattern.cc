@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backends/checkpoint/module_names.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "pcre2.h"
 

@@ -5,12 +5,11 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "backends/checkpoint/module_names.h"
+#include "common/printable.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
-#include "openssl/sha.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -39,11 +38,7 @@ Likeness Compare(const fs::path& named, const fs::path& folder) {
 }
 
 std::string DigestOfCorrected(std::string_view digest) {
-  const std::string text = absl::StrCat(digest, " corrected for folded scales");
-  std::string bytes(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-         reinterpret_cast<unsigned char*>(bytes.data()));
-  return absl::BytesToHexString(bytes);
+  return HexSha256(absl::StrCat(digest, " corrected for folded scales"));
 }
 
 }  // namespace

@@ -1,11 +1,8 @@
 #include "backends/checkpoint/peft_tensors.h"
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/strip.h"
 #include "backends/checkpoint/module_names.h"
 #include "common/status_macros.h"
-#include "openssl/evp.h"
-#include "openssl/sha.h"
 
 namespace loraplex {
 namespace {
@@ -93,15 +90,9 @@ absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t ran
                               ", which r and rank_pattern in adapter_config.json give"));
 }
 
-DigestingReader::DigestingReader(at::ScalarType dtype)
-    : dtype_(dtype), digest_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  EVP_DigestInit(digest_.get(), EVP_sha256());
-}
-
 void DigestingReader::Mix(std::string_view text) {
-  const uint64_t size = text.size();
-  EVP_DigestUpdate(digest_.get(), &size, sizeof(size));
-  EVP_DigestUpdate(digest_.get(), text.data(), size);
+  digest_.Add(absl::StrCat(text.size(), ":"));
+  digest_.Add(text);
 }
 
 absl::StatusOr<at::Tensor> DigestingReader::Read(const StoredTensor& tensor,
@@ -122,12 +113,6 @@ absl::StatusOr<at::Tensor> DigestingReader::ReadAs(const StoredTensor& tensor,
   Mix(absl::StrCat(tensor.name, ShapeText(shape), at::toString(tensor.dtype)));
   Mix({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
   return tensor.ToFinite(values, dtype);
-}
-
-std::string DigestingReader::Finish() {
-  std::string bytes(SHA256_DIGEST_LENGTH, '\0');
-  EVP_DigestFinal(digest_.get(), reinterpret_cast<unsigned char*>(bytes.data()), nullptr);
-  return absl::BytesToHexString(bytes);
 }
 
 }  // namespace loraplex

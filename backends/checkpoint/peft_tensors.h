@@ -3,15 +3,13 @@
 
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "backends/checkpoint/safetensors.h"
-
-struct evp_md_ctx_st;
+#include "common/sha256.h"
 
 namespace loraplex {
 
@@ -47,7 +45,7 @@ absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t ran
 // file that changes meanwhile.
 class DigestingReader {
  public:
-  explicit DigestingReader(at::ScalarType dtype);
+  explicit DigestingReader(at::ScalarType dtype) : dtype_(dtype) {}
 
   void Mix(std::string_view text);
   // The tensor in `dtype`, if it has that shape and is finite.
@@ -55,14 +53,14 @@ class DigestingReader {
   // The same as float32, or an undefined tensor if there is none.
   absl::StatusOr<at::Tensor> ReadVector(const std::optional<StoredTensor>& tensor, int64_t size);
   // Hex SHA-256. Ends the reader's use.
-  std::string Finish();
+  std::string Finish() { return digest_.FinishHex(); }
 
  private:
   absl::StatusOr<at::Tensor> ReadAs(const StoredTensor& tensor, at::IntArrayRef shape,
                                     at::ScalarType dtype);
 
   at::ScalarType dtype_;
-  std::shared_ptr<evp_md_ctx_st> digest_;
+  Sha256Stream digest_;
 };
 
 }  // namespace loraplex

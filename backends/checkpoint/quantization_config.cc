@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "backends/checkpoint/config_fields.h"
 #include "backends/checkpoint/module_names.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

@@ -7,8 +7,8 @@
 
 #include "ATen/ops/empty.h"
 #include "absl/strings/str_join.h"
-#include "backends/checkpoint/module_names.h"
 #include "common/json_file.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

@@ -46,7 +46,8 @@ class TiledReduce {
                     board_.slot(round_, rank_) + SlotOffset(tile, row) +
                         (first - tile * tile_columns_) * item_bytes_);
       }
-      if ((posted_columns_[tile] += count) == Width(tile)) completed |= uint64_t{1} << tile;
+      const int64_t posted = posted_columns_[tile] += count;
+      if (posted == Width(tile)) completed |= uint64_t{1} << tile;
     }
     board_.flags(round_, rank_) |= completed;
     SumReadyTiles();

@@ -32,8 +32,6 @@ class Adapter {
   // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights.
   static Adapter Mix(std::span<const Share> shares);
 
-  Adapter(Adapter&&) = default;
-
   // A record for each matrix of the site's weight, or null if the adapter changes none of them.
   const LoraRecord* records(int site) const {
     return first_record_[site] == first_record_[site + 1] ? nullptr

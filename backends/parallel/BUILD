@@ -25,6 +25,7 @@ cc_library(
     hdrs = ["layout.h"],
     deps = [
         "//backends:executor_options",
+        "//common:printable",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -87,6 +88,7 @@ cc_library(
         "//backends:executor_options",
         "//backends/collectives:c10d_group",
         "//backends/collectives:ip_address",
+        "//common:printable",
         "//common:read_only_file",
         "//common:status_macros",
         "//engine:executor",

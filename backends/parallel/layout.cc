@@ -4,11 +4,11 @@
 #include <string_view>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -16,16 +16,12 @@ namespace {
 
 constexpr int64_t kMaxDefaultKvBytes = int64_t{4} << 30;
 
-std::string Quoted(std::string_view text) {
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, 100)), "\"");
-}
-
 absl::StatusOr<ReducePath> ParseReduce(std::string_view name) {
   if (name == "auto") return ReducePath::kAuto;
   if (name == "fused") return ReducePath::kFused;
   if (name == "shared_memory") return ReducePath::kSharedMemory;
   if (name == "c10d") return ReducePath::kC10d;
-  return Invalid("--reduce must be auto, fused, shared_memory or c10d, not ", Quoted(name));
+  return Invalid("--reduce must be auto, fused, shared_memory or c10d, not ", InQuotes(name));
 }
 
 absl::Status ParseLeaderAddress(std::string_view address, Layout& layout) {
@@ -44,7 +40,7 @@ absl::Status ParseLeaderAddress(std::string_view address, Layout& layout) {
   if (!valid || port < 1 || port > UINT16_MAX) {
     return Invalid(
         "with --nodes above 1, --leader_address must be node 0's HOST or HOST:PORT, not ",
-        Quoted(address));
+        InQuotes(address));
   }
   layout.leader_host = host;
   layout.leader_port = port;
@@ -79,7 +75,7 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
   }
   if (options.expert_dispatch != "replicated" && options.expert_dispatch != "all_to_all") {
     return Invalid("--expert_dispatch must be replicated or all_to_all, not ",
-                   Quoted(options.expert_dispatch));
+                   InQuotes(options.expert_dispatch));
   }
   if (options.expert_dispatch == "all_to_all" && !options.expert_parallel) {
     return Invalid("--expert_dispatch=all_to_all needs --expert_parallel");

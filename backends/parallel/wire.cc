@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "common/printable.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
 
@@ -78,8 +78,7 @@ absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& 
   }
   const auto [ours, theirs] = std::ranges::mismatch(leader.flags(), worker.flags());
   if (ours != leader.flags().end()) {
-    return Invalid(node, " has ", absl::CHexEscape(theirs->substr(0, 100)), " but the leader has ",
-                   absl::CHexEscape(ours->substr(0, 100)));
+    return Invalid(node, " has ", Printable(*theirs), " but the leader has ", Printable(*ours));
   }
   if (leader.config_json() != worker.config_json()) {
     return Invalid(node, " and the leader see different files: the model's config.json differs");

@@ -17,12 +17,13 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         "//common:json_file",
+        "//common:printable",
         "//common:read_only_file",
+        "//common:sha256",
         "//common:status_macros",
         "@env//:absl",
         "@env//:curl",
         "@env//:json",
-        "@env//:openssl",
         "@env//:spdlog",
     ],
 )

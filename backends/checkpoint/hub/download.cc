@@ -11,13 +11,11 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/read_only_file.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
-#include "openssl/evp.h"
-#include "openssl/sha.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -61,23 +59,19 @@ class Progress {
 };
 
 bool HasSha256(const RemoteFile& remote) {
-  return remote.etag.size() == 2 * SHA256_DIGEST_LENGTH &&
+  return remote.etag.size() == 2 * sizeof(Sha256Digest) &&
          remote.etag.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
-absl::StatusOr<std::string> Sha256(const ReadOnlyFile& file) {
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(),
-                                                                        EVP_MD_CTX_free);
-  EVP_DigestInit(context.get(), EVP_sha256());
+absl::StatusOr<std::string> DigestOfFile(const ReadOnlyFile& file) {
+  Sha256Stream digest;
   std::string buffer(kMegabyte, '\0');
   for (int64_t offset = 0; offset < file.size(); offset += kMegabyte) {
     const int64_t size = std::min(kMegabyte, file.size() - offset);
     RETURN_IF_ERROR(file.Read(offset, size, buffer.data()));
-    EVP_DigestUpdate(context.get(), buffer.data(), size);
+    digest.Add(std::string_view(buffer).substr(0, size));
   }
-  buffer.resize(SHA256_DIGEST_LENGTH);
-  EVP_DigestFinal(context.get(), reinterpret_cast<unsigned char*>(buffer.data()), nullptr);
-  return absl::BytesToHexString(buffer);
+  return digest.FinishHex();
 }
 
 absl::Status Verify(const std::filesystem::path& path, const RemoteFile& remote) {
@@ -87,7 +81,7 @@ absl::Status Verify(const std::filesystem::path& path, const RemoteFile& remote)
         absl::StrCat("got ", file.size(), " bytes where the hub announced ", *remote.size));
   }
   if (!HasSha256(remote)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::string digest, Sha256(file));
+  ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(file));
   if (digest == remote.etag) return absl::OkStatus();
   return absl::DataLossError("the download's SHA-256 is not the one that the hub announced");
 }

@@ -6,17 +6,15 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "curl/curl.h"
 
 namespace loraplex {
 namespace {
-
-std::string Printable(std::string_view text) { return absl::CHexEscape(text.substr(0, 200)); }
 
 absl::Status HttpError(int64_t code, std::string_view hub_code, bool has_token) {
   const std::string_view advice =

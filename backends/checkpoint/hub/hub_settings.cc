@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -41,7 +41,7 @@ absl::StatusOr<int64_t> Timeout(const char* name) {
   const std::string text = Variable({name}, "0");
   int64_t seconds = 0;
   if (!absl::SimpleAtoi(text, &seconds) || seconds < 0) {
-    return Invalid(name, " must be a whole number of seconds, not ", absl::CHexEscape(text));
+    return Invalid(name, " must be a whole number of seconds, not ", Printable(text));
   }
   // libcurl rejects very long timeouts.
   return seconds == 0 ? kDefault : std::min(seconds, kDay);
