@@ -148,6 +148,11 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
   pool.For(std::ssize(plan.blocks()) * strips, [&](int64_t item) HWY_ATTR {
     const LinearPlan::Block& block = plan.blocks()[item / strips];
     const Strip strip = FindStrip(weight.part_outputs, item % strips);
+    // The output's rows lie far apart, and often in another core's cache.
+    for (int64_t i = 0; i < block.count; ++i) {
+      const float* out = output.out[plan.out_row(block.first + i)] + strip.merged_column;
+      for (int64_t line = 0; line < kStrip; line += 64 / sizeof(float)) hwy::Prefetch(out + line);
+    }
     HWY_ALIGN float sums[kBlockRows * kStrip];
     HWY_ALIGN float gates[kBlockRows * kStrip];
     SumStrip<T>(plan, block, weight, prepared, strip, output.bias, merged_gate ? gates : sums);
