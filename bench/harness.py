@@ -15,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILT = ROOT / "bazel-bin"
+Samples = dict[str, list[float]]
 
 
 def flags(**values: object) -> list[str]:
@@ -74,6 +75,13 @@ def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Ite
             yield Server(options.binary, process.pid, ready[1], time.monotonic() - began)
         finally:
             process.terminate()
+
+
+def record(samples: Samples, **figures: float) -> None:
+    """Keeps and prints one round's figures."""
+    for name, value in figures.items():
+        samples[name].append(value)
+    print(", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
 
 
 def print_targets(targets: Sequence[tuple[str, str, str, bool]]) -> bool:

@@ -22,23 +22,16 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import BUILT, ROOT, Server, flags, output_of, print_targets, serve
+from harness import BUILT, ROOT, Samples, Server, flags, output_of, print_targets, record, serve
 
 sys.path.append(str(ROOT / "proto"))
 messages, services = grpc.protos_and_services("loraplex/v1/adapters.proto")
 
 FEW = 5
-Samples = dict[str, list[float]]
 
 
 def name_of(index: int) -> str:
     return f"synthetic-{index}"
-
-
-def record(samples: Samples, **figures: float) -> None:
-    for name, value in figures.items():
-        samples[name].append(value)
-    print(", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
 
 
 @contextmanager
