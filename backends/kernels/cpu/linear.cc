@@ -134,8 +134,7 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
   const int64_t to_prepare = weight.coding == Coding::kFloat ? 0 : std::ssize(plan.blocks());
   pool.For(to_prepare + std::ssize(plan.runs()), [&](int64_t item) HWY_ATTR {
     if (item < to_prepare) return prepared.Fill(plan.blocks()[item]);
-    ShrinkRun<T>(plan, plan.runs()[item - to_prepare], std::ssize(weight.part_outputs),
-                 weight.inputs);
+    ShrinkRun<T>(plan, item - to_prepare, std::ssize(weight.part_outputs), weight.inputs);
   });
 
   // A merged gate and up are interleaved strip by strip, so neither is ever written out.

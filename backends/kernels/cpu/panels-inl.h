@@ -128,13 +128,11 @@ HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
 }
 
 // The inner loop: sums += x[depths begin to end] * the rows at `w`, which moves past them.
-// Not unrolled, since GCC would then reorder the multiply-adds and spill sums.
 template <int kRows, int kPanels, typename Codes>
 HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64_t end,
                             const std::byte*& w, int64_t panel_bytes, Fetcher& fetcher,
                             Vector (&sums)[kRows][2 * kPanels]) {
-  for (int64_t k = begin; k < end; ++k, w += Codes::kRowBytes) {
-    fetcher.Fetch<kPanels>(panel_bytes);
+  const auto multiply_add = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
       Vector low, high;
       Codes::Load(w + p * panel_bytes, low, high);
@@ -144,6 +142,22 @@ HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64
         sums[r][2 * p + 1] = hn::MulAdd(input, high, sums[r][2 * p + 1]);
       }
     }
+    w += Codes::kRowBytes;
+  };
+  int64_t k = begin;
+  // One row does so little at each depth that the loop itself would count, so it takes several
+  // for each fetch. With more rows unrolled, GCC would reorder the multiply-adds and spill sums.
+  constexpr int64_t kDepths = std::min<int64_t>(64 / Codes::kRowBytes, 4);
+  if constexpr (kRows == 1 && kDepths > 1) {
+    for (; k + kDepths <= end; k += kDepths) {
+      fetcher.Fetch<kPanels>(panel_bytes);
+      fetcher.Skip(kDepths - 1);
+      HWY_UNROLL(4) for (int64_t i = 0; i < kDepths; ++i) multiply_add(k + i);
+    }
+  }
+  for (; k < end; ++k) {
+    fetcher.Fetch<kPanels>(panel_bytes);
+    multiply_add(k);
   }
 }
 

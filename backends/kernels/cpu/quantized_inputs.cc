@@ -35,7 +35,9 @@ float QuantizeRow(const InputForm& form, std::span<const float> x, int8_t* codes
   const Vector zero = Splat(static_cast<float>(form.static_zero));
   ForEachVector(std::ssize(x), [&](int64_t i, int64_t count) HWY_ATTR {
     const Vector steps = hn::Add(hn::Round(hn::Div(smoothed(i, count), Splat(scale))), zero);
-    hn::StoreN(hn::DemoteTo(bytes, hn::ConvertTo(integers, steps)), bytes, codes + i, count);
+    const auto narrow = hn::DemoteTo(bytes, hn::ConvertTo(integers, steps));
+    count == kLanes ? hn::StoreU(narrow, bytes, codes + i)
+                    : hn::StoreN(narrow, bytes, codes + i, count);
   });
   return std::isfinite(peak) ? scale : NAN;
 }

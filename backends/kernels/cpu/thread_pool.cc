@@ -1,6 +1,8 @@
 #include "backends/kernels/cpu/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "hwy/cache_control.h"
 
@@ -71,11 +73,15 @@ void ThreadPool::TakeItems(size_t self) {
   for (size_t distance = 0; distance < ranges_.size(); ++distance) {
     std::atomic<Range>& shared = ranges_[(self + distance) % ranges_.size()].range;
     for (Range range = shared.load(); range.begin < range.end;) {
+      // A claim takes as long as a tenth of a small item, so the owner claims several while many
+      // are left.
+      const uint32_t count = distance == 0 ? std::clamp((range.end - range.begin) / 3, 1u, 8u) : 1;
       Range rest = range;
-      const uint32_t item = distance == 0 ? rest.begin++ : --rest.end;
+      const uint32_t first =
+          distance == 0 ? std::exchange(rest.begin, rest.begin + count) : --rest.end;
       if (!shared.compare_exchange_weak(range, rest)) continue;
-      (*task_)(item);
-      ++finished;
+      for (uint32_t item = first; item < first + count; ++item) (*task_)(item);
+      finished += count;
       range = rest;
     }
   }
