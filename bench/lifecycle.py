@@ -190,8 +190,9 @@ def main() -> None:
     samples: Samples = defaultdict(list)
     budget = options.room * measure_start_up(options, samples)
     with serve(options, options.adapter_dir, adapter_cache_bytes=budget) as server:
-        measure_throughput(options, server, samples)
+        # First, so that the cache is full and each read under Zipf traffic also evicts.
         measure_gaps(options, server, samples)
+        measure_throughput(options, server, samples)
         measure_prefix(options, server, samples)
     figures = {name: statistics.median(values) for name, values in samples.items()}
     sys.exit(0 if report(figures, options) else 1)

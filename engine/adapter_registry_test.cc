@@ -104,6 +104,7 @@ TEST(AdapterRegistry, AWaitingAdapterStopsNewLeasesOfTheOneInItsWay) {
   const AdapterRef a = running->front();
 
   auto cancelled = rig.StartAcquire("b");
+  EXPECT_FALSE(IsReady(cancelled));
   EXPECT_TRUE(a->recalled);
   rig.registry.Cancel(rig.last_ticket);
   EXPECT_FALSE(a->recalled);
@@ -241,8 +242,9 @@ TEST(AdapterRegistry, RandomClientsAndChangesAllFinishAndLeaveNothingBehind) {
     }
   };
   {
-    std::vector<std::jthread> clients;
-    for (uint32_t seed = 0; seed < 6; ++seed) clients.emplace_back(client, seed);
+    std::vector<std::jthread> clients(6);
+    for (uint32_t seed = 0; seed < clients.size(); ++seed)
+      clients[seed] = std::jthread(client, seed);
   }
   for (const std::string& id : ids) rig.registry.Forget(id);
   rig.executor.AwaitLoaded({});

@@ -80,7 +80,7 @@ absl::StatusOr<AdapterRef> AdapterStore::ReadOnce(const std::string& id,
       ReturnFreeMemory();
     });
   };
-  const std::shared_ptr<AdapterVersion> version(
+  std::shared_ptr<AdapterVersion> version(
       new AdapterVersion{id, handle, std::move(info), source.folder}, unload);
   if (!options_.read_attachment) return version;
 

@@ -25,7 +25,7 @@ absl::StatusOr<std::string> DigestOfFiles(const std::filesystem::path& folder) {
     if (file->size() > kMaxTokenizerFileBytes) {
       return Invalid(name, ": larger than ", kMaxTokenizerFileBytes, " bytes");
     }
-    digest = HexSha256(digest + name);
+    digest = HexSha256(absl::StrCat(digest, name));
     for (int64_t offset = 0; offset < file->size(); offset += kChunkBytes) {
       std::string chunk(std::min(kChunkBytes, file->size() - offset), '\0');
       RETURN_IF_ERROR(file->Read(offset, std::ssize(chunk), chunk.data()));

@@ -60,6 +60,7 @@ absl::Status Intake::CheckAndGroup() {
     Prompt& prompt = prompts_.emplace_back();
     ASSIGN_OR_RETURN(prompt.checked, CheckPrompt(request_, index, model_));
     std::vector<std::string> ids;
+    ids.reserve(prompt.checked.adapters.size());
     for (const auto& [id, weight] : prompt.checked.adapters) ids.push_back(id);
     if (ids.empty()) RETURN_IF_ERROR(Bind(index, nullptr).status());
 

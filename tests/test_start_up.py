@@ -71,6 +71,7 @@ def test_missing_shard(tmp_path):
         ("backend", "fastest"),
         ("device", "abacus"),
         ("threads", -1),
+        ("threads", 1_000_000),
         ("max_step_tokens", 0),
         ("kv_cache_bytes", 100),
         ("kv_cache_bytes", "lots"),

@@ -14,6 +14,7 @@
 namespace loraplex {
 namespace {
 
+constexpr int kMaxThreads = 1024;
 constexpr int64_t kMaxDefaultKvBytes = int64_t{4} << 30;
 
 absl::StatusOr<ReducePath> ParseReduce(std::string_view name) {
@@ -81,7 +82,9 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
     return Invalid("--expert_dispatch=all_to_all needs --expert_parallel");
   }
   if (options.max_step_tokens < 1) return Invalid("--max_step_tokens must be at least 1");
-  if (options.threads < 0) return Invalid("--threads must not be negative");
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    return Invalid("--threads must be from 0 to ", kMaxThreads, ", not ", options.threads);
+  }
   if (options.kv_cache_bytes < 0) return Invalid("--kv_cache_bytes must not be negative");
   ASSIGN_OR_RETURN(layout.reduce, ParseReduce(options.reduce));
   if (layout.nodes > 1) RETURN_IF_ERROR(ParseLeaderAddress(options.leader_address, layout));

@@ -49,7 +49,8 @@ absl::Status Unsupported(std::string_view what, const json& value) {
 absl::Status AllowOnly(const json& object, std::initializer_list<std::string_view> known) {
   for (const auto& [key, value] : object.get_ref<const json::object_t&>()) {
     if (key == "type" || std::ranges::count(known, key) > 0) continue;
-    if (value.is_null() || value == false || value == 0 || value == "") continue;
+    const bool empty_text = value.is_string() && value.get_ref<const std::string&>().empty();
+    if (value.is_null() || value == false || value == 0 || empty_text) continue;
     return Unsupported(absl::StrCat(Excerpt(key), " set to"), value);
   }
   return absl::OkStatus();
