@@ -22,8 +22,9 @@ namespace {
 constexpr size_t kNoFalseSharing = 128;
 // A few microseconds: enough for ranks that run in step, and little lost when they share a core.
 constexpr int kSpins = 256;
-// Waking a sleeper takes tens of microseconds, which is small beside a wait of this length.
-constexpr std::chrono::milliseconds kYieldTime(1);
+// Longer than ranks drift apart within a layer of a prompt step. Sleeping there costs a tenth of
+// the throughput.
+constexpr std::chrono::milliseconds kYieldTime(20);
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "processes share these atomics");
 

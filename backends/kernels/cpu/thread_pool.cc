@@ -12,10 +12,15 @@ namespace {
 // Longer than the gap between two steps, so that workers sleep only in an idle server.
 constexpr std::chrono::microseconds kSpinTime(2000);
 
-// Spins for a few microseconds at most, then offers the core to any thread that needs it.
+// A thread that yields may lose its core for milliseconds. A worker can afford that after a few
+// microseconds. The caller, whom the next loop waits for, outlasts a normal item first.
+constexpr int kWorkerSpins = 256;
+constexpr int kCallerSpins = 8192;
+
+// Spins, then offers the core to any thread that needs it.
 template <typename Condition>
-bool SpinBriefly(const Condition& condition) {
-  for (int i = 0; i < 256; ++i) {
+bool SpinBriefly(int spins, const Condition& condition) {
+  for (int i = 0; i < spins; ++i) {
     if (condition()) return true;
     hwy::Pause();
   }
@@ -53,14 +58,16 @@ void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
   ++loops_;
   loops_.notify_all();
   TakeItems(0);
-  while (!SpinBriefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  while (!SpinBriefly(kCallerSpins,
+                      [&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
 }
 
 void ThreadPool::RunWorker(size_t self) {
   for (uint32_t seen = 0; !stopping_;) {
     const auto sleep_at = std::chrono::steady_clock::now() + kSpinTime;
-    while (!SpinBriefly([&] { return loops_.load(std::memory_order_acquire) != seen; })) {
+    while (!SpinBriefly(kWorkerSpins,
+                        [&] { return loops_.load(std::memory_order_acquire) != seen; })) {
       if (std::chrono::steady_clock::now() > sleep_at) loops_.wait(seen);
     }
     seen = loops_.load();
