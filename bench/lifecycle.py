@@ -87,7 +87,8 @@ def measure_gaps(options: argparse.Namespace, server: Server, samples: Samples) 
             num_adapters=FEW,
             prompt_tokens=1,
             output_tokens=options.output_tokens,
-            repeats=1,
+            # All streams share a step's gap, so with one repeat p99 would be the single worst step.
+            repeats=4,
         )
         return float(report["time_between_tokens_ms"]["p99"])
 

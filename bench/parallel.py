@@ -99,28 +99,30 @@ def main() -> None:
     parser.add_argument("--peft_dtype", default="float32", help="bfloat16 is faster with AMX")
     parser.add_argument("--threads", type=int, default=2, help="for all ranks together")
     parser.add_argument("--kv_cache_bytes", default="256MiB")
+    parser.add_argument("--only", choices=["ranks", "experts"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--binary", type=Path, default=BUILT / "loraplex")
     options = parser.parse_args()
 
     samples: Samples = defaultdict(list)
-    measure_ranks(options, samples)
-    options.model = options.moe_model
-    measure_experts(options, samples)
+    if options.only != "experts":
+        measure_ranks(options, samples)
+    if options.only != "ranks":
+        options.model = options.moe_model
+        measure_experts(options, samples)
 
     median = {name: statistics.median(values) for name, values in samples.items()}
     print("\nMedians: " + ", ".join(f"{name} {value:.1f}" for name, value in median.items()))
-    ranks = median["two_ranks"] / median["one_rank"]
-    of_base = median["moe_adapters"] / median["moe_base"]
-    over_peft = median["moe_adapters"] / median["moe_peft"]
-    met = print_targets(
-        [
-            ("two ranks against one", f"{ranks:.1%}", "85% or more", ranks >= 0.85),
-            ("expert adapters against base", f"{of_base:.1%}", "80% or more", of_base >= 0.8),
-            ("expert adapters against PEFT", f"{over_peft:.2f}x", "3x or more", over_peft >= 3),
-        ]
-    )
-    sys.exit(0 if met else 1)
+    targets = []
+    for label, figure, baseline, least in [
+        ("two ranks against one", "two_ranks", "one_rank", 0.85),
+        ("expert adapters against base", "moe_adapters", "moe_base", 0.8),
+        ("expert adapters against PEFT", "moe_adapters", "moe_peft", 3),
+    ]:
+        if figure in median:
+            ratio = median[figure] / median[baseline]
+            targets.append((label, f"{ratio:.3f}x", f"{least}x or more", ratio >= least))
+    sys.exit(0 if print_targets(targets) else 1)
 
 
 if __name__ == "__main__":
