@@ -3,7 +3,7 @@
     ./run build
     ./run exec python bench/quantized.py TEXT_FILE
 
-docs/quantization.md names the text behind its figures. Exits with 1 if a target is missed.
+docs/performance.md names the text behind its figures. Exits with 1 if a target is missed.
 """
 
 import argparse
