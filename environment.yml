@@ -19,6 +19,9 @@ dependencies:
   - openssl=3
   - pcre2=10
   - libutf8proc=2
+  - cpp-httplib=0.43
+  - prometheus-cpp=1.3
+  - patchelf=0.19
   # Tests and their oracles
   - gtest=1.17
   - gmock=1.17
@@ -31,6 +34,12 @@ dependencies:
   - grpcurl=1.9
   - pytest=9
   - pytest-xdist=3
+  - openai=2
+  - prometheus_client=0.26
+  - kubernetes-helm=4
+  - kubernetes-server=1.34
+  - kubernetes-client=1.34
+  - etcd=3.4
   # Linters
   - clang-tools=22.1
   - buildifier=8.5
