@@ -23,6 +23,16 @@ cc_library(
 )
 
 cc_library(
+    name = "chat_template",
+    hdrs = ["chat_template.h"],
+    visibility = [
+        "//cli:__pkg__",
+        "//server:__subpackages__",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
     name = "stages",
     srcs = [
         "added_tokens.cc",
