@@ -131,11 +131,13 @@ cc_library(
         "batcher.cc",
         "plan_builder.cc",
         "prefix_keys.cc",
+        "token_tallies.cc",
     ],
     hdrs = [
         "batcher.h",
         "plan_builder.h",
         "prefix_keys.h",
+        "token_tallies.h",
     ],
     deps = [
         ":call",

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -25,6 +26,8 @@ struct SequenceRequest {
   // Only sequences with the same salt share KV blocks.
   std::string cache_salt;
   SamplingParams sampling;
+  // Distinct tokens, and what is added to their logits.
+  std::vector<std::pair<int32_t, float>> logit_bias;
   int32_t max_tokens = 1;
   std::vector<int32_t> stop_tokens;
   bool logprobs = false;

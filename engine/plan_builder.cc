@@ -52,6 +52,7 @@ void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan
       head.sampling = request.sampling;
       head.logprob = request.logprobs;
       head.top_logprobs = request.top_logprobs;
+      sequence.tallies.AddTo(request, sequence.tokens, sequence.prompt_tokens, head, plan);
       sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
     }
     plan.head_rows.push_back(head);

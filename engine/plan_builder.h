@@ -8,6 +8,7 @@
 #include "engine/call.h"
 #include "engine/scheduler.h"
 #include "engine/step.h"
+#include "engine/token_tallies.h"
 
 namespace loraplex {
 
@@ -20,6 +21,7 @@ struct SequenceTokens {
   int32_t prompt_tokens = 0;
   // Earlier positions need no head row, or had theirs before a preemption.
   int32_t next_head_position = 0;
+  TokenTallies tallies;
 
   int32_t max_length() const { return prompt_tokens + request.max_tokens; }
 };

@@ -12,14 +12,33 @@ namespace loraplex {
 // Names a loaded adapter to the executor. The engine picks it and never uses one twice.
 using AdapterHandle = int64_t;
 
-// Filters apply in this order, each to what the one before left.
+// The logit bias and the penalties come first. Then filters apply in this order, each to what the
+// one before left.
 struct SamplingParams {
   float temperature = 0;  // 0: greedy, with ties going to the lowest token id.
   int32_t top_k = 0;      // 0: off.
   float top_p = 1;        // 1: off.
   float min_p = 0;        // 0: off.
   uint64_t seed = 0;
+  // Divides the positive logit of a token in the prompt or the output, and multiplies a negative
+  // one.
+  float repetition_penalty = 1;
+  // Then these are taken off the logit of a token in the output: once, and once for each time.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
 };
+
+// A token whose logit a bias or a penalty changes for one head row.
+struct TokenTally {
+  int32_t token = 0;
+  int32_t in_prompt = 0;  // 0 or 1.
+  int32_t outputs = 0;
+  // Added before the penalties.
+  float bias = 0;
+};
+
+// Changed logits are clamped to this size, so that no penalty makes them overflow.
+inline constexpr float kMaxTalliedLogit = 1e30f;
 
 // Consecutive tokens of one sequence. Its earlier tokens' KV is in the blocks already, or is
 // written by a step submitted before this one.
@@ -49,7 +68,12 @@ struct HeadRow {
   SamplingParams sampling;
   // Whether HeadResult::logprob is needed.
   bool logprob = false;
+  // Whether the row's own token, a stand-in, counts as one more output beyond the tallies.
+  bool tally_own_token = false;
   int32_t top_logprobs = 0;
+  // Its run of StepPlan::tallies, whose tokens are distinct.
+  int32_t first_tally = 0;
+  int32_t num_tallies = 0;
 };
 
 // A plan's token that stands for what head row `index` of the step submitted just before samples.
@@ -68,6 +92,7 @@ struct StepPlan {
   std::vector<AdapterSegment> segments;
   // In row order. May be empty.
   std::vector<HeadRow> head_rows;
+  std::vector<TokenTally> tallies;
 };
 
 struct TokenLogprob {
@@ -79,7 +104,7 @@ struct HeadResult {
   // False if the row's logits overflowed or were NaN. `token` is then valid but meaningless.
   bool finite = true;
   int32_t token = 0;
-  // Of `token`, before temperature.
+  // Of `token`, before bias, penalties and temperature.
   float logprob = 0;
   // Likeliest first.
   std::vector<TokenLogprob> top;

@@ -158,9 +158,10 @@ class Kernels {
   // Sums each token's consecutive rows of `pairs`, in order, into `out` or onto it.
   virtual void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) = 0;
 
-  // Samples or scores row i of `logits` as rows[i] says. `positions` are the plan's.
+  // Samples or scores row i of `logits` as rows[i] says. They are some of the plan's, and `tokens`
+  // are its tokens with the stand-ins filled in.
   virtual std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
-                                         std::span<const int32_t> positions) = 0;
+                                         const StepPlan& plan, const at::Tensor& tokens) = 0;
 };
 
 }  // namespace loraplex

@@ -512,7 +512,8 @@ TEST_P(KernelsTest, GreedySamplingAndLogprobs) {
   logits[3][5] = INFINITY;
   const std::vector<HeadRow> rows = {
       {.logprob = true, .top_logprobs = 3}, {.token = 17, .logprob = true}, {}, {}};
-  const std::vector<HeadResult> results = kernels_->Sample(logits, rows, std::vector{0});
+  const std::vector<HeadResult> results =
+      kernels_->Sample(logits, rows, {.positions = {0}}, Ints({0}));
   const at::Tensor expected = Exact(logits).log_softmax(1);
 
   EXPECT_TRUE(results[0].finite);
@@ -547,9 +548,38 @@ TEST_P(KernelsTest, SamplesInvertTheFilteredDistribution) {
       const auto expected =
           std::ranges::find_if(kept, [&](int32_t t) { return (left -= shares[t]) < 0; });
       const HeadRow row{.sampling = params};
-      EXPECT_EQ(kernels_->Sample(logits, {&row, 1}, {&position, 1})[0].token, *expected);
+      EXPECT_EQ(kernels_->Sample(logits, {&row, 1}, {.positions = {position}}, Ints({0}))[0].token,
+                *expected);
     }
   }
+}
+
+TEST_P(KernelsTest, TalliesChangeThePickAndNotItsLogprob) {
+  const at::Tensor logits = at::tensor({4.0f, 3.0f, -1.0f, -1.5f}).unsqueeze(0);
+  const auto pick = [&](const SamplingParams& params, const std::vector<TokenTally>& tallies,
+                        bool own_token_is_an_output = false) {
+    const HeadRow row{.sampling = params,
+                      .logprob = true,
+                      .tally_own_token = own_token_is_an_output,
+                      .first_tally = 1,
+                      .num_tallies = static_cast<int32_t>(tallies.size())};
+    StepPlan plan{.positions = {0}, .tallies = {{.token = 3, .bias = 100}}};  // Another row's.
+    plan.tallies.insert(plan.tallies.end(), tallies.begin(), tallies.end());
+    const HeadResult result = kernels_->Sample(logits, {&row, 1}, plan, Ints({0}))[0];
+    EXPECT_NEAR(result.logprob, logits.log_softmax(1)[0][result.token].item<float>(), 1e-5);
+    return result.token;
+  };
+  EXPECT_EQ(pick({}, {{.token = 2, .bias = 5.5}}), 2);
+  EXPECT_EQ(pick({.temperature = 1, .top_k = 1}, {{.token = 2, .bias = 5.5}}), 2);
+  EXPECT_EQ(pick({.repetition_penalty = 1.3}, {{.token = 0, .in_prompt = 1}}), 0);
+  EXPECT_EQ(pick({.repetition_penalty = 1.4}, {{.token = 0, .in_prompt = 1}}), 1);
+  EXPECT_EQ(pick({.repetition_penalty = 2}, {{0, 0, 0, -9}, {1, 0, 0, -9}, {2, 0, 1}}), 3);
+  EXPECT_EQ(pick({.repetition_penalty = 1e-40}, {{.token = 1, .outputs = 1}}), 1);
+  EXPECT_EQ(pick({.presence_penalty = 2}, {{.token = 0, .in_prompt = 1}}), 0);
+  EXPECT_EQ(pick({.presence_penalty = 0.9}, {{.token = 0, .outputs = 5}}, true), 0);
+  EXPECT_EQ(pick({.presence_penalty = 1.1}, {}, true), 1);
+  EXPECT_EQ(pick({.frequency_penalty = 0.4}, {{.token = 0, .outputs = 2}}), 0);
+  EXPECT_EQ(pick({.frequency_penalty = 0.4}, {{.token = 0, .outputs = 2}}, true), 1);
 }
 
 class SameBitsTest : public KernelsTest {};

@@ -340,7 +340,7 @@ TEST_P(LayersTest, EmbeddingAndHeadAreSplitByToken) {
     ExpectClose(out, rows.mul(3));
 
     const StepPlan plan{.positions = {0}, .head_rows = std::vector<HeadRow>(7, {.logprob = true})};
-    ASSERT_OK_AND_ASSIGN(const auto results, head.Forward(pass, plan, x_));
+    ASSERT_OK_AND_ASSIGN(const auto results, head.Forward(pass, plan, tokens, x_));
     for (int64_t row = 0; row < 7; ++row) {
       EXPECT_EQ(results[row].token, logprobs[row].argmax().item<int32_t>());
       EXPECT_NEAR(results[row].logprob, logprobs[row].max().item<double>(), 1e-5);

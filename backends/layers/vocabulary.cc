@@ -65,6 +65,7 @@ absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
 }
 
 absl::StatusOr<std::vector<HeadResult>> Head::Forward(const Pass& pass, const StepPlan& plan,
+                                                      const at::Tensor& row_tokens,
                                                       const at::Tensor& x) const {
   int64_t most_tokens = tokens_;
   for (const Adapter* adapter : pass.adapters)
@@ -83,7 +84,7 @@ absl::StatusOr<std::vector<HeadResult>> Head::Forward(const Pass& pass, const St
         rows.size(), tokens_, std::mem_fn(&Adapter::tokens), [&](Range run, int64_t tokens) {
           const auto head_rows = std::span(plan.head_rows).subspan(first + run.begin, run.size());
           std::ranges::move(pass.kernels.Sample(Columns(Rows(logits, run), {0, tokens}), head_rows,
-                                                plan.positions),
+                                                plan, row_tokens),
                             std::back_inserter(results));
         });
   }

@@ -37,6 +37,7 @@ class Head {
 
   // Row i of `x` and of the pass belongs to the plan's head row i.
   absl::StatusOr<std::vector<HeadResult>> Forward(const Pass& pass, const StepPlan& plan,
+                                                  const at::Tensor& row_tokens,
                                                   const at::Tensor& x) const;
 
  private:

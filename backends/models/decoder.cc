@@ -69,7 +69,7 @@ absl::StatusOr<std::vector<HeadResult>> Decoder::Run(const Pass& pass, const Ste
   const at::Tensor last = hidden.index_select(0, pass.scratch.Upload(wanted));
   RETURN_IF_ERROR(blocks_.back().FeedForward(head_pass, last));
   final_norm_.Forward(head_pass, last, last);
-  return head_.Forward(head_pass, plan, last);
+  return head_.Forward(head_pass, plan, tokens, last);
 }
 
 }  // namespace loraplex

@@ -165,7 +165,7 @@ AdapterInfo Decode(const control::Adapter& message) {
 }
 
 control::Plan Encode(const StepPlan& plan) {
-  const auto& [tokens, positions, sequences, block_tables, segments, head_rows] = plan;
+  const auto& [tokens, positions, sequences, block_tables, segments, head_rows, tallies] = plan;
   control::Plan message;
   message.set_tokens(Pack(tokens));
   message.set_positions(Pack(positions));
@@ -173,6 +173,7 @@ control::Plan Encode(const StepPlan& plan) {
   message.set_block_tables(Pack(block_tables));
   message.set_segments(Pack(segments));
   message.set_head_rows(Pack(head_rows));
+  message.set_tallies(Pack(tallies));
   return message;
 }
 
@@ -184,6 +185,7 @@ StepPlan Decode(const control::Plan& message) {
       .block_tables = Unpack<int32_t>(message.block_tables()),
       .segments = Unpack<AdapterSegment>(message.segments()),
       .head_rows = Unpack<HeadRow>(message.head_rows()),
+      .tallies = Unpack<TokenTally>(message.tallies()),
   };
 }
 

@@ -170,11 +170,12 @@ class CpuKernels final : public Kernels {
   }
 
   std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
-                                 std::span<const int32_t> positions) override {
+                                 const StepPlan& plan, const at::Tensor& tokens) override {
+    const int32_t* ids = tokens.data_ptr<int32_t>();
     const cpu::Rows<float> scores = RowsOf(logits);
     std::vector<HeadResult> results(rows.size());
     pool_.For(scores.count, [&](int64_t i) {
-      results[i] = cpu::SampleRow(scores.span(i), rows[i], positions[rows[i].row]);
+      results[i] = cpu::SampleRow(scores.span(i), rows[i], plan, ids[rows[i].row]);
     });
     return results;
   }

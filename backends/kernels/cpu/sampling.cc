@@ -123,30 +123,61 @@ int32_t Draw(std::span<const float> weights, float least, double draw) {
   return token;
 }
 
+float Tallied(float logit, const TokenTally& tally, const SamplingParams& params) {
+  logit += tally.bias;
+  if (tally.in_prompt + tally.outputs > 0) {
+    logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
+  }
+  logit -= static_cast<float>(tally.outputs) * params.frequency_penalty;
+  if (tally.outputs > 0) logit -= params.presence_penalty;
+  return std::clamp(logit, -kMaxTalliedLogit, kMaxTalliedLogit);
+}
+
+// Valid until this thread's next call.
+std::span<const float> ApplyTallies(std::span<const float> logits, const HeadRow& row,
+                                    const StepPlan& plan, int32_t own_token) {
+  thread_local std::vector<float> changed;
+  changed.assign(logits.begin(), logits.end());
+  TokenTally own{.token = own_token};
+  for (const TokenTally& tally :
+       std::span(plan.tallies).subspan(row.first_tally, row.num_tallies)) {
+    changed[tally.token] = Tallied(logits[tally.token], tally, row.sampling);
+    if (tally.token == own_token) own = tally;
+  }
+  ++own.outputs;
+  if (row.tally_own_token) changed[own_token] = Tallied(logits[own_token], own, row.sampling);
+  return changed;
+}
+
 }  // namespace
 
-HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, int32_t position) {
+HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, const StepPlan& plan,
+                     int32_t own_token) {
   const int64_t best = HWY_DYNAMIC_DISPATCH(FindLargest)(logits);
   if (best < 0) return {.finite = false};
   thread_local std::vector<float> weights;
   // The likeliest token has weight 1.
-  const auto weigh = [&](float temperature) {
-    weights.resize(logits.size());
-    return HWY_DYNAMIC_DISPATCH(Weigh)(logits, logits[best], temperature, weights.data());
+  const auto weigh = [&](std::span<const float> values, int64_t largest, float temperature) {
+    weights.resize(values.size());
+    return HWY_DYNAMIC_DISPATCH(Weigh)(values, values[largest], temperature, weights.data());
   };
 
   HeadResult result{.token = row.token};
-  const SamplingParams& params = row.sampling;
-  if (row.token == HeadRow::kSample && params.temperature == 0) {
-    result.token = static_cast<int32_t>(best);
-  } else if (row.token == HeadRow::kSample) {
-    const double total = weigh(params.temperature);
-    const float least = std::max(LeastKept(weights, total, params), params.min_p);
-    result.token = Draw(weights, least, UniformDraw(params.seed, position));
+  if (row.token == HeadRow::kSample) {
+    const SamplingParams& params = row.sampling;
+    const bool tallied = row.num_tallies > 0 || row.tally_own_token;
+    const std::span<const float> values =
+        tallied ? ApplyTallies(logits, row, plan, own_token) : logits;
+    result.token = static_cast<int32_t>(tallied ? HWY_DYNAMIC_DISPATCH(FindLargest)(values) : best);
+    if (params.temperature != 0) {
+      const double total = weigh(values, result.token, params.temperature);
+      const float least = std::max(LeastKept(weights, total, params), params.min_p);
+      result.token = Draw(weights, least, UniformDraw(params.seed, plan.positions[row.row]));
+    }
   }
   if (!row.logprob && row.top_logprobs == 0) return result;
 
-  const double log_total = logits[best] + std::log(weigh(1));
+  const double log_total = logits[best] + std::log(weigh(logits, best, 1));
   result.logprob = static_cast<float>(logits[result.token] - log_total);
   if (row.top_logprobs > 0) result.top = Largest(logits, row.top_logprobs);
   for (TokenLogprob& entry : result.top) {

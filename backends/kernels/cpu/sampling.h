@@ -9,7 +9,8 @@
 namespace loraplex::cpu {
 
 // Samples or scores one row of logits. A filter keeps every token that ties with its last one.
-HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, int32_t position);
+HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, const StepPlan& plan,
+                     int32_t own_token);
 
 }  // namespace loraplex::cpu
 

@@ -37,7 +37,7 @@ class ReferenceKernels : public Kernels {
              const at::Tensor& weights) override;
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
   std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
-                                 std::span<const int32_t> positions) override;
+                                 const StepPlan& plan, const at::Tensor& tokens) override;
 
  private:
   at::TensorOptions options_;

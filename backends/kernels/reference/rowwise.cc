@@ -27,10 +27,36 @@ int32_t Draw(const at::Tensor& logits, const SamplingParams& params, int32_t pos
   return mass.le(mass[-1].mul(UniformDraw(params.seed, position))).sum().item<int32_t>();
 }
 
-HeadResult SampleRow(const at::Tensor& logits, const HeadRow& row, int32_t position) {
+at::Tensor ApplyTallies(const at::Tensor& logits, const HeadRow& row, const StepPlan& plan,
+                        const at::Tensor& tokens) {
+  if (row.num_tallies == 0 && !row.tally_own_token) return logits;
+  const at::Tensor table = logits.new_zeros({3, logits.numel()}, logits.options().device(at::kCPU));
+  auto entries = table.accessor<float, 2>();
+  for (const TokenTally& tally :
+       std::span(plan.tallies).subspan(row.first_tally, row.num_tallies)) {
+    entries[0][tally.token] = tally.bias;
+    entries[1][tally.token] = static_cast<float>(tally.in_prompt);
+    entries[2][tally.token] = static_cast<float>(tally.outputs);
+  }
+  if (row.tally_own_token) entries[2][tokens[row.row].item<int32_t>()] += 1;
+  const at::Tensor moved = table.to(logits.device());
+  const at::Tensor biased = logits.add(moved[0]), outputs = moved[2];
+  const SamplingParams& params = row.sampling;
+  return biased.div(params.repetition_penalty)
+      .where(biased.gt(0), biased.mul(params.repetition_penalty))
+      .where(moved[1].add(outputs).gt(0), biased)
+      .sub(outputs.mul(params.frequency_penalty))
+      .sub(outputs.sign().mul(params.presence_penalty))
+      .clamp(-kMaxTalliedLogit, kMaxTalliedLogit);
+}
+
+HeadResult SampleRow(const at::Tensor& logits, const HeadRow& row, const StepPlan& plan,
+                     const at::Tensor& tokens) {
   if (!logits.isfinite().all().item<bool>()) return {.finite = false};
   HeadResult result;
-  result.token = row.token == HeadRow::kSample ? Draw(logits, row.sampling, position) : row.token;
+  result.token = row.token == HeadRow::kSample ? Draw(ApplyTallies(logits, row, plan, tokens),
+                                                      row.sampling, plan.positions[row.row])
+                                               : row.token;
   const at::Tensor logprobs = logits.log_softmax(0);
   result.logprob = logprobs[result.token].item<float>();
   if (row.top_logprobs > 0) {
@@ -68,11 +94,11 @@ void ReferenceKernels::SumPairs(const at::Tensor& pairs, bool accumulate, const 
 
 std::vector<HeadResult> ReferenceKernels::Sample(const at::Tensor& logits,
                                                  std::span<const HeadRow> rows,
-                                                 std::span<const int32_t> positions) {
+                                                 const StepPlan& plan, const at::Tensor& tokens) {
   std::vector<HeadResult> results;
   results.reserve(rows.size());
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    results.push_back(SampleRow(logits[i], rows[i], positions[rows[i].row]));
+    results.push_back(SampleRow(logits[i], rows[i], plan, tokens));
   }
   return results;
 }
