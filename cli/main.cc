@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <span>
 #include <string>
 #include <string_view>
@@ -72,5 +73,8 @@ int Main(std::span<const std::string_view> arguments) {
 }  // namespace loraplex
 
 int main(int argc, char** argv) {
-  return loraplex::Main(std::vector<std::string_view>(argv + 1, argv + argc));
+  const int exit_code = loraplex::Main(std::vector<std::string_view>(argv + 1, argv + argc));
+  // Skips static destructors, in which LibTorch takes its thousands of operators apart one by one.
+  std::fflush(nullptr);
+  std::_Exit(exit_code);
 }
