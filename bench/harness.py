@@ -29,9 +29,14 @@ def output_of(*command: str | Path) -> str:
 @dataclass
 class Server:
     binary: Path
-    pid: int
+    process: subprocess.Popen[bytes]
+    log: Path
     address: str
     start_seconds: float
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
 
     def peak_resident_bytes(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()
@@ -72,7 +77,7 @@ def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Ite
                 if process.poll() is not None:
                     sys.exit(f"The server did not start:\n{log.read_text()}")
                 time.sleep(0.01)
-            yield Server(options.binary, process.pid, ready[1], time.monotonic() - began)
+            yield Server(options.binary, process, log, ready[1], time.monotonic() - began)
         finally:
             process.terminate()
 
