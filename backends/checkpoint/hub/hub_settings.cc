@@ -5,6 +5,7 @@
 #include <fstream>
 #include <initializer_list>
 #include <string_view>
+#include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -35,6 +36,14 @@ bool IsOn(Names names) {
   return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
 }
 
+// Those in the archive of `./run package`, where libcurl's own path leads nowhere. Else empty.
+std::string PackagedAuthorities() {
+  std::error_code error;
+  const std::filesystem::path file =
+      std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "../ssl/cacert.pem";
+  return !error && std::filesystem::exists(file, error) ? file.string() : "";
+}
+
 absl::StatusOr<int64_t> Timeout(const char* name) {
   constexpr int64_t kDefault = 10;
   constexpr int64_t kDay = 24 * 60 * 60;
@@ -56,7 +65,8 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
       .cache = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
       .endpoint = Variable({"HF_ENDPOINT"}, "https://huggingface.co"),
       .token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}),
-      .ca_file = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
+      .ca_file = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"},
+                          PackagedAuthorities()),
       .ca_folder = Variable({"SSL_CERT_DIR"}),
       .offline = IsOn({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
       .progress_bars = !IsOn({"HF_HUB_DISABLE_PROGRESS_BARS"}),
