@@ -1,0 +1,46 @@
+{{- $grouped := gt (int .Values.hostsPerReplica) 1 }}
+{{- if or $grouped .Values.networkPolicy.clients }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "loraplex.name" . }}-clients
+  labels:
+    {{- include "loraplex.labels" . | nindent 4 }}
+spec:
+  # Not the workers: they leave these ports free, so a rank might be given one.
+  podSelector:
+    matchLabels:
+      {{- include "loraplex.serverLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: {{ .Values.ports.grpc }}
+        - port: {{ .Values.ports.http }}
+      {{- with .Values.networkPolicy.clients }}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "loraplex.releaseLabels" $ | nindent 14 }}
+              app.kubernetes.io/component: load-test
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}
+{{- if $grouped }}
+---
+# Ranks talk on ports that the system picks, with no authentication. Only they may reach those.
+# The kubelet's probes come from the pod's own node, which no policy shuts out.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "loraplex.name" . }}-ranks
+  labels:
+    {{- include "loraplex.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    {{- include "loraplex.rankSelector" . | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            {{- include "loraplex.rankSelector" . | nindent 12 }}
+{{- end }}

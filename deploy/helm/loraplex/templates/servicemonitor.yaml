@@ -1,0 +1,32 @@
+{{- if .Values.serviceMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "loraplex.name" . }}
+  labels:
+    {{- include "loraplex.labels" . | nindent 4 }}
+    {{- with .Values.serviceMonitor.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  # Only one of the two Services has these, so each pod is scraped once.
+  selector:
+    matchLabels:
+      {{- include "loraplex.serverLabels" . | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.tls.secret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ $.Values.tls.serverName | default (include "loraplex.host" $) | quote }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+        {{- with $.Values.tls.clientSecret }}
+        cert:
+          secret: {name: {{ quote . }}, key: tls.crt}
+        keySecret: {name: {{ quote . }}, key: tls.key}
+        {{- end }}
+      {{- end }}
+{{- end }}

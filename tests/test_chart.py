@@ -1,0 +1,189 @@
+"""The Helm chart's objects, as Helm and a real API server judge them.
+
+LORAPLEX_TEST_CRDS may name a folder with the definitions of LeaderWorkerSet, InferencePool and
+ServiceMonitor. Without it the API server sees the pods of those objects, but not the objects.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+from support.kubernetes import CHART, api_server, helm, kubectl, of_kind, pod_templates, render
+
+CUSTOM_KINDS = {"LeaderWorkerSet", "InferencePool", "ServiceMonitor"}
+EXAMPLES = {
+    path.stem: yaml.safe_load(path.read_text()) for path in CHART.parent.glob("examples/*.yaml")
+}
+CLAIM = {"persistentVolumeClaim": {"claimName": "all"}}
+EVERYTHING = EXAMPLES["production"] | {
+    "hostsPerReplica": 4,
+    "image": {"pullSecrets": ["registry"]},
+    "model": {"volume": CLAIM, "path": "base"},
+    "adapters": {"volume": CLAIM, "path": "tuned/"},
+    "flags": {"kv_cache_bytes": 3_000_000_000, "prefix_cache": False, "log_format": None},
+    "listenHost": "[::]",
+    "hub": {"tokenSecret": "hub"},
+    "tls": {"secret": "server", "clientSecret": "client"},
+    "inferencePool": EXAMPLES["multi-host"]["inferencePool"],
+    "service": {"type": "LoadBalancer", "annotations": {"example.com/internal": "true"}},
+    "podDisruptionBudget": {"maxUnavailable": "25%"},
+    "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "50%"},
+    "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+    "extraVolumes": [{"name": "extra", "configMap": {"name": "extra"}}],
+    "extraVolumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+    "podLabels": {"team": "7"},
+    "podAnnotations": {"example.com/note": "a: b"},
+    "serviceAccountName": "buckets",
+    "nodeSelector": {"pool": "gpu"},
+    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+}
+VALUES = {"default": {}, **EXAMPLES, "everything": EVERYTHING}
+
+
+@functools.cache
+def objects_of(name):
+    # With the longest name that Helm allows a release.
+    return render(VALUES[name], "r" * 53 if name == "everything" else name)
+
+
+def as_pod(component, template):
+    metadata = template["metadata"] | {"name": component}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def dry_run(objects):
+    return kubectl("create", "--dry-run=server", "--warnings-as-errors", objects=objects)
+
+
+def selected(selector, pods):
+    """The components whose pods a label selector matches."""
+    allowed = [(key, [value]) for key, value in selector.get("matchLabels", {}).items()]
+    for rule in selector.get("matchExpressions", []):
+        assert rule["operator"] == "In"
+        allowed.append((rule["key"], rule["values"]))
+    return {
+        component
+        for component, pod in pods.items()
+        if all(pod["metadata"]["labels"].get(key) in values for key, values in allowed)
+    }
+
+
+@pytest.fixture(scope="module")
+def unknown_kinds():
+    """Starts the API server, and gives the chart's kinds that it lacks."""
+    folder = os.environ.get("LORAPLEX_TEST_CRDS")
+    with api_server():
+        if folder:
+            crds = [yaml.safe_load(path.read_text()) for path in Path(folder).glob("*.yaml")]
+            kubectl("create", objects=crds).check_returncode()
+            kubectl("wait", "--for=condition=Established", objects=crds).check_returncode()
+        yield set() if folder else CUSTOM_KINDS
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_lint(name):
+    result = helm("lint", "--strict", values=VALUES[name])
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_api_server_accepts_every_object_and_pod(unknown_kinds):
+    objects = []
+    for rendered in map(objects_of, VALUES):
+        objects += [item for item in rendered if item["kind"] not in unknown_kinds]
+        # Pod Security is enforced on pods, not on what makes them.
+        objects += [as_pod(*item) for item in pod_templates(rendered).items()]
+    result = dry_run(objects)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("created (server dry run)") == len(objects)
+
+
+def test_the_api_server_refuses_root_and_unknown_fields(unknown_kinds):
+    root = pod_templates(render({"podSecurityContext": {"runAsUser": 0}}))["server"]
+    misspelt = of_kind(render({"resources": {"limit": {}}}), "Deployment")
+    errors = dry_run([as_pod("root", root), *misspelt]).stderr
+    assert 'violates PodSecurity "restricted' in errors
+    assert "unknown field" in errors
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"replica": 2}, "replica"),
+        ({"model": {"id": ""}}, "/model"),
+        ({"adapters": {"path": "../api-keys"}}, "/adapters/path"),
+        ({"tls": {"clientSecret": "client"}}, "/tls/secret"),
+        ({"inferencePool": {"enabled": True}}, "/endpointPicker/name"),
+        ({"flags": {"grpc_address": ":1"}}, "flags.grpc_address"),
+        ({"flags": {"node_rank": 1}}, "node_rank"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, cause):
+    result = helm("template", values=values)
+    assert result.returncode != 0 and cause in result.stderr, result.stderr
+
+
+def test_values_become_flags_as_written():
+    (container,) = pod_templates(objects_of("everything"))["worker"]["spec"]["containers"]
+    assert container["args"] == [
+        "serve",
+        "--adapter_dir=/mnt/model/tuned",
+        "--kv_cache_bytes=3000000000",
+        "--model=/mnt/model/base",
+        "--prefix_cache=false",
+        "--probe_address=[::]:8001",
+        "--shutdown_delay=10s",
+        "--shutdown_grace=60s",
+    ]
+    mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert mounts == ["/cache", "/dev/shm", "/mnt/hub-token", "/mnt/model", "/extra"]
+
+
+def test_requests_go_only_to_leaders_and_each_is_scraped_once():
+    objects = objects_of("everything")
+    pods, services = pod_templates(objects), of_kind(objects, "Service")
+    assert set(pods) == {"server", "worker", "load-test"}
+    for service in services:
+        assert selected({"matchLabels": service["spec"]["selector"]}, pods) == {"server"}
+
+    def spec(kind):
+        (item,) = of_kind(objects, kind)
+        return item["spec"]
+
+    assert selected(spec("InferencePool")["selector"], pods) == {"server"}
+    assert selected(spec("PodDisruptionBudget")["selector"], pods) == {"server", "worker"}
+    assert len(selected(spec("ServiceMonitor")["selector"], dict(enumerate(services)))) == 1
+
+    (group,) = of_kind(objects, "LeaderWorkerSet")
+    name = group["metadata"]["name"]
+    target = {"apiVersion": group["apiVersion"], "kind": group["kind"], "name": name}
+    assert spec("HorizontalPodAutoscaler")["scaleTargetRef"] == target
+    assert "replicas" not in group["spec"]
+    # The controller makes a Service of this name, and labels workers NAME-GROUP-HASH.
+    assert name not in [service["metadata"]["name"] for service in services]
+    assert len(f"{name}-999-0123456789") <= 63
+
+
+@pytest.mark.parametrize("name", ["multi-host", "everything"])
+def test_only_ranks_reach_the_ports_of_ranks(name):
+    pods = pod_templates(objects_of(name))
+    pods["stranger"] = pod_templates(objects_of("default"))["server"]
+    policies = [policy["spec"] for policy in of_kind(objects_of(name), "NetworkPolicy")]
+
+    def admits(source, target, port):
+        applied = [spec for spec in policies if target in selected(spec["podSelector"], pods)]
+        return not applied or any(
+            {"port": port} in rule.get("ports", [{"port": port}])
+            and any(
+                "podSelector" in peer and source in selected(peer["podSelector"], pods)
+                for peer in rule.get("from", [{"podSelector": {}}])
+            )
+            for spec in applied
+            for rule in spec["ingress"]
+        )
+
+    for target, port in [("server", 29600), ("server", 41234), ("worker", 50051)]:
+        assert {source for source in pods if admits(source, target, port)} == {"server", "worker"}
+    refused = {source for source in pods if not admits(source, "server", 50051)}
+    assert refused == ({"stranger"} if "networkPolicy" in VALUES[name] else set())
