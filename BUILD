@@ -4,5 +4,8 @@ exports_files([".clang-tidy"])
 
 cc_binary(
     name = "loraplex",
-    deps = ["//cli:main"],
+    deps = [
+        "//backends/gpu:accelerator",
+        "//cli:main",
+    ],
 )

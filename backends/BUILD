@@ -10,6 +10,24 @@ cc_library(
 )
 
 cc_library(
+    name = "step_runner",
+    srcs = ["step_runner.cc"],
+    hdrs = [
+        "accelerator.h",
+        "step_runner.h",
+    ],
+    visibility = ["//backends/gpu:__pkg__"],
+    deps = [
+        ":executor_options",
+        "//backends/models:decoder",
+        "//common:status_macros",
+        "//engine:step",
+        "@env//:absl",
+    ],
+)
+
+# Whatever links it also links one of the accelerators of //backends/gpu.
+cc_library(
     name = "rank_executor",
     srcs = [
         "model_shard.cc",
@@ -20,6 +38,7 @@ cc_library(
     visibility = ["//backends/parallel:__pkg__"],
     deps = [
         ":executor_options",
+        ":step_runner",
         "//backends/checkpoint:module_names",
         "//backends/checkpoint:original_model",
         "//backends/collectives:group",

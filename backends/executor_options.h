@@ -8,6 +8,17 @@
 
 namespace loraplex {
 
+// These have no effect on the CPU.
+struct GpuOptions {
+  // Room for the adapters in use, for all ranks of this process together. 0: a share of the free
+  // memory.
+  int64_t adapter_bytes = 0;
+  // The most sequences in a step that replays a graph. 0: none does.
+  int32_t max_graph_batch = 256;
+  // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
+  bool side_stream = true;
+};
+
 // The strings are spelled as the flags of the same names are, and are checked at creation.
 struct ExecutorOptions {
   std::filesystem::path model_folder;
@@ -21,6 +32,9 @@ struct ExecutorOptions {
   int32_t max_step_tokens = 512;
   // For all ranks of this process together. 0: a share of the free memory.
   int64_t kv_cache_bytes = 0;
+  // Set for a rank whose kv_cache_bytes are that share of the host's memory. A GPU takes its own.
+  bool kv_cache_is_default = false;
+  GpuOptions gpu;
 
   // The number of ranks, on all nodes together.
   int tensor_parallel = 1;

@@ -6,14 +6,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/accelerator.h"
 #include "backends/checkpoint/original_model.h"
 #include "backends/executor_options.h"
-#include "backends/models/decoder.h"
+#include "backends/step_runner.h"
 #include "engine/executor.h"
 
 namespace loraplex {
 
-// One rank's kernels, weights and KV cache. Synchronous, and may throw LibTorch's exceptions.
+// One rank's kernels, weights and KV cache. May throw LibTorch's exceptions.
 class ModelShard {
  public:
   // `group` must outlive the shard.
@@ -22,27 +23,34 @@ class ModelShard {
 
   const ModelInfo& info() const { return info_; }
 
-  // Thread-safe, beside Run too.
+  // Thread-safe, beside the steps too.
   absl::StatusOr<std::pair<Adapter, AdapterInfo>> LoadAdapter(const AdapterSource& source) const;
 
-  // `adapters` has one for each of the plan's segments.
-  absl::StatusOr<StepResult> Run(const StepPlan& plan, std::span<const Adapter* const> adapters);
+  // As in StepRunner.
+  bool asynchronous() const { return runner_->asynchronous(); }
+  absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const> adapters);
+  void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
 
  private:
-  ModelShard(std::unique_ptr<Kernels> kernels, std::unique_ptr<Checkpoint> checkpoint);
-  absl::Status AllocateKv(int64_t budget);
+  ModelShard() = default;
 
+  absl::Status LoadWeights(const ExecutorOptions& options, Group& group);
+  std::unique_ptr<Kernels> NewKernels(const ExecutorOptions& options, at::ScalarType dtype) const;
+  absl::Status RunLargestStep();
+  absl::Status AllocateKv(int64_t budget);
+  void Bind() const;
+
+  // Null on the CPU.
+  std::unique_ptr<Accelerator> accelerator_;
   std::unique_ptr<Kernels> kernels_;
   // Stays open for adapters that need more of a weight than this rank holds.
   std::unique_ptr<Checkpoint> checkpoint_;
   OriginalModel original_;
-  Scratch scratch_;
   AdapterSites sites_;
   Decoder decoder_;
   std::vector<KvCache> caches_;
+  std::unique_ptr<StepRunner> runner_;
   ModelInfo info_;
-  // By the last step, for the next one's stand-ins.
-  std::vector<int32_t> sampled_;
 };
 
 }  // namespace loraplex

@@ -1,10 +1,12 @@
 #include "backends/rank_executor.h"
 
 #include <deque>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/any_invocable.h"
 #include "absl/synchronization/mutex.h"
 #include "backends/collectives/group.h"
 #include "backends/model_shard.h"
@@ -22,6 +24,8 @@ auto WithoutExceptions(const Work& work) -> decltype(work()) {
     return work();
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError("out of memory");
+  } catch (const c10::OutOfMemoryError& error) {
+    return absl::ResourceExhaustedError(error.what_without_backtrace());
   } catch (const c10::Error& error) {
     return absl::InternalError(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -29,22 +33,56 @@ auto WithoutExceptions(const Work& work) -> decltype(work()) {
   }
 }
 
+// A thread that runs tasks in the order of their arrival, and finishes them before it ends.
+class TaskThread {
+ public:
+  using Task = absl::AnyInvocable<void()>;
+
+  ~TaskThread() { Add(nullptr); }
+
+  void Add(Task task) {
+    const absl::MutexLock lock(mutex_);
+    tasks_.push_back(std::move(task));
+  }
+
+ private:
+  Task Next() {
+    const auto ready = [this] { return !tasks_.empty(); };
+    const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    return task;
+  }
+
+  absl::Mutex mutex_;
+  std::deque<Task> tasks_;
+  // Last, so that it starts after the rest and is joined before it.
+  std::jthread thread_{[this] {
+    while (Task task = Next()) task();
+  }};
+};
+
 class RankExecutor final : public Executor {
  public:
   RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard)
-      : group_(std::move(group)), shard_(std::move(shard)), thread_([this] { RunSteps(); }) {}
-
-  ~RankExecutor() override {
-    const absl::MutexLock lock(mutex_);
-    stopping_ = true;
+      : group_(std::move(group)), shard_(std::move(shard)) {
+    if (shard_->asynchronous()) results_.emplace();
   }
 
   const ModelInfo& info() const override { return shard_->info(); }
 
   std::future<absl::StatusOr<StepResult>> Submit(StepPlan plan) override {
-    const absl::MutexLock lock(mutex_);
-    queue_.push_back({.plan = std::move(plan)});
-    return queue_.back().result.get_future();
+    Promise promise;
+    std::future<absl::StatusOr<StepResult>> future = promise.get_future();
+    steps_.Add([this, plan = std::move(plan), promise = std::move(promise)]() mutable {
+      TaskThread::Task finish = [this, step = Start(plan), promise = std::move(promise)]() mutable {
+        absl::StatusOr<StepResult> result = step.ok() ? WithoutExceptions(*step) : step.status();
+        BreakOn(result.status());
+        promise.set_value(std::move(result));
+      };
+      results_ ? results_->Add(std::move(finish)) : finish();
+    });
+    return future;
   }
 
   absl::Status Health() const override {
@@ -55,7 +93,7 @@ class RankExecutor final : public Executor {
   absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                           const AdapterSource& source) override {
     ASSIGN_OR_RETURN(auto loaded, WithoutExceptions([&] { return shard_->LoadAdapter(source); }));
-    auto adapter = std::make_unique<const Adapter>(std::move(loaded.first));
+    auto adapter = std::make_shared<const Adapter>(std::move(loaded.first));
     const absl::MutexLock lock(mutex_);
     adapters_.emplace(handle, std::move(adapter));
     return std::move(loaded.second);
@@ -68,34 +106,29 @@ class RankExecutor final : public Executor {
     unloaded = adapters_.extract(handle);
   }
 
- private:
-  struct Step {
-    StepPlan plan;
-    std::promise<absl::StatusOr<StepResult>> result;
-  };
-
-  void RunSteps() {
-    while (std::optional<Step> step = NextStep()) {
-      absl::StatusOr<StepResult> result = Run(step->plan);
-      if (!result.ok()) {
-        group_->Abort(result.status());
-        const absl::MutexLock lock(mutex_);
-        health_.Update(result.status());
+  void MoveAdapters(const std::vector<AdapterHandle>& off,
+                    const std::vector<AdapterHandle>& on) override {
+    std::vector<NamedAdapter> loaded;
+    {
+      const absl::MutexLock lock(mutex_);
+      for (const AdapterHandle handle : on) {
+        // Its last request may have gone before any step named it.
+        const auto found = adapters_.find(handle);
+        if (found != adapters_.end()) loaded.emplace_back(*found);
       }
-      step->result.set_value(std::move(result));
     }
+    steps_.Add([this, off, loaded = std::move(loaded)] {
+      BreakOn(WithoutExceptions([&] {
+        shard_->MoveAdapters(off, loaded);
+        return absl::OkStatus();
+      }));
+    });
   }
 
-  std::optional<Step> NextStep() {
-    const auto ready = [this] { return stopping_ || !queue_.empty(); };
-    const absl::MutexLock lock(mutex_, absl::Condition(&ready));
-    if (queue_.empty()) return std::nullopt;
-    Step step = std::move(queue_.front());
-    queue_.pop_front();
-    return step;
-  }
+ private:
+  using Promise = std::promise<absl::StatusOr<StepResult>>;
 
-  absl::StatusOr<StepResult> Run(const StepPlan& plan) {
+  absl::StatusOr<PendingStep> Start(const StepPlan& plan) {
     std::vector<const Adapter*> adapters;
     {
       const absl::MutexLock lock(mutex_);
@@ -106,18 +139,28 @@ class RankExecutor final : public Executor {
         adapters.push_back(found->second.get());
       }
     }
-    return WithoutExceptions([&] { return shard_->Run(plan, adapters); });
+    auto step = WithoutExceptions([&] { return shard_->Start(plan, adapters); });
+    // At once, or the next step would start on what this one has left.
+    BreakOn(step.status());
+    return step;
+  }
+
+  void BreakOn(const absl::Status& status) {
+    if (status.ok()) return;
+    group_->Abort(status);
+    const absl::MutexLock lock(mutex_);
+    health_.Update(status);
   }
 
   const std::shared_ptr<Group> group_;
   const std::unique_ptr<ModelShard> shard_;
   mutable absl::Mutex mutex_;
-  std::deque<Step> queue_;
-  absl::flat_hash_map<AdapterHandle, std::unique_ptr<const Adapter>> adapters_;
+  absl::flat_hash_map<AdapterHandle, std::shared_ptr<const Adapter>> adapters_;
   absl::Status health_;
-  bool stopping_ = false;
-  // Last, so that it starts after the rest and is joined before it.
-  std::jthread thread_;
+  // Waits for a device's results, so that the step thread can prepare the next step meanwhile.
+  std::optional<TaskThread> results_;
+  // Last, so that it is joined first.
+  TaskThread steps_;
 };
 
 }  // namespace
@@ -126,7 +169,7 @@ absl::StatusOr<std::unique_ptr<Executor>> CreateRankExecutor(const ExecutorOptio
                                                              std::shared_ptr<Group> group) {
   auto shard = WithoutExceptions([&] { return ModelShard::Load(options, *group); });
   if (shard.ok()) return std::make_unique<RankExecutor>(std::move(group), *std::move(shard));
-  // The others may be waiting for this rank in their calibration.
+  // The others may be waiting for this rank in a collective.
   group->Abort(shard.status());
   return shard.status();
 }

@@ -79,6 +79,8 @@ cc_library(
 cc_library(
     name = "serve",
     srcs = [
+        "gpu_flags.cc",
+        "gpu_flags.h",
         "serve.cc",
         "stop_signals.cc",
         "stop_signals.h",

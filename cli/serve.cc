@@ -12,6 +12,7 @@
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
 #include "cli/byte_size.h"
+#include "cli/gpu_flags.h"
 #include "cli/model_flags.h"
 #include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
@@ -89,6 +90,7 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
       .threads = absl::GetFlag(FLAGS_threads),
       .max_step_tokens = absl::GetFlag(FLAGS_max_step_tokens),
       .kv_cache_bytes = absl::GetFlag(FLAGS_kv_cache_bytes).bytes,
+      .gpu = GpuOptionsFromFlags(),
       .tensor_parallel = absl::GetFlag(FLAGS_tensor_parallel),
       .expert_parallel = absl::GetFlag(FLAGS_expert_parallel),
       .expert_dispatch = absl::GetFlag(FLAGS_expert_dispatch),
@@ -172,7 +174,8 @@ Subcommand ServeSubcommand() {
           FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts, FLAGS_expert_lora_layout,
           FLAGS_tensor_parallel, FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce,
           FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address, FLAGS_quantize,
-          FLAGS_calibration_text, FLAGS_original_model),
+          FLAGS_calibration_text, FLAGS_original_model, FLAGS_adapter_device_bytes,
+          FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream),
       .run = Serve,
   };
 }

@@ -45,7 +45,8 @@ class Checkpoint {
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder);
 
 // Draws each weight from its name and place, so that all ranks and runs see the same model.
-std::unique_ptr<Checkpoint> RandomCheckpoint();
+// Given a device, it draws the same matrices there.
+std::unique_ptr<Checkpoint> RandomCheckpoint(std::optional<at::Device> device = std::nullopt);
 
 }  // namespace loraplex
 

@@ -47,13 +47,13 @@ Matrix ToUInt4(const at::Tensor& weight) {
   return {.values = codes.flatten(1).narrow(1, 0, inputs).contiguous(),
           .scales = scales.squeeze(2),
           .zeros = zeros.squeeze(2).to(at::kByte),
-          .groups = at::arange(inputs, at::kInt).floor_divide(size)};
+          .groups = at::arange(inputs, weight.options().dtype(at::kInt)).floor_divide(size)};
 }
 
 // SmoothQuant: moves the inputs' outliers into the weights' columns, part of the way.
 at::Tensor Smoothing(const at::Tensor& input_peaks, std::span<const Matrix> matrices) {
   constexpr double kMigration = 0.6;
-  at::Tensor weight_peaks = at::zeros(input_peaks.sizes());
+  at::Tensor weight_peaks = input_peaks.new_zeros(input_peaks.sizes());
   for (const Matrix& matrix : matrices) {
     weight_peaks = weight_peaks.maximum(matrix.values.abs().amax(0).to(at::kFloat));
   }
@@ -94,7 +94,9 @@ absl::Status Quantizer::Apply(const MatrixSlice& first, std::span<Matrix> matric
   }
   const Scheme scheme = head ? Scheme::kW8A16 : scheme_;
   const at::Tensor smooth =
-      scheme == Scheme::kW8A8 ? Smoothing(peaks_->Of(first), matrices) : at::Tensor();
+      scheme == Scheme::kW8A8
+          ? Smoothing(peaks_->Of(first).to(matrices[0].values.device()), matrices)
+          : at::Tensor();
   for (Matrix& matrix : matrices) {
     const at::Tensor weight = matrix.values.to(at::kFloat);
     if (scheme == Scheme::kW8A8) {

@@ -115,12 +115,12 @@ class C10dGroup final : public Group {
     }
   }
 
- private:
-  absl::Status Health() const {
+  absl::Status Health() const override {
     const std::lock_guard lock(mutex_);
     return health_;
   }
 
+ private:
   absl::Status Run(absl::FunctionRef<c10::intrusive_ptr<c10d::Work>()> start) {
     RETURN_IF_ERROR(Health());
     if (const absl::Status status = Try([&] { start()->wait(); }); !status.ok()) Abort(status);

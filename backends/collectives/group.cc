@@ -29,6 +29,7 @@ class GroupOfOne final : public Group {
 
   // No call ever waits.
   void Abort(const absl::Status&) override {}
+  absl::Status Health() const override { return absl::OkStatus(); }
 };
 
 }  // namespace

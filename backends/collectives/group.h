@@ -12,6 +12,8 @@
 
 namespace loraplex {
 
+struct FollowingNorm;
+
 // Tells a reduction that all rows of columns [begin, end) hold their final values. May be called
 // from several threads at once, in any order, and must cover each column exactly once.
 using ColumnsDone = std::function<void(int64_t begin, int64_t end)>;
@@ -26,7 +28,7 @@ class Group {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Replaces `values` with its sum over the ranks, added in rank order whatever the transport.
+  // Replaces `values` with its sum over the ranks, added in rank order on every transport but NCCL.
   virtual absl::Status AllReduce(const at::Tensor& values) = 0;
 
   // Calls `produce`, which fills the matrix `values`, and all-reduces it, with AllReduce's bits.
@@ -34,6 +36,13 @@ class Group {
   // computes later ones. Otherwise it gets null.
   virtual absl::Status ProduceAndAllReduce(const at::Tensor& values,
                                            absl::FunctionRef<void(const ColumnsDone*)> produce) = 0;
+
+  // The same, with an offer to normalize the sum, or null.
+  virtual absl::Status ProduceReduceAndNorm(const at::Tensor& values,
+                                            absl::FunctionRef<void(const ColumnsDone*)> produce,
+                                            FollowingNorm* norm) {
+    return ProduceAndAllReduce(values, produce);
+  }
 
   // Fills gathered[r] with rank r's `mine`, whose shape is the same on every rank.
   virtual absl::Status AllGather(const at::Tensor& mine, const at::Tensor& gathered) = 0;
@@ -46,6 +55,8 @@ class Group {
 
   // Makes pending and later calls fail with `reason` instead of waiting. Thread-safe.
   virtual void Abort(const absl::Status& reason) = 0;
+  // What a call would fail with now. Thread-safe.
+  virtual absl::Status Health() const = 0;
 };
 
 // The size of one of AllToAll's rows, which are the slices of the first dimension.

@@ -171,6 +171,7 @@ class BoardGroup final : public Group {
   }
 
   void Abort(const absl::Status& reason) override { board_->Abort(rank_, reason); }
+  absl::Status Health() const override { return board_->Health(rank_); }
 
  private:
   static std::vector<std::span<std::byte>> SplitRows(const at::Tensor& tensor,

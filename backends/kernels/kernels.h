@@ -56,6 +56,13 @@ struct PackedLora {
   std::vector<LoraRecord> records;
 };
 
+// An Adapters::table that is in a device's own memory, with its records.
+struct DeviceTable {
+  const LoraRecord* const* entries = nullptr;
+  // No record has a larger rank, summed over its chain.
+  int32_t max_rank = 0;
+};
+
 // Which adapters change a linear operation, and on which rows.
 struct Adapters {
   // For each of the step's adapters, its records for this weight, indexed as the weight's matrices
@@ -65,6 +72,9 @@ struct Adapters {
   at::Tensor indices;
   // Otherwise the segment form, in row order.
   std::span<const RowSegment> segments;
+  // Takes the place of `table` in a step that is staged on a device. `indices` is then defined, and
+  // any `segments` say that runs are long.
+  DeviceTable device_table;
 };
 
 struct LinearInput {
@@ -78,6 +88,18 @@ struct LinearInput {
   // int8 quantizes `x` itself. LoRA always reads `x`.
   at::Tensor codes;
   at::Tensor scales;
+  // Whether the operation before had the same `experts`, and a weight that holds the same ones.
+  bool same_experts = false;
+};
+
+// The RmsNorm of a linear operation's whole output rows, offered to the kernel that writes them.
+struct FollowingNorm {
+  const at::Tensor& weight;
+  float epsilon = 0;
+  // May be the input of an earlier operation, but not of this one.
+  const at::Tensor& out;
+  // Set by a kernel that takes the offer.
+  bool done = false;
 };
 
 // out = residual + scale * row_scale * activation(x W^T as its adapter changes it + bias). Tensors
@@ -90,6 +112,7 @@ struct Epilogue {
   float scale = 1;
   at::Tensor residual;  // Shaped as `out`, and may be `out` itself.
   const ColumnsCallback* columns_done = nullptr;
+  FollowingNorm* norm = nullptr;
 };
 
 // One layer's keys and values.
@@ -118,6 +141,10 @@ class Kernels {
   // The same for one float matrix that belongs to an adapter, and whose memory returns when it
   // goes.
   virtual std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const = 0;
+  // The same for a tensor that needs no packing.
+  virtual at::Tensor PackAdapterTensor(const at::Tensor& tensor) const {
+    return tensor.to(activations().device());
+  }
   // Packs a whole adapter. A tensor object that several entries hold is copied once.
   virtual PackedLora PackLora(std::span<const LoraMatrices> modules) const = 0;
   virtual KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const = 0;

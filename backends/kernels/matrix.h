@@ -20,7 +20,8 @@ struct InputQuantization {
 };
 
 // A weight [outputs, inputs], or a slice of one, in the one form that every checkpoint format is
-// read into and every back end packs from. Tensors are contiguous and on the CPU.
+// read into and every back end packs from. Tensors are contiguous, and on the CPU unless they
+// were drawn on a device.
 //
 // Quantized: W[o, i] = (values[o, i] - zeros[o, g]) * scales[o, g], where g = groups[i].
 struct Matrix {

@@ -30,6 +30,35 @@ Adapter Adapter::Mix(std::span<const Share> shares) {
   return mix;
 }
 
+Adapter Adapter::Copy(const Mover& mover) const {
+  Adapter copy;
+  copy.storage_ = mover.storage(storage_);
+  const auto relocated = [&](LoraRecord record) {
+    const auto relocate = [&]<typename T>(const T*& pointer) {
+      if (pointer == nullptr) return;
+      const ptrdiff_t offset = reinterpret_cast<const std::byte*>(pointer) -
+                               static_cast<const std::byte*>(storage_.const_data_ptr());
+      pointer = reinterpret_cast<const T*>(
+          static_cast<const std::byte*>(copy.storage_.const_data_ptr()) + offset);
+    };
+    relocate(record.a);
+    relocate(record.b);
+    relocate(record.gain);
+    relocate(record.offset);
+    return record;
+  };
+  copy.records_.resize(records_.size());
+  std::ranges::transform(records_, copy.records_.begin(), relocated);
+  copy.first_record_ = first_record_;
+  for (const auto& [module, patch] : patches_) {
+    copy.patches_[module] = {mover.tensor(patch.rows), mover.weight(*patch.weight),
+                             relocated(patch.record)};
+  }
+  for (const auto& [module, weight] : norms_) copy.norms_[module] = mover.tensor(weight);
+  copy.tokens_ = tokens_;
+  return copy;
+}
+
 const RowPatch* Adapter::patch(std::string_view module) const {
   const auto found = patches_.find(module);
   return found == patches_.end() ? nullptr : &found->second;

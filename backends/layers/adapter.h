@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -32,6 +33,17 @@ class Adapter {
   // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights.
   static Adapter Mix(std::span<const Share> shares);
 
+  // How the parts of a loaded adapter get to other memory.
+  struct Mover {
+    // For the allocation that the records point into. May return it as it is.
+    std::function<at::Tensor(const at::Tensor&)> storage;
+    std::function<at::Tensor(const at::Tensor&)> tensor;
+    std::function<std::unique_ptr<Weight>(const Weight&)> weight;
+  };
+  Adapter Copy(const Mover& mover) const;
+
+  // Those of all sites, in order.
+  std::span<const LoraRecord> records() const { return records_; }
   // A record for each matrix of the site's weight, or null if the adapter changes none of them.
   const LoraRecord* records(int site) const {
     return first_record_[site] == first_record_[site + 1] ? nullptr
@@ -40,6 +52,7 @@ class Adapter {
   // These are null where the adapter keeps the base's.
   const RowPatch* patch(std::string_view module) const;
   const at::Tensor* norm(std::string_view module) const;
+  bool only_records() const { return patches_.empty() && norms_.empty(); }
   // The size of its vocabulary.
   int64_t tokens() const { return tokens_; }
 

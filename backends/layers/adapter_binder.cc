@@ -102,7 +102,7 @@ absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChang
   const bool new_vector = change.vector.defined() && !change.vector.equal(base.vector);
   if (base.inputs == 0) {
     if (!new_vector) return absl::OkStatus();
-    adapter_.norms_[name] = change.vector.to(kernels_.activations().device());
+    adapter_.norms_[name] = kernels_.PackAdapterTensor(change.vector);
     Note(name, "a replaced weight (modules_to_save)", false);
     return absl::OkStatus();
   }
@@ -165,7 +165,7 @@ void AdapterBinder::AddPatch(const std::string& name, const at::Tensor& rows,
                     " replaced or added rows (modules_to_save, trainable tokens "
                     "or a saved embedding)"),
        false);
-  adapter_.patches_[name] = {.rows = rows.to(kernels_.activations().device()),
+  adapter_.patches_[name] = {.rows = kernels_.PackAdapterTensor(rows),
                              .weight = kernels_.PackAdapterWeight(values)};
 }
 

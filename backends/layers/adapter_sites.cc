@@ -38,7 +38,7 @@ absl::StatusOr<at::Tensor> AdapterSites::WholeWeight(const std::string& module,
                         {0, shape.outputs},
                         {0, shape.inputs}};
   ASSIGN_OR_RETURN(const Matrix matrix, checkpoint.ReadMatrix(all, dtype));
-  return matrix.quantized() ? Dequantize(matrix).to(dtype) : matrix.values;
+  return matrix.quantized() ? Dequantize(matrix).to(dtype) : matrix.values.cpu();
 }
 
 }  // namespace loraplex

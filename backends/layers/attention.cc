@@ -7,8 +7,7 @@
 
 namespace loraplex {
 
-at::Tensor RotaryAngles(const RotarySpec& spec, std::span<const int32_t> positions,
-                        at::Device device) {
+at::Tensor RotaryAngles(const RotarySpec& spec, std::span<const int32_t> positions) {
   const int64_t half = std::ssize(spec.frequencies);
   const at::Tensor angles = at::empty({std::ssize(positions), 2 * half}, at::kFloat);
   float* row = angles.data_ptr<float>();
@@ -21,7 +20,7 @@ at::Tensor RotaryAngles(const RotarySpec& spec, std::span<const int32_t> positio
     }
     row += 2 * half;
   }
-  return angles.to(device);
+  return angles;
 }
 
 absl::StatusOr<Attention> Attention::Load(Loader& loader, Group& group, const std::string& module,
@@ -67,8 +66,8 @@ absl::StatusOr<Attention> Attention::Load(Loader& loader, Group& group, const st
 }
 
 absl::Status Attention::AddTo(const Pass& pass, const StepPlan& plan, const at::Tensor& angles,
-                              const KvCache& cache, const at::Tensor& x,
-                              const at::Tensor& hidden) const {
+                              const KvCache& cache, const at::Tensor& x, const at::Tensor& hidden,
+                              FollowingNorm* norm) const {
   const int64_t query_width = shape_.heads * shape_.head_dim;
   const int64_t key_width = shape_.kv_heads * shape_.head_dim;
   const Scratch::Scope scope(pass.scratch);
@@ -85,7 +84,7 @@ absl::Status Attention::AddTo(const Pass& pass, const StepPlan& plan, const at::
   pass.kernels.RotateAndStore(qkv, qkv_.unadded_bias(), angles, plan, cache);
   pass.kernels.Attend(qkv, plan, cache, spec_.window, spec_.scale, attended);
   return output_.Forward(pass, output_.Prepare(pass, attended),
-                         {.scale = residual_scale_, .residual = hidden}, hidden);
+                         {.scale = residual_scale_, .residual = hidden, .norm = norm}, hidden);
 }
 
 }  // namespace loraplex

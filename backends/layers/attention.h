@@ -11,9 +11,8 @@
 
 namespace loraplex {
 
-// The cosines and sines of each position, as Kernels::RotateAndStore takes them. Made once a step.
-at::Tensor RotaryAngles(const RotarySpec& spec, std::span<const int32_t> positions,
-                        at::Device device);
+// The cosines and sines of each position, as Kernels::RotateAndStore takes them, on the CPU.
+at::Tensor RotaryAngles(const RotarySpec& spec, std::span<const int32_t> positions);
 
 // Grouped-query attention, split by query head. A rank holds every KV head that its queries read,
 // so head counts need not divide evenly, and a KV head is replicated where ranks share it.
@@ -27,7 +26,8 @@ class Attention {
 
   // Writes the KV of the plan's rows, and adds the attention of `x` to `hidden`.
   absl::Status AddTo(const Pass& pass, const StepPlan& plan, const at::Tensor& angles,
-                     const KvCache& cache, const at::Tensor& x, const at::Tensor& hidden) const;
+                     const KvCache& cache, const at::Tensor& x, const at::Tensor& hidden,
+                     FollowingNorm* norm = nullptr) const;
 
  private:
   AttentionSpec spec_;

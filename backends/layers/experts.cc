@@ -55,7 +55,8 @@ void Experts::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& e
   input.experts = experts;
   input.first_expert = first_expert_;
   gate_up_.Apply(pass, input, {.activation = Activation::kSwiGlu}, wide);
-  down_.Apply(pass, {wide, experts, first_expert_},
+  down_.Apply(pass,
+              {.x = wide, .experts = experts, .first_expert = first_expert_, .same_experts = true},
               {.row_scale = weights, .scale = residual_scale_}, pairs);
 }
 

@@ -288,7 +288,7 @@ TEST_P(LayersTest, MoeInEveryPlacement) {
           const at::Tensor hidden = x.clone();
           ASSERT_OK(moe.AddTo(pass, x, hidden));
           ExpectClose(hidden, sum.mul(0.5).add(x));
-          EXPECT_EQ(use.touched.item<int64_t>(), picked.any(0).sum().item<int64_t>());
+          EXPECT_EQ(use.Mean().item<int64_t>(), picked.any(0).sum().item<int64_t>());
         });
       }
     }
@@ -313,7 +313,7 @@ TEST_P(LayersTest, AttentionHoldsTheKvHeadsThatItsQueriesRead) {
     EXPECT_EQ(layer.shape().kv_heads, GetParam() == 1 ? 2 : 1);
     const StepPlan plan{
         .positions = {0, 1, 2, 3, 4, 5, 6}, .sequences = {{0, 7, 0}}, .block_tables = {0}};
-    const at::Tensor no_rotation = RotaryAngles({{0, 0, 0}}, plan.positions, at::kCPU);
+    const at::Tensor no_rotation = RotaryAngles({{0, 0, 0}}, plan.positions);
     const at::Tensor hidden = residual_.clone();
     ASSERT_OK(layer.AddTo(rank.NewPass(7), plan, no_rotation,
                           rank.kernels->NewKvCache(layer.shape(), 1), x_, hidden));
@@ -339,12 +339,11 @@ TEST_P(LayersTest, EmbeddingAndHeadAreSplitByToken) {
     ASSERT_OK(embedding.Forward(pass, tokens, out));
     ExpectClose(out, rows.mul(3));
 
-    const StepPlan plan{.positions = {0}, .head_rows = std::vector<HeadRow>(7, {.logprob = true})};
-    ASSERT_OK_AND_ASSIGN(const auto results, head.Forward(pass, plan, tokens, x_));
-    for (int64_t row = 0; row < 7; ++row) {
-      EXPECT_EQ(results[row].token, logprobs[row].argmax().item<int32_t>());
-      EXPECT_NEAR(results[row].logprob, logprobs[row].max().item<double>(), 1e-5);
-    }
+    const at::Tensor logits = Poisoned(7, kTokens);
+    ASSERT_OK(head.Forward(pass, x_, [&](int64_t first, const at::Tensor& some) {
+      logits.narrow(0, first, some.size(0)).copy_(some);
+    }));
+    ExpectClose(logits.log_softmax(1), logprobs);
   });
 }
 

@@ -38,16 +38,16 @@ absl::StatusOr<Mlp> Mlp::Load(Loader& loader, Group& group, const std::string& m
 }
 
 absl::Status Mlp::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
-                        const at::Tensor& row_scale) const {
+                        const at::Tensor& row_scale, FollowingNorm* norm) const {
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor wide = pass.scratch.Take({x.size(0), own_width_});
   if (gate_) RETURN_IF_ERROR(gate_->Forward(pass, gate_->Prepare(pass, x), {}, wide));
   RETURN_IF_ERROR(
       up_.Forward(pass, up_.Prepare(pass, x),
                   {.activation = Activation::kSwiGlu, .gate = gate_ ? wide : at::Tensor()}, wide));
-  return down_.Forward(pass, down_.Prepare(pass, wide),
-                       {.row_scale = row_scale, .scale = residual_scale_, .residual = hidden},
-                       hidden);
+  return down_.Forward(
+      pass, down_.Prepare(pass, wide),
+      {.row_scale = row_scale, .scale = residual_scale_, .residual = hidden, .norm = norm}, hidden);
 }
 
 void Mlp::AddToAlone(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,

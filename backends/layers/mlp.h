@@ -29,7 +29,7 @@ class Mlp {
   // hidden += row_scale * mlp(x), where `row_scale` is optional. With skip_reduce, `hidden` becomes
   // this rank's part of that sum.
   absl::Status AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
-                     const at::Tensor& row_scale = {}) const;
+                     const at::Tensor& row_scale = {}, FollowingNorm* norm = nullptr) const;
 
   // The same with no other rank's help, and the same bits. Needs full_weights.
   void AddToAlone(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,

@@ -13,11 +13,7 @@ namespace {
 constexpr int64_t kMinTokensForFullWeights = 8;
 
 void CountExperts(const Pass& pass, const at::Tensor& picks, int64_t experts) {
-  if (pass.expert_use == nullptr) return;
-  ExpertUse& use = *pass.expert_use;
-  const at::Tensor touched =
-      picks.new_zeros({experts}).index_fill_(0, picks.flatten().to(at::kLong), 1).sum();
-  use.touched = use.layers++ == 0 ? touched : use.touched.add(touched);
+  if (pass.expert_use != nullptr) pass.expert_use->Add(picks, experts);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 
@@ -15,10 +16,13 @@ at::Tensor Scratch::Take(at::IntArrayRef sizes) {
 at::Tensor Scratch::Take(at::IntArrayRef sizes, at::ScalarType dtype) {
   if (taken_ == stack_.size()) stack_.emplace_back();
   std::vector<at::Tensor>& place = stack_[taken_++];
-  for (const at::Tensor& tensor : place) {
-    // Resizing keeps the memory, unless more is needed.
-    if (tensor.scalar_type() == dtype)
-      return tensor.sizes() == sizes ? tensor : tensor.resize_(sizes);
+  for (at::Tensor& tensor : place) {
+    if (tensor.scalar_type() != dtype) continue;
+    if (tensor.sizes() == sizes) return tensor;
+    // Resizing keeps the memory if it is enough, and would otherwise copy the contents.
+    const size_t bytes = c10::multiply_integers(sizes) * tensor.element_size();
+    if (bytes <= tensor.storage().nbytes()) return tensor.resize_(sizes);
+    return tensor = at::empty(sizes, tensor.options());
   }
   return place.emplace_back(at::empty(sizes, activations_.dtype(dtype)));
 }
@@ -26,7 +30,19 @@ at::Tensor Scratch::Take(at::IntArrayRef sizes, at::ScalarType dtype) {
 at::Tensor Scratch::Upload(std::span<const int32_t> values) {
   const int64_t size = std::ssize(values);
   return Take({size}, at::kInt)
-      .copy_(at::from_blob(const_cast<int32_t*>(values.data()), {size}, at::kInt));
+      .copy_(at::from_blob(const_cast<int32_t*>(values.data()), {size}, at::kInt),
+             /*non_blocking=*/true);
+}
+
+void ExpertUse::Add(const at::Tensor& picks, int64_t experts) {
+  picks_.push_back(picks.add(experts_).flatten());
+  experts_ += experts;
+}
+
+at::Tensor ExpertUse::Mean() const {
+  if (picks_.empty()) return {};
+  const at::Tensor all = at::cat(picks_).to(at::kLong);
+  return all.new_zeros({experts_}, at::kFloat).index_fill_(0, all, 1).sum().div(std::ssize(picks_));
 }
 
 void Pass::AssignAdapters(std::vector<int32_t> of_rows) {
@@ -43,7 +59,7 @@ void Pass::AssignAdapters(std::vector<int32_t> of_rows) {
 }
 
 Pass Pass::Select(std::span<const int32_t> rows) const {
-  Pass selected{kernels, scratch, adapters, expert_use, /*long_runs=*/false, peaks};
+  Pass selected{kernels, scratch, adapters, expert_use, /*long_runs=*/false, peaks, device_tables};
   if (adapters.empty()) return selected;
   std::vector<int32_t> of_rows;
   of_rows.reserve(rows.size());

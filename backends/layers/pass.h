@@ -43,11 +43,18 @@ class Scratch {
   size_t taken_ = 0;
 };
 
-// How many distinct experts the layers of a step ran.
-struct ExpertUse {
-  int64_t layers = 0;
-  // A scalar on the device, once a layer has run.
-  at::Tensor touched;
+// Counts the distinct experts that the layers of a step run, without waiting for the device.
+class ExpertUse {
+ public:
+  // `picks` are one layer's, each below `experts`.
+  void Add(const at::Tensor& picks, int64_t experts);
+  // The mean over the layers: a float32 scalar on the device, or undefined if there were none.
+  at::Tensor Mean() const;
+
+ private:
+  // Numbered through all layers.
+  std::vector<at::Tensor> picks_;
+  int64_t experts_ = 0;
 };
 
 // What layers need to run on a set of rows, besides the rows.
@@ -61,6 +68,8 @@ struct Pass {
   bool long_runs = false;
   // Set while calibrating.
   InputPeaks* peaks = nullptr;
+  // By site, in a step that is staged on a device. They then stand for the adapters' records.
+  std::span<const DeviceTable> device_tables;
 
   // Each row's adapter or -1: on the host, on the device, and as runs.
   std::vector<int32_t> row_adapters;

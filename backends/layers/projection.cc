@@ -14,6 +14,12 @@ using Table = absl::InlinedVector<const LoraRecord*, 64>;
 
 // The result points into `table`.
 Adapters AdaptersAt(const Pass& pass, int site, bool by_index, Table& table) {
+  if (!pass.device_tables.empty()) {
+    if (pass.device_tables[site].entries == nullptr) return {};
+    return {.indices = pass.indices,
+            .segments = std::span(pass.segments).first(pass.long_runs ? pass.segments.size() : 0),
+            .device_table = pass.device_tables[site]};
+  }
   for (const Adapter* adapter : pass.adapters) table.push_back(adapter->records(site));
   if (std::ranges::count(table, nullptr) == std::ssize(table)) return {};
   if (by_index || !pass.long_runs) return {.table = table, .indices = pass.indices};

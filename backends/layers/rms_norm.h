@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "backends/layers/projection.h"
 
 namespace loraplex {
@@ -17,7 +18,14 @@ class RmsNorm {
   // `out` may be `x`.
   void Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const;
 
+  // Calls `produce`, which writes `x`, and normalizes that into another tensor `out`. The kernel
+  // that writes `x` may do both at once, if it is handed the offer.
+  absl::Status After(const Pass& pass, absl::FunctionRef<absl::Status(FollowingNorm*)> produce,
+                     const at::Tensor& x, const at::Tensor& out) const;
+
  private:
+  void Apply(const Pass& pass, const at::Tensor& x, const at::Tensor& out, bool base_done) const;
+
   std::string module_;
   at::Tensor weight_;
   float epsilon_ = 0;

@@ -31,10 +31,11 @@ absl::Status RowLinear::Forward(const Pass& pass, const LinearInput& input,
   const auto produce = [&](const ColumnsDone* columns_done) {
     Epilogue partial = epilogue;
     partial.columns_done = columns_done;
+    if (group_->size() > 1 || options_.skip_reduce) partial.norm = nullptr;
     if (group_->rank() > 0) partial.residual.reset();
     Apply(group_->rank(), pass, input, std::move(partial), out);
   };
-  if (!options_.skip_reduce) return group_->ProduceAndAllReduce(out, produce);
+  if (!options_.skip_reduce) return group_->ProduceReduceAndNorm(out, produce, epilogue.norm);
   produce(nullptr);
   return absl::OkStatus();
 }

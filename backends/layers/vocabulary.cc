@@ -64,31 +64,29 @@ absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
   return head;
 }
 
-absl::StatusOr<std::vector<HeadResult>> Head::Forward(const Pass& pass, const StepPlan& plan,
-                                                      const at::Tensor& row_tokens,
-                                                      const at::Tensor& x) const {
+absl::Status Head::Forward(const Pass& pass, const at::Tensor& x, LogitsSink sink) const {
   int64_t most_tokens = tokens_;
   for (const Adapter* adapter : pass.adapters)
     most_tokens = std::max(most_tokens, adapter->tokens());
-  std::vector<HeadResult> results;
   for (int64_t first = 0; first < x.size(0); first += kMaxLogitsRows) {
     const Range rows{first, std::min(first + kMaxLogitsRows, x.size(0))};
     const Scratch::Scope scope(pass.scratch);
     const Pass chunk = pass.Narrow(rows);
     const at::Tensor logits = pass.scratch.Take({rows.size(), most_tokens}, at::kFloat);
-    RETURN_IF_ERROR(
-        logits_.Forward(chunk, {Rows(x, rows)}, {.scale = scale_}, Columns(logits, {0, tokens_})));
-    PatchOutputs(chunk, kHeadModule, Rows(x, rows), {.scale = scale_}, logits);
+    RETURN_IF_ERROR(Logits(chunk, Rows(x, rows), logits));
     // Each row is sampled over its own adapter's vocabulary.
-    chunk.ForEachVariant(
-        rows.size(), tokens_, std::mem_fn(&Adapter::tokens), [&](Range run, int64_t tokens) {
-          const auto head_rows = std::span(plan.head_rows).subspan(first + run.begin, run.size());
-          std::ranges::move(pass.kernels.Sample(Columns(Rows(logits, run), {0, tokens}), head_rows,
-                                                plan, row_tokens),
-                            std::back_inserter(results));
-        });
+    chunk.ForEachVariant(rows.size(), tokens_, std::mem_fn(&Adapter::tokens),
+                         [&](Range run, int64_t tokens) {
+                           sink(first + run.begin, Columns(Rows(logits, run), {0, tokens}));
+                         });
   }
-  return results;
+  return absl::OkStatus();
+}
+
+absl::Status Head::Logits(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const {
+  RETURN_IF_ERROR(logits_.Forward(pass, {x}, {.scale = scale_}, Columns(out, {0, tokens_})));
+  PatchOutputs(pass, kHeadModule, x, {.scale = scale_}, out);
+  return absl::OkStatus();
 }
 
 }  // namespace loraplex

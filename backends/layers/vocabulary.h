@@ -3,8 +3,7 @@
 #ifndef LORAPLEX_BACKENDS_LAYERS_VOCABULARY_H_
 #define LORAPLEX_BACKENDS_LAYERS_VOCABULARY_H_
 
-#include <vector>
-
+#include "absl/functional/function_ref.h"
 #include "backends/layers/column_linear.h"
 #include "backends/layers/specs.h"
 
@@ -28,6 +27,10 @@ class Embedding {
   Projection table_;
 };
 
+// Is given the logits of a plan's head rows from number `first` on, as wide as their vocabulary.
+// They last until it returns.
+using LogitsSink = absl::FunctionRef<void(int64_t first, const at::Tensor& logits)>;
+
 // Logits are gathered and every rank samples them alike, so each knows the next step's tokens.
 class Head {
  public:
@@ -35,10 +38,10 @@ class Head {
   static absl::StatusOr<Head> Load(Loader& loader, const Embedding& embedding,
                                    const VocabularySpec& spec);
 
-  // Row i of `x` and of the pass belongs to the plan's head row i.
-  absl::StatusOr<std::vector<HeadResult>> Forward(const Pass& pass, const StepPlan& plan,
-                                                  const at::Tensor& row_tokens,
-                                                  const at::Tensor& x) const;
+  // Hands over the logits of all rows of `x`, in order.
+  absl::Status Forward(const Pass& pass, const at::Tensor& x, LogitsSink sink) const;
+  // Computes them at once. `out` is float32, and as wide as the pass's largest vocabulary.
+  absl::Status Logits(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const;
 
  private:
   int64_t tokens_ = 0;

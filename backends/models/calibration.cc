@@ -56,7 +56,8 @@ absl::StatusOr<InputPeaks> Calibrate(Checkpoint& checkpoint, Kernels& kernels, G
     const Scratch::Scope scope(scratch);
     const StepPlan plan =
         PlanFor(tokens.subspan(first, std::min<size_t>(kSequenceTokens, tokens.size() - first)));
-    RETURN_IF_ERROR(decoder.Run(pass, plan, scratch.Upload(plan.tokens), caches).status());
+    RETURN_IF_ERROR(decoder.Run(pass, plan, scratch.Upload(plan.tokens), caches,
+                                [](int64_t, const at::Tensor&) {}));
   }
   for (auto& [weight, own] : peaks.by_weight()) {
     const Scratch::Scope scope(scratch);

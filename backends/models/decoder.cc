@@ -36,40 +36,69 @@ absl::StatusOr<Decoder> Decoder::Load(Loader& loader, Group& group, const ModelC
   return model;
 }
 
-absl::Status Decoder::Block::FeedForward(const Pass& pass, const at::Tensor& hidden) const {
+absl::Status Decoder::Run(const Pass& pass, const StepPlan& plan, const at::Tensor& tokens,
+                          std::span<const KvCache> caches, LogitsSink sink) const {
   const Scratch::Scope scope(pass.scratch);
-  const at::Tensor normed = pass.scratch.Take(hidden.sizes());
-  feed_forward_norm.Forward(pass, hidden, normed);
-  return std::visit([&](const auto& layer) { return layer.AddTo(pass, normed, hidden); },
-                    feed_forward);
-}
-
-absl::StatusOr<std::vector<HeadResult>> Decoder::Run(const Pass& pass, const StepPlan& plan,
-                                                     const at::Tensor& tokens,
-                                                     std::span<const KvCache> caches) const {
-  const Scratch::Scope scope(pass.scratch);
-  const at::Tensor angles = RotaryAngles(rotary_, plan.positions, tokens.device());
+  const at::Tensor angles =
+      RotaryAngles(rotary_, plan.positions).to(tokens.device(), at::kFloat, /*non_blocking=*/true);
   const at::Tensor hidden = pass.scratch.Take({tokens.numel(), hidden_});
-  RETURN_IF_ERROR(embedding_.Forward(pass, tokens, hidden));
-  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
-    if (layer > 0) RETURN_IF_ERROR(blocks_[layer - 1].FeedForward(pass, hidden));
-    const Scratch::Scope layer_scope(pass.scratch);
-    const at::Tensor normed = pass.scratch.Take(hidden.sizes());
-    blocks_[layer].attention_norm.Forward(pass, hidden, normed);
-    RETURN_IF_ERROR(
-        blocks_[layer].attention.AddTo(pass, plan, angles, caches[layer], normed, hidden));
-  }
+  RETURN_IF_ERROR(ThroughLastAttention(pass, plan, tokens, angles, caches, hidden));
 
-  // After the last attention, only the rows that are sampled or scored matter.
-  if (plan.head_rows.empty()) return std::vector<HeadResult>();
+  if (plan.head_rows.empty()) return absl::OkStatus();
   std::vector<int32_t> wanted;
   wanted.reserve(plan.head_rows.size());
   for (const HeadRow& head_row : plan.head_rows) wanted.push_back(head_row.row);
   const Pass head_pass = pass.Select(wanted);
   const at::Tensor last = hidden.index_select(0, pass.scratch.Upload(wanted));
-  RETURN_IF_ERROR(blocks_.back().FeedForward(head_pass, last));
-  final_norm_.Forward(head_pass, last, last);
-  return head_.Forward(head_pass, plan, tokens, last);
+  RETURN_IF_ERROR(ThroughFinalNorm(head_pass, last));
+  return head_.Forward(head_pass, last, sink);
+}
+
+absl::Status Decoder::RunAllRows(const Pass& pass, const StepPlan& plan, const at::Tensor& tokens,
+                                 const at::Tensor& angles, std::span<const KvCache> caches,
+                                 const at::Tensor& logits) const {
+  const Scratch::Scope scope(pass.scratch);
+  const at::Tensor hidden = pass.scratch.Take({tokens.numel(), hidden_});
+  RETURN_IF_ERROR(ThroughLastAttention(pass, plan, tokens, angles, caches, hidden));
+  RETURN_IF_ERROR(ThroughFinalNorm(pass, hidden));
+  return head_.Logits(pass, hidden, logits);
+}
+
+absl::Status Decoder::Block::FeedForward(const Pass& pass, const at::Tensor& normed,
+                                         const at::Tensor& hidden, FollowingNorm* norm) const {
+  if (const Moe* moe = std::get_if<Moe>(&feed_forward)) return moe->AddTo(pass, normed, hidden);
+  return std::get<Mlp>(feed_forward).AddTo(pass, normed, hidden, /*row_scale=*/{}, norm);
+}
+
+absl::Status Decoder::ThroughLastAttention(const Pass& pass, const StepPlan& plan,
+                                           const at::Tensor& tokens, const at::Tensor& angles,
+                                           std::span<const KvCache> caches,
+                                           const at::Tensor& hidden) const {
+  const Scratch::Scope scope(pass.scratch);
+  const at::Tensor normed = pass.scratch.Take(hidden.sizes());
+  RETURN_IF_ERROR(embedding_.Forward(pass, tokens, hidden));
+  blocks_[0].attention_norm.Forward(pass, hidden, normed);
+  for (size_t layer = 0;; ++layer) {
+    const Block& block = blocks_[layer];
+    const auto attend = [&](FollowingNorm* norm) {
+      return block.attention.AddTo(pass, plan, angles, caches[layer], normed, hidden, norm);
+    };
+    const auto feed_forward = [&](FollowingNorm* norm) {
+      return block.FeedForward(pass, normed, hidden, norm);
+    };
+    if (layer + 1 == blocks_.size()) return attend(nullptr);
+    RETURN_IF_ERROR(block.feed_forward_norm.After(pass, attend, hidden, normed));
+    RETURN_IF_ERROR(blocks_[layer + 1].attention_norm.After(pass, feed_forward, hidden, normed));
+  }
+}
+
+absl::Status Decoder::ThroughFinalNorm(const Pass& pass, const at::Tensor& hidden) const {
+  const Scratch::Scope scope(pass.scratch);
+  const at::Tensor normed = pass.scratch.Take(hidden.sizes());
+  blocks_.back().feed_forward_norm.Forward(pass, hidden, normed);
+  RETURN_IF_ERROR(blocks_.back().FeedForward(pass, normed, hidden, nullptr));
+  final_norm_.Forward(pass, hidden, hidden);
+  return absl::OkStatus();
 }
 
 }  // namespace loraplex

@@ -24,11 +24,17 @@ class Decoder {
   int64_t layers() const { return std::ssize(blocks_); }
   // The same in every layer.
   const HeadShape& head_shape() const { return blocks_[0].attention.shape(); }
+  const RotarySpec& rotary() const { return rotary_; }
 
   // Runs the plan on `tokens`, in which stand-ins are resolved. `caches` has one for each layer.
-  absl::StatusOr<std::vector<HeadResult>> Run(const Pass& pass, const StepPlan& plan,
-                                              const at::Tensor& tokens,
-                                              std::span<const KvCache> caches) const;
+  absl::Status Run(const Pass& pass, const StepPlan& plan, const at::Tensor& tokens,
+                   std::span<const KvCache> caches, LogitsSink sink) const;
+
+  // The same for every row's logits, given the RotaryAngles on the device. It copies nothing from
+  // the host, unless experts are dispatched all-to-all.
+  absl::Status RunAllRows(const Pass& pass, const StepPlan& plan, const at::Tensor& tokens,
+                          const at::Tensor& angles, std::span<const KvCache> caches,
+                          const at::Tensor& logits) const;
 
  private:
   struct Block {
@@ -37,8 +43,16 @@ class Decoder {
     RmsNorm feed_forward_norm;
     std::variant<Mlp, Moe> feed_forward;
 
-    absl::Status FeedForward(const Pass& pass, const at::Tensor& hidden) const;
+    absl::Status FeedForward(const Pass& pass, const at::Tensor& normed, const at::Tensor& hidden,
+                             FollowingNorm* norm) const;
   };
+
+  // The two halves of a step. After the first, only the rows that are sampled or scored matter.
+  absl::Status ThroughLastAttention(const Pass& pass, const StepPlan& plan,
+                                    const at::Tensor& tokens, const at::Tensor& angles,
+                                    std::span<const KvCache> caches,
+                                    const at::Tensor& hidden) const;
+  absl::Status ThroughFinalNorm(const Pass& pass, const at::Tensor& hidden) const;
 
   int64_t hidden_ = 0;
   RotarySpec rotary_;

@@ -5,7 +5,10 @@ cc_library(
     name = "create_executor",
     srcs = ["create_executor.cc"],
     hdrs = ["create_executor.h"],
-    visibility = ["//cli:__pkg__"],
+    visibility = [
+        "//backends/gpu:__pkg__",
+        "//cli:__pkg__",
+    ],
     deps = [
         ":layout",
         ":local_ranks",

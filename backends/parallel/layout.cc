@@ -15,6 +15,7 @@ namespace loraplex {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxGraphBatch = 1024;
 constexpr int64_t kMaxDefaultKvBytes = int64_t{4} << 30;
 
 absl::StatusOr<ReducePath> ParseReduce(std::string_view name) {
@@ -86,6 +87,9 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
     return Invalid("--threads must be from 0 to ", kMaxThreads, ", not ", options.threads);
   }
   if (options.kv_cache_bytes < 0) return Invalid("--kv_cache_bytes must not be negative");
+  if (options.gpu.max_graph_batch < 0 || options.gpu.max_graph_batch > kMaxGraphBatch) {
+    return Invalid("--cuda_graph_batch must be from 0 to ", kMaxGraphBatch);
+  }
   ASSIGN_OR_RETURN(layout.reduce, ParseReduce(options.reduce));
   if (layout.nodes > 1) RETURN_IF_ERROR(ParseLeaderAddress(options.leader_address, layout));
 
@@ -96,6 +100,9 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
   layout.rank_options.tensor_parallel = layout.ranks;
   layout.rank_options.threads = std::max(threads / layout.local_ranks(), 1);
   layout.rank_options.kv_cache_bytes = std::max<int64_t>(kv_bytes / layout.local_ranks(), 1);
+  layout.rank_options.kv_cache_is_default = options.kv_cache_bytes == 0;
+  layout.rank_options.gpu.adapter_bytes =
+      (options.gpu.adapter_bytes + layout.local_ranks() - 1) / layout.local_ranks();
   return layout;
 }
 

@@ -23,7 +23,7 @@ struct Layout {
   // With more than one node. An IPv6 host has no brackets.
   std::string leader_host;
   uint16_t leader_port = kDefaultLeaderPort;
-  // With one rank's share of the threads and the KV cache.
+  // With one rank's share of the threads and the memory.
   ExecutorOptions rank_options;
 
   int local_ranks() const { return ranks / nodes; }

@@ -52,6 +52,14 @@ class RemoteNode final : public Executor {
     links_->Call(node_, std::move(command)).IgnoreError();
   }
 
+  void MoveAdapters(const std::vector<AdapterHandle>& off,
+                    const std::vector<AdapterHandle>& on) override {
+    control::Command command;
+    command.mutable_moves()->mutable_off()->Assign(off.begin(), off.end());
+    command.mutable_moves()->mutable_on()->Assign(on.begin(), on.end());
+    links_->Send(node_, command);
+  }
+
  private:
   const std::shared_ptr<WorkerLinks> links_;
   const int node_;

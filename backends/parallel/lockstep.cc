@@ -34,6 +34,7 @@ absl::StatusOr<ModelInfo> MergeModels(const std::vector<Member>& members) {
     merged.kv_blocks = std::min(merged.kv_blocks, info.kv_blocks);
     merged.weight_bytes += info.weight_bytes;
     merged.kv_cache_bytes += info.kv_cache_bytes;
+    merged.adapter_device_bytes += info.adapter_device_bytes;
   }
   return merged;
 }
@@ -89,6 +90,12 @@ class Lockstep final : public Executor {
       if (step.valid()) step.wait();
     }
     for (const Member& member : members_) member.executor->UnloadAdapter(handle);
+  }
+
+  void MoveAdapters(const std::vector<AdapterHandle>& off,
+                    const std::vector<AdapterHandle>& on) override {
+    const std::lock_guard lock(submit_mutex_);
+    for (const Member& member : members_) member.executor->MoveAdapters(off, on);
   }
 
  private:

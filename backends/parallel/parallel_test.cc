@@ -111,6 +111,7 @@ TEST(LayoutTest, RefusalsNameTheFlag) {
            {{.node_rank = 1}, "--node_rank"},
            {{.threads = -1}, "--threads"},
            {{.kv_cache_bytes = -1}, "--kv_cache_bytes"},
+           {{.gpu = {.max_graph_batch = -1}}, "--cuda_graph_batch"},
            {{.reduce = "ring\n"}, "or c10d, not \"ring\\n\""},
        }) {
     EXPECT_THAT(PlanLayout(options, 1, 1), FailsWith(StatusCode::kInvalidArgument, text));
@@ -131,7 +132,8 @@ TEST(WireTest, APlanComesBackWhole) {
       .sequences = {{0, 1, 0}, {1, 2, 3}},
       .block_tables = {7, 8, 6},
       .segments = {{INT64_MAX, 1, 2, 0.25F}},
-      .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX}, true, 3}},
+      .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4}, true, true, 3, 0, 1}},
+      .tallies = {{7, 1, 2, 0.5F}},
   })));
   using testing::_, testing::ElementsAre, testing::FieldsAre;
   EXPECT_THAT(plan.tokens, ElementsAre(5, -4));
@@ -139,9 +141,10 @@ TEST(WireTest, APlanComesBackWhole) {
   EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0), FieldsAre(1, 2, 3)));
   EXPECT_THAT(plan.block_tables, ElementsAre(7, 8, 6));
   EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2, 0.25F)));
-  EXPECT_THAT(
-      plan.head_rows,
-      ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX), true, 3)));
+  EXPECT_THAT(plan.head_rows,
+              ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4),
+                                       true, true, 3, 0, 1)));
+  EXPECT_THAT(plan.tallies, ElementsAre(FieldsAre(7, 1, 2, 0.5F)));
   EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
 }
 
@@ -165,6 +168,8 @@ struct World {
   std::function<void(int rank)> after_reduce = [](int) {};
   std::atomic<int> adapters = 0;
   std::atomic<bool> fused = false;
+  // The handles moved on, less those moved off, summed over the ranks.
+  std::atomic<int64_t> moved = 0;
 };
 
 // A step's token is the sum over the ranks of the plan's first token times (rank + 1).
@@ -207,6 +212,12 @@ class FakeRank final : public Executor {
     const std::lock_guard lock(mutex_);
     EXPECT_EQ(adapters_.erase(handle), 1);
     --world_.adapters;
+  }
+
+  void MoveAdapters(const std::vector<AdapterHandle>& off,
+                    const std::vector<AdapterHandle>& on) override {
+    for (const AdapterHandle handle : off) world_.moved -= handle;
+    for (const AdapterHandle handle : on) world_.moved += handle;
   }
 
  private:
@@ -345,6 +356,19 @@ TEST_F(NodesTest, OneRankIsItsOwnExecutor) {
   options_.nodes = 1;
   ASSERT_OK(Start());
   EXPECT_NE(dynamic_cast<FakeRank*>(executor_.get()), nullptr);
+}
+
+TEST_F(NodesTest, EveryRankMovesAdaptersBeforeTheNextStep) {
+  options_.tensor_parallel = 4;
+  world_.on_create = [](int, ModelInfo& info) {
+    info.adapter_device_bytes = 10;
+    return absl::OkStatus();
+  };
+  ASSERT_OK(Start());
+  EXPECT_EQ(executor_->info().adapter_device_bytes, 40);
+  executor_->MoveAdapters({1}, {20, 300});
+  ExpectStepsWork();
+  EXPECT_EQ(world_.moved, 4 * 319);
 }
 
 TEST_F(NodesTest, SeparateHostsFallBackOnC10d) {

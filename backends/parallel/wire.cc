@@ -39,9 +39,9 @@ std::vector<T> Unpack(const std::string& bytes) {
 
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   const auto& [model_folder, random_weights, device, backend, dtype, own_threads, max_step_tokens,
-               own_kv_cache_bytes, tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes,
-               node_rank, own_leader_address, quantize, calibration_tokens, original_model] =
-      options;
+               own_kv_cache_bytes, own_kv_default, gpu, tensor_parallel, expert_parallel,
+               expert_dispatch, reduce, nodes, node_rank, own_leader_address, quantize,
+               calibration_tokens, original_model] = options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);
@@ -57,6 +57,7 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   add("backend", backend);
   add("dtype", dtype);
   add("max_step_tokens", max_step_tokens);
+  add("cuda_graph_batch", gpu.max_graph_batch);
   add("quantize", quantize);
   add("calibration_text", absl::StrJoin(calibration_tokens, ","));
   add("original_model", original_model.empty() ? "" : "set");

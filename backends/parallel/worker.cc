@@ -86,6 +86,10 @@ class Worker {
         });
       } else if (command.has_step() && started_) {
         last_step_ = executor_->Submit(Decode(command.step()));
+      } else if (command.has_moves() && started_) {
+        const control::Moves& moves = command.moves();
+        executor_->MoveAdapters({moves.off().begin(), moves.off().end()},
+                                {moves.on().begin(), moves.on().end()});
       } else if (command.has_load() && started_) {
         Spawn([this, command] { Answer(command.id(), Load(command.load())); });
       } else if (command.has_unload() && started_) {

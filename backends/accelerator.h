@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_BACKENDS_ACCELERATOR_H_
+#define LORAPLEX_BACKENDS_ACCELERATOR_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "backends/executor_options.h"
+#include "backends/step_runner.h"
+
+namespace loraplex {
+
+// One rank's device, when that is not the host. It must outlive what it makes. Methods may throw
+// LibTorch's exceptions.
+class Accelerator {
+ public:
+  struct Shares {
+    int64_t kv_bytes = 0;
+    int64_t adapter_bytes = 0;
+  };
+
+  virtual ~Accelerator() = default;
+
+  // Every thread calls this before it uses the device's tensors. Thread-safe.
+  virtual void Bind() const = 0;
+  virtual at::Device device() const = 0;
+  // The same ranks as the host's group, for the device's tensors.
+  virtual Group& group() = 0;
+
+  // The tuned kernels, and the runner for a decoder that was loaded with them.
+  virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype) = 0;
+  virtual std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
+                                                const AdapterSites& sites,
+                                                ExpertPlacement placement) = 0;
+
+  // Shares out the memory that `largest_step` leaves free. Every rank calls it.
+  virtual absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step) = 0;
+};
+
+// The device that `options.device`, "auto" or "cuda", gives this rank of `host`: null for the CPU.
+// Every rank calls it, and `host` must outlive the result.
+//
+// A binary links one definition, from backends/gpu.
+absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptions& options,
+                                                             Group& host);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_ACCELERATOR_H_

@@ -1,0 +1,14 @@
+// OpenAccelerator in a build without CUDA.
+
+#include "backends/accelerator.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+
+absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptions& options,
+                                                             Group&) {
+  if (options.device != "cuda") return nullptr;
+  return Invalid("--device=cuda: this build runs on the CPU only; see ./run build --config=cuda");
+}
+
+}  // namespace loraplex

@@ -1,0 +1,63 @@
+#ifndef LORAPLEX_BACKENDS_STEP_RUNNER_H_
+#define LORAPLEX_BACKENDS_STEP_RUNNER_H_
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/models/decoder.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+// A step that has been started. Calling it, once and from any thread, waits for its result.
+using PendingStep = std::function<absl::StatusOr<StepResult>()>;
+
+using NamedAdapter = std::pair<AdapterHandle, std::shared_ptr<const Adapter>>;
+
+// Turns plans into passes through one rank's decoder. One thread at a time calls it. It and its
+// pending steps may throw LibTorch's exceptions.
+class StepRunner {
+ public:
+  virtual ~StepRunner() = default;
+
+  // Whether a step goes on after Start has returned.
+  virtual bool asynchronous() const { return false; }
+
+  // Is told the caches that all later steps use, and the room that adapters have on the device.
+  // On a GPU the last block is no sequence's. Every rank calls it.
+  virtual absl::Status Prepare(std::span<const KvCache> caches, int64_t adapter_bytes) {
+    return absl::OkStatus();
+  }
+
+  // `adapters` has one for each of the plan's segments, and `caches` one for each layer.
+  virtual absl::StatusOr<PendingStep> Start(const StepPlan& plan,
+                                            std::span<const Adapter* const> adapters,
+                                            std::span<const KvCache> caches) = 0;
+
+  // As Executor::MoveAdapters.
+  virtual void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on) {}
+};
+
+// Runs each step to its end, on any kernels. They and the decoder must outlive it.
+std::unique_ptr<StepRunner> NewPlainRunner(Kernels& kernels, const Decoder& decoder);
+
+// A plan's adapters as a Pass takes them, with one for each mix.
+struct StepAdapters {
+  // `adapters` has one for each of the plan's segments.
+  StepAdapters(const StepPlan& plan, std::span<const Adapter* const> adapters);
+  StepAdapters(const StepAdapters&) = delete;
+
+  std::vector<const Adapter*> distinct;
+  // For each row, an index into `distinct` or -1.
+  std::vector<int32_t> of_rows;
+  std::deque<Adapter> mixes;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_STEP_RUNNER_H_
