@@ -30,6 +30,8 @@ bool HoldsAdapter(const fs::path& folder) {
 AdapterStore::AdapterStore(Executor& executor, AdapterStoreOptions options)
     : executor_(executor), options_(std::move(options)) {}
 
+AdapterStore::~AdapterStore() { closing_.Notify(); }
+
 absl::StatusOr<AdapterRef> AdapterStore::Read(const std::string& id,
                                               const AdapterSettings& settings, int64_t max_bytes) {
   const std::string name = DescribeAdapter(id);
@@ -92,10 +94,12 @@ absl::StatusOr<AdapterRef> AdapterStore::ReadOnce(const std::string& id,
   return version;
 }
 
-// The allocator would keep the pages of a freed adapter, and of a read's buffers.
+// The allocator would keep the pages of a freed adapter, and of a read's buffers. Reads that
+// follow each other reuse those pages, which saves a quarter of their time, so this waits a little.
 void AdapterStore::ReturnFreeMemory() {
   if (will_return_memory_.exchange(true)) return;
-  unloader_.Post([this] {
+  trimmer_.Post([this] {
+    closing_.WaitForNotificationWithTimeout(absl::Seconds(1));
     will_return_memory_ = false;
     malloc_trim(0);
   });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
 #include "engine/adapter_names.h"
 #include "engine/adapter_version.h"
 #include "engine/executor.h"
@@ -41,6 +42,7 @@ class AdapterStore {
  public:
   // `executor` must outlive the store, and the store every AdapterRef.
   AdapterStore(Executor& executor, AdapterStoreOptions options);
+  ~AdapterStore();
 
   // Blocks. An error names the adapter: NOT_FOUND, INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if it
   // needs more than `max_bytes`.
@@ -62,6 +64,8 @@ class AdapterStore {
   const AdapterStoreOptions options_;
   std::atomic<AdapterHandle> last_handle_ = 0;
   std::atomic<bool> will_return_memory_ = false;
+  absl::Notification closing_;
+  WorkerPool trimmer_{1, WorkerPool::Priority::kBackground};
   WorkerPool unloader_{1, WorkerPool::Priority::kBackground};
 };
 

@@ -9,22 +9,28 @@
 namespace loraplex::cpu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Longer than the gap between two steps, so that workers sleep only in an idle server.
 constexpr std::chrono::microseconds kSpinTime(2000);
 
 // A thread that yields may lose its core for milliseconds. A worker can afford that after a few
 // microseconds. The caller, whom the next loop waits for, outlasts a normal item first.
-constexpr int kWorkerSpins = 256;
-constexpr int kCallerSpins = 8192;
+constexpr int kShortSpins = 256;
+constexpr int kLongSpins = 8192;
 
-// Spins, then offers the core to any thread that needs it.
+// Yielding hands the core to a thread of any priority, at the one moment when that stalls nobody
+// else. But an adapter's reader would take it at every turn, and double the time of a step. So a
+// worker that gave its core away spins long for this many times as long, up to a limit.
+constexpr int kKeptPerGiven = 3;
+constexpr std::chrono::milliseconds kMaxKeptTime(15);
+
 template <typename Condition>
-bool SpinBriefly(int spins, const Condition& condition) {
+bool Spin(int spins, const Condition& condition) {
   for (int i = 0; i < spins; ++i) {
     if (condition()) return true;
     hwy::Pause();
   }
-  std::this_thread::yield();
   return false;
 }
 
@@ -58,17 +64,23 @@ void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
   ++loops_;
   loops_.notify_all();
   TakeItems(0);
-  while (!SpinBriefly(kCallerSpins,
-                      [&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
-  }
+  const auto done = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
+  while (!Spin(kLongSpins, done)) std::this_thread::yield();
 }
 
 void ThreadPool::RunWorker(size_t self) {
+  Clock::time_point kept_until;
   for (uint32_t seen = 0; !stopping_;) {
-    const auto sleep_at = std::chrono::steady_clock::now() + kSpinTime;
-    while (!SpinBriefly(kWorkerSpins,
-                        [&] { return loops_.load(std::memory_order_acquire) != seen; })) {
-      if (std::chrono::steady_clock::now() > sleep_at) loops_.wait(seen);
+    const auto started = [&] { return loops_.load(std::memory_order_acquire) != seen; };
+    Clock::time_point now = Clock::now();
+    const Clock::time_point sleep_at = now + kSpinTime;
+    while (!Spin(now < kept_until ? kLongSpins : kShortSpins, started)) {
+      const Clock::time_point yielded = Clock::now();
+      std::this_thread::yield();
+      now = Clock::now();
+      kept_until =
+          std::min(std::max(kept_until, now) + kKeptPerGiven * (now - yielded), now + kMaxKeptTime);
+      if (now > sleep_at) loops_.wait(seen);
     }
     seen = loops_.load();
     TakeItems(self);
