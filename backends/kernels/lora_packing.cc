@@ -15,8 +15,9 @@ PackedLora PackLoraAs(const LoraLayout& layout, std::span<const LoraMatrices> mo
     if (!tensor.defined() || !offsets.emplace(tensor.unsafeGetTensorImpl(), size).second) return;
     size += CeilDiv(is_b ? layout.b_bytes(tensor) : tensor.nbytes(), kCacheLine) * kCacheLine;
   };
+  // With every A in a row, kernels can fetch the next module's without knowing the module.
+  for (const LoraMatrices& module : modules) reserve(module.a, /*is_b=*/false);
   for (const LoraMatrices& module : modules) {
-    reserve(module.a, /*is_b=*/false);
     reserve(module.b, /*is_b=*/true);
     reserve(module.gain, /*is_b=*/false);
     reserve(module.offset, /*is_b=*/false);

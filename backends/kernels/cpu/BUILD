@@ -74,6 +74,7 @@ cc_library(
     ],
     hdrs = [
         "attention.h",
+        "fetch_queue.h",
         "linear.h",
         "linear_plan.h",
         "packed_weight.h",

@@ -73,10 +73,47 @@ HWY_INLINE void Expand(const float* const* t, int64_t t_offset, int64_t rows,
   }
 }
 
+// Queues the columns of B that the strip's expands are about to read.
+template <typename T>
+void QueueB(const LinearPlan& plan, const LinearPlan::Block& block, const Strip& strip,
+            FetchQueue& queue) {
+  for (int64_t index = block.first_run; index < block.end_run; ++index) {
+    const LoraRecord& record = plan.runs()[index].records[strip.part];
+    queue.Add(static_cast<const T*>(record.b) + strip.column * record.rank,
+              kStrip * record.rank * sizeof(T));
+  }
+}
+
+// Queues share `share` of `shares` of the block's A for the next operation. An adapter's A lie in
+// the order of their use, and no operation of a block has over twice as many as the one before.
+// Shares go to threads as runs do, so most of it arrives on the core that will shrink with it.
+template <typename T>
+void QueueNextA(const LinearPlan& plan, const LinearPlan::Block& block, const PackedWeight& weight,
+                int64_t share, int64_t shares, FetchQueue& queue) {
+  const int64_t parts = std::ssize(weight.part_outputs);
+  const int64_t runs = block.end_run - block.first_run;
+  // In units of which a run has `shares`.
+  for (int64_t at = share * runs, end = at + runs; at < end;) {
+    const int64_t units = std::min(end - at, shares - at % shares);
+    const LoraRecord* records = plan.runs()[block.first_run + at / shares].records;
+    int64_t elements = 0;
+    const T* next = nullptr;
+    for (const LoraRecord& record : std::span(records, parts)) {
+      if (record.rank == 0) continue;
+      elements += record.rank * weight.inputs;
+      next = static_cast<const T*>(record.a) + record.rank * weight.inputs;
+    }
+    const int64_t unit = CeilDiv(2 * elements, shares);
+    queue.Add(next + at % shares * unit, units * unit * sizeof(T));
+    at += units;
+  }
+}
+
 // sums[block's rows, kStrip] = x W^T + t B^T + bias
 template <typename T>
 void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const PackedWeight& weight,
-              const PreparedInputs& prepared, const Strip& strip, const float* bias, float* sums) {
+              const PreparedInputs& prepared, const Strip& strip, const float* bias,
+              FetchQueue& queue, float* sums) {
   const int64_t parts = std::ssize(weight.part_outputs);
   const PackedMatrix& matrix = weight.matrices[block.expert * parts + strip.part];
   const int64_t panels = CeilDiv(strip.width, kPanel);
@@ -89,11 +126,13 @@ void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const Pack
                        .panels = panels,
                        .panel_stride = weight.inputs * kPanel,
                        .upcoming = UpcomingWeights(w, matrix.panel_bytes, block.count),
+                       .queue = &queue,
                        .sums = sums,
                        .sums_stride = kStrip});
   } else {
     MultiplyQuantized(weight.coding, matrix, strip.column / kPanel, panels,
-                      std::span(prepared.rows(block, strip.part), block.count), sums, kStrip);
+                      std::span(prepared.rows(block, strip.part), block.count), sums, kStrip,
+                      queue);
   }
   for (int64_t index = block.first_run; index < block.end_run; ++index) {
     const LinearPlan::Run& run = plan.runs()[index];
@@ -142,6 +181,7 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
   int64_t strips = 0;
   for (const int64_t outputs : weight.part_outputs) strips += CeilDiv(outputs, kStrip);
   if (merged_gate) strips /= 2;
+  const bool dense = weight.matrices.size() == weight.part_outputs.size();
   const bool strips_finish_columns = plan.blocks().size() == 1;
 
   pool.For(std::ssize(plan.blocks()) * strips, [&](int64_t item) HWY_ATTR {
@@ -154,11 +194,15 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
     }
     HWY_ALIGN float sums[kBlockRows * kStrip];
     HWY_ALIGN float gates[kBlockRows * kStrip];
-    SumStrip<T>(plan, block, weight, prepared, strip, output.bias, merged_gate ? gates : sums);
-    if (merged_gate) {
-      const Strip up = FindStrip(weight.part_outputs, strips + item % strips);
-      SumStrip<T>(plan, block, weight, prepared, up, output.bias, sums);
+    const Strip up = merged_gate ? FindStrip(weight.part_outputs, strips + item % strips) : strip;
+    FetchQueue queue;
+    if (block.count > kTileRows && block.first_run < block.end_run) {
+      QueueB<T>(plan, block, strip, queue);
+      if (merged_gate) QueueB<T>(plan, block, up, queue);
+      if (dense) QueueNextA<T>(plan, block, weight, item % strips, strips, queue);
     }
+    if (merged_gate) SumStrip<T>(plan, block, weight, prepared, strip, output.bias, queue, gates);
+    SumStrip<T>(plan, block, weight, prepared, up, output.bias, queue, sums);
     for (int64_t i = 0; i < block.count; ++i) {
       const int64_t row = plan.out_row(block.first + i);
       const float* gate = output.gate ? output.gate[row] + strip.merged_column : nullptr;

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/kernels/cpu/fetch_queue.h"
 #include "backends/kernels/records.h"
 #include "hwy/cache_control.h"
 
@@ -60,6 +61,8 @@ struct FloatCodes {
 struct Fetcher {
   const std::byte* next = nullptr;
   int64_t step = 0;
+  // More to fetch. May be null.
+  FetchQueue* queue = nullptr;
 
   template <int kPanels>
   HWY_INLINE void Fetch(int64_t panel_bytes) {
@@ -68,6 +71,27 @@ struct Fetcher {
   }
   void Skip(int64_t steps) { next += steps * step; }
 };
+
+// Calls step(k) for each depth from `begin` to `end`, and works off the fetcher's queue meanwhile.
+template <int kRows, int kPanels, typename Step>
+HWY_INLINE void ForEachDepth(int64_t begin, int64_t end, int64_t panel_bytes, Fetcher& fetcher,
+                             const Step& step) {
+  for (int64_t k = begin; k < end;) {
+    int64_t stop = end;
+    // Lower tiles wait for memory as it is.
+    if (kRows > kTileRows / 2 && fetcher.queue != nullptr && !fetcher.queue->empty()) {
+      const std::byte* piece = fetcher.queue->Take();
+      HWY_UNROLL(4) for (int64_t line = 0; line < FetchQueue::kPieceBytes; line += 64) {
+        __builtin_prefetch(piece + line, /*rw=*/0, /*locality=*/2);
+      }
+      stop = std::min(end, k + FetchQueue::kDepthsPerPiece);
+    }
+    for (; k < stop; ++k) {
+      fetcher.Fetch<kPanels>(panel_bytes);
+      step(k);
+    }
+  }
+}
 
 // What to fetch while `rows` rows multiply the panels at `w`.
 HWY_INLINE const std::byte* UpcomingWeights(const std::byte* w, int64_t panel_bytes, int64_t rows) {
@@ -92,6 +116,7 @@ struct Tiling {
   int64_t row_bytes = 0;
   // Panels of the same shape, to be fetched meanwhile.
   const std::byte* upcoming = nullptr;
+  FetchQueue* queue = nullptr;
 };
 
 // Covers a product with calls of run<rows, panels>(tile).
@@ -114,7 +139,7 @@ HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
   const int64_t share = tiling.panel_bytes / tiles;
   for (; panel < tiling.panels; ++panel) {
     for (int64_t index = 0, row = 0; index < tiles; ++index) {
-      const Tile tile{row, panel, {upcoming(panel) + index * share, step}};
+      const Tile tile{row, panel, {upcoming(panel) + index * share, step, tiling.queue}};
       const int64_t rows = height + (index < taller ? 1 : 0);
       if (rows == 6) run.template operator()<6, 1>(tile);
       if (rows == 5) run.template operator()<5, 1>(tile);
@@ -155,10 +180,7 @@ HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64
       HWY_UNROLL(4) for (int64_t i = 0; i < kDepths; ++i) multiply_add(k + i);
     }
   }
-  for (; k < end; ++k) {
-    fetcher.Fetch<kPanels>(panel_bytes);
-    multiply_add(k);
-  }
+  ForEachDepth<kRows, kPanels>(k, end, panel_bytes, fetcher, multiply_add);
 }
 
 // sums[rows, panels * kPanel] (+)= x[rows, depth] * w
@@ -172,6 +194,7 @@ struct PanelProduct {
   int64_t panels = 0;
   int64_t panel_stride = 0;
   const void* upcoming = nullptr;
+  FetchQueue* queue = nullptr;
   float* sums = nullptr;
   int64_t sums_stride = 0;
   bool accumulate = false;
@@ -203,10 +226,11 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct<T>& product, const Tile& tile)
 
 template <typename T>
 HWY_INLINE void MultiplyPanels(const PanelProduct<T>& product) {
-  ForEachTile({product.rows, product.panels, product.panel_stride * int64_t{sizeof(T)},
-               FloatCodes<T>::kRowBytes, static_cast<const std::byte*>(product.upcoming)},
-              [&]<int kRows, int kPanels>(const Tile& tile)
-                  HWY_ATTR { MultiplyTile<kRows, kPanels>(product, tile); });
+  ForEachTile(
+      {product.rows, product.panels, product.panel_stride * int64_t{sizeof(T)},
+       FloatCodes<T>::kRowBytes, static_cast<const std::byte*>(product.upcoming), product.queue},
+      [&]<int kRows, int kPanels>(const Tile& tile)
+          HWY_ATTR { MultiplyTile<kRows, kPanels>(product, tile); });
 }
 
 }  // namespace loraplex::cpu::HWY_NAMESPACE

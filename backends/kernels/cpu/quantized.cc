@@ -164,9 +164,7 @@ HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile)
     x[r] = static_cast<const float*>(rows[r].values);
     HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = hn::Zero(Integers());
   }
-  for (int64_t k = 0, pairs = CeilDiv(matrix.form->group_ends[0], 2); k < pairs;
-       ++k, w += 2 * kPanel) {
-    fetcher.Fetch<kPanels>(stride);
+  const auto multiply_add = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
       const auto low = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride));
       const auto high = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride + kPanel));
@@ -181,7 +179,10 @@ HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile)
         }
       }
     }
-  }
+    w += 2 * kPanel;
+  };
+  ForEachDepth<kRows, kPanels>(0, CeilDiv(matrix.form->group_ends[0], 2), stride, fetcher,
+                               multiply_add);
   float* const out = product.sums + tile.row * product.sums_stride + tile.panel * kPanel;
   HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) {
     const Vector scale = LoadScales(matrix.scale_type, scales + v / 2 * stride, v % 2);
@@ -195,19 +196,19 @@ HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile)
 
 void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
                        int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
-                       int64_t sums_stride) {
+                       int64_t sums_stride, FetchQueue& queue) {
   const int64_t count = std::ssize(rows);
   const int64_t stride = matrix.panel_bytes;
   const QuantizedProduct product{matrix, matrix.panels + first_panel * stride, rows.data(), sums,
                                  sums_stride};
   const std::byte* upcoming = UpcomingWeights(product.panels, stride, count);
   if (coding == Coding::kInt8Pairs) {
-    return ForEachTile({count, panels, stride, 2 * kPanel, upcoming},
+    return ForEachTile({count, panels, stride, 2 * kPanel, upcoming, &queue},
                        [&]<int kRows, int kPanels>(const Tile& tile)
                            HWY_ATTR { IntegerTile<kRows, kPanels>(product, tile); });
   }
   WithCodes(coding, [&]<typename Codes>(Codes) HWY_ATTR {
-    ForEachTile({count, panels, stride, Codes::kRowBytes, upcoming},
+    ForEachTile({count, panels, stride, Codes::kRowBytes, upcoming, &queue},
                 [&]<int kRows, int kPanels>(const Tile& tile)
                     HWY_ATTR { GroupsTile<kRows, kPanels, Codes>(product, tile); });
   });
@@ -248,9 +249,9 @@ HWY_EXPORT(DequantizeOutput);
 
 void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
                        int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
-                       int64_t sums_stride) {
+                       int64_t sums_stride, FetchQueue& queue) {
   HWY_DYNAMIC_DISPATCH(MultiplyQuantized)(coding, matrix, first_panel, panels, rows, sums,
-                                          sums_stride);
+                                          sums_stride, queue);
 }
 
 void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output, float* out) {

@@ -11,6 +11,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/kernels/cpu/fetch_queue.h"
 #include "backends/kernels/cpu/linear_plan.h"
 #include "backends/kernels/cpu/packed_weight.h"
 
@@ -59,7 +60,7 @@ class PreparedInputs {
 // sums[rows, panels * columns of a panel] = x W^T, from panel `first_panel` of the matrix on.
 void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
                        int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
-                       int64_t sums_stride);
+                       int64_t sums_stride, FetchQueue& queue);
 
 // One row of W, for an embedding. Not for kInt8Pairs.
 void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output, float* out);
