@@ -4,15 +4,22 @@ cc_library(
     name = "benchmark",
     srcs = [
         "benchmark.cc",
+        "lengths.cc",
+        "request_source.cc",
+        "statistics.cc",
         "workload.cc",
     ],
     hdrs = [
         "benchmark.h",
+        "lengths.h",
         "load_target.h",
+        "request_source.h",
+        "statistics.h",
         "workload.h",
     ],
     visibility = ["//cli:__pkg__"],
     deps = [
+        "//common:printable",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -38,18 +45,82 @@ cc_library(
         ":benchmark",
         ":connection",
         "//common:status_macros",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
+    name = "json_access",
+    hdrs = ["json_access.h"],
+    deps = ["@env//:json"],
+)
+
+cc_library(
+    name = "openai_target",
+    srcs = [
+        "openai_protocol.cc",
+        "openai_target.cc",
+    ],
+    hdrs = [
+        "openai_protocol.h",
+        "openai_target.h",
+    ],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        ":benchmark",
+        ":json_access",
+        "//common:json_file",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:curl",
+    ],
+)
+
+cc_library(
+    name = "trace",
+    srcs = ["trace.cc"],
+    hdrs = ["trace.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        ":benchmark",
+        "//common:json_file",
+        "//common:read_only_file",
+        "//common:status_macros",
+        "@env//:absl",
     ],
 )
 
 cc_library(
     name = "report",
-    srcs = ["report.cc"],
+    srcs = [
+        "json_report.cc",
+        "text_report.cc",
+    ],
     hdrs = ["report.h"],
     visibility = ["//cli:__pkg__"],
     deps = [
         ":benchmark",
+        "//common:printable",
         "@env//:absl",
         "@env//:json",
+    ],
+)
+
+cc_library(
+    name = "html_report",
+    srcs = [
+        "html.cc",
+        "html.h",
+        "html_report.cc",
+    ],
+    hdrs = ["html_report.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        ":json_access",
+        "//common:json_file",
+        "//common:status_macros",
+        "@env//:absl",
     ],
 )
 
@@ -71,9 +142,14 @@ cc_library(
 cc_test(
     name = "benchmark_test",
     size = "small",
-    srcs = ["benchmark_test.cc"],
+    srcs = [
+        "benchmark_test.cc",
+        "formats_test.cc",
+    ],
     deps = [
         ":benchmark",
+        ":openai_target",
+        ":trace",
         "//common:status_testing",
         "@env//:gtest_main",
     ],

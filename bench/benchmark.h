@@ -2,44 +2,54 @@
 #define LORAPLEX_BENCH_BENCHMARK_H_
 
 #include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "bench/load_target.h"
+#include "bench/statistics.h"
 #include "bench/workload.h"
 
 namespace loraplex {
 
-// Percentiles interpolate between neighbours, as NumPy's do. With no samples, all is zero.
-struct Distribution {
-  int64_t count = 0;
-  double mean = 0;
-  double min = 0;
-  double p50 = 0;
-  double p90 = 0;
-  double p99 = 0;
-  double max = 0;
+struct Measurement {
+  // What was offered, in requests per second.
+  std::optional<double> rate;
+  Figures figures;
+  // During the timed repeats, if the server tells.
+  std::optional<int64_t> preemptions;
+  std::optional<int64_t> adapter_loads;
+  // This process's CPU time over the wall time.
+  double client_cores = 0;
 };
-
-Distribution Summarize(std::vector<double> samples);
 
 struct BenchmarkResult {
   Workload workload;
   // As of the end.
   ServerFacts server;
-  // During the timed repeats.
-  int64_t preemptions = 0;
-  int64_t adapter_loads = 0;
-  int64_t cached_tokens = 0;
-  // A sample for each repeat: its output tokens over its wall time, prefill included.
-  Distribution output_tokens_per_second;
-  // Over the requests and tokens of all repeats.
-  Distribution first_token_ms;
-  Distribution between_tokens_ms;
+  // In a sweep, the highest rate that met the limits, or else the lowest that was tried.
+  Measurement measured;
+  // By rising rate.
+  std::vector<Measurement> sweep;
 };
 
-// Warms the server up, then times the repeats. Fails if any request fails or comes back short.
-absl::StatusOr<BenchmarkResult> RunBenchmark(const Workload& workload, LoadTarget& target);
+struct Progress {
+  std::string_view stage;
+  // Of this stage, from 0 to 1.
+  double share = 0;
+  int64_t answered = 0;
+  int64_t failed = 0;
+  int64_t open = 0;
+};
+
+// Warms the server up, then times the repeats, or sweeps. A request that fails or comes back short
+// fails the run, in the warm-up even with `keep_going`; `target` may then have open requests.
+// `on_progress` is called a few times a second.
+absl::StatusOr<BenchmarkResult> RunBenchmark(
+    const Workload& workload, LoadTarget& target,
+    const std::function<void(const Progress&)>& on_progress = nullptr);
 
 }  // namespace loraplex
 

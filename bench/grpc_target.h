@@ -8,9 +8,9 @@
 
 namespace loraplex {
 
-// The Inference service at HOST:PORT. Each request is a GenerateStream call of its own, and the
-// caller's thread drives all of them, so that the client takes little from the server's cores.
-std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address);
+// The Inference service at HOST:PORT. Each request is a GenerateStream call of its own, all on one
+// connection, with a deadline of `timeout_seconds`.
+std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, double timeout_seconds);
 
 }  // namespace loraplex
 

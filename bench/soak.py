@@ -223,7 +223,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random_weights", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--kv_cache_bytes", default="48MiB", help="small, so that it preempts")
+    parser.add_argument("--kv_cache_bytes", default="32MiB", help="small, so that it preempts")
     parser.add_argument("--queue", type=int, default=32, help="the server's --max_queued_prompts")
     parser.add_argument("--num_adapters", type=int, default=16)
     parser.add_argument("--room", type=int, default=10, help="adapters that fit in memory")

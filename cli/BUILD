@@ -114,7 +114,11 @@ cc_library(
 
 cc_library(
     name = "bench",
-    srcs = ["bench.cc"],
+    srcs = [
+        "bench.cc",
+        "workload_flags.cc",
+        "workload_flags.h",
+    ],
     hdrs = ["bench.h"],
     deps = [
         ":command_line",
@@ -122,8 +126,11 @@ cc_library(
         "//backends/models:lora_targets",
         "//bench:benchmark",
         "//bench:grpc_target",
+        "//bench:html_report",
+        "//bench:openai_target",
         "//bench:report",
         "//bench:synthetic_adapters",
+        "//bench:trace",
         "//common:status_macros",
         "@env//:absl",
     ],

@@ -1,38 +1,47 @@
 #include "cli/bench.h"
 
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <memory>
 #include <optional>
 #include <random>
 #include <string>
+#include <vector>
 
 #include "absl/flags/flag.h"
+#include "absl/strings/str_format.h"
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/models/lora_targets.h"
 #include "bench/benchmark.h"
 #include "bench/grpc_target.h"
+#include "bench/html_report.h"
+#include "bench/openai_target.h"
 #include "bench/report.h"
 #include "bench/synthetic_adapters.h"
-#include "bench/workload.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
+#include "cli/workload_flags.h"
 #include "common/status_macros.h"
 
-ABSL_FLAG(std::string, workload, "cpu-16", "cpu-1, cpu-16, gpu-1, gpu-64 or gpu-moe.");
-ABSL_FLAG(std::optional<int>, concurrency, std::nullopt,
-          "Requests in flight at once. Default: the workload's.");
-ABSL_FLAG(std::optional<int>, prompt_tokens, std::nullopt,
-          "Tokens in each prompt. Default: the workload's.");
-ABSL_FLAG(std::optional<int>, output_tokens, std::nullopt,
-          "Tokens in each answer. Default: the workload's.");
-ABSL_FLAG(std::optional<int>, requests, std::nullopt,
-          "Requests in each repeat. Default: the concurrency.");
-ABSL_FLAG(int, repeats, 3, "Timed runs, each with new prompts.");
-ABSL_FLAG(int, num_adapters, 0, "Adapters that the requests take in turn. 0 is the base model.");
-ABSL_FLAG(std::optional<double>, zipf, std::nullopt,
-          "Draws the adapters by Zipf's law with this exponent instead. 0 is uniform.");
-ABSL_FLAG(int, shared_prefix_tokens, 0, "Leading tokens that all prompts have in common.");
-ABSL_FLAG(std::string, adapter_prefix, "synthetic-",
-          "The adapters' ids are this followed by 0, 1, 2 and so on.");
+ABSL_FLAG(std::string, url, "",
+          "Measures this OpenAI-compatible server, such as http://127.0.0.1:8000, instead of the "
+          "one at --grpc_address. --model is then its base model's name; by default, it is asked.");
+ABSL_FLAG(std::string, extra_body, "",
+          "With --url: a JSON object to merge into every request. A null removes a field.");
+ABSL_FLAG(std::string, adapter_body, "",
+          "The same, for requests to adapters. The value \"{adapter}\" becomes the id, and "
+          "\"{index}\" the number that ends it.");
+ABSL_FLAG(double, timeout_seconds, 600, "A request fails if it has not ended after this long.");
 ABSL_FLAG(bool, json, false, "Prints one JSON object instead of a table.");
+ABSL_FLAG(std::string, json_file, "", "Also saves the JSON object in this file.");
+ABSL_FLAG(std::string, html, "",
+          "Also writes a page of plots to this .html file. Given saved JSON files, it plots those "
+          "and measures nothing.");
+ABSL_FLAG(std::string, label, "", "Names the run, or its server, in the plots.");
 ABSL_FLAG(std::string, write_adapters, "",
           "Instead of measuring, writes --num_adapters PEFT adapters with random weights for "
           "--model into this folder.");
@@ -43,13 +52,16 @@ ABSL_FLAG(std::string, adapter_dtype, "bfloat16",
 namespace loraplex {
 namespace {
 
+constexpr size_t kMaxSavedRuns = 256;
+constexpr int kBarWidth = 20;
+
 uint64_t SeedFromFlags() { return absl::GetFlag(FLAGS_seed).value_or(std::random_device()()); }
 
 absl::Status WriteAdapters() {
   const SyntheticAdapters adapters{
       .base_model = absl::GetFlag(FLAGS_model),
       .prefix = absl::GetFlag(FLAGS_adapter_prefix),
-      .count = absl::GetFlag(FLAGS_num_adapters),
+      .count = absl::GetFlag(FLAGS_num_adapters).value_or(0),
       .rank = absl::GetFlag(FLAGS_adapter_rank),
       .dtype = absl::GetFlag(FLAGS_adapter_dtype),
       .seed = SeedFromFlags(),
@@ -65,44 +77,99 @@ absl::Status WriteAdapters() {
                                            folder, "\n")));
 }
 
-absl::StatusOr<Workload> WorkloadFromFlags() {
-  ASSIGN_OR_RETURN(Workload workload, StandardWorkload(absl::GetFlag(FLAGS_workload)));
-  workload.concurrency = absl::GetFlag(FLAGS_concurrency).value_or(workload.concurrency);
-  workload.requests = absl::GetFlag(FLAGS_requests).value_or(workload.concurrency);
-  workload.prompt_tokens = absl::GetFlag(FLAGS_prompt_tokens).value_or(workload.prompt_tokens);
-  workload.output_tokens = absl::GetFlag(FLAGS_output_tokens).value_or(workload.output_tokens);
-  workload.repeats = absl::GetFlag(FLAGS_repeats);
-  workload.num_adapters = absl::GetFlag(FLAGS_num_adapters);
-  workload.zipf = absl::GetFlag(FLAGS_zipf);
-  workload.shared_prefix_tokens = absl::GetFlag(FLAGS_shared_prefix_tokens);
-  workload.adapter_prefix = absl::GetFlag(FLAGS_adapter_prefix);
-  workload.seed = SeedFromFlags();
-  return workload;
+absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags() {
+  const double timeout_seconds = absl::GetFlag(FLAGS_timeout_seconds);
+  if (!(timeout_seconds > 0 && timeout_seconds <= kMaxRepeatSeconds)) {
+    return Invalid("--timeout_seconds must be above 0 and at most ", kMaxRepeatSeconds);
+  }
+  const BodyOptions body{.model = absl::GetFlag(FLAGS_model),
+                         .extra_body = absl::GetFlag(FLAGS_extra_body),
+                         .adapter_body = absl::GetFlag(FLAGS_adapter_body)};
+  if (!absl::GetFlag(FLAGS_url).empty()) {
+    return NewOpenAiTarget(
+        {.url = absl::GetFlag(FLAGS_url), .body = body, .timeout_seconds = timeout_seconds});
+  }
+  if (!body.model.empty()) return Invalid("--model is for --write_adapters or --url");
+  if (!body.extra_body.empty() || !body.adapter_body.empty()) {
+    return Invalid("--extra_body and --adapter_body need --url");
+  }
+  return NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address), timeout_seconds);
 }
 
-absl::Status Bench(std::span<const std::string_view>) {
-  if (!absl::GetFlag(FLAGS_write_adapters).empty()) return WriteAdapters();
-  if (!absl::GetFlag(FLAGS_model).empty()) {
-    return Invalid("--model is for --write_adapters; a run measures the server at --grpc_address");
+// So that a long run is not lost to a mistyped folder. It neither makes nor empties the file.
+absl::Status CheckWritable(const std::filesystem::path& path) {
+  if (path.empty()) return absl::OkStatus();
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored)) return Invalid(path.string(), " is a folder");
+  const bool writable = access(path.c_str(), W_OK) == 0 ||
+                        (errno == ENOENT && access((path.parent_path() / ".").c_str(), W_OK) == 0);
+  return writable ? absl::OkStatus() : absl::ErrnoToStatus(errno, path.string());
+}
+
+absl::Status Save(const std::string& path, const absl::StatusOr<std::string>& text) {
+  RETURN_IF_ERROR(text.status());
+  std::ofstream file(path, std::ios::binary);
+  if (file << *text) file.close();
+  return file ? absl::OkStatus() : absl::ErrnoToStatus(errno == 0 ? EIO : errno, path);
+}
+
+void DrawProgress(const Progress& progress) {
+  const int full = static_cast<int>(progress.share * kBarWidth);
+  // Wrapping is off meanwhile, so that a narrow terminal cuts the line and does not scroll.
+  absl::FPrintF(stderr,
+                "\r\x1b[?7l%-9s [%-*s] %3.0f%%  %d answered, %d failed, %d open\x1b[K\x1b[?7h",
+                progress.stage, kBarWidth, std::string(full, '#'), 100 * progress.share,
+                progress.answered, progress.failed, progress.open);
+}
+
+absl::StatusOr<BenchmarkResult> Measure() {
+  ASSIGN_OR_RETURN(const Workload workload, WorkloadFromFlags(SeedFromFlags()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<LoadTarget> target, TargetFromFlags());
+  if (isatty(STDERR_FILENO) == 0) return RunBenchmark(workload, *target);
+  absl::StatusOr<BenchmarkResult> result = RunBenchmark(workload, *target, DrawProgress);
+  absl::FPrintF(stderr, "\r\x1b[K");
+  return result;
+}
+
+absl::Status Bench(std::span<const std::string_view> saved_runs) {
+  const std::string html = absl::GetFlag(FLAGS_html);
+  const std::string json_file = absl::GetFlag(FLAGS_json_file);
+  // `--html a.json b.json` must not overwrite a run.
+  if (!html.empty() && !html.ends_with(".html")) return Invalid("--html must end in .html");
+  if (!saved_runs.empty()) {
+    if (html.empty())
+      return Invalid("unexpected argument ", Quoted(saved_runs[0]), " without --html");
+    return Save(html, HtmlReportOfFiles(saved_runs));
   }
-  ASSIGN_OR_RETURN(const Workload workload, WorkloadFromFlags());
-  const std::unique_ptr<LoadTarget> target = NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address));
-  ASSIGN_OR_RETURN(const BenchmarkResult result, RunBenchmark(workload, *target));
-  return Print(absl::GetFlag(FLAGS_json) ? JsonReport(result) : EscapeControls(TextReport(result)));
+  if (!absl::GetFlag(FLAGS_write_adapters).empty()) return WriteAdapters();
+
+  RETURN_IF_ERROR(CheckWritable(html));
+  RETURN_IF_ERROR(CheckWritable(json_file));
+  ASSIGN_OR_RETURN(const BenchmarkResult result, Measure());
+  const std::string json = JsonReport(result, absl::GetFlag(FLAGS_label));
+  absl::Status status;
+  if (!json_file.empty()) status.Update(Save(json_file, json));
+  if (!html.empty()) status.Update(Save(html, HtmlReport(json)));
+  status.Update(Print(absl::GetFlag(FLAGS_json) ? json : EscapeControls(TextReport(result))));
+  return status;
 }
 
 }  // namespace
 
 Subcommand BenchSubcommand() {
+  std::vector<absl::CommandLineFlag*> flags = WorkloadFlags();
+  for (absl::CommandLineFlag* flag : FlagList(
+           FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label, FLAGS_write_adapters,
+           FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype, FLAGS_timeout_seconds, FLAGS_url,
+           FLAGS_extra_body, FLAGS_adapter_body, FLAGS_grpc_address)) {
+    flags.push_back(flag);
+  }
   return {
       .name = "bench",
-      .usage = "[flags]",
+      .usage = "[flags] | --html=FILE RUN.json...",
       .summary = "Measures a server's throughput and latency, or writes adapters to do it with.",
-      .flags = FlagList(FLAGS_workload, FLAGS_concurrency, FLAGS_prompt_tokens, FLAGS_output_tokens,
-                        FLAGS_requests, FLAGS_repeats, FLAGS_num_adapters, FLAGS_zipf,
-                        FLAGS_shared_prefix_tokens, FLAGS_adapter_prefix, FLAGS_seed, FLAGS_json,
-                        FLAGS_grpc_address, FLAGS_write_adapters, FLAGS_model, FLAGS_adapter_rank,
-                        FLAGS_adapter_dtype),
+      .flags = flags,
+      .max_operands = kMaxSavedRuns,
       .run = Bench,
   };
 }

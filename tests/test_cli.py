@@ -92,7 +92,8 @@ def test_help_lists_only_a_commands_own_flags():
         "bench": ["workload"],
     }
     assert re.findall(r"^  (\w+) ", output("--help"), re.M) == list(own)
-    documented = (ROOT / "docs" / "cli.md").read_text()
+    pages = "cli.md", "load-testing.md"
+    documented = "".join((ROOT / "docs" / page).read_text() for page in pages)
     for command, flags in own.items():
         text = output(command, "--help", columns=80)
         listed = set(re.findall(r"^  --(\w+)", text, re.M))

@@ -1,0 +1,33 @@
+#ifndef LORAPLEX_BENCH_OPENAI_TARGET_H_
+#define LORAPLEX_BENCH_OPENAI_TARGET_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bench/load_target.h"
+#include "bench/openai_protocol.h"
+
+namespace loraplex {
+
+struct OpenAiOptions {
+  // What comes before /completions. With no path, /v1 is added.
+  std::string url;
+  // With no model, the server is asked for it.
+  BodyOptions body;
+  double timeout_seconds = 600;
+  // Each may be empty.
+  std::string api_key;
+  std::string ca_file;
+  std::string certificate_file;
+  std::string private_key_file;
+};
+
+// Any server with OpenAI's API. Each open request has an HTTP/1.1 connection of its own, so this
+// raises the process's limit on open files as far as it may. It also ignores SIGPIPE. It uses no
+// proxy.
+absl::StatusOr<std::unique_ptr<LoadTarget>> NewOpenAiTarget(OpenAiOptions options);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BENCH_OPENAI_TARGET_H_

@@ -1,0 +1,28 @@
+// The flags of `bench` that say what load to make.
+
+#ifndef LORAPLEX_CLI_WORKLOAD_FLAGS_H_
+#define LORAPLEX_CLI_WORKLOAD_FLAGS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/flags/commandlineflag.h"
+#include "absl/flags/declare.h"
+#include "absl/status/statusor.h"
+#include "bench/workload.h"
+
+ABSL_DECLARE_FLAG(std::optional<int>, num_adapters);
+ABSL_DECLARE_FLAG(std::string, adapter_prefix);
+
+namespace loraplex {
+
+std::vector<absl::CommandLineFlag*> WorkloadFlags();
+
+// Reads the trace, if there is one. The result has passed CheckWorkload.
+absl::StatusOr<Workload> WorkloadFromFlags(uint64_t seed);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_CLI_WORKLOAD_FLAGS_H_
