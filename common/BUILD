@@ -6,6 +6,7 @@ cc_library(
     name = "json_file",
     srcs = ["json_file.cc"],
     hdrs = ["json_file.h"],
+    implementation_deps = [":whole_file"],
     deps = [
         ":read_only_file",
         ":status_macros",
@@ -54,5 +55,15 @@ cc_library(
     deps = [
         "@env//:absl",
         "@env//:openssl",
+    ],
+)
+
+cc_library(
+    name = "whole_file",
+    hdrs = ["whole_file.h"],
+    deps = [
+        ":read_only_file",
+        ":status_macros",
+        "@env//:absl",
     ],
 )

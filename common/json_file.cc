@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "common/read_only_file.h"
 #include "common/status_macros.h"
+#include "common/whole_file.h"
 
 namespace loraplex {
 namespace {
@@ -64,12 +64,9 @@ absl::StatusOr<Json> Parse(std::string_view text) {
 
 template <typename Json>
 absl::StatusOr<Json> Read(const std::filesystem::path& path, int64_t max_bytes) {
-  ASSIGN_OR_RETURN(const ReadOnlyFile file, ReadOnlyFile::Open(path));
-  if (file.size() > max_bytes) return Invalid(file.name(), ": larger than ", max_bytes, " bytes");
-  std::string text(file.size(), '\0');
-  RETURN_IF_ERROR(file.Read(0, file.size(), text.data()));
+  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, max_bytes));
   absl::StatusOr<Json> document = Parse<Json>(text);
-  RETURN_IF_ERROR(WithContext(document.status(), file.name()));
+  RETURN_IF_ERROR(WithContext(document.status(), path.filename().string()));
   return document;
 }
 

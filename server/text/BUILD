@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 cc_library(
     name = "text",
@@ -13,10 +13,12 @@ cc_library(
     ],
     visibility = [
         "//cli:__pkg__",
+        "//fuzz:__pkg__",
         "//server:__subpackages__",
     ],
     deps = [
         ":stages",
+        ":unicode",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -24,12 +26,51 @@ cc_library(
 
 cc_library(
     name = "chat_template",
+    srcs = [
+        "chat_files.cc",
+        "chat_files.h",
+        "chat_template.cc",
+        "tokenizer_files.h",
+    ],
     hdrs = ["chat_template.h"],
     visibility = [
         "//cli:__pkg__",
+        "//fuzz:__pkg__",
         "//server:__subpackages__",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        ":unicode",
+        "//common:json_file",
+        "//common:printable",
+        "//common:status_macros",
+        "//common:whole_file",
+        "//server/text/jinja",
+        "@env//:absl",
+        "@env//:json",
+    ],
+)
+
+cc_binary(
+    name = "render_chat",
+    testonly = True,
+    srcs = ["render_chat.cc"],
+    copts = ["-Og"],
+    deps = [
+        ":chat_template",
+        "//common:json_file",
+        "//common:status_macros",
+    ],
+)
+
+cc_library(
+    name = "unicode",
+    srcs = ["unicode.cc"],
+    hdrs = ["unicode.h"],
+    visibility = [
+        "//fuzz:__pkg__",
+        "//server/text:__subpackages__",
+    ],
+    deps = ["@env//:utf8proc"],
 )
 
 cc_library(
@@ -40,7 +81,6 @@ cc_library(
         "pre_tokenizers.cc",
         "token_texts.cc",
         "tokenizer_json.cc",
-        "unicode.cc",
     ],
     hdrs = [
         "added_tokens.h",
@@ -49,15 +89,14 @@ cc_library(
         "token_texts.h",
         "tokenizer_files.h",
         "tokenizer_json.h",
-        "unicode.h",
     ],
     deps = [
+        ":unicode",
         "//common:json_file",
         "//common:status_macros",
         "@env//:absl",
         "@env//:json",
         "@env//:pcre2",
-        "@env//:utf8proc",
     ],
 )
 
@@ -68,6 +107,7 @@ cc_test(
     deps = [
         ":stages",
         ":text",
+        ":unicode",
         "//common:status_testing",
         "@env//:absl",
         "@env//:gtest_main",

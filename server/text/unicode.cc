@@ -53,11 +53,6 @@ const uint8_t* Unsigned(std::string_view bytes) {
   return reinterpret_cast<const uint8_t*>(bytes.data());
 }
 
-void AppendCharacter(int32_t code_point, std::string& text) {
-  std::array<uint8_t, 4> bytes{};
-  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data()));
-}
-
 int CombiningClass(int32_t code_point) {
   return utf8proc_get_property(code_point)->combining_class;
 }
@@ -100,6 +95,11 @@ Character LastCharacter(std::string_view text) {
   size_t start = text.size() - 1;
   while ((Unsigned(text)[start] & 0xC0) == 0x80) --start;
   return FirstCharacter(text.substr(start));
+}
+
+void AppendCharacter(int32_t code_point, std::string& text) {
+  std::array<uint8_t, 4> bytes{};
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data()));
 }
 
 bool IsWhitespace(int32_t code_point) {

@@ -21,6 +21,8 @@ bool IsUtf8(std::string_view bytes);
 Character FirstCharacter(std::string_view text);
 Character LastCharacter(std::string_view text);
 
+void AppendCharacter(int32_t code_point, std::string& text);
+
 bool IsWhitespace(int32_t code_point);
 bool IsNumeric(int32_t code_point);
 // Whether \w matches it, as Unicode defines \w.

@@ -1,0 +1,17 @@
+#ifndef LORAPLEX_SERVER_TEXT_JINJA_EXPRESSION_PARSER_H_
+#define LORAPLEX_SERVER_TEXT_JINJA_EXPRESSION_PARSER_H_
+
+#include "server/text/jinja/syntax.h"
+#include "server/text/jinja/token_stream.h"
+
+namespace loraplex::jinja {
+
+Expression ParseExpression(TokenStream& tokens);
+
+// An expression, or several with commas between them, which make a tuple. Without `conditional` it
+// stops before an `if`, as the head of an `if` or a `for` does.
+Expression ParseExpressions(TokenStream& tokens, bool conditional);
+
+}  // namespace loraplex::jinja
+
+#endif  // LORAPLEX_SERVER_TEXT_JINJA_EXPRESSION_PARSER_H_
