@@ -1,5 +1,6 @@
 workspace(name = "loraplex")
 
+load("//third_party:cuda_toolkit.bzl", "cuda_repository")
 load("//third_party:environment.bzl", "environment_repository")
 
 # Bazel's default workspace would download its own.
@@ -9,3 +10,5 @@ local_repository(
 )
 
 environment_repository(name = "env")
+
+cuda_repository(name = "cuda")

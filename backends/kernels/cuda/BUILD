@@ -1,8 +1,32 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:cuda.bzl", "cuda_library")
+
+USERS = [
+    "//backends:__subpackages__",
+    "//bench:__subpackages__",
+]
+
+KERNELS = [
+    "attention.cc",
+    "finish.cc",
+    "inputs.cc",
+    "look_up.cc",
+    "multiply.cc",
+    "peer_exchange.cc",
+    "rotary.cc",
+    "rowwise.cc",
+    "sampling.cc",
+    "shrink.cc",
+    "sort_pairs.cc",
+]
 
 # The launch headers. A binary also needs :device or :emulated, which define the same functions.
 cc_library(
     name = "launch",
+    srcs = [
+        "weight.cc",
+        "weight_layout.h",
+    ],
     hdrs = [
         "attention.h",
         "launch.h",
@@ -12,12 +36,59 @@ cc_library(
         "sampling.h",
         "weight.h",
     ],
-    visibility = [
-        "//backends:__subpackages__",
-        "//bench:__subpackages__",
-    ],
+    visibility = USERS,
     deps = [
         "//backends/kernels:records",
         "//engine:step",
     ],
+)
+
+cc_library(
+    name = "kernel_headers",
+    textual_hdrs = [
+        "attention_tile.h",
+        "codes.h",
+        "cooperate.h",
+        "draw.h",
+        "expand.h",
+        "inputs.h",
+        "kv_cache.h",
+        "lora_window.h",
+        "multiply_tile.h",
+        "primitive_types.h",
+        "primitives.h",
+        "sorted_pairs.h",
+        "tensor_cores.h",
+        "tuning.h",
+        "values.h",
+        "weight_layout.h",
+    ],
+    deps = [":launch"],
+)
+
+cuda_library(
+    name = "device",
+    srcs = KERNELS,
+    visibility = USERS,
+    deps = [":kernel_headers"],
+    alwayslink = True,
+)
+
+# The same sources, run on the host. A launch takes host pointers, and is done when it returns.
+cc_library(
+    name = "emulated",
+    testonly = True,
+    srcs = KERNELS + [
+        "emulation/machine.cc",
+        "emulation/machine.h",
+        "emulation/primitives.h",
+    ],
+    copts = [
+        # A switch of fibers changes registers that the function does not seem to touch.
+        "-fno-ipa-ra",
+        "-fno-strict-aliasing",
+    ],
+    visibility = USERS,
+    deps = [":kernel_headers"],
+    alwayslink = True,
 )

@@ -122,6 +122,8 @@ class WeightPacker {
   };
 
   void ChooseGroups();
+  // Among the rows of all experts.
+  int64_t FirstRow(int64_t matrix) const;
   void WriteWeightOnly(int64_t matrix, std::byte* packed) const;
   void WriteInt8Forms(int64_t matrix, std::byte* packed) const;
 

@@ -1,0 +1,139 @@
+#include "backends/kernels/cuda/attention.h"
+
+#include "backends/kernels/cuda/attention_tile.h"
+
+namespace loraplex::cuda {
+namespace {
+
+constexpr int kMaxTileDim = 128;
+constexpr int kPrefillWarps = 4;
+
+// For any type and head size: a block takes one query, and a thread scores one key at a time.
+struct GeneralKernel : Kernel {
+  using Args = AttendArgs;
+  static constexpr int kThreads = 128;
+  static constexpr int kMinBlocks = 8;
+  static constexpr int kMaxDim = 4096;
+
+  struct Shared {
+    Octet sums[kMaxDim / kOctet];
+    float weights[kThreads];
+    int64_t value_rows[kThreads];
+    BlockExchange exchange;
+  };
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
+    const HeadShape& shape = args.kv.shape;
+    const RowRun run = RunAt(args, BlockIndex().y);
+    const auto heads = static_cast<int>(shape.heads), dim = static_cast<int>(shape.head_dim);
+    if (BlockIndex().x / heads >= run.num_rows) return;
+    const int row = run.first_row + BlockIndex().x / heads, head = BlockIndex().x % heads;
+    const auto kv_head = static_cast<int>((head + shape.first_in_group) / shape.group);
+    const Rows cache = CacheRows(args.kv, args.qkv.type);
+    const int end = args.kv.positions[row] + 1, octets = Pieces(dim, kOctet);
+
+    for (int i = ThreadIndex(); i < octets; i += kThreads) shared.sums[i] = {};
+    float largest = kLeastScore, total = 0;
+    for (int first = FirstSeen(args, end - 1); first < end; first += kThreads) {
+      float score = -INFINITY;
+      int64_t key_row = 0;
+      if (first + ThreadIndex() < end) {
+        key_row = CacheRow(args.kv, row, first + ThreadIndex(), kv_head);
+        float sum = 0;
+        for (int i = 0; i < dim; i += kOctet) {
+          Octet terms = Read(cache, key_row, i, dim - i);
+          Scale(terms, Read(args.qkv, row, head * dim + i, dim - i));
+          LORAPLEX_UNROLL
+          for (const float term : terms.at) sum += term;
+        }
+        score = sum * args.scale;
+      }
+      const float now = fmaxf(largest, ReduceBlock<kThreads>(score, Larger(), shared.exchange));
+      const float earlier = expf(largest - now), weight = expf(score - now);
+      largest = now;
+      shared.weights[ThreadIndex()] = weight;
+      shared.value_rows[ThreadIndex()] = key_row + shape.kv_heads * kKeys;
+      // The reductions' barriers also guard the two arrays.
+      total = total * earlier + ReduceBlock<kThreads>(weight, Plus(), shared.exchange);
+      for (int i = ThreadIndex(); i < octets; i += kThreads) {
+        Octet sums = shared.sums[i];
+        Scale(sums, earlier);
+        for (int key = 0; key < Min(end - first, kThreads); ++key) {
+          Add(sums, Read(cache, shared.value_rows[key], i * kOctet, dim - i * kOctet),
+              shared.weights[key]);
+        }
+        shared.sums[i] = sums;
+      }
+    }
+    for (int i = ThreadIndex(); i < octets; i += kThreads) {
+      Scale(shared.sums[i], 1 / total);
+      Write(args.out, row, head * dim + i * kOctet, dim - i * kOctet, shared.sums[i]);
+    }
+  }
+};
+
+bool FitsTiles(const AttendArgs& args) {
+  const int64_t dim = args.kv.shape.head_dim;
+  return args.qkv.type != DType::kFloat32 && args.out.type == args.qkv.type && dim % kOctet == 0 &&
+         dim <= kMaxTileDim;
+}
+
+struct TilePlan {
+  int warps;
+  Dim grid;
+  AttentionTileArgs args;
+};
+
+TilePlan PlanTiles(const AttendArgs& args) {
+  const HeadShape& shape = args.kv.shape;
+  const int queries = args.longest_run * static_cast<int>(Min(shape.group, shape.heads));
+  const int warps = queries <= kWarpQueries ? 1 : kPrefillWarps;
+  Dim grid{Pieces(queries, warps * kWarpQueries) * static_cast<int>(shape.kv_heads), args.num_runs};
+  const int64_t tiles = Max<int64_t>(1, int64_t{grid.x} * grid.y);
+  const int wanted = warps == 1 ? tuning::kDecodeAttentionBlocks : tuning::kPrefillAttentionBlocks;
+  if (tiles <= kCounters) {
+    grid.z = static_cast<int>(Min<int64_t>(tuning::kMostAttentionSplits, CeilDiv(wanted, tiles)));
+  }
+  const int64_t least = Min<int64_t>(tuning::kMostSplitKvBlocks, tiles / tuning::kTilesPerKvBlock);
+  return {warps,
+          grid,
+          {.attend = args,
+           .least_split_blocks = Max(tuning::kLeastSplitKvBlocks, static_cast<int>(least)),
+           .partial_queries = Min(queries, warps * kWarpQueries)}};
+}
+
+template <typename T, int kDim>
+LaunchStatus LaunchWarps(const TilePlan& plan, Stream stream) {
+  return plan.warps == 1
+             ? Launch<AttentionKernel<T, kDim, 1>>(plan.grid, plan.args, stream)
+             : Launch<AttentionKernel<T, kDim, kPrefillWarps>>(plan.grid, plan.args, stream);
+}
+
+template <typename T>
+LaunchStatus LaunchTiles(const AttendArgs& args, Stream stream) {
+  return args.kv.shape.head_dim <= kMaxTileDim / 2
+             ? LaunchWarps<T, kMaxTileDim / 2>(PlanTiles(args), stream)
+             : LaunchWarps<T, kMaxTileDim>(PlanTiles(args), stream);
+}
+
+}  // namespace
+
+int64_t ScratchBytes(const AttendArgs& args) {
+  if (!FitsTiles(args)) return 0;
+  const TilePlan plan = PlanTiles(args);
+  if (plan.grid.z == 1) return 0;
+  return int64_t{plan.grid.x} * plan.grid.y * plan.grid.z * plan.args.partial_queries *
+         (args.kv.shape.head_dim + kPartialTail) * sizeof(float);
+}
+
+LaunchStatus Attend(const AttendArgs& args, Stream stream) {
+  if (FitsTiles(args)) {
+    return args.qkv.type == DType::kBFloat16 ? LaunchTiles<BFloat16>(args, stream)
+                                             : LaunchTiles<Float16>(args, stream);
+  }
+  if (args.kv.shape.head_dim > GeneralKernel::kMaxDim) return {"Attend: head_dim is above 4096"};
+  return Launch<GeneralKernel>(
+      {args.longest_run * static_cast<int>(args.kv.shape.heads), args.num_runs}, args, stream);
+}
+
+}  // namespace loraplex::cuda

@@ -1,0 +1,303 @@
+// Paged attention on tensor cores, for decode and for prefill chunks.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_TILE_H_
+#define LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_TILE_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/kernels/cuda/cooperate.h"
+#include "backends/kernels/cuda/kv_cache.h"
+#include "backends/kernels/cuda/tensor_cores.h"
+#include "backends/kernels/cuda/tuning.h"
+
+namespace loraplex::cuda {
+
+inline constexpr int kWarpQueries = 16;
+// After a query's sums in the scratch: its largest score, its total weight, and padding.
+inline constexpr int kPartialTail = 4;
+
+struct AttentionTileArgs {
+  AttendArgs attend;
+  int least_split_blocks;
+  // The scratch is [tiles, splits, partial_queries, head_dim + kPartialTail].
+  int partial_queries;
+};
+
+// A query is one head of one row. A tile is 16 queries for each warp, all of one run and one KV
+// head, so that keys and values are read once for them. A block takes a tile and a split of its
+// keys, and the last of a tile's blocks to finish merges the splits. Heads are padded to `kDim`.
+template <typename T, int kDim, int kWarps>
+struct AttentionKernel : Kernel {
+  using Args = AttentionTileArgs;
+  static constexpr int kThreads = kWarps * kWarp;
+  static constexpr int kMinBlocks = kWarps == 1 ? 8 : 3;
+  static constexpr int kStages = tuning::kAttentionStages;
+
+  // The padding puts the rows that one load reads in different banks.
+  struct Stage {
+    alignas(Pack) T keys[kKeys][kDim + 32];
+    alignas(Pack) T values[kKeys][kDim + 8];
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    BlockExchange exchange;
+  };
+
+  struct Tile {
+    LORAPLEX_DEVICE int Row(int query) const { return first_row + (first_query + query) / heads; }
+    LORAPLEX_DEVICE int Head(int query) const { return first_head + (first_query + query) % heads; }
+    LORAPLEX_DEVICE int Position(int query) const {
+      return first_position + (first_query + query) / heads;
+    }
+
+    // Of the run, and of the query heads that read the KV head.
+    int first_row;
+    int first_position;
+    int kv_head;
+    int first_head;
+    int heads;
+    int first_query;
+    int queries;
+    // The positions that any of its queries sees.
+    int begin;
+    int end;
+  };
+
+  // A lane's share of two queries, g and g + 8 of its warp.
+  struct State {
+    Pack queries[2][kDim / 32];
+    int positions[2];
+    float largest[2];
+    float total[2];
+    float sums[kDim / 8][4];
+  };
+
+  static LORAPLEX_DEVICE Tile FindTile(const AttendArgs& args) {
+    const HeadShape& shape = args.kv.shape;
+    const RowRun run = RunAt(args, BlockIndex().y);
+    const auto kv_heads = static_cast<int>(shape.kv_heads);
+    Tile tile = {run.first_row, args.kv.positions[run.first_row], BlockIndex().x % kv_heads};
+    const int64_t first = tile.kv_head * shape.group - shape.first_in_group;
+    tile.first_head = static_cast<int>(Max<int64_t>(0, first));
+    tile.heads = static_cast<int>(Min(shape.heads, first + shape.group)) - tile.first_head;
+    // Late queries see the most keys, so they start first.
+    tile.first_query = (GridSize().x - 1 - BlockIndex().x) / kv_heads * kWarps * kWarpQueries;
+    tile.queries = Min(kWarps * kWarpQueries, run.num_rows * tile.heads - tile.first_query);
+    if (tile.queries <= 0) return tile;
+    tile.begin = FirstSeen(args, tile.Position(0));
+    tile.end = tile.Position(tile.queries - 1) + 1;
+    return tile;
+  }
+
+  // Slots that the tile does not see may hold NaN, which even a weight of 0 would spread.
+  static LORAPLEX_DEVICE void StartStage(const PagedKv& kv, const Tile& tile, int block,
+                                         int first_position, Stage& stage) {
+    constexpr int kPacks = kDim / 8, kKeysAtOnce = kThreads / kPacks;
+    const auto dim = static_cast<int>(kv.shape.head_dim);
+    const T* const keys =
+        static_cast<const T*>(kv.blocks) + FirstCacheRow(kv, block, tile.kv_head) * dim;
+    const T* const values = keys + kv.shape.kv_heads * kKeys * dim;
+    const int column = ThreadIndex() % kPacks * 8;
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kKeys / kKeysAtOnce; ++i) {
+      const int key = i * kKeysAtOnce + ThreadIndex() / kPacks, position = first_position + key;
+      const bool valid = column < dim && position >= tile.begin && position < tile.end;
+      const int offset = valid ? key * dim + column : 0;
+      CopyAsync(&stage.keys[key][column], keys + offset, valid);
+      CopyAsync(&stage.values[key][column], values + offset, valid);
+    }
+  }
+
+  // Turns scores into weights, and rescales what earlier keys gave.
+  static LORAPLEX_DEVICE void Weigh(const AttendArgs& args, int first_position,
+                                    float (&scores)[kKeys / 8][4], State& state) {
+    constexpr float kLog2E = 1.44269504f;
+    LORAPLEX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int last = state.positions[half], first = FirstSeen(args, last);
+      float largest = state.largest[half];
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int position = first_position + i / 2 * 8 + 2 * InQuad() + i % 2;
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = position >= first && position <= last ? score * (args.scale * kLog2E) : -INFINITY;
+        largest = fmaxf(largest, score);
+      }
+      largest = ReduceLanes<4>(largest, Larger());
+      const float earlier = exp2f(state.largest[half] - largest);
+      state.largest[half] = largest;
+      state.total[half] *= earlier;
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kKeys / 4; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = exp2f(score - largest);
+        state.total[half] += score;
+      }
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kDim / 4; ++i) state.sums[i / 2][2 * half + i % 2] *= earlier;
+    }
+  }
+
+  static LORAPLEX_DEVICE void AttendToStage(const AttendArgs& args, const Stage& stage,
+                                            int first_position, State& state) {
+    float scores[kKeys / 8][4] = {};
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kDim / 32; ++i) {
+      LORAPLEX_UNROLL
+      for (int n = 0; n < kKeys / 8; ++n) {
+        MultiplyPacks<T>(scores[n], state.queries[0][i], state.queries[1][i],
+                         Load<Pack>(&stage.keys[8 * n + Quad()][32 * i + 8 * InQuad()]));
+      }
+    }
+    Weigh(args, first_position, scores, state);
+    LORAPLEX_UNROLL
+    for (int step = 0; step < kKeys / 16; ++step) {
+      Pack weights;
+      LORAPLEX_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        weights.word[i] = RoundPair<T>(scores[2 * step + i / 2][i % 2 * 2],
+                                       scores[2 * step + i / 2][i % 2 * 2 + 1]);
+      }
+      LORAPLEX_UNROLL
+      for (int n = 0; n < kDim / 8; n += 2) {
+        const Pack v =
+            LoadTransposed(&stage.values[16 * step + Lane() % 16][8 * (n + Lane() / 16)]);
+        Mma<T>(state.sums[n], weights, {{v.word[0], v.word[1]}});
+        Mma<T>(state.sums[n + 1], weights, {{v.word[2], v.word[3]}});
+      }
+    }
+  }
+
+  static LORAPLEX_DEVICE int OwnQuery(int half) {
+    return WarpIndex() * kWarpQueries + 8 * half + Quad();
+  }
+
+  static LORAPLEX_DEVICE void LoadQueries(const AttendArgs& args, const Tile& tile, State& state) {
+    const auto dim = static_cast<int>(args.kv.shape.head_dim);
+    LORAPLEX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      // Queries past the last repeat it, and are not stored.
+      const int query = Min(OwnQuery(half), tile.queries - 1);
+      const T* const from = Address<T>(args.qkv, tile.Row(query), tile.Head(query) * dim);
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kDim / 32; ++i) {
+        const int column = 32 * i + 8 * InQuad();
+        state.queries[half][i] = FetchWords<4>(from + column, dim - column);
+      }
+      state.positions[half] = tile.Position(query);
+      // Finite, so that a stretch of unseen keys gives weights of 0 and not NaN.
+      state.largest[half] = kLeastScore;
+    }
+  }
+
+  static LORAPLEX_DEVICE int TileIndex() { return BlockIndex().y * GridSize().x + BlockIndex().x; }
+
+  static LORAPLEX_DEVICE float* Partial(const Args& args, int split, int query) {
+    return static_cast<float*>(args.attend.scratch) +
+           ((int64_t{TileIndex()} * GridSize().z + split) * args.partial_queries + query) *
+               (args.attend.kv.shape.head_dim + kPartialTail);
+  }
+
+  static LORAPLEX_DEVICE void StoreSums(const Args& args, const Tile& tile, bool whole,
+                                        const State& state) {
+    const auto dim = static_cast<int>(args.attend.kv.shape.head_dim);
+    LORAPLEX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float total = ReduceLanes<4>(state.total[half], Plus()), inverse = 1 / total;
+      const int query = OwnQuery(half);
+      if (query >= tile.queries) continue;
+      T* const out = Address<T>(args.attend.out, tile.Row(query), tile.Head(query) * dim);
+      float* const partial = whole ? nullptr : Partial(args, BlockIndex().z, query);
+      LORAPLEX_UNROLL
+      for (int n = 0; n < kDim / 8; ++n) {
+        const int column = 8 * n + 2 * InQuad();
+        const float first = state.sums[n][2 * half], second = state.sums[n][2 * half + 1];
+        if (column >= dim) continue;
+        if (whole) {
+          StoreWords(out + column, 2, Words<1>{{RoundPair<T>(first * inverse, second * inverse)}});
+        } else {
+          Store(partial + column, Words<2>{{BitsOf(first), BitsOf(second)}});
+        }
+      }
+      if (!whole && InQuad() == 0) {
+        Store(partial + dim, Words<2>{{BitsOf(state.largest[half]), BitsOf(total)}});
+      }
+    }
+  }
+
+  static LORAPLEX_DEVICE void MergeSplits(const Args& args, const Tile& tile, int splits) {
+    constexpr int kBatch = 8;
+    const auto dim = static_cast<int>(args.attend.kv.shape.head_dim);
+    for (int item = ThreadIndex(); item < tile.queries * dim / kOctet; item += kThreads) {
+      const int query = item * kOctet / dim, column = item * kOctet % dim;
+      Octet sums = {};
+      float largest = kLeastScore, total = 0;
+      for (int first = 0; first < splits; first += kBatch) {
+        RawOctet raw[kBatch];
+        Words<2> tails[kBatch];
+        LORAPLEX_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const float* const partial = Partial(args, Min(first + i, splits - 1), query);
+          raw[i] = {Load<Pack>(partial + column), Load<Pack>(partial + column + 4)};
+          tails[i] = Load<Words<2>>(partial + dim);
+        }
+        LORAPLEX_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const float score = first + i < splits ? FloatOf(tails[i].word[0]) : -INFINITY;
+          const float now = fmaxf(largest, score);
+          const float earlier = exp2f(largest - now), weight = exp2f(score - now);
+          Scale(sums, earlier);
+          Add(sums, Decode(raw[i]), weight);
+          total = total * earlier + FloatOf(tails[i].word[1]) * weight;
+          largest = now;
+        }
+      }
+      Scale(sums, 1 / total);
+      Write(args.attend.out, tile.Row(query), tile.Head(query) * dim + column, kOctet, sums);
+    }
+  }
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
+    const AttendArgs& attend = args.attend;
+    const Tile tile = FindTile(attend);
+    if (tile.queries <= 0) return;
+    const int blocks = Pieces(tile.end, kKeys) - tile.begin / kKeys;
+    const int per_split = Max(args.least_split_blocks, Pieces(blocks, GridSize().z));
+    const int count = Min(per_split, blocks - BlockIndex().z * per_split);
+    if (count <= 0) return;
+    const int first = tile.begin / kKeys + BlockIndex().z * per_split;
+    const int32_t* const table = attend.kv.block_tables + attend.kv.first_blocks[tile.first_row];
+
+    // The table is read a turn before it is needed.
+    int block = table[first];
+    State state = {};
+    LoadQueries(attend, tile, state);
+    // Turn i attends to KV block i, and then refills its stage.
+    LORAPLEX_ROLLED
+    for (int i = -kStages; i < count; ++i) {
+      const int next = i + kStages, after = table[first + Min(next + 1, count - 1)];
+      Stage& stage = shared.stages[next % kStages];
+      if (i >= 0) {
+        WaitForCopies<kStages - 1>();
+        SyncBlock();
+        AttendToStage(attend, stage, (first + i) * kKeys, state);
+        SyncBlock();
+      }
+      if (next < count) StartStage(attend.kv, tile, block, (first + next) * kKeys, stage);
+      CommitCopies();
+      block = after;
+    }
+
+    const int splits = Pieces(blocks, per_split);
+    StoreSums(args, tile, splits == 1, state);
+    if (splits > 1 && ArrivesLast(attend.counters + TileIndex(), splits, shared.exchange)) {
+      MergeSplits(args, tile, splits);
+    }
+  }
+};
+
+}  // namespace loraplex::cuda
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_TILE_H_

@@ -1,0 +1,141 @@
+// Reads rows of a weight as floats: all of them to dequantize it, or a token's for an embedding.
+
+#include "backends/kernels/cuda/codes.h"
+#include "backends/kernels/cuda/linear.h"
+#include "backends/kernels/cuda/lora_window.h"
+
+namespace loraplex::cuda {
+namespace {
+
+constexpr int kLookUpThreads = 128;
+
+// Eight places of one of a weight's rows.
+LORAPLEX_DEVICE Octet ReadPlaces(const DeviceWeight& weight, OutputTile output, int place) {
+  const int64_t row = weight.shape.FirstOutput(output.part) + output.first;
+  if (weight.coding == Coding::kPlain) {
+    return Read({const_cast<void*>(weight.values), weight.depth, weight.type}, row, place,
+                weight.shape.inputs - place);
+  }
+  const GroupTile& group = weight.groups[FirstGroupTile(weight, 0, output.part, output.first) +
+                                         (place >> weight.group_shift)];
+  const int in_tile = output.first % GroupTile::kOutputs;
+  const std::byte* const codes = static_cast<const std::byte*>(weight.values) +
+                                 row * RowBytes(weight) + place * CodeBits(weight) / 8;
+  Octet values = weight.coding == Coding::kUInt4
+                     ? CodesAsFloats<4>(Load<Codes<4>>(codes), group.zeros[in_tile], false)
+                     : CodesAsFloats<8>(Load<Codes<8>>(codes), group.zeros[in_tile],
+                                        weight.coding == Coding::kFloat8);
+  Scale(values, group.scales[in_tile]);
+  return values;
+}
+
+// This thread's share of: out[row] = scale * weight[output], or zeros if `output` is -1.
+LORAPLEX_DEVICE void CopyRow(const DeviceWeight& weight, int output, float scale, const Rows& out,
+                             int row) {
+  const int place = (BlockIndex().y * kLookUpThreads + ThreadIndex()) * kOctet;
+  if (place >= weight.depth) return;
+  const OutputTile found = FindTile(weight.shape, Max(output, 0), 1);
+  Octet values = {};
+  if (output >= 0) values = ReadPlaces(weight, found, place);
+  Scale(values, scale);
+  if (weight.input_order == nullptr) {
+    Write(out, row, place, weight.shape.inputs - place, values);
+    return;
+  }
+  LORAPLEX_UNROLL
+  for (int i = 0; i < kOctet; ++i) {
+    const int input = weight.input_order[found.part * weight.depth + place + i];
+    if (input >= 0) Write(out, row, input, 1, {{values.at[i]}});
+  }
+}
+
+Dim GridFor(const DeviceWeight& weight, int rows) {
+  return {rows, Pieces(weight.depth, kLookUpThreads * kOctet)};
+}
+
+struct DequantizeKernel : Kernel {
+  static constexpr int kThreads = kLookUpThreads;
+  static constexpr int kMinBlocks = 12;
+
+  struct Args {
+    DeviceWeight weight;
+    Rows out;
+  };
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    CopyRow(args.weight, BlockIndex().x, 1, args.out, BlockIndex().x);
+  }
+};
+
+// With adapters, it prepares what Finish takes: the table's rows as the product, the tokens' rows
+// of A as t, and a row scale of 0 for tokens outside the table.
+struct EmbedKernel : Kernel {
+  static constexpr int kThreads = kLookUpThreads;
+
+  struct Args {
+    EmbedArgs embed;
+    LinearArgs finish;
+    float* row_scale;
+  };
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const EmbedArgs& embed = args.embed;
+    const int row = BlockIndex().x;
+    int token = embed.tokens[row] - embed.first_token;
+    if (token < 0 || token >= embed.table.shape.outputs()) token = -1;
+    const bool plain = embed.lora.table == nullptr;
+    CopyRow(embed.table, token, plain ? embed.scale : 1,
+            plain ? embed.out : args.finish.product.values, row);
+    if (plain || BlockIndex().y > 0) return;
+
+    if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
+    const WindowRow found = FindRow(args.finish, 1, row, 0);
+    ForEachRecord(found, [&](const LoraRecord& record, int before) {
+      const Rows a{const_cast<void*>(record.a), record.rank, embed.table.type};
+      for (int rank = ThreadIndex(); rank < record.rank; rank += kThreads) {
+        const float value = token >= 0 ? Read(a, token, rank, 1).at[0] : 0;
+        found.t[before + rank] = value * (record.strength * record.scale);
+      }
+    });
+  }
+};
+
+int64_t ProductStride(const EmbedArgs& args) { return RoundUp(args.table.shape.inputs, kOctet); }
+
+}  // namespace
+
+LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stream) {
+  if (!IsWeightOnly(weight.coding) || weight.shape.experts != 1) {
+    return {"Dequantize: the weight is not a dense weight-only one"};
+  }
+  return Launch<DequantizeKernel>(GridFor(weight, weight.shape.outputs()), {weight, out}, stream);
+}
+
+int64_t ScratchBytes(const EmbedArgs& args) {
+  if (args.lora.table == nullptr) return 0;
+  return (args.rows * (ProductStride(args) + 1) + args.lora.total_ranks) * sizeof(float);
+}
+
+LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
+  if (args.table.coding == Coding::kInt8Inputs) return {"Embed: the table takes int8"};
+  const Dim grid = GridFor(args.table, args.rows);
+  if (args.lora.table == nullptr) return Launch<EmbedKernel>(grid, {args}, stream);
+
+  auto* const product = static_cast<float*>(args.scratch);
+  float* const t = product + args.rows * ProductStride(args);
+  float* const row_scale = t + args.lora.total_ranks;
+  // With one input, t has one split.
+  LinearArgs finish{.weight = {.shape = {.inputs = 1, .part_outputs = {args.table.shape.inputs}},
+                               .type = args.table.type},
+                    .rows = args.rows,
+                    .lora = args.lora,
+                    .product = {.values = {product, ProductStride(args), DType::kFloat32}},
+                    .row_scale = row_scale,
+                    .scale = args.scale,
+                    .out = args.out};
+  finish.lora.t = t;
+  const LaunchStatus status = Launch<EmbedKernel>(grid, {args, finish, row_scale}, stream);
+  return status.ok() ? Finish(finish, stream) : status;
+}
+
+}  // namespace loraplex::cuda

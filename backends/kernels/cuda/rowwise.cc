@@ -1,0 +1,105 @@
+#include "backends/kernels/cuda/rowwise.h"
+
+#include "backends/kernels/cuda/cooperate.h"
+
+namespace loraplex::cuda {
+namespace {
+
+// A block for each run.
+template <int kBlockThreads>
+struct NormKernel : Kernel {
+  using Args = RmsNormArgs;
+  using Shared = BlockExchange;
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kMinBlocks = Min(16, 1024 / kThreads);
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
+    Normalize<kThreads>(args.x, BlockIndex().x / args.runs, BlockIndex().x % args.runs * args.width,
+                        args.width, args.norm, shared);
+  }
+};
+
+// A warp for each row.
+struct RouteKernel : Kernel {
+  using Args = RouteArgs;
+  static constexpr int kThreads = kWarp;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const int row = BlockIndex().x;
+    const float* const logits = args.logits + row * args.logits_stride;
+    float* const weights = args.weights + row * args.weights_stride;
+    uint64_t last = 0;
+    float largest = 0, total = 0;
+    for (int slot = 0; slot < args.top_k; ++slot) {
+      uint64_t best = 0;
+      for (int expert = Lane(); expert < args.num_experts; expert += kWarp) {
+        const uint64_t key = RankKey(logits[expert], expert);
+        if (slot == 0 || key < last) best = Max(best, key);
+      }
+      last = ReduceLanes(best, Larger());
+      const float logit = logits[IndexOfKey(last)];
+      if (slot == 0) largest = logit;
+      const float weight = expf(logit - largest);
+      total += weight;
+      if (slot % kWarp != Lane()) continue;
+      args.experts[row * args.experts_stride + slot] = IndexOfKey(last);
+      weights[slot] = weight;
+    }
+    if (!args.renormalize) {
+      total = 0;
+      for (int expert = Lane(); expert < args.num_experts; expert += kWarp) {
+        total += expf(logits[expert] - largest);
+      }
+      total = ReduceLanes(total, Plus());
+    }
+    for (int slot = Lane(); slot < args.top_k; slot += kWarp) weights[slot] /= total;
+  }
+};
+
+// A thread for each octet of each token.
+struct SumPairsKernel : Kernel {
+  using Args = SumPairsArgs;
+  static constexpr int kThreads = 128;
+  static constexpr int kMinBlocks = 6;
+  static constexpr int kBatch = 4;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const int token = BlockIndex().x, column = (BlockIndex().y * kThreads + ThreadIndex()) * kOctet;
+    const int count = args.width - column;
+    if (count <= 0) return;
+    const RawOctet before = Fetch(args.out, token, column, args.accumulate ? count : 0);
+    Octet sums = {};
+    for (int slot = 0; slot < args.slots; slot += kBatch) {
+      RawOctet raw[kBatch];
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        raw[i] = Fetch(args.pairs, token * args.slots + slot + i, column,
+                       slot + i < args.slots ? count : 0);
+      }
+      LORAPLEX_UNROLL
+      for (const RawOctet& one : raw) Add(sums, Decode(one, args.pairs.type));
+    }
+    Add(sums, Decode(before, args.out.type));
+    Write(args.out, token, column, count, sums);
+  }
+};
+
+}  // namespace
+
+LaunchStatus RmsNorm(const RmsNormArgs& args, Stream stream) {
+  const Dim grid{args.rows * args.runs};
+  return args.width <= 2 * kWarp * kOctet ? Launch<NormKernel<kWarp>>(grid, args, stream)
+                                          : Launch<NormKernel<256>>(grid, args, stream);
+}
+
+LaunchStatus Route(const RouteArgs& args, Stream stream) {
+  if (args.top_k > args.num_experts) return {"Route: top_k is above the number of experts"};
+  return Launch<RouteKernel>({args.rows}, args, stream);
+}
+
+LaunchStatus SumPairs(const SumPairsArgs& args, Stream stream) {
+  return Launch<SumPairsKernel>(
+      {args.tokens, Pieces(args.width, SumPairsKernel::kThreads * kOctet)}, args, stream);
+}
+
+}  // namespace loraplex::cuda

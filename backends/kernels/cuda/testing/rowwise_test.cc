@@ -1,0 +1,220 @@
+#include "backends/kernels/cuda/rowwise.h"
+
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <string>
+
+#include "backends/kernels/cuda/sampling.h"
+#include "backends/kernels/cuda/testing/harness.h"
+#include "backends/kernels/records.h"
+
+namespace loraplex::cuda::testing {
+namespace {
+
+// From the largest down, and the lowest index first among equals.
+std::vector<int> Ranked(const float* values, int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int i) { return values[i]; });
+  return order;
+}
+
+double LogTotal(const float* logits, int count) {
+  double total = 0;
+  for (int i = 0; i < count; ++i) total += std::exp(double{logits[i]});
+  return std::log(total);
+}
+
+const Case kNorm("RmsNormOfEachRunInPlace", [] {
+  for (const DType type : kFloatTypes) {
+    for (const int width : {37, 128, 4500}) {
+      const Table x = Table(3, 2 * width, type, Table::Layout::kAligned).Randomize();
+      const RowNorm norm{NormalFloats(width), 0.25, x.rows()};
+      const std::vector<double> expected = Normalized(x.Values(), width, norm);
+      Run(RmsNorm({3, 2, width, x.rows(), norm}, ThreadStream()));
+      x.ExpectClose(expected, type);
+    }
+  }
+});
+
+const Case kRoute("RouteBreaksTiesAndSurvivesNan", [] {
+  constexpr int kRows = 4, kExperts = 70;
+  for (const int top_k : {3, 40}) {
+    float* const logits = NormalFloats(kRows * kExperts, 2);
+    logits[5] = logits[69] = 9;
+    std::fill_n(logits + (kRows - 1) * kExperts, kExperts, NAN);
+    for (const bool renormalize : {false, true}) {
+      auto* const experts = Poisoned<int32_t>(kRows * top_k);
+      auto* const weights = Poisoned<float>(kRows * top_k);
+      Run(Route(
+          {kRows, kExperts, top_k, renormalize, logits, kExperts, experts, top_k, weights, top_k},
+          ThreadStream()));
+      for (int i = 0; i < top_k; ++i) {
+        Check(experts[(kRows - 1) * top_k + i] == i, "NaN logits gave a bad expert");
+      }
+      for (int row = 0; row < kRows - 1; ++row) {
+        const float* const own = logits + row * kExperts;
+        const std::vector<int> order = Ranked(own, kExperts);
+        double total = 0;
+        for (int i = 0; i < (renormalize ? top_k : kExperts); ++i) total += std::exp(own[order[i]]);
+        for (int i = 0; i < top_k; ++i) {
+          Check(experts[row * top_k + i] == order[i], "the wrong expert");
+          Check(std::abs(weights[row * top_k + i] - std::exp(own[order[i]]) / total) < 1e-6,
+                "the wrong weight");
+        }
+      }
+    }
+  }
+});
+
+const Case kSum("SumPairsIntoAndOnto", [] {
+  constexpr int kTokens = 3, kSlots = 5, kWidth = 1031;
+  for (const DType type : kFloatTypes) {
+    const Table pairs = Table(kTokens * kSlots, kWidth, type, Table::Layout::kAligned).Randomize();
+    const Table out(kTokens, kWidth, type, Table::Layout::kOdd);
+    std::vector<double> expected(size_t{kTokens} * kWidth);
+    for (const bool accumulate : {false, true}) {
+      for (int i = 0; i < kTokens * kSlots * kWidth; ++i) {
+        expected[i / kWidth / kSlots * kWidth + i % kWidth] += pairs.At(i / kWidth, i % kWidth);
+      }
+      Run(SumPairs({kTokens, kSlots, kWidth, pairs.rows(), accumulate, out.rows()},
+                   ThreadStream()));
+      out.ExpectClose(expected, type);
+    }
+  }
+});
+
+// Row i is at position i. All read the same logits if `stride` is 0.
+SampleArgs RunSample(const float* logits, int vocabulary, int stride, std::vector<HeadRow> rows,
+                     const std::vector<TokenTally>& tallies = {}, int own_token = 0) {
+  constexpr int kMostTop = 5;
+  const int count = std::ssize(rows);
+  std::vector<int32_t> positions(count);
+  for (int i = 0; i < count; ++i) rows[i].row = positions[i] = i;
+  const SampleArgs args{count,
+                        vocabulary,
+                        logits,
+                        stride,
+                        Upload(rows),
+                        Upload(positions),
+                        Upload(std::vector<int32_t>(count, own_token)),
+                        Upload(tallies),
+                        Poisoned<float>(count * vocabulary),
+                        Poisoned<int32_t>(count),
+                        Poisoned<RowScore>(count),
+                        Poisoned<TokenLogprob>(count * kMostTop),
+                        kMostTop};
+  Run(Sample(args, ThreadStream()));
+  return args;
+}
+
+const Case kGreedy("GreedyLogprobsAndBrokenRows", [] {
+  for (const int size : {3, 35000}) {
+    float* const logits = NormalFloats(4 * size, 3);
+    // In the large vocabulary, one thread has all three.
+    for (const int token : {2, 2 + 1024, 2 + 33 * 1024}) logits[token < size ? token : 1] = 20;
+    logits[3 * size - 1] = NAN;
+    logits[3 * size] = -INFINITY;
+    const SampleArgs out =
+        RunSample(logits, size, size, {{.top_logprobs = 5}, {.token = 1, .logprob = true}, {}, {}});
+    const std::vector<int> order = Ranked(logits, size);
+    const double log_total = LogTotal(logits, size);
+    Check(out.tokens[0] == order[0] && out.tokens[1] == 1, "the wrong token");
+    for (int i = 0; i < std::min(5, size); ++i) {
+      Check(out.top[i].token == order[i] &&
+                std::abs(out.top[i].logprob - (logits[order[i]] - log_total)) < 1e-5,
+            "a wrong top log-probability");
+    }
+    const double scored = logits[size + 1] - LogTotal(logits + size, size);
+    Check(std::abs(out.scores[1].logprob - scored) < 1e-5, "the wrong log-probability");
+    for (int row = 0; row < 4; ++row) {
+      Check(out.scores[row].finite == (row < 2), "wrongly finite or not");
+      Check(out.tokens[row] >= 0 && out.tokens[row] < size, "a token outside the vocabulary");
+    }
+  }
+});
+
+// Whether `token` is where the filtered mass passes the draw, give or take rounding.
+bool IsDrawn(int token, const float* logits, int size, const SamplingParams& params, int position) {
+  const std::vector<int> order = Ranked(logits, size);
+  std::vector<double> weights(size);
+  for (int i = 0; i < size; ++i) {
+    weights[i] = std::exp((double{logits[i]} - logits[order[0]]) / params.temperature);
+  }
+  const auto drop_below = [&](double least) {
+    for (double& weight : weights) weight = weight >= least ? weight : 0;
+    return std::accumulate(weights.begin(), weights.end(), 0.0);
+  };
+  double left = params.top_p * drop_below(params.top_k > 0 ? weights[order[params.top_k - 1]] : 0);
+  if (params.top_p < 1) {
+    drop_below(
+        weights[*std::ranges::find_if(order, [&](int i) { return (left -= weights[i]) <= 0; })]);
+  }
+  const double total = drop_below(params.min_p), slack = 1e-6 * total;
+  const double past = UniformDraw(params.seed, position) * total -
+                      std::accumulate(weights.begin(), weights.begin() + token, 0.0);
+  return weights[token] > 0 && past >= -slack && past < weights[token] + slack;
+}
+
+const Case kDraw("DrawsInvertTheFilteredDistribution", [] {
+  for (const int size : {70, 9001}) {
+    float* const logits = NormalFloats(size, 2);
+    // Filters keep all that tie with the last.
+    if (size == 70)
+      std::transform(logits, logits + size, logits, [](float x) { return std::round(x); });
+    std::vector<HeadRow> rows;
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      for (const SamplingParams& params : std::vector<SamplingParams>{{1.5, 0, 1, 0, seed},
+                                                                      {2, 4, 1, 0, seed},
+                                                                      {2, 0, 0.7, 0, seed},
+                                                                      {3, 50, 0.5, 0, seed},
+                                                                      {1, 0, 1e-9, 0, seed},
+                                                                      {1e-3, 60, 1, 0, seed},
+                                                                      {2, 0, 1, 0.1, seed}}) {
+        rows.push_back({.sampling = params});
+      }
+    }
+    const SampleArgs out = RunSample(logits, size, 0, rows);
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      Check(out.tokens[i] >= 0 && out.tokens[i] < size &&
+                IsDrawn(out.tokens[i], logits, size, rows[i].sampling, i),
+            "row " + std::to_string(i) + " of " + std::to_string(size) + " tokens drew wrongly");
+    }
+  }
+});
+
+const Case kTallies("TalliesChangeTheTokenButNotItsLogprob", [] {
+  const float* const logits = Upload<float>({4, 3, -1, 2.5});
+  const std::vector<TokenTally> tallies = {
+      {.token = 0, .in_prompt = 1}, {.token = 0, .outputs = 2}, {.token = 2, .bias = 6}};
+  const auto row = [](int tally, bool own, float repetition, float presence, float frequency) {
+    return HeadRow{.sampling = {.repetition_penalty = repetition,
+                                .presence_penalty = presence,
+                                .frequency_penalty = frequency},
+                   .logprob = true,
+                   .tally_own_token = own,
+                   .first_tally = std::max(tally, 0),
+                   .num_tallies = tally >= 0};
+  };
+  const std::vector<HeadRow> rows = {row(0, false, 2, 0, 0),     row(0, false, 1, 2, 2),
+                                     row(1, false, 1, 0.5, 0.3), row(1, false, 1, 0, 0.4),
+                                     row(1, true, 1, 0, 0.4),    row(-1, true, 1, 1.1, 0),
+                                     row(2, false, 2, 9, 9)};
+  const std::vector<int> expected = {1, 0, 1, 0, 1, 1, 2};
+  const SampleArgs out = RunSample(logits, 4, 0, rows, tallies, /*own_token=*/0);
+  for (int i = 0; i < std::ssize(rows); ++i) {
+    Check(out.tokens[i] == expected[i], "the wrong token in row " + std::to_string(i));
+    Check(std::abs(out.scores[i].logprob - (logits[expected[i]] - LogTotal(logits, 4))) < 1e-5,
+          "the wrong log-probability");
+  }
+});
+
+const Case kStandIns("StandInsAreResolvedInPlace", [] {
+  int32_t* const tokens = Upload<int32_t>({0, StandInToken(1), 9, StandInToken(0)});
+  Run(ResolveStandIns({4, tokens, Upload<int32_t>({70, 80}), tokens}, ThreadStream()));
+  Check(std::vector(tokens, tokens + 4) == std::vector{0, 80, 9, 70}, "the wrong tokens");
+});
+
+}  // namespace
+}  // namespace loraplex::cuda::testing

@@ -1,0 +1,49 @@
+// The constants that trade one cost against another. They change speed and the order of sums, and
+// nothing else. All are derived from an H100's data sheet, and none from a measurement.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TUNING_H_
+#define LORAPLEX_BACKENDS_KERNELS_CUDA_TUNING_H_
+
+namespace loraplex::cuda::tuning {
+
+inline constexpr int kMultiprocessors = 132;
+
+// Shrink and Finish give a block up to 16 rows. More rows read a shared adapter fewer times, but
+// distinct adapters then take turns. The gather form takes the most that leave this many blocks.
+inline constexpr int kFinishBlocks = 4 * kMultiprocessors;
+inline constexpr int kShrinkBlocks = 2 * kMultiprocessors;
+inline constexpr int kLeastShrinkRows = 2;
+// Shrink splits its inputs over blocks, and Finish adds up the pieces.
+inline constexpr int kMostShrinkSplits = 8;
+inline constexpr int kLeastShrinkInputs = 256;
+inline constexpr int kMostShrinkInputs = 4096;
+// Up to here, the last block of Finish normalizes the rows. More get a launch of their own.
+inline constexpr int kMostFusedNormRows = 2;
+
+// Multiply splits its inputs until it has this many blocks.
+inline constexpr int kMultiplyBlocks = 4 * kMultiprocessors;
+inline constexpr int kMostMultiplySplits = 8;
+inline constexpr int kLeastStagesPerSplit = 4;
+// Its pipeline is as deep as fits these.
+inline constexpr int kMostMultiplyStages = 4;
+inline constexpr int kMultiplySharedBytes = 72 * 1024;
+// From this many pairs an expert, tiles have 64 rows and not 16.
+inline constexpr int kPairsForTallTiles = 24;
+
+// Attention launches splits for this many blocks. Those that a short context does not need end at
+// once.
+inline constexpr int kDecodeAttentionBlocks = 16 * kMultiprocessors;
+inline constexpr int kPrefillAttentionBlocks = 2 * kMultiprocessors;
+inline constexpr int kMostAttentionSplits = 64;
+// A split has at least one KV block for this many tiles of queries in the launch, within bounds.
+inline constexpr int kTilesPerKvBlock = 16;
+inline constexpr int kLeastSplitKvBlocks = 2;
+inline constexpr int kMostSplitKvBlocks = 32;
+inline constexpr int kAttentionStages = 2;
+
+// Few enough that eight ranks' blocks fit on one device together.
+inline constexpr int kPeerBlocks = 32;
+
+}  // namespace loraplex::cuda::tuning
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_TUNING_H_
