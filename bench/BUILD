@@ -26,10 +26,18 @@ cc_library(
 )
 
 cc_library(
+    name = "client_credentials",
+    hdrs = ["client_credentials.h"],
+    visibility = ["//cli:__pkg__"],
+)
+
+cc_library(
     name = "connection",
+    srcs = ["connection.cc"],
     hdrs = ["connection.h"],
     visibility = ["//cli:__pkg__"],
     deps = [
+        ":client_credentials",
         "//proto:inference",
         "@env//:absl",
         "@env//:grpc",

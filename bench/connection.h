@@ -8,7 +8,8 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "grpcpp/create_channel.h"
+#include "bench/client_credentials.h"
+#include "grpcpp/channel.h"
 #include "loraplex/v1/inference.grpc.pb.h"
 #include "utf8_validity.h"
 
@@ -20,17 +21,10 @@ inline absl::Status CheckUtf8(std::string_view text, std::string_view name) {
   return absl::InvalidArgumentError(absl::StrCat(name, " is not UTF-8"));
 }
 
-// A client's plaintext channel to the server at HOST:PORT. It connects on first use.
+// A client's channel to the server at HOST:PORT. It connects on first use.
 class Connection {
  public:
-  explicit Connection(std::string address) : address_(std::move(address)) {
-    grpc::ChannelArguments arguments;
-    arguments.SetMaxReceiveMessageSize(-1);
-    // gRPC would send even a loopback call to $http_proxy, which is set for downloads.
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    channel_ = grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments);
-    stub_ = v1::Inference::NewStub(channel_);
-  }
+  explicit Connection(std::string address, const ClientCredentials& credentials = {});
 
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   v1::Inference::Stub& stub() const { return *stub_; }

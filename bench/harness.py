@@ -58,6 +58,7 @@ def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Ite
         model=options.model,
         adapter_dir=adapter_dir,
         grpc_address="127.0.0.1:0",
+        http_address="",
         device="cpu",
         dtype="bfloat16",
         threads=options.threads,

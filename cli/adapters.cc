@@ -95,7 +95,8 @@ absl::Status Unload(const Connection& connection, std::string_view id) {
 
 absl::Status Adapters(std::span<const std::string_view> operands) {
   for (const std::string_view text : operands) RETURN_IF_ERROR(CheckUtf8(text, Quoted(text)));
-  const Connection connection(absl::GetFlag(FLAGS_grpc_address));
+  ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
+  const Connection connection(absl::GetFlag(FLAGS_grpc_address), credentials);
   const std::string_view action = operands.empty() ? "" : operands[0];
   if ((action == "load" || action == "replace") && operands.size() >= 2) {
     return Load(connection, operands);
@@ -120,7 +121,7 @@ Subcommand AdaptersSubcommand() {
       .name = "adapters",
       .usage = "[flags] list | load|replace ID [PATH] | unload|pin|unpin ID",
       .summary = "Lists a server's adapters, or changes them for as long as it runs.",
-      .flags = FlagList(FLAGS_pin, FLAGS_hub_id, FLAGS_expert_lora_layout, FLAGS_grpc_address),
+      .flags = WithConnectionFlags(FlagList(FLAGS_pin, FLAGS_hub_id, FLAGS_expert_lora_layout)),
       .max_operands = 3,
       .run = Adapters,
   };

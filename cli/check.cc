@@ -54,7 +54,13 @@ std::string Report(const AdapterRef& version, const ModelInfo& model) {
   if (const int32_t size = VocabSize({{version}}, model); size != model.vocab_size) {
     line("vocabulary", absl::StrCat(size, " tokens; the model has ", model.vocab_size));
   }
-  if (AdapterTokenizers::Of(*version)) line("tokenizer", "has added tokens of its own");
+  const AdapterText& own = AdapterTokenizers::Of(*version);
+  if (own.tokenizer) line("tokenizer", "has added tokens of its own");
+  if (!own.chat_template.ok()) {
+    line("chat", absl::StrCat("no: ", own.chat_template.status().message()));
+  } else if (*own.chat_template) {
+    line("chat", "has a template of its own");
+  }
   if (!info.invocation_tokens.empty()) {
     line("invoked by", absl::StrJoin(info.invocation_tokens, " "));
   }
@@ -79,7 +85,7 @@ absl::Status Check(std::span<const std::string_view> operands) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
 
   // The server's own way of reading, so that the verdict and the digest are the server's.
-  AdapterTokenizers tokenizers(std::move(tokenizer));
+  AdapterTokenizers tokenizers(std::move(tokenizer), options.model_folder);
   AdapterStore store(*executor, {.read_attachment = [&](const std::filesystem::path& path) {
     return tokenizers.Read(path);
   }});

@@ -16,6 +16,8 @@ ABSL_FLAG(std::vector<std::string>, adapters, {},
 ABSL_FLAG(std::vector<std::string>, mix, {},
           "Adds the answer of a weighted sum of adapters, as in pirate=0.7,json=0.5.");
 ABSL_FLAG(bool, base, false, "Shows the base model's answer beside the others.");
+ABSL_FLAG(bool, chat, false, "Sends TEXT as a user's message, through the chat template.");
+ABSL_FLAG(std::string, system, "", "A system message to go before it. Implies --chat.");
 ABSL_FLAG(std::vector<std::string>, token_ids, {},
           "The prompt as ids, separated by commas, in place of TEXT. Answers are then ids too.");
 ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is no limit.");
@@ -25,6 +27,10 @@ ABSL_FLAG(float, top_p, 0,
           "Samples from the likeliest tokens that reach this probability. 0 is off.");
 ABSL_FLAG(float, min_p, 0,
           "Drops tokens less likely than this share of the likeliest one. 0 is off.");
+ABSL_FLAG(float, repetition_penalty, 1,
+          "Weakens the tokens of the prompt and the answer so far by this factor. 1 is off.");
+ABSL_FLAG(float, presence_penalty, 0, "Subtracted from the logits of the answer's tokens so far.");
+ABSL_FLAG(float, frequency_penalty, 0, "The same, for each time that a token has come.");
 ABSL_FLAG(std::string, stop, "", "Ends an answer before this text.");
 ABSL_FLAG(std::vector<std::string>, stop_token_ids, {}, "Ends an answer at any of these ids.");
 ABSL_FLAG(bool, ignore_eos, false, "Goes on past the model's end-of-sequence tokens.");
@@ -73,6 +79,9 @@ absl::StatusOr<v1::Sampling> SamplingFromFlags() {
   sampling.set_top_k(absl::GetFlag(FLAGS_top_k));
   sampling.set_top_p(absl::GetFlag(FLAGS_top_p));
   sampling.set_min_p(absl::GetFlag(FLAGS_min_p));
+  sampling.set_repetition_penalty(absl::GetFlag(FLAGS_repetition_penalty));
+  sampling.set_presence_penalty(absl::GetFlag(FLAGS_presence_penalty));
+  sampling.set_frequency_penalty(absl::GetFlag(FLAGS_frequency_penalty));
   sampling.set_ignore_eos(absl::GetFlag(FLAGS_ignore_eos));
   if (const auto seed = absl::GetFlag(FLAGS_seed)) sampling.set_seed(*seed);
   if (const std::string stop = absl::GetFlag(FLAGS_stop); !stop.empty()) {
@@ -81,6 +90,23 @@ absl::StatusOr<v1::Sampling> SamplingFromFlags() {
   }
   RETURN_IF_ERROR(ReadIds(FLAGS_stop_token_ids, *sampling.mutable_stop_token_ids()));
   return sampling;
+}
+
+// Turns the prompt's text into a conversation, if a flag says so.
+absl::Status ReadChat(v1::Prompt& prompt) {
+  const std::string system = absl::GetFlag(FLAGS_system);
+  if (!absl::GetFlag(FLAGS_chat) && system.empty()) return absl::OkStatus();
+  if (!prompt.token_ids().empty()) return Invalid("--chat and --system go with TEXT");
+  RETURN_IF_ERROR(CheckUtf8(system, "--system"));
+  const auto add = [&prompt](std::string_view role, std::string_view content) {
+    v1::ChatMessage& message = *prompt.add_messages();
+    message.set_role(role);
+    message.set_content(content);
+  };
+  if (!system.empty()) add("system", system);
+  add("user", prompt.text());
+  prompt.clear_text();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string_view> operands) {
@@ -94,6 +120,7 @@ absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string
     RETURN_IF_ERROR(CheckUtf8(operands.front(), "the prompt"));
     prompt.set_text(operands.front());
   }
+  RETURN_IF_ERROR(ReadChat(prompt));
 
   v1::GenerateRequest request;
   const std::vector<std::string> adapters = absl::GetFlag(FLAGS_adapters);
@@ -155,7 +182,8 @@ absl::Status CompareAnswers(const Connection& connection, const v1::GenerateRequ
 
 absl::Status Generate(std::span<const std::string_view> operands) {
   ASSIGN_OR_RETURN(const v1::GenerateRequest request, RequestFromFlags(operands));
-  const Connection connection(absl::GetFlag(FLAGS_grpc_address));
+  ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
+  const Connection connection(absl::GetFlag(FLAGS_grpc_address), credentials);
   return request.prompts_size() == 1 ? StreamAnswer(connection, request)
                                      : CompareAnswers(connection, request);
 }
@@ -167,9 +195,11 @@ Subcommand GenerateSubcommand() {
       .name = "generate",
       .usage = "[flags] TEXT",
       .summary = "Asks a server. One answer is streamed; several are shown side by side.",
-      .flags = FlagList(FLAGS_adapters, FLAGS_mix, FLAGS_base, FLAGS_token_ids, FLAGS_max_tokens,
-                        FLAGS_temperature, FLAGS_top_k, FLAGS_top_p, FLAGS_min_p, FLAGS_seed,
-                        FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos, FLAGS_grpc_address),
+      .flags = WithConnectionFlags(
+          FlagList(FLAGS_adapters, FLAGS_mix, FLAGS_base, FLAGS_chat, FLAGS_system, FLAGS_token_ids,
+                   FLAGS_max_tokens, FLAGS_temperature, FLAGS_top_k, FLAGS_top_p, FLAGS_min_p,
+                   FLAGS_repetition_penalty, FLAGS_presence_penalty, FLAGS_frequency_penalty,
+                   FLAGS_seed, FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos)),
       .max_operands = 1,
       .run = Generate,
   };

@@ -1,13 +1,16 @@
 #include "cli/serve.h"
 
+#include <sys/resource.h>
+
 #include <cstdlib>
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "absl/flags/flag.h"
-#include "absl/log/globals.h"
+#include "absl/time/clock.h"
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
@@ -19,7 +22,10 @@
 #include "cli/stop_signals.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
+#include "server/grpc_listener.h"
+#include "server/log.h"
 #include "server/server.h"
+#include "server/text/chat_template.h"
 #include "spdlog/spdlog.h"
 
 using loraplex::ByteSize;
@@ -47,6 +53,27 @@ ABSL_FLAG(ByteSize, adapter_cache_bytes, {ServerOptions().adapter_cache_bytes},
           "Memory for loaded adapters. Idle ones are evicted to stay under it.");
 ABSL_FLAG(int32_t, max_queued_prompts, ServerOptions().max_queued_prompts,
           "The most prompts accepted and not yet finished. A call beyond it is refused.");
+ABSL_FLAG(std::string, http_address, "127.0.0.1:8000",
+          "HOST:PORT of the OpenAI API, /health and /metrics. Empty turns it off.");
+ABSL_FLAG(std::string, probe_address, "",
+          "HOST:PORT of a plaintext gRPC port with only the health service.");
+ABSL_FLAG(std::string, served_model_name, "",
+          "What HTTP requests call the base model. Default: the value of --model.");
+ABSL_FLAG(std::string, chat_template, "", "A Jinja file in place of the model's chat template.");
+ABSL_FLAG(std::string, tls_client_ca_file, "",
+          "PEM certificates, one of which must have signed a client's certificate.");
+ABSL_FLAG(std::string, api_keys_file, "", "Keys, one a line. Every call then needs one.");
+ABSL_FLAG(std::string, admin_keys_file, "", "Keys, one a line, that may also change adapters.");
+ABSL_FLAG(int32_t, max_connections, ServerOptions().max_connections,
+          "The most open connections of gRPC, and of HTTP.");
+ABSL_FLAG(absl::Duration, shutdown_delay, ServerOptions().shutdown_delay,
+          "How long new calls are still served after SIGTERM has turned readiness off.");
+ABSL_FLAG(absl::Duration, shutdown_grace, ServerOptions().shutdown_grace,
+          "How long open calls then have to finish.");
+ABSL_FLAG(absl::Duration, stuck_step_timeout, ServerOptions().stuck_step_timeout,
+          "A step that takes longer fails liveness. 0 is no limit.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
+ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
 ABSL_FLAG(int, tensor_parallel, ExecutorOptions().tensor_parallel,
           "The number of ranks that share the model, on all nodes together.");
 ABSL_FLAG(bool, expert_parallel, false,
@@ -58,7 +85,7 @@ ABSL_FLAG(std::string, reduce, ExecutorOptions().reduce,
 ABSL_FLAG(std::optional<int>, nodes, std::nullopt,
           "The number of processes that hold the ranks. Default: $LWS_GROUP_SIZE, or 1.");
 ABSL_FLAG(std::optional<int>, node_rank, std::nullopt,
-          "This process's place among them. Only node 0 serves gRPC. Default: $LWS_WORKER_INDEX, "
+          "This process's place among them. Only node 0 takes calls. Default: $LWS_WORKER_INDEX, "
           "or 0.");
 ABSL_FLAG(std::optional<std::string>, leader_address, std::nullopt,
           "HOST or HOST:PORT at which the nodes reach node 0. Default: $LWS_LEADER_ADDRESS.");
@@ -105,9 +132,17 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
 
 absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
   ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
+  for (const auto* flag :
+       {&FLAGS_shutdown_delay, &FLAGS_shutdown_grace, &FLAGS_stuck_step_timeout}) {
+    if (absl::GetFlag(*flag) >= absl::ZeroDuration()) continue;
+    return Invalid("--", absl::GetFlagReflectionHandle(*flag).Name(), ": must be 0 or more");
+  }
   return ServerOptions{
       .grpc_address = absl::GetFlag(FLAGS_grpc_address),
+      .http_address = absl::GetFlag(FLAGS_http_address),
+      .probe_address = absl::GetFlag(FLAGS_probe_address),
       .model_name = absl::GetFlag(FLAGS_model),
+      .served_model_name = absl::GetFlag(FLAGS_served_model_name),
       .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
       .adapter_cache_bytes = absl::GetFlag(FLAGS_adapter_cache_bytes).bytes,
       .expert_layout = expert_layout,
@@ -115,49 +150,111 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .resolve_hub_id = absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
       .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
       .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
+      .max_connections = absl::GetFlag(FLAGS_max_connections),
+      .tls = {.certificate = absl::GetFlag(FLAGS_tls_cert_file),
+              .private_key = absl::GetFlag(FLAGS_tls_key_file),
+              .client_ca = absl::GetFlag(FLAGS_tls_client_ca_file)},
+      .api_keys_file = absl::GetFlag(FLAGS_api_keys_file),
+      .admin_keys_file = absl::GetFlag(FLAGS_admin_keys_file),
+      .shutdown_delay = absl::GetFlag(FLAGS_shutdown_delay),
+      .shutdown_grace = absl::GetFlag(FLAGS_shutdown_grace),
+      .stuck_step_timeout = absl::GetFlag(FLAGS_stuck_step_timeout),
   };
 }
 
-absl::StatusOr<std::unique_ptr<Server>> Listen() {
-  ASSIGN_OR_RETURN(const ServerOptions options, ServerOptionsFromFlags());
-  // gRPC would log a taken port on its own, before the error that explains it.
-  const absl::LogSeverityAtLeast level = absl::MinLogLevel();
-  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
-  absl::StatusOr<std::unique_ptr<Server>> server = Server::Listen(options);
-  absl::SetMinLogLevel(level);
-  return server;
+// The usual soft limit of 1,024 files is below what --max_connections needs.
+void RaiseFileLimit() {
+  if (rlimit limit = {}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
-absl::Status RunLeader(ExecutorOptions options) {
+// Ends the process after `time`, unless it has ended by then. `reason` is a literal.
+void ExitAfter(absl::Duration time, int exit_code, const char* reason) {
+  std::thread([=] {
+    absl::SleepFor(time);
+    spdlog::warn("{}", reason);
+    std::_Exit(exit_code);
+  }).detach();
+}
+
+// Until there are clients nothing needs saving, and a download resumes on the next start.
+[[noreturn]] void StopAtOnce() {
+  spdlog::info("stopped by a signal");
+  std::_Exit(EXIT_SUCCESS);
+}
+
+absl::StatusOr<ModelText> LoadText(const std::filesystem::path& folder) {
+  ModelText text{.folder = folder};
+  ASSIGN_OR_RETURN(text.tokenizer, LoadTokenizer(folder));
+  if (const std::string file = absl::GetFlag(FLAGS_chat_template); !file.empty()) {
+    text.chat_template = ChatTemplate::FromFile(file, folder);
+    RETURN_IF_ERROR(WithContext(text.chat_template.status(), "--chat_template"));
+  } else if (text.tokenizer) {
+    text.chat_template = ChatTemplate::FromFolder(folder);
+    if (!text.chat_template.ok()) {
+      spdlog::warn("chat needs --chat_template, since the model's own cannot be used: {}",
+                   text.chat_template.status().message());
+    }
+  }
+  return text;
+}
+
+absl::Status Lead(ExecutorOptions options, const ServerOptions& server_options) {
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
-  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Listen());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Listen(server_options));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
-  ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(options.model_folder));
+  ASSIGN_OR_RETURN(ModelText text, LoadText(options.model_folder));
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));
 
   OnStopSignal([&server] { server->Shutdown(); });
-  server->Serve(std::move(executor), std::move(tokenizer));
+  server->Serve(std::move(executor), std::move(text));
   absl::Status outcome = server->Wait();
   OnStopSignal([] {});
+  ExitAfter(absl::Seconds(10), outcome.ok() ? EXIT_SUCCESS : EXIT_FAILURE,
+            "exiting without waiting any longer for a step or an adapter's read");
   return outcome;
 }
 
-absl::Status Serve(std::span<const std::string_view>) {
-  if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
-  ASSIGN_OR_RETURN(ExecutorOptions options, ExecutorOptionsFromFlags());
-
-  SetUpLog();
-  // Until there are clients nothing needs saving, and a download resumes on the next start.
-  OnStopSignal([] {
-    spdlog::info("stopped by a signal");
-    std::_Exit(EXIT_SUCCESS);
-  });
-
-  if (options.node_rank == 0) return RunLeader(std::move(options));
+// All hosts of a group get SIGTERM together, and the leader's open calls need every one of them.
+absl::Status Follow(ExecutorOptions options, const ServerOptions& server_options) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<GrpcListener> probes,
+                   GrpcListener::StartForProbes(server_options.probe_address));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
-  return RunWorker(options);
+  const absl::Duration draining = server_options.shutdown_delay + server_options.shutdown_grace;
+  return RunWorker(options, [&] {
+    OnStopSignal([probes, draining, signalled = false]() mutable {
+      if (std::exchange(signalled, true) || draining == absl::ZeroDuration()) StopAtOnce();
+      if (probes) probes->Report({.ready = false});
+      spdlog::info("shutting down once the leader has");
+      ExitAfter(draining + absl::Seconds(2), EXIT_SUCCESS, "exiting, though the leader has not");
+    });
+    if (probes) probes->Report({.ready = true});
+  });
+}
+
+absl::Status Run() {
+  if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
+  ASSIGN_OR_RETURN(ExecutorOptions options, ExecutorOptionsFromFlags());
+  ASSIGN_OR_RETURN(const ServerOptions server_options, ServerOptionsFromFlags());
+  RaiseFileLimit();
+  OnStopSignal(StopAtOnce);
+  return options.node_rank == 0 ? Lead(std::move(options), server_options)
+                                : Follow(std::move(options), server_options);
+}
+
+absl::Status Serve(std::span<const std::string_view>) {
+  SetUpLog();
+  const std::string format = absl::GetFlag(FLAGS_log_format);
+  RETURN_IF_ERROR(ConfigureLog(format, absl::GetFlag(FLAGS_log_level)));
+  absl::Status outcome = Run();
+  if (outcome.ok() || format != "json") return outcome;
+  // The usual last line would not be JSON.
+  spdlog::error("{}", outcome.message());
+  std::_Exit(EXIT_FAILURE);
 }
 
 }  // namespace
@@ -166,7 +263,7 @@ Subcommand ServeSubcommand() {
   return {
       .name = "serve",
       .usage = "--model=DIR_OR_HUB_ID [flags]",
-      .summary = "Serves a model and its adapters over gRPC.",
+      .summary = "Serves a model and its adapters over gRPC and the OpenAI API.",
       .flags = FlagList(
           FLAGS_model, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_allow_hub_adapters,
           FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype,
@@ -175,7 +272,11 @@ Subcommand ServeSubcommand() {
           FLAGS_tensor_parallel, FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce,
           FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address, FLAGS_quantize,
           FLAGS_calibration_text, FLAGS_original_model, FLAGS_adapter_device_bytes,
-          FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream),
+          FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream, FLAGS_http_address, FLAGS_probe_address,
+          FLAGS_served_model_name, FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file,
+          FLAGS_tls_client_ca_file, FLAGS_api_keys_file, FLAGS_admin_keys_file,
+          FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
+          FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level),
       .run = Serve,
   };
 }

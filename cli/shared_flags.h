@@ -6,19 +6,30 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "absl/flags/commandlineflag.h"
 #include "absl/flags/declare.h"
 #include "absl/status/statusor.h"
+#include "bench/client_credentials.h"
 #include "engine/executor.h"
 
 ABSL_DECLARE_FLAG(std::string, grpc_address);
 ABSL_DECLARE_FLAG(std::string, model);
 ABSL_DECLARE_FLAG(std::optional<uint64_t>, seed);
 ABSL_DECLARE_FLAG(std::string, expert_lora_layout);
+ABSL_DECLARE_FLAG(std::string, tls_cert_file);
+ABSL_DECLARE_FLAG(std::string, tls_key_file);
 
 namespace loraplex {
 
 absl::StatusOr<ExpertLayout> ExpertLayoutFromFlag();
+
+// `flags`, followed by those with which a client reaches its server.
+std::vector<absl::CommandLineFlag*> WithConnectionFlags(std::vector<absl::CommandLineFlag*> flags);
+
+// Reads the files that those flags name.
+absl::StatusOr<ClientCredentials> CredentialsFromFlags();
 
 }  // namespace loraplex
 

@@ -67,3 +67,14 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+cc_library(
+    name = "key_file",
+    srcs = ["key_file.cc"],
+    hdrs = ["key_file.h"],
+    deps = [
+        ":status_macros",
+        ":whole_file",
+        "@env//:absl",
+    ],
+)

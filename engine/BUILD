@@ -38,7 +38,7 @@ cc_library(
     ],
     visibility = [
         "//cli:__pkg__",
-        "//server:__pkg__",
+        "//server:__subpackages__",
     ],
     deps = [
         ":executor",

@@ -112,6 +112,7 @@ void AdapterRegistry::ReadForWaiters(const std::shared_ptr<Entry>& entry) {
   } else if (version.ok()) {
     Install(*entry, *std::move(version), epoch);
   } else {
+    load_failures_ += entry->known() || !absl::IsNotFound(version.status());
     entry->snapshot.clear();
     entry->status.digest.clear();
     for (auto next = waiters_.begin(); next != waiters_.end();) {
@@ -137,6 +138,7 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
   lock.unlock();
   absl::StatusOr<AdapterRef> version = store_.Read(id, settings, max_bytes);
   lock.lock();
+  load_failures_ += !version.ok();
   RETURN_IF_ERROR(ExplainBudget(version.status()));
   const AdapterInfo& info = (*version)->info;
   if (info.bytes > room()) {
@@ -240,8 +242,22 @@ std::vector<AdapterStatus> AdapterRegistry::List(const std::string& after, int c
 
 AdapterRegistry::Stats AdapterRegistry::stats() const {
   const std::lock_guard lock(mutex_);
-  return {tier_.residents(), tier_.loaded_bytes(), loads_, tier_.evictions(),
-          static_cast<int32_t>(waiters_.size())};
+  return {tier_.residents(),
+          tier_.loaded_bytes(),
+          loads_,
+          tier_.evictions(),
+          static_cast<int32_t>(waiters_.size()),
+          load_failures_};
+}
+
+AdapterRegistry::InUse AdapterRegistry::in_use() const {
+  InUse ids;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : entries_) {
+    if (!entry || entry->status.open_calls == 0) continue;
+    (entry->resident ? ids.in_memory : ids.not_in_memory).push_back(id);
+  }
+  return ids;
 }
 
 AdapterRegistry::Entry& AdapterRegistry::FindOrAdd(const std::string& id) {

@@ -61,6 +61,14 @@ class AdapterRegistry {
     int64_t loads = 0;
     int64_t evictions = 0;
     int32_t waiting = 0;
+    // Reads that failed, but for those of a first use that found no such adapter.
+    int64_t load_failures = 0;
+  };
+
+  // The ids that open calls name, in order.
+  struct InUse {
+    std::vector<std::string> in_memory;
+    std::vector<std::string> not_in_memory;
   };
 
   // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
@@ -99,6 +107,7 @@ class AdapterRegistry {
   std::vector<AdapterStatus> List(const std::string& after, int count) const;
 
   Stats stats() const;
+  InUse in_use() const;
 
  private:
   // Several, so that one slow folder holds up no other.
@@ -149,6 +158,7 @@ class AdapterRegistry {
   int64_t clock_ = 0;
   int reads_under_way_ = 0;
   int64_t loads_ = 0;
+  int64_t load_failures_ = 0;
 
   // Last, because their tasks use the rest.
   WorkerPool readers_{kReaders, WorkerPool::Priority::kBackground};

@@ -33,6 +33,7 @@ struct SequenceRequest {
   bool logprobs = false;
   int32_t top_logprobs = 0;
   bool prompt_logprobs = false;
+  int32_t prompt_top_logprobs = 0;
 };
 
 enum class Ending {

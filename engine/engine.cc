@@ -51,6 +51,10 @@ EngineStats Engine::stats() const {
   return stats_;
 }
 
+absl::Duration Engine::TimeWithoutProgress() const {
+  return absl::FromChrono(std::chrono::steady_clock::now() - progressed_.load());
+}
+
 void Engine::StepThread() {
   if (const absl::Status failure = RunSteps(); !failure.ok()) {
     options_.on_failure(failure);
@@ -77,12 +81,14 @@ absl::Status Engine::RunSteps() {
     if (in_flight_.empty()) {
       RETURN_IF_ERROR(batcher_.CheckIdle());
       WaitForArrivals();
-    } else if (in_flight_.front().wait_for(kHealthInterval) != std::future_status::timeout) {
+    } else {
+      if (in_flight_.front().wait_for(kHealthInterval) == std::future_status::timeout) continue;
       absl::StatusOr<StepResult> result = in_flight_.front().get();
       in_flight_.pop_front();
       RETURN_IF_ERROR(result.status());
       RETURN_IF_ERROR(batcher_.Commit(*std::move(result)));
     }
+    progressed_.store(std::chrono::steady_clock::now(), std::memory_order_relaxed);
   }
   return absl::OkStatus();
 }

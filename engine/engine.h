@@ -1,6 +1,8 @@
 #ifndef LORAPLEX_ENGINE_ENGINE_H_
 #define LORAPLEX_ENGINE_ENGINE_H_
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -45,6 +47,9 @@ class Engine {
   // At least as new as anything that a sink has heard.
   EngineStats stats() const;
 
+  // How long ago the step thread last finished a step or found nothing to do.
+  absl::Duration TimeWithoutProgress() const;
+
  private:
   void StepThread();
   // Returns OK when told to stop.
@@ -63,6 +68,7 @@ class Engine {
   // Once it is not OK, the step thread stops, and calls get this.
   absl::Status refusal_;
   EngineStats stats_;
+  std::atomic<std::chrono::steady_clock::time_point> progressed_ = std::chrono::steady_clock::now();
 
   // The step thread's own.
   Batcher batcher_;

@@ -48,6 +48,7 @@ void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan
     if (position + 1 < sequence.prompt_tokens) {
       head.token = sequence.tokens[position + 1];
       head.logprob = true;
+      head.top_logprobs = request.prompt_top_logprobs;
     } else {
       head.sampling = request.sampling;
       head.logprob = request.logprobs;

@@ -3,9 +3,71 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 cc_library(
     name = "server_options",
     hdrs = ["server_options.h"],
+    visibility = ["//server/http:__pkg__"],
     deps = [
         "//engine:executor",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    visibility = ["//server/http:__pkg__"],
+    deps = [
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "queue_limit",
+    hdrs = ["queue_limit.h"],
+    visibility = ["//server/http:__pkg__"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "health",
+    hdrs = ["health.h"],
+)
+
+cc_library(
+    name = "log",
+    srcs = ["log.cc"],
+    hdrs = ["log.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:json",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "security",
+    srcs = [
+        "access.cc",
+        "tls.cc",
+    ],
+    hdrs = [
+        "access.h",
+        "tls.h",
+        "watched.h",
+    ],
+    deps = [
+        ":server_options",
+        "//common:key_file",
+        "//common:printable",
+        "//common:sha256",
+        "//common:status_macros",
+        "//engine:adapter_store",
+        "@env//:absl",
+        "@env//:openssl",
     ],
 )
 
@@ -21,6 +83,7 @@ cc_library(
         "//engine:adapter_store",
         "//engine:adapter_version",
         "//server/text",
+        "//server/text:chat_template",
         "@env//:absl",
     ],
 )
@@ -45,8 +108,11 @@ cc_library(
 cc_library(
     name = "generation",
     srcs = [
+        "chat_prompt.cc",
+        "chat_prompt.h",
         "generation.cc",
         "intake.cc",
+        "metrics.cc",
         "outbox.cc",
         "request_check.cc",
         "strand.cc",
@@ -54,14 +120,16 @@ cc_library(
     hdrs = [
         "generation.h",
         "intake.h",
+        "metrics.h",
         "outbox.h",
-        "queue_limit.h",
         "request_check.h",
         "served_model.h",
         "strand.h",
     ],
+    visibility = ["//server/http:__pkg__"],
     deps = [
         ":adapter_tokenizers",
+        ":queue_limit",
         ":server_options",
         "//common:status_macros",
         "//engine",
@@ -72,16 +140,62 @@ cc_library(
         "//engine:worker_pool",
         "//proto:inference",
         "//server/text",
+        "//server/text:chat_template",
         "@env//:absl",
+        "@env//:prometheus",
+    ],
+)
+
+# What both fronts do with a call.
+cc_library(
+    name = "core",
+    srcs = [
+        "adapter_operations.cc",
+        "core.cc",
+    ],
+    hdrs = [
+        "adapter_operations.h",
+        "core.h",
+    ],
+    visibility = ["//server/http:__pkg__"],
+    deps = [
+        ":generation",
+        ":health",
+        ":log",
+        ":queue_limit",
+        ":security",
+        "//common:printable",
+        "//common:status_macros",
+        "//engine:worker_pool",
+        "//proto:adapters",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "grpc_listener",
+    srcs = ["grpc_listener.cc"],
+    hdrs = ["grpc_listener.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        ":address",
+        ":health",
+        ":server_options",
+        "//common:status_macros",
+        "//proto:health",
+        "@env//:absl",
+        "@env//:grpc",
+        "@env//:grpc_reflection",
+        "@env//:spdlog",
     ],
 )
 
 cc_library(
     name = "server",
     srcs = [
-        "adapters_service.cc",
         "adapters_service.h",
-        "grpc_status.h",
+        "grpc_call.h",
         "inference_service.cc",
         "inference_service.h",
         "server.cc",
@@ -89,20 +203,20 @@ cc_library(
     hdrs = ["server.h"],
     visibility = ["//cli:__pkg__"],
     deps = [
+        ":core",
         ":generation",
+        ":grpc_listener",
         ":manifest",
+        ":security",
         ":server_options",
-        "//common:printable",
         "//common:status_macros",
-        "//engine:adapter_registry",
         "//engine:executor",
-        "//engine:worker_pool",
         "//proto:adapters",
-        "//proto:health",
         "//proto:inference",
+        "//server/http:http_server",
+        "//server/http:routes",
         "@env//:absl",
         "@env//:grpc",
-        "@env//:grpc_reflection",
         "@env//:spdlog",
     ],
 )
@@ -112,6 +226,8 @@ cc_test(
     size = "small",
     srcs = ["server_test.cc"],
     deps = [
+        ":address",
+        ":security",
         ":server",
         "//common:status_testing",
         "//engine:fake_executor",

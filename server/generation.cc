@@ -8,10 +8,22 @@
 #include "common/status_macros.h"
 
 namespace loraplex {
+namespace {
 
-Generation::Generation(ServedModel& model, Responder& responder, bool streaming,
+void AddTop(const HeadResult& result, google::protobuf::RepeatedPtrField<v1::TopLogprobs>& tops) {
+  v1::TopLogprobs& top = *tops.Add();
+  for (const auto& [token, logprob] : result.top) {
+    top.add_token_ids(token);
+    top.add_logprobs(logprob);
+  }
+}
+
+}  // namespace
+
+Generation::Generation(ServedModel& model, Metrics& metrics, Responder& responder, bool streaming,
                        absl::Time deadline)
     : model_(model),
+      metrics_(metrics),
       responder_(responder),
       arrival_(absl::Now()),
       deadline_(deadline),
@@ -19,7 +31,9 @@ Generation::Generation(ServedModel& model, Responder& responder, bool streaming,
       strand_(model.output_workers) {}
 
 void Generation::Start(const v1::GenerateRequest& request) {
-  if (absl::Status count = CheckPromptCount(request); !count.ok()) return Abort(std::move(count));
+  if (absl::Status count = CheckPromptCount(request.prompts_size()); !count.ok()) {
+    return Abort(std::move(count));
+  }
   auto places = model_.queue.Take(request.prompts_size());
   if (!places.ok()) return Abort(places.status());
   for (const v1::Prompt& prompt : request.prompts()) {
@@ -52,7 +66,7 @@ bool Generation::Wants(int32_t index) const { return !ended_ && !prompt_ended_[i
 void Generation::OnTokens(std::vector<TokenEvent> events) {
   const auto ends = [](const TokenEvent& event) { return event.ending != Ending::kNone; };
   const bool urgent = eager_ || std::ranges::any_of(events, ends);
-  Post([this, events = std::move(events)] { Emit(events); }, urgent);
+  Post([this, events = std::move(events), made = absl::Now()] { Emit(events, made); }, urgent);
 }
 
 void Generation::OnRecalled(std::vector<int32_t> indices) {
@@ -69,6 +83,7 @@ void Generation::Submit(std::vector<ReadyPrompt> prompts) {
     if (ready.tokenizer) prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings));
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
     prompt.logprobs = ready.sequence.logprobs;
+    responder_.Begin(ready.sequence.index, ready.sequence.prompt, ready.tokenizer);
     call.sequences.push_back(std::move(ready.sequence));
     prompt.ready = std::move(ready);
   }
@@ -77,7 +92,7 @@ void Generation::Submit(std::vector<ReadyPrompt> prompts) {
   }
 }
 
-void Generation::Emit(const std::vector<TokenEvent>& events) {
+void Generation::Emit(const std::vector<TokenEvent>& events, absl::Time made) {
   std::vector<v1::Output> outputs;
   for (const TokenEvent& event : events) {
     // The engine runs on for a step or two before it hears of a stop string.
@@ -90,12 +105,34 @@ void Generation::Emit(const std::vector<TokenEvent>& events) {
     }
     if (event.in_prompt) {
       outputs.back().add_prompt_logprobs(event.result.logprob);
+      if (!event.result.top.empty())
+        AddTop(event.result, *outputs.back().mutable_prompt_top_logprobs());
     } else {
+      Measure(event, made);
       Record(event, outputs.back());
     }
   }
   if (!outputs.empty()) responder_.Send(std::move(outputs));
   if (open_prompts_ == 0) Finish(absl::OkStatus());
+}
+
+void Generation::Measure(const TokenEvent& event, absl::Time made) {
+  Prompt& prompt = prompts_[event.index];
+  if (prompt.completion_tokens == 0) {
+    counts_.prompt += prompt.prompt_tokens;
+    counts_.cached += event.cached_tokens;
+    metrics_.CountFirstToken(made - arrival_, prompt.prompt_tokens, event.cached_tokens);
+    if (prompt.ready.lease) {
+      for (const AdapterRef& version : *prompt.ready.lease) {
+        prompt.uses.push_back(metrics_.CountAdapterRequest(version->id));
+      }
+    }
+  } else {
+    metrics_.CountLaterToken(made - prompt.last_token);
+  }
+  prompt.last_token = made;
+  ++counts_.output;
+  for (const std::shared_ptr<AdapterUse>& use : prompt.uses) ++use->output_tokens;
 }
 
 void Generation::Record(const TokenEvent& event, v1::Output& output) {
@@ -104,13 +141,7 @@ void Generation::Record(const TokenEvent& event, v1::Output& output) {
   ++prompt.completion_tokens;
   output.add_token_ids(result.token);
   if (prompt.logprobs) output.add_logprobs(result.logprob);
-  if (!result.top.empty()) {
-    v1::TopLogprobs& top = *output.add_top_logprobs();
-    for (const auto& [token, logprob] : result.top) {
-      top.add_token_ids(token);
-      top.add_logprobs(logprob);
-    }
-  }
+  if (!result.top.empty()) AddTop(result, *output.mutable_top_logprobs());
 
   bool stopped = event.ending == Ending::kStopToken;
   if (prompt.decoder) {

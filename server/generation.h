@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "engine/call.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/intake.h"
+#include "server/metrics.h"
 #include "server/served_model.h"
 #include "server/strand.h"
 #include "server/text/output_decoder.h"
@@ -25,11 +27,22 @@ class Responder {
  public:
   virtual ~Responder() = default;
 
+  // Comes before a prompt's first output, and again if its adapter is replaced before it starts.
+  // `tokenizer` is the one that its tokens belong to, and may be null.
+  virtual void Begin(int32_t index, std::span<const int32_t> prompt,
+                     const std::shared_ptr<const Tokenizer>& tokenizer) {}
+
   // Each holds only what is new for its prompt.
   virtual void Send(std::vector<v1::Output> outputs) = 0;
 
   // Called exactly once, and last.
   virtual void End(const absl::Status& status) = 0;
+};
+
+struct TokenCounts {
+  int64_t prompt = 0;
+  int64_t cached = 0;
+  int64_t output = 0;
 };
 
 // One Generate call from its arrival to its last output, whatever the transport: it submits the
@@ -40,13 +53,17 @@ class Responder {
 class Generation final : public CallSink, public std::enable_shared_from_this<Generation> {
  public:
   // `streaming` is whether the responder has a use for outputs before the end.
-  Generation(ServedModel& model, Responder& responder, bool streaming, absl::Time deadline);
+  Generation(ServedModel& model, Metrics& metrics, Responder& responder, bool streaming,
+             absl::Time deadline);
 
   // Call it once.
   void Start(const v1::GenerateRequest& request);
 
   // Ends the call with `status`, unless it has ended. May come before Start().
   void Abort(absl::Status status);
+
+  // Of all prompts together. For when the responder has heard the end.
+  const TokenCounts& counts() const { return counts_; }
 
   bool Wants(int32_t index) const override;
   void OnTokens(std::vector<TokenEvent> events) override;
@@ -62,6 +79,10 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
     bool logprobs = false;
     int32_t prompt_tokens = 0;
     int32_t completion_tokens = 0;
+    // When its last token came.
+    absl::Time last_token;
+    // Of each of its adapters, from its first token on.
+    std::vector<std::shared_ptr<AdapterUse>> uses;
   };
 
   void Post(WorkerPool::Task task, bool urgent = true) {
@@ -70,12 +91,14 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
 
   // These run as tasks.
   void Submit(std::vector<ReadyPrompt> prompts);
-  void Emit(const std::vector<TokenEvent>& events);
+  void Emit(const std::vector<TokenEvent>& events, absl::Time made);
+  void Measure(const TokenEvent& event, absl::Time made);
   void Record(const TokenEvent& event, v1::Output& output);
   absl::Status NotFinite(size_t index) const;
   void Finish(const absl::Status& status);
 
   ServedModel& model_;
+  Metrics& metrics_;
   Responder& responder_;
   const absl::Time arrival_;
   const absl::Time deadline_;
@@ -90,6 +113,7 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
   std::vector<QueueLimit::Place> places_;
   std::vector<Prompt> prompts_;
   size_t open_prompts_ = 0;
+  TokenCounts counts_;
 };
 
 }  // namespace loraplex

@@ -1,5 +1,6 @@
 #include "server/inference_service.h"
 
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -8,7 +9,6 @@
 #include "absl/time/time.h"
 #include "common/status_macros.h"
 #include "server/generation.h"
-#include "server/grpc_status.h"
 #include "server/outbox.h"
 #include "server/request_check.h"
 #include "server/served_model.h"
@@ -24,6 +24,8 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   response.set_max_context_tokens(model.engine.max_context_tokens());
   response.mutable_eos_token_ids()->Assign(info.eos_token_ids.begin(), info.eos_token_ids.end());
   response.set_has_tokenizer(model.tokenizer != nullptr);
+  response.set_served_model_name(model.served_name);
+  response.set_has_chat_template(model.tokenizer && model.chat_template.value_or(nullptr));
   response.set_dtype(info.dtype);
   response.set_backend(info.backend);
   response.set_weight_bytes(info.weight_bytes);
@@ -79,51 +81,42 @@ absl::Status AnswerWith(const ServedModel& model, const absl::StatusOr<AdapterLe
   return Answer(*tokenizer, VocabSize(mix, model.executor->info()), request, response);
 }
 
-}  // namespace
-
-// Ties a gRPC call to its generation. gRPC runs no reaction before the handler returns.
-template <typename Reactor>
-class InferenceService::GenerationReactor : public Reactor, public Responder {
- public:
-  explicit GenerationReactor(InferenceService& service) : service_(service) {}
-
-  Reactor* Start(const grpc::CallbackServerContext& context, const v1::GenerateRequest& request,
-                 bool streaming) {
-    std::unique_lock lock(service_.mutex_);
-    if (const absl::Status refusal = service_.model_.status(); !refusal.ok()) {
-      lock.unlock();
-      End(refusal);
-      return this;
+template <typename Request, typename Response>
+UnaryCall* AnswerOnInputWorker(UnaryCall* reactor, grpc::CallbackServerContext* context,
+                               const Request* request, Response* response) {
+  const absl::Status started = [&]() -> absl::Status {
+    RETURN_IF_ERROR(reactor->call().Check());
+    ServedModel* const served = &reactor->call().model();
+    RETURN_IF_ERROR(CheckRequest(*request, *served));
+    ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
+    auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
+      served->InputWorkers(request->ByteSizeLong())
+          .Post([=, place = std::move(place), lease = std::move(lease)]() mutable {
+            const absl::Status status = context->IsCancelled()
+                                            ? absl::CancelledError()
+                                            : AnswerWith(*served, lease, *request, *response);
+            place.clear();
+            reactor->Conclude(status);
+          });
+    };
+    if (request->adapter_id().empty()) {
+      post(AdapterLease());
+    } else if (auto claim = served->adapters.ClaimId(request->adapter_id()); claim.ok()) {
+      served->adapters.Acquire({*std::move(claim)}, std::move(post));
+    } else {
+      post(claim.status());
     }
-    generation_ = std::make_shared<Generation>(**service_.model_, *this, streaming,
-                                               absl::FromChrono(context.deadline()));
-    service_.generations_.insert(generation_);
-    lock.unlock();
-    generation_->Start(request);
-    return this;
-  }
+    return absl::OkStatus();
+  }();
+  if (!started.ok()) reactor->Conclude(started);
+  return reactor;
+}
 
-  void OnCancel() final {
-    if (generation_) generation_->Abort(absl::CancelledError("the call was cancelled"));
-  }
-
-  void OnDone() final {
-    {
-      const std::lock_guard lock(service_.mutex_);
-      service_.generations_.erase(generation_);
-    }
-    delete this;
-  }
-
- private:
-  InferenceService& service_;
-  std::shared_ptr<Generation> generation_;
-};
-
-class InferenceService::UnaryReactor final : public GenerationReactor<grpc::ServerUnaryReactor> {
+class UnaryGeneration final : public UnaryCall, public Responder {
  public:
-  UnaryReactor(InferenceService& service, v1::GenerateResponse& response)
-      : GenerationReactor(service), response_(response) {}
+  UnaryGeneration(const GrpcFront& front, grpc::CallbackServerContext& context,
+                  v1::GenerateResponse& response)
+      : UnaryCall(front, {"Generate", Method::Kind::kGenerate}, context), response_(response) {}
 
   void Send(std::vector<v1::Output> outputs) override {
     for (const v1::Output& output : outputs) {
@@ -132,16 +125,18 @@ class InferenceService::UnaryReactor final : public GenerationReactor<grpc::Serv
     }
   }
 
-  void End(const absl::Status& status) override { Finish(ToGrpc(status)); }
+  void End(const absl::Status& status) override { Conclude(status); }
 
  private:
   v1::GenerateResponse& response_;
 };
 
-class InferenceService::StreamReactor final
-    : public GenerationReactor<grpc::ServerWriteReactor<v1::GenerateStreamResponse>> {
+class StreamedGeneration final
+    : public GrpcCall<grpc::ServerWriteReactor<v1::GenerateStreamResponse>>,
+      public Responder {
  public:
-  using GenerationReactor::GenerationReactor;
+  StreamedGeneration(const GrpcFront& front, grpc::CallbackServerContext& context)
+      : GrpcCall(front, {"GenerateStream", Method::Kind::kGenerate}, context) {}
 
   void Send(std::vector<v1::Output> outputs) override {
     std::unique_lock lock(mutex_);
@@ -167,9 +162,9 @@ class InferenceService::StreamReactor final
       lock.unlock();
       StartWrite(&message_);
     } else if (status_) {
-      grpc::Status status = ToGrpc(*status_);
+      const absl::Status status = *status_;
       lock.unlock();
-      Finish(std::move(status));
+      Conclude(status);
     }
   }
 
@@ -180,84 +175,47 @@ class InferenceService::StreamReactor final
   std::optional<absl::Status> status_;
 };
 
-void InferenceService::Open(ServedModel& model) {
-  const std::lock_guard lock(mutex_);
-  model_ = &model;
-}
-
-void InferenceService::Close(const absl::Status& reason) {
-  const std::lock_guard lock(mutex_);
-  model_ = reason;
-  for (const std::shared_ptr<Generation>& generation : generations_) generation->Abort(reason);
-}
-
-absl::StatusOr<ServedModel*> InferenceService::model() {
-  const std::lock_guard lock(mutex_);
-  return model_;
-}
+}  // namespace
 
 grpc::ServerUnaryReactor* InferenceService::Generate(grpc::CallbackServerContext* context,
                                                      const v1::GenerateRequest* request,
                                                      v1::GenerateResponse* response) {
-  return (new UnaryReactor(*this, *response))->Start(*context, *request, /*streaming=*/false);
+  auto* reactor = new UnaryGeneration(front_, *context, *response);
+  reactor->call().Generate(*request, *reactor, /*streaming=*/false,
+                           absl::FromChrono(context->deadline()));
+  return reactor;
 }
 
 grpc::ServerWriteReactor<v1::GenerateStreamResponse>* InferenceService::GenerateStream(
     grpc::CallbackServerContext* context, const v1::GenerateRequest* request) {
-  return (new StreamReactor(*this))->Start(*context, *request, /*streaming=*/true);
+  auto* reactor = new StreamedGeneration(front_, *context);
+  reactor->call().Generate(*request, *reactor, /*streaming=*/true,
+                           absl::FromChrono(context->deadline()));
+  return reactor;
 }
 
 grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerContext* context,
                                                          const v1::GetModelInfoRequest*,
                                                          v1::GetModelInfoResponse* response) {
-  const absl::StatusOr<ServedModel*> served = model();
-  if (served.ok()) Describe(**served, *response);
-  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-  reactor->Finish(ToGrpc(served.status()));
-  return reactor;
-}
-
-template <typename Request, typename Response>
-grpc::ServerUnaryReactor* InferenceService::AnswerOnInputWorker(
-    grpc::CallbackServerContext* context, const Request* request, Response* response) {
-  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-  const absl::Status started = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(ServedModel* const served, model());
-    RETURN_IF_ERROR(CheckRequest(*request, *served));
-    ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
-    auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
-      served->InputWorkers(request->ByteSizeLong())
-          .Post([=, place = std::move(place), lease = std::move(lease)]() mutable {
-            const absl::Status status = context->IsCancelled()
-                                            ? absl::CancelledError()
-                                            : AnswerWith(*served, lease, *request, *response);
-            place.clear();
-            reactor->Finish(ToGrpc(status));
-          });
-    };
-    if (request->adapter_id().empty()) {
-      post(AdapterLease());
-    } else if (auto claim = served->adapters.ClaimId(request->adapter_id()); claim.ok()) {
-      served->adapters.Acquire({*std::move(claim)}, std::move(post));
-    } else {
-      post(claim.status());
-    }
-    return absl::OkStatus();
-  }();
-  if (!started.ok()) reactor->Finish(ToGrpc(started));
+  auto* reactor = new UnaryCall(front_, {"GetModelInfo"}, *context);
+  const absl::Status refusal = reactor->call().Check();
+  if (refusal.ok()) Describe(reactor->call().model(), *response);
+  reactor->Conclude(refusal);
   return reactor;
 }
 
 grpc::ServerUnaryReactor* InferenceService::Tokenize(grpc::CallbackServerContext* context,
                                                      const v1::TokenizeRequest* request,
                                                      v1::TokenizeResponse* response) {
-  return AnswerOnInputWorker(context, request, response);
+  return AnswerOnInputWorker(new UnaryCall(front_, {"Tokenize"}, *context), context, request,
+                             response);
 }
 
 grpc::ServerUnaryReactor* InferenceService::Detokenize(grpc::CallbackServerContext* context,
                                                        const v1::DetokenizeRequest* request,
                                                        v1::DetokenizeResponse* response) {
-  return AnswerOnInputWorker(context, request, response);
+  return AnswerOnInputWorker(new UnaryCall(front_, {"Detokenize"}, *context), context, request,
+                             response);
 }
 
 }  // namespace loraplex

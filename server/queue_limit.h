@@ -27,6 +27,8 @@ class QueueLimit {
   QueueLimit(int32_t places, std::string_view limit_name)
       : places_(places), limit_name_(limit_name) {}
 
+  int32_t taken() const { return taken_; }
+
   // All of them, or RESOURCE_EXHAUSTED.
   absl::StatusOr<std::vector<Place>> Take(int32_t count) {
     int32_t taken = taken_;

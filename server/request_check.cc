@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <utility>
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
+#include "server/chat_prompt.h"
 
 namespace loraplex {
 namespace {
 
-constexpr int kMaxPrompts = 1024;
+constexpr int kMaxMessages = 4096;
+constexpr int kMaxTemplateVariables = 64;
+constexpr int kMaxBiasedTokens = 1024;
 constexpr int kMaxMixedAdapters = 16;
 constexpr size_t kMaxSaltBytes = 256;
 constexpr int kMaxStopStrings = 64;
@@ -40,14 +44,26 @@ absl::Status CheckHasTokenizer(std::string_view field, const ServedModel& model)
   return Invalid(field, ": the model has no tokenizer, and serves only token ids");
 }
 
+std::string_view ContentField(const v1::Prompt& prompt) {
+  if (!prompt.messages().empty()) return "messages";
+  return prompt.text().empty() ? "token_ids" : "text";
+}
+
 absl::Status CheckContent(const v1::Prompt& prompt, const ServedModel& model) {
-  if (prompt.text().empty() && prompt.token_ids().empty()) {
-    return Invalid("token_ids: the prompt is empty; give token_ids or text");
+  const std::string_view field = ContentField(prompt);
+  const int given =
+      !prompt.token_ids().empty() + !prompt.text().empty() + !prompt.messages().empty();
+  if (given == 0)
+    return Invalid("token_ids: the prompt is empty; give token_ids, text or messages");
+  if (given > 1) return Invalid(field, ": give token_ids or text or messages, and only one");
+  if (prompt.has_chat() && prompt.messages().empty()) return Invalid("chat: goes with messages");
+  RETURN_IF_ERROR(CheckCount(field, prompt.messages_size(), kMaxMessages, "messages"));
+  RETURN_IF_ERROR(CheckCount("chat.variables", prompt.chat().variables_size(),
+                             kMaxTemplateVariables, "variables"));
+  for (int i = 0; i < prompt.messages_size(); ++i) {
+    if (prompt.messages(i).role().empty()) return Invalid("messages[", i, "].role: is empty");
   }
-  if (!prompt.text().empty() && !prompt.token_ids().empty()) {
-    return Invalid("text: give token_ids or text, not both");
-  }
-  return prompt.text().empty() ? absl::OkStatus() : CheckHasTokenizer("text", model);
+  return prompt.token_ids().empty() ? CheckHasTokenizer(field, model) : absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<NamedAdapter>> NamedAdapters(const v1::Prompt& prompt) {
@@ -73,22 +89,27 @@ absl::StatusOr<std::vector<NamedAdapter>> NamedAdapters(const v1::Prompt& prompt
   return named;
 }
 
-absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt,
-                                                  const Tokenizer* tokenizer,
+absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, const AdapterMix& mix,
                                                   const ServedModel& model) {
-  const std::string& text = prompt.text();
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
   const int32_t context = model.engine.max_context_tokens();
-  const std::string_view field = text.empty() ? "token_ids" : "text";
+  const std::string_view field = ContentField(prompt);
   std::vector<int32_t> tokens(prompt.token_ids().begin(), prompt.token_ids().end());
-  if (!text.empty()) {
+  if (tokens.empty()) {
+    const bool is_chat = !prompt.messages().empty();
+    const absl::StatusOr<std::string> rendered =
+        is_chat ? RenderChat(prompt, mix, model.chat_template) : "";
+    RETURN_IF_ERROR(WithContext(rendered.status(), field));
+    const std::string& text = is_chat ? *rendered : prompt.text();
     if (std::ssize(text) > tokenizer->MaxTextBytes(context)) {
-      return Invalid("text: ", text.size(), " bytes are too long for the context of ", context,
+      return Invalid(field, ": ", text.size(), " bytes are too long for the context of ", context,
                      " tokens");
     }
-    auto encoded = tokenizer->Encode(text, /*add_special_tokens=*/true);
+    auto encoded = tokenizer->Encode(
+        text, prompt.has_add_special_tokens() ? prompt.add_special_tokens() : !is_chat);
     RETURN_IF_ERROR(WithContext(encoded.status(), field));
     tokens = *std::move(encoded);
-    if (tokens.empty()) return Invalid("text: the prompt is empty once tokenized");
+    if (tokens.empty()) return Invalid(field, ": the prompt is empty once tokenized");
   }
   if (std::ssize(tokens) >= context) {
     return Invalid(field, ": ", tokens.size(), " tokens are too long for the context of ", context,
@@ -127,6 +148,32 @@ absl::StatusOr<SamplingParams> CheckFilters(const v1::Sampling& sampling) {
   };
 }
 
+absl::Status CheckPenalties(const v1::Sampling& sampling, SamplingParams& params) {
+  params.repetition_penalty = sampling.has_repetition_penalty() ? sampling.repetition_penalty() : 1;
+  params.presence_penalty = sampling.presence_penalty();
+  params.frequency_penalty = sampling.frequency_penalty();
+  RETURN_IF_ERROR(
+      CheckRange("sampling.repetition_penalty", params.repetition_penalty, 0.01F, 100.0F));
+  RETURN_IF_ERROR(CheckRange("sampling.presence_penalty", params.presence_penalty, -2.0F, 2.0F));
+  return CheckRange("sampling.frequency_penalty", params.frequency_penalty, -2.0F, 2.0F);
+}
+
+absl::StatusOr<std::vector<std::pair<int32_t, float>>> LogitBias(const v1::Sampling& sampling,
+                                                                 int32_t vocab_size) {
+  constexpr std::string_view kField = "sampling.logit_bias";
+  RETURN_IF_ERROR(CheckCount(kField, sampling.logit_bias_size(), kMaxBiasedTokens, "ids"));
+  std::vector<std::pair<int32_t, float>> biases;
+  for (const auto& [token, bias] : sampling.logit_bias()) {
+    if (token < 0 || token >= vocab_size) {
+      return Invalid(kField, ": token id ", token, " is outside the vocabulary of ", vocab_size,
+                     " tokens");
+    }
+    RETURN_IF_ERROR(CheckRange(kField, bias, -100.0F, 100.0F));
+    biases.emplace_back(token, bias);
+  }
+  return biases;
+}
+
 absl::StatusOr<std::vector<std::string>> StopStrings(const v1::Sampling& sampling,
                                                      const ServedModel& model) {
   RETURN_IF_ERROR(CheckCount("sampling.stop", sampling.stop_size(), kMaxStopStrings, "strings"));
@@ -157,14 +204,21 @@ absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const Served
   CheckedPrompt checked;
   ASSIGN_OR_RETURN(checked.adapters, NamedAdapters(prompt));
   RETURN_IF_ERROR(CheckCount("cache_salt", prompt.cache_salt().size(), kMaxSaltBytes, "bytes"));
-  RETURN_IF_ERROR(CheckRange("sampling.top_logprobs", sampling.top_logprobs(), 0,
-                             std::min(kMaxTopLogprobs, model.executor->info().vocab_size)));
+  const int32_t max_top = std::min(kMaxTopLogprobs, model.executor->info().vocab_size);
+  RETURN_IF_ERROR(CheckRange("sampling.top_logprobs", sampling.top_logprobs(), 0, max_top));
+  RETURN_IF_ERROR(
+      CheckRange("sampling.prompt_top_logprobs", sampling.prompt_top_logprobs(), 0, max_top));
+  if (sampling.prompt_top_logprobs() > 0 && !sampling.prompt_logprobs()) {
+    return Invalid("sampling.prompt_top_logprobs: goes with prompt_logprobs");
+  }
   SequenceRequest& sequence = checked.sequence;
   sequence.cache_salt = prompt.cache_salt();
   sequence.logprobs = sampling.logprobs();
   sequence.top_logprobs = sampling.top_logprobs();
   sequence.prompt_logprobs = sampling.prompt_logprobs();
+  sequence.prompt_top_logprobs = sampling.prompt_top_logprobs();
   ASSIGN_OR_RETURN(sequence.sampling, CheckFilters(sampling));
+  RETURN_IF_ERROR(CheckPenalties(sampling, sequence.sampling));
   ASSIGN_OR_RETURN(checked.stop_strings, StopStrings(sampling, model));
   RETURN_IF_ERROR(CheckContent(prompt, model));
   return checked;
@@ -177,11 +231,11 @@ absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
   const int32_t vocab_size = VocabSize(mix, base);
   sequence.sampling.top_k = sampling.top_k() < vocab_size ? sampling.top_k() : 0;
   ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, model));
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
-  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, tokenizer.get(), model));
+  ASSIGN_OR_RETURN(sequence.logit_bias, LogitBias(sampling, vocab_size));
+  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model));
 
   const std::span<const int32_t> tokens = sequence.prompt;
-  const std::string_view field = prompt.text().empty() ? "token_ids" : "text";
+  const std::string_view field = ContentField(prompt);
   RETURN_IF_ERROR(CheckTokenIds(field, tokens, vocab_size));
   sequence.adapters_from = ActivationStart(mix, tokens);
   const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
@@ -201,9 +255,10 @@ std::string AdapterField(const v1::GenerateRequest& request, int index) {
   return PromptField(index, request.prompts(index).adapters().empty() ? "adapter_id" : "adapters");
 }
 
-absl::Status CheckPromptCount(const v1::GenerateRequest& request) {
-  if (request.prompts().empty()) return Invalid("prompts: is empty");
-  return CheckCount("prompts", request.prompts_size(), kMaxPrompts, "prompts");
+absl::Status CheckPromptCount(size_t count) {
+  constexpr size_t kMaxPrompts = 1024;
+  if (count == 0) return Invalid("prompts: is empty");
+  return CheckCount("prompts", count, kMaxPrompts, "prompts");
 }
 
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
@@ -224,7 +279,7 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& m
                                                              const ServedModel& model) {
   std::shared_ptr<const Tokenizer> chosen;
   for (const auto& [version, weight] : mix) {
-    std::shared_ptr<const Tokenizer> own = AdapterTokenizers::Of(*version);
+    std::shared_ptr<const Tokenizer> own = AdapterTokenizers::Of(*version).tokenizer;
     if (!own || own == chosen) continue;
     if (chosen && own->DescribeAddedTokens() != chosen->DescribeAddedTokens()) {
       return Invalid("adapters: ", DescribeAdapter(version->id),

@@ -18,8 +18,6 @@
 
 namespace loraplex {
 
-inline constexpr int kMaxRequestBytes = 16 << 20;
-
 struct NamedAdapter {
   // Well formed, but perhaps unknown.
   std::string id;
@@ -37,7 +35,7 @@ struct CheckedPrompt {
 // The path of the field in which a prompt names its adapters.
 std::string AdapterField(const v1::GenerateRequest& request, int index);
 
-absl::Status CheckPromptCount(const v1::GenerateRequest& request);
+absl::Status CheckPromptCount(size_t count);
 
 // Checks what can be checked before the prompt's adapters are read.
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,

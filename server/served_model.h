@@ -21,11 +21,14 @@ namespace loraplex {
 // Each member uses only those above it.
 struct ServedModel {
   ServedModel(const ServerOptions& options, std::unique_ptr<Executor> loaded_executor,
-              std::shared_ptr<const Tokenizer> loaded_tokenizer, EngineOptions engine_options)
+              ModelText text, EngineOptions engine_options)
       : name(options.model_name),
+        served_name(options.served_model_name.empty() ? name : options.served_model_name),
+        adapter_cache_bytes(options.adapter_cache_bytes),
         executor(std::move(loaded_executor)),
-        tokenizer(std::move(loaded_tokenizer)),
-        adapter_tokenizers(tokenizer),
+        tokenizer(std::move(text.tokenizer)),
+        chat_template(std::move(text.chat_template)),
+        adapter_tokenizers(tokenizer, std::move(text.folder)),
         queue(options.max_queued_prompts, "prompts (--max_queued_prompts)"),
         adapters(*executor,
                  {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
@@ -40,9 +43,12 @@ struct ServedModel {
   }
 
   const std::string name;
+  const std::string served_name;
+  const int64_t adapter_cache_bytes;
   const std::unique_ptr<Executor> executor;
   // May be null.
   const std::shared_ptr<const Tokenizer> tokenizer;
+  const FoundTemplate chat_template;
   AdapterTokenizers adapter_tokenizers;
   QueueLimit queue;
   AdapterRegistry adapters;

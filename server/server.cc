@@ -5,95 +5,106 @@
 #include <mutex>
 #include <optional>
 #include <system_error>
+#include <thread>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "common/printable.h"
 #include "common/status_macros.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/security/server_credentials.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
+#include "server/access.h"
+#include "server/adapter_operations.h"
 #include "server/adapters_service.h"
+#include "server/core.h"
+#include "server/grpc_listener.h"
+#include "server/http/http_server.h"
+#include "server/http/routes.h"
 #include "server/inference_service.h"
 #include "server/manifest.h"
-#include "server/request_check.h"
 #include "server/served_model.h"
+#include "server/tls.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
 namespace {
 
-// How long the last statuses get to reach their clients before the connections close.
-constexpr std::chrono::seconds kFlushTime(1);
+using Clock = std::chrono::steady_clock;
 
-absl::StatusOr<std::string> HostOf(const std::string& address) {
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  if (colon == std::string::npos || colon == 0 ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > UINT16_MAX) {
-    return Invalid("--grpc_address: ", InQuotes(address), " is not HOST:PORT");
-  }
-  return address.substr(0, colon);
-}
+// How often the step thread and the files of keys and certificates are looked at.
+constexpr std::chrono::milliseconds kWatchInterval(250);
+// How often a server that is shutting down looks whether it is done.
+constexpr std::chrono::milliseconds kDrainInterval(10);
+// How long aborted calls get to write their errors.
+constexpr absl::Duration kFlushTime = absl::Seconds(1);
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
 absl::Status CheckOptions(const ServerOptions& options) {
   if (options.max_queued_prompts < 1) return Invalid("--max_queued_prompts: must be 1 or more");
+  if (options.max_connections < 1) return Invalid("--max_connections: must be 1 or more");
   if (options.adapter_cache_bytes < 0) return Invalid("--adapter_cache_bytes: must be 0 or more");
   if (std::error_code error;
       !options.adapter_dir.empty() && !std::filesystem::is_directory(options.adapter_dir, error)) {
     return Invalid("--adapter_dir: ", options.adapter_dir.string(), ": ",
                    error ? error.message() : "not a folder");
   }
+  const TlsFiles& tls = options.tls;
+  if (tls.certificate.empty() != tls.private_key.empty() ||
+      (tls.certificate.empty() && !tls.client_ca.empty())) {
+    return Invalid("TLS needs both --tls_cert_file and --tls_key_file");
+  }
   return absl::OkStatus();
 }
 
-class GrpcServer final : public Server {
- public:
-  GrpcServer(ServerOptions options, Manifest manifest)
-      : options_(std::move(options)), first_manifest_(std::move(manifest)) {}
+void LogRefresh(const absl::StatusOr<bool>& refreshed, std::string_view what) {
+  if (!refreshed.ok()) {
+    spdlog::error("{}; the last good {} stay in force", refreshed.status().message(), what);
+  } else if (*refreshed) {
+    spdlog::info("read the {} again", what);
+  }
+}
 
-  ~GrpcServer() override {
-    if (!server_) return;
-    Shutdown();
-    server_->Shutdown(std::chrono::system_clock::now() + kFlushTime);
+class RunningServer final : public Server {
+ public:
+  RunningServer(ServerOptions options, Address address, Manifest manifest)
+      : options_(std::move(options)),
+        grpc_address_(std::move(address)),
+        first_manifest_(std::move(manifest)) {}
+
+  ~RunningServer() override {
+    LockAndStop(absl::OkStatus());
+    if (supervisor_.joinable()) supervisor_.join();
+    core_.AwaitIdle(kFlushTime);
+    // Each waits for its calls, which use the model.
+    http_.reset();
+    grpc_.reset();
   }
 
-  absl::Status Bind() {
-    ASSIGN_OR_RETURN(const std::string host, HostOf(options_.grpc_address));
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(options_.grpc_address, grpc::InsecureServerCredentials(), &port);
-    // Otherwise a second server on the port would silently get some of the calls.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    builder.RegisterService(&service_);
-    builder.RegisterService(&adapters_service_);
-    server_ = builder.BuildAndStart();
-    if (!server_) {
-      return absl::UnavailableError(
-          absl::StrCat("cannot listen on ", options_.grpc_address,
-                       ": the port is in use or not allowed, or the host is not this machine"));
-    }
-    SetServing(false);
-    address_ = absl::StrCat(host, ":", port);
-    spdlog::info("listening on {}", address_);
+  absl::Status Start() {
+    RETURN_IF_ERROR(access_.Refresh().status());
+    RETURN_IF_ERROR(tls_.Refresh().status());
+    ASSIGN_OR_RETURN(grpc_, GrpcListener::Start({
+                                .address = grpc_address_,
+                                .services = {{v1::Inference::service_full_name(), &inference_},
+                                             {v1::Adapters::service_full_name(), &adapters_}},
+                                .tls = options_.tls,
+                                .max_connections = options_.max_connections,
+                            }));
+    RETURN_IF_ERROR(StartHttp());
+    ASSIGN_OR_RETURN(probes_, GrpcListener::StartForProbes(options_.probe_address));
+    spdlog::info("listening on {}", grpc_->address());
+    WarnIfOpen(grpc_address_);
+    supervisor_ = std::thread([this] { Supervise(); });
     return absl::OkStatus();
   }
 
-  const std::string& address() const override { return address_; }
+  const std::string& address() const override { return grpc_->address(); }
 
-  void Serve(std::unique_ptr<Executor> executor,
-             std::shared_ptr<const Tokenizer> tokenizer) override {
+  void Serve(std::unique_ptr<Executor> executor, ModelText text) override {
     std::unique_lock lock(mutex_);
     if (outcome_) return;
-    model_.emplace(options_, std::move(executor), std::move(tokenizer),
-                   EngineOptions{.cache_prefixes = options_.cache_prefixes,
-                                 .on_failure = [this](const absl::Status& cause) { Stop(cause); }});
+    model_.emplace(
+        options_, std::move(executor), std::move(text),
+        EngineOptions{.cache_prefixes = options_.cache_prefixes,
+                      .on_failure = [this](const absl::Status& cause) { LockAndStop(cause); }});
     lock.unlock();
     if (!options_.adapter_manifest.empty()) {
       watcher_.emplace(options_.adapter_manifest, options_.resolve_hub_id != nullptr,
@@ -101,65 +112,161 @@ class GrpcServer final : public Server {
     }
     lock.lock();
     if (outcome_) return;
-    service_.Open(*model_);
-    adapters_service_.Open(model_->adapters);
-    SetServing(true);
+    core_.Open(*model_);
+    open_ = true;
+    ReportHealth();
     spdlog::info("ready");
   }
 
-  void Shutdown() override { Stop(absl::OkStatus()); }
+  void Shutdown() override {
+    const std::lock_guard lock(mutex_);
+    if (!open_ || shutdown_began_) return Stop(absl::OkStatus());
+    shutdown_began_ = Clock::now();
+    Drain();
+    ReportHealth();
+    spdlog::info("shutting down: new calls are served for {}, and open ones then have {}",
+                 absl::FormatDuration(options_.shutdown_delay),
+                 absl::FormatDuration(options_.shutdown_grace));
+    changed_.notify_all();
+  }
 
   absl::Status Wait() override {
     std::unique_lock lock(mutex_);
-    stopped_.wait(lock, [this] { return outcome_.has_value(); });
+    changed_.wait(lock, [this] { return outcome_.has_value(); });
     return *outcome_;
   }
 
  private:
-  void SetServing(bool serving) {
-    grpc::HealthCheckServiceInterface& health = *server_->GetHealthCheckService();
-    health.SetServingStatus(serving);
-    health.SetServingStatus(v1::Inference::service_full_name(), serving);
-    health.SetServingStatus(v1::Adapters::service_full_name(), serving);
+  absl::Status StartHttp() {
+    if (options_.http_address.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const Address address,
+                     Address::Parse("--http_address", options_.http_address));
+    routes_.emplace(core_, operations_, address.IsLoopback(), options_.adapter_dir);
+    ASSIGN_OR_RETURN(
+        http_, HttpServer::Start({
+                   .address = address,
+                   .max_connections = options_.max_connections,
+                   .tls = [this] { return tls_.get(); },
+                   .handler = [this](HttpRequest& request) { return routes_->Answer(request); },
+               }));
+    spdlog::info("serving HTTP on {}", http_->address());
+    WarnIfOpen(address);
+    return absl::OkStatus();
+  }
+
+  void WarnIfOpen(const Address& address) const {
+    if (address.IsLoopback() || !options_.api_keys_file.empty() || !options_.tls.client_ca.empty())
+      return;
+    spdlog::warn(
+        "{} is not loopback, and without --api_keys_file anyone who reaches it may generate",
+        address.flag);
+  }
+
+  void Supervise() {
+    std::unique_lock lock(mutex_);
+    while (!outcome_) {
+      if (shutdown_began_) {
+        changed_.wait_for(lock, kDrainInterval);
+        Drain();
+      } else {
+        changed_.wait_for(lock, kWatchInterval);
+        lock.unlock();
+        LogRefresh(access_.Refresh(), "keys");
+        LogRefresh(tls_.Refresh(), "certificates");
+        lock.lock();
+      }
+      ReportHealth();
+    }
+  }
+
+  void LockAndStop(const absl::Status& cause) {
+    const std::lock_guard lock(mutex_);
+    Stop(cause);
+  }
+
+  // The rest require `mutex_`.
+
+  // Takes the steps of a shutdown that are due.
+  void Drain() {
+    const absl::Duration elapsed = absl::FromChrono(Clock::now() - *shutdown_began_);
+    if (outcome_ || elapsed < options_.shutdown_delay) return;
+    core_.Refuse(ShuttingDown());
+    if (core_.AwaitIdle(absl::ZeroDuration())) return Stop(absl::OkStatus());
+    if (elapsed < options_.shutdown_delay + options_.shutdown_grace) return;
+    spdlog::warn("--shutdown_grace is over; ending the calls that are still open");
+    Stop(absl::OkStatus());
   }
 
   void Stop(const absl::Status& cause) {
-    const std::lock_guard lock(mutex_);
     if (outcome_) return;
     outcome_ = cause;
-    SetServing(false);
-    const absl::Status reason = absl::UnavailableError(
-        cause.ok() ? "the server is shutting down"
-                   : absl::StrCat("the model has failed: ", cause.message()));
-    service_.Close(reason);
-    adapters_service_.Close(reason);
-    stopped_.notify_all();
+    ReportHealth();
+    core_.Abort(cause.ok() ? ShuttingDown()
+                           : absl::UnavailableError(
+                                 absl::StrCat("the model has failed: ", cause.message())));
+    changed_.notify_all();
+  }
+
+  void ReportHealth() {
+    const absl::Duration limit = options_.stuck_step_timeout;
+    const bool stuck = open_ && !outcome_ && limit > absl::ZeroDuration() &&
+                       model_->engine.TimeWithoutProgress() > limit;
+    const Health health{.ready = open_ && !stuck && !shutdown_began_ && !outcome_,
+                        .live = !stuck && (!outcome_ || outcome_->ok())};
+    if (health == core_.health()) return;
+    if (stuck) {
+      spdlog::error("no step has finished for {} (--stuck_step_timeout); liveness fails",
+                    absl::FormatDuration(limit));
+    }
+    core_.set_health(health);
+    grpc_->Report(health);
+    if (probes_) probes_->Report(health);
+    if (http_) http_->KeepConnections(health.ready);
   }
 
   const ServerOptions options_;
+  const Address grpc_address_;
   Manifest first_manifest_;
-  std::string address_;
+
   std::mutex mutex_;
-  std::condition_variable stopped_;
+  std::condition_variable changed_;
+  bool open_ = false;
+  std::optional<Clock::time_point> shutdown_began_;
   std::optional<absl::Status> outcome_;
-  InferenceService service_;
-  AdaptersService adapters_service_;
-  std::unique_ptr<grpc::Server> server_;
+
+  // Each uses only those above it, but for the calls, which the destructor ends first.
+  Access access_{options_.api_keys_file, options_.admin_keys_file};
+  Watched<ssl_ctx_st> tls_{
+      {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
+      [this]() -> absl::StatusOr<std::shared_ptr<ssl_ctx_st>> {
+        if (options_.tls.certificate.empty()) return nullptr;
+        return ReadTlsFiles(options_.tls);
+      }};
+  Core core_{access_};
+  AdapterOperations operations_;
+  InferenceService inference_{{core_, grpc_address_.IsLoopback()}};
+  AdaptersService adapters_{{core_, grpc_address_.IsLoopback()}, operations_};
+  std::optional<Routes> routes_;
+  std::unique_ptr<GrpcListener> grpc_;
+  std::unique_ptr<GrpcListener> probes_;
+  std::unique_ptr<HttpServer> http_;
   std::optional<ServedModel> model_;
   std::optional<ManifestWatcher> watcher_;
+  std::thread supervisor_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
+  ASSIGN_OR_RETURN(Address address, Address::Parse("--grpc_address", options.grpc_address));
   absl::StatusOr<Manifest> manifest = Manifest();
   if (!options.adapter_manifest.empty()) {
     manifest = ReadManifest(options.adapter_manifest, options.resolve_hub_id != nullptr);
   }
   RETURN_IF_ERROR(WithContext(manifest.status(), "--adapter_manifest"));
-  auto server = std::make_unique<GrpcServer>(options, *std::move(manifest));
-  RETURN_IF_ERROR(server->Bind());
+  auto server = std::make_unique<RunningServer>(options, std::move(address), *std::move(manifest));
+  RETURN_IF_ERROR(server->Start());
   return server;
 }
 

@@ -10,32 +10,29 @@
 
 namespace loraplex {
 
-class Tokenizer;
-
-// The gRPC front, with standard health and reflection, and the engine behind it. Thread-safe.
+// The gRPC and HTTP fronts, their health, and the engine behind them. Thread-safe.
 class Server {
  public:
-  // Logs "listening on HOST:PORT". Until Serve(), health is NOT_SERVING and calls get UNAVAILABLE.
-  // Fails if an option is bad or the port is taken.
+  // Logs "listening on HOST:PORT". Until Serve(), it is live but not ready, and calls get
+  // UNAVAILABLE. Fails if an option or a file that one names is bad, or if a port is taken.
   static absl::StatusOr<std::unique_ptr<Server>> Listen(const ServerOptions& options);
 
-  // Stops as Shutdown() does, and waits for its threads and the executor.
+  // Ends open calls with UNAVAILABLE, and waits for its threads and the executor.
   virtual ~Server() = default;
 
-  // HOST:PORT, with the port that was picked.
+  // Of gRPC: HOST:PORT, with the port that was picked.
   virtual const std::string& address() const = 0;
 
   // Reads the manifest's pinned adapters, starts answering, logs "ready" and returns. Call it once.
-  // With a null `tokenizer`, only token ids are served.
-  virtual void Serve(std::unique_ptr<Executor> executor,
-                     std::shared_ptr<const Tokenizer> tokenizer) = 0;
+  virtual void Serve(std::unique_ptr<Executor> executor, ModelText text) = 0;
 
-  // Turns health to NOT_SERVING, ends open calls with UNAVAILABLE and makes Wait() return. May be
-  // called at any time and more than once, but not from a signal handler.
+  // Turns readiness off, and returns. New calls are served for `shutdown_delay` more, and then get
+  // UNAVAILABLE. Open calls then have `shutdown_grace` to finish, before they get it too. A second
+  // call cuts both short. May be called at any time, but not from a signal handler.
   virtual void Shutdown() = 0;
 
-  // Blocks until Shutdown(), and returns OK, or until the executor breaks, which has the same
-  // effects, and returns the cause.
+  // Blocks until a shutdown is through, and returns OK, or until the executor breaks, which ends
+  // open calls at once, and returns the cause.
   virtual absl::Status Wait() = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include "server/server.h"
 
+#include <chrono>
 #include <fstream>
 #include <memory>
 #include <string>
@@ -15,13 +16,15 @@
 #include "grpcpp/create_channel.h"
 #include "loraplex/v1/adapters.grpc.pb.h"
 #include "loraplex/v1/inference.grpc.pb.h"
+#include "server/access.h"
+#include "server/address.h"
 #include "server/text/tokenizer.h"
 
 namespace loraplex {
 namespace {
 
 using absl::StatusCode;
-using Health = grpc::health::v1::HealthCheckResponse;
+using Probe = grpc::health::v1::HealthCheckResponse;
 using Tokens = std::vector<int32_t>;
 
 absl::Status ToAbsl(const grpc::Status& status) {
@@ -104,7 +107,7 @@ class ServerTest : public testing::Test {
     if (!server_) Listen();
     auto executor = std::make_unique<FakeExecutor>(model);
     executor_ = executor.get();
-    server_->Serve(std::move(executor), std::move(tokenizer));
+    server_->Serve(std::move(executor), {std::move(tokenizer)});
   }
 
   absl::StatusOr<v1::GenerateResponse> Generate(const std::string& request) {
@@ -127,11 +130,19 @@ class ServerTest : public testing::Test {
     return response.stats();
   }
 
-  Health::ServingStatus CheckHealth() {
+  Probe::ServingStatus CheckHealth(const std::string& service = "") {
     grpc::ClientContext context;
-    Health response;
-    EXPECT_OK(ToAbsl(grpc::health::v1::Health::NewStub(channel_)->Check(&context, {}, &response)));
+    grpc::health::v1::HealthCheckRequest request;
+    request.set_service(service);
+    Probe response;
+    EXPECT_OK(
+        ToAbsl(grpc::health::v1::Health::NewStub(channel_)->Check(&context, request, &response)));
     return response.status();
+  }
+
+  void AwaitHealth(const std::string& service, Probe::ServingStatus status) {
+    while (CheckHealth(service) != status)
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 
   ServerOptions options_{.grpc_address = "127.0.0.1:0",
@@ -145,11 +156,13 @@ class ServerTest : public testing::Test {
 
 TEST_F(ServerTest, IsUnavailableUntilTheModelHasLoaded) {
   Listen();
-  EXPECT_EQ(CheckHealth(), Health::NOT_SERVING);
+  EXPECT_EQ(CheckHealth(), Probe::NOT_SERVING);
+  EXPECT_EQ(CheckHealth("readiness"), Probe::NOT_SERVING);
+  EXPECT_EQ(CheckHealth("liveness"), Probe::SERVING);
   EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "loading"));
   EXPECT_THAT(OpenStream(Prompt("", 4))->Drain(), FailsWith(StatusCode::kUnavailable, "loading"));
   Serve();
-  EXPECT_EQ(CheckHealth(), Health::SERVING);
+  EXPECT_EQ(CheckHealth(), Probe::SERVING);
   ASSERT_OK_AND_ASSIGN(const auto response, Generate(Prompt("a", 9) + Prompt("", 4)));
   EXPECT_EQ(TokensOf(response.outputs(0)), Answer("a", 9));
   EXPECT_EQ(TokensOf(response.outputs(1)), Answer("", 4));
@@ -176,17 +189,78 @@ TEST_F(ServerTest, ABrokenExecutorEndsOpenCallsAndTheServer) {
   EXPECT_THAT(running->Drain(), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
   EXPECT_THAT(loading->Drain(), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
   EXPECT_THAT(server_->Wait(), FailsWith(StatusCode::kInternal, "rank 1 died"));
-  EXPECT_EQ(CheckHealth(), Health::NOT_SERVING);
+  EXPECT_EQ(CheckHealth(), Probe::NOT_SERVING);
+  EXPECT_EQ(CheckHealth("liveness"), Probe::NOT_SERVING);
   EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "rank 1 died"));
 }
 
-TEST_F(ServerTest, ShutdownEndsOpenCalls) {
+TEST_F(ServerTest, AShutdownRefusesNewCallsAndLetsOpenOnesFinish) {
+  options_.shutdown_grace = absl::InfiniteDuration();
+  Serve({.paused = true});
+  const auto stream = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(2);
+  server_->Shutdown();
+  EXPECT_EQ(CheckHealth("readiness"), Probe::NOT_SERVING);
+  EXPECT_EQ(CheckHealth("liveness"), Probe::SERVING);
+  EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "shutting down"));
+  executor_->Resume();
+  EXPECT_OK(stream->Drain());
+  EXPECT_OK(server_->Wait());
+}
+
+TEST_F(ServerTest, TheEndOfTheGraceEndsOpenCalls) {
+  options_.shutdown_grace = absl::Milliseconds(30);
   Serve({.paused = true});
   const auto stream = OpenStream(Prompt("a", 9));
   executor_->AwaitQueuedSteps(2);
   server_->Shutdown();
   EXPECT_THAT(stream->Drain(), FailsWith(StatusCode::kUnavailable, "shutting down"));
   EXPECT_OK(server_->Wait());
+}
+
+TEST_F(ServerTest, TheDelayServesNewCallsUntilASecondShutdownCutsItShort) {
+  options_.shutdown_delay = absl::InfiniteDuration();
+  Serve();
+  server_->Shutdown();
+  EXPECT_EQ(CheckHealth(), Probe::NOT_SERVING);
+  EXPECT_OK(Generate(Prompt("a", 4)));
+  server_->Shutdown();
+  EXPECT_OK(server_->Wait());
+  EXPECT_THAT(Generate(Prompt("", 4)), FailsWith(StatusCode::kUnavailable, "shutting down"));
+}
+
+TEST_F(ServerTest, AStuckStepFailsLivenessUntilItEnds) {
+  options_.stuck_step_timeout = absl::Milliseconds(400);
+  Serve({.paused = true});
+  const auto stream = OpenStream(Prompt("a", 9));
+  executor_->AwaitQueuedSteps(2);
+  AwaitHealth("liveness", Probe::NOT_SERVING);
+  EXPECT_EQ(CheckHealth("readiness"), Probe::NOT_SERVING);
+  executor_->Resume();
+  EXPECT_OK(stream->Drain());
+  AwaitHealth("liveness", Probe::SERVING);
+  AwaitHealth("readiness", Probe::SERVING);
+}
+
+TEST(AccessTest, AdaptersChangeWithoutAKeyOnlyOnLoopback) {
+  Access access("", "");
+  ASSERT_OK(access.Refresh());
+  for (const auto& [text, is_loopback] : {std::pair("127.0.0.1:1", true),
+                                          {"127.9.9.9:1", true},
+                                          {"[::1]:1", true},
+                                          {"localhost:1", true},
+                                          {"0.0.0.0:1", false},
+                                          {"[::]:1", false},
+                                          {"10.0.0.127:1", false},
+                                          {"127.0.0.1.example:1", false}}) {
+    ASSERT_OK_AND_ASSIGN(const Address address, Address::Parse("--flag", text));
+    EXPECT_EQ(address.ToString(), text);
+    const Caller caller{.authorization = "Bearer any", .on_loopback = address.IsLoopback()};
+    EXPECT_OK(access.CheckUse(caller));
+    EXPECT_EQ(access.CheckChange(caller).code(),
+              is_loopback ? StatusCode::kOk : StatusCode::kPermissionDenied)
+        << text;
+  }
 }
 
 TEST_F(ServerTest, AFullQueueRefusesWholeCallsUntilItDrains) {
@@ -391,6 +465,16 @@ TEST_F(ServerTest, ABadFieldIsNamedAndNothingOfItsCallRuns) {
       {"token_ids: 1 sampling { top_p: 1.5 }", "sampling.top_p: "},
       {"token_ids: 1 sampling { min_p: nan }", "sampling.min_p: "},
       {"token_ids: 1 sampling { top_logprobs: 21 }", "sampling.top_logprobs: "},
+      {"token_ids: 1 sampling { prompt_top_logprobs: 1 }", "sampling.prompt_top_logprobs: "},
+      {"token_ids: 1 sampling { repetition_penalty: 0 }", "sampling.repetition_penalty: "},
+      {"token_ids: 1 sampling { presence_penalty: nan }", "sampling.presence_penalty: "},
+      {"token_ids: 1 sampling { frequency_penalty: -3 }", "sampling.frequency_penalty: "},
+      {"token_ids: 1 sampling { logit_bias { key: 64 value: 1 } }", "sampling.logit_bias: token"},
+      {"token_ids: 1 sampling { logit_bias { key: 1 value: inf } }", "sampling.logit_bias: must"},
+      {"messages { role: 'user' }", "messages: the model has no tokenizer"},
+      {"messages { content: 'a' }", "messages[0].role: is empty"},
+      {"token_ids: 1 messages { role: 'user' }", "messages: give token_ids or text"},
+      {"token_ids: 1 chat {}", "chat: goes with messages"},
       {"token_ids: 1 sampling { stop: '' }", "sampling.stop[0]: is empty"},
       {"token_ids: 1 sampling { stop: 'a' }", "sampling.stop[0]: the model has no tokenizer"},
       {"token_ids: 1 sampling { stop_token_ids: 64 }", "sampling.stop_token_ids: "},

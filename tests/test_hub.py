@@ -382,7 +382,7 @@ def test_a_terminal_gets_a_progress_bar(hub, disabled):
     env = os.environ | hub.env(HF_HUB_DISABLE_PROGRESS_BARS=disabled)
     screen, terminal = pty.openpty()
     with subprocess.Popen(
-        [binary(), "serve", f"--model={MODEL}", "--grpc_address=127.0.0.1:0"],
+        [binary(), "serve", f"--model={MODEL}", "--grpc_address=127.0.0.1:0", "--http_address="],
         env={name: value for name, value in env.items() if value is not None},
         stderr=terminal,
     ):

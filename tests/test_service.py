@@ -267,8 +267,8 @@ def test_an_evicted_adapter_comes_back_the_same(case):
             assert server.stats().loaded_adapters == 1
 
 
-def test_stopping_the_server_ends_open_calls(case):
-    with serve(case.model, threads=1) as server:
+def test_stopping_the_server_ends_calls_that_outlast_the_grace(case):
+    with serve(case.model, threads=1, shutdown_grace="50ms") as server:
         stream = server.stream(endless_prompt())
         next(stream)
         server.process.popen.terminate()

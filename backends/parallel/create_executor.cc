@@ -1,5 +1,8 @@
 #include "backends/parallel/create_executor.h"
 
+#include <atomic>
+#include <utility>
+
 #include "backends/parallel/layout.h"
 #include "backends/parallel/leader.h"
 #include "backends/parallel/local_ranks.h"
@@ -18,10 +21,16 @@ absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& 
   return CreateLeader(layout, environment);
 }
 
-absl::Status RunWorker(const ExecutorOptions& options) {
+absl::Status RunWorker(const ExecutorOptions& options, const std::function<void()>& on_loaded) {
   ASSIGN_OR_RETURN(const Layout layout, PlanLayout(options, UsableCpus(), AvailableMemory()));
   if (layout.node_rank == 0) return Invalid("--node_rank=0 is the leader, not a worker");
-  return FollowLeader(layout, {.create_rank = CreateRankExecutor});
+  std::atomic<int> unloaded = layout.local_ranks();
+  const auto create_rank = [&](const ExecutorOptions& rank_options, std::shared_ptr<Group> group) {
+    auto rank = CreateRankExecutor(rank_options, std::move(group));
+    if (rank.ok() && --unloaded == 0) on_loaded();
+    return rank;
+  };
+  return FollowLeader(layout, {.create_rank = create_rank});
 }
 
 }  // namespace loraplex

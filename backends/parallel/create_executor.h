@@ -1,6 +1,7 @@
 #ifndef LORAPLEX_BACKENDS_PARALLEL_CREATE_EXECUTOR_H_
 #define LORAPLEX_BACKENDS_PARALLEL_CREATE_EXECUTOR_H_
 
+#include <functional>
 #include <memory>
 
 #include "absl/status/status.h"
@@ -15,8 +16,10 @@ namespace loraplex {
 absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& options);
 
 // For every other node. Joins the leader, loads this node's ranks and runs the leader's steps.
-// Blocks until the leader shuts down (OK) or any node fails or goes silent (an error).
-absl::Status RunWorker(const ExecutorOptions& options);
+// Blocks until the leader shuts down (OK) or any node fails or goes silent (an error). Calls
+// `on_loaded`, on any thread, once this node's ranks are loaded.
+absl::Status RunWorker(
+    const ExecutorOptions& options, const std::function<void()>& on_loaded = [] {});
 
 }  // namespace loraplex
 

@@ -21,7 +21,8 @@ def leader_address() -> Iterator[str]:
 def start_nodes(model: Path, nodes: int, **flags: object) -> Iterator[list[Process]]:
     """The leader comes first."""
     with leader_address() as address, ExitStack() as stack:
-        flags |= {"nodes": nodes, "leader_address": address}
+        # Workers are stopped first here, and with a grace they would wait for their leader.
+        flags = {"shutdown_grace": "0s"} | flags | {"nodes": nodes, "leader_address": address}
         yield [stack.enter_context(Process(model, node_rank=i, **flags)) for i in range(nodes)]
 
 

@@ -53,7 +53,7 @@ class Process:
         **flags: object,
     ) -> None:
         """`env` is added to the environment, where None unsets a variable."""
-        flags = {"model": model, "grpc_address": "127.0.0.1:0"} | flags
+        flags = {"model": model, "grpc_address": "127.0.0.1:0", "http_address": ""} | flags
         arguments = [
             f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()
         ]

@@ -1,4 +1,4 @@
-#include "server/adapters_service.h"
+#include "server/adapter_operations.h"
 
 #include <algorithm>
 #include <string>
@@ -7,7 +7,6 @@
 
 #include "absl/strings/escaping.h"
 #include "common/status_macros.h"
-#include "server/grpc_status.h"
 #include "spdlog/spdlog.h"
 #include "utf8_validity.h"
 
@@ -103,61 +102,36 @@ absl::Status Answer(AdapterRegistry& registry, const v1::ListAdaptersRequest& re
 
 }  // namespace
 
-void AdaptersService::Open(AdapterRegistry& registry) {
-  const std::lock_guard lock(mutex_);
-  registry_ = &registry;
-}
-
-void AdaptersService::Close(const absl::Status& reason) {
-  const std::lock_guard lock(mutex_);
-  registry_ = reason;
-}
-
-absl::StatusOr<AdapterRegistry*> AdaptersService::registry() {
-  const std::lock_guard lock(mutex_);
-  return registry_;
-}
-
-// A change whose client has left is still made: the client cannot know how far it had got.
 template <typename Request, typename Response>
-grpc::ServerUnaryReactor* AdaptersService::AnswerOn(WorkerPool& pool,
-                                                    grpc::CallbackServerContext* context,
-                                                    const Request* request, Response* response) {
-  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+void AdapterOperations::RunOn(WorkerPool& pool, const ClientCall& call, const Request& request,
+                              Response& response, Done done) {
+  if (const absl::Status refusal = call.Check(); !refusal.ok()) return done(refusal);
   absl::StatusOr<std::vector<QueueLimit::Place>> place = queue_.Take(1);
-  if (!place.ok()) {
-    reactor->Finish(ToGrpc(place.status()));
-    return reactor;
-  }
-  pool.Post([this, reactor, request, response, place = *std::move(place)] {
-    const absl::StatusOr<AdapterRegistry*> open = registry();
-    reactor->Finish(ToGrpc(open.ok() ? Answer(**open, *request, *response) : open.status()));
+  if (!place.ok()) return done(place.status());
+  pool.Post([&, done = std::move(done), place = *std::move(place)]() mutable {
+    const absl::Status refusal = call.Check();
+    done(refusal.ok() ? Answer(call.model().adapters, request, response) : refusal);
   });
-  return reactor;
 }
 
-grpc::ServerUnaryReactor* AdaptersService::LoadAdapter(grpc::CallbackServerContext* context,
-                                                       const v1::LoadAdapterRequest* request,
-                                                       v1::LoadAdapterResponse* response) {
-  return AnswerOn(readers_, context, request, response);
+void AdapterOperations::Run(const ClientCall& call, const v1::LoadAdapterRequest& request,
+                            v1::LoadAdapterResponse& response, Done done) {
+  RunOn(readers_, call, request, response, std::move(done));
 }
 
-grpc::ServerUnaryReactor* AdaptersService::UnloadAdapter(grpc::CallbackServerContext* context,
-                                                         const v1::UnloadAdapterRequest* request,
-                                                         v1::UnloadAdapterResponse* response) {
-  return AnswerOn(clerk_, context, request, response);
+void AdapterOperations::Run(const ClientCall& call, const v1::UnloadAdapterRequest& request,
+                            v1::UnloadAdapterResponse& response, Done done) {
+  RunOn(clerk_, call, request, response, std::move(done));
 }
 
-grpc::ServerUnaryReactor* AdaptersService::PinAdapter(grpc::CallbackServerContext* context,
-                                                      const v1::PinAdapterRequest* request,
-                                                      v1::PinAdapterResponse* response) {
-  return AnswerOn(request->unpin() ? clerk_ : readers_, context, request, response);
+void AdapterOperations::Run(const ClientCall& call, const v1::PinAdapterRequest& request,
+                            v1::PinAdapterResponse& response, Done done) {
+  RunOn(request.unpin() ? clerk_ : readers_, call, request, response, std::move(done));
 }
 
-grpc::ServerUnaryReactor* AdaptersService::ListAdapters(grpc::CallbackServerContext* context,
-                                                        const v1::ListAdaptersRequest* request,
-                                                        v1::ListAdaptersResponse* response) {
-  return AnswerOn(clerk_, context, request, response);
+void AdapterOperations::Run(const ClientCall& call, const v1::ListAdaptersRequest& request,
+                            v1::ListAdaptersResponse& response, Done done) {
+  RunOn(clerk_, call, request, response, std::move(done));
 }
 
 }  // namespace loraplex

@@ -1,0 +1,59 @@
+#ifndef LORAPLEX_SERVER_GRPC_LISTENER_H_
+#define LORAPLEX_SERVER_GRPC_LISTENER_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/address.h"
+#include "server/health.h"
+#include "server/server_options.h"
+
+namespace grpc {
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace loraplex {
+
+// A gRPC port with the standard health and reflection services. Health answers for "liveness", and
+// with readiness for "", "readiness" and the name of each service. Thread-safe.
+class GrpcListener {
+ public:
+  struct Options {
+    Address address;
+    // By their full names. They must outlive the listener.
+    std::vector<std::pair<std::string, grpc::Service*>> services;
+    // Read again when they change.
+    TlsFiles tls;
+    int32_t max_connections = ServerOptions().max_connections;
+  };
+
+  // Starts out live and not ready.
+  static absl::StatusOr<std::unique_ptr<GrpcListener>> Start(const Options& options);
+
+  // The plaintext port of --probe_address, which it logs. Null if `address` is empty.
+  static absl::StatusOr<std::unique_ptr<GrpcListener>> StartForProbes(const std::string& address);
+
+  // Tells clients to go away, and cancels the calls that are still open a second later.
+  ~GrpcListener();
+
+  // HOST:PORT, with the port that was picked.
+  const std::string& address() const { return address_; }
+
+  void Report(Health health);
+
+ private:
+  GrpcListener() = default;
+
+  std::string address_;
+  std::vector<std::string> readiness_names_ = {"", "readiness"};
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_GRPC_LISTENER_H_

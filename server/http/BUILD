@@ -1,0 +1,52 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+# HTTP itself. It knows nothing of what is served.
+cc_library(
+    name = "http_server",
+    srcs = [
+        "http_server.cc",
+        "socket.cc",
+        "socket.h",
+    ],
+    hdrs = ["http_server.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        "//common:status_macros",
+        "//server:address",
+        "//server:queue_limit",
+        "//server:server_options",
+        "@env//:absl",
+        "@env//:httplib",
+        "@env//:openssl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "routes",
+    srcs = [
+        "collector.cc",
+        "collector.h",
+        "json_fields.h",
+        "openai_request.cc",
+        "openai_request.h",
+        "openai_response.cc",
+        "openai_response.h",
+        "routes.cc",
+    ],
+    hdrs = ["routes.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        ":http_server",
+        "//common:json_file",
+        "//common:printable",
+        "//common:status_macros",
+        "//engine:adapter_version",
+        "//proto:adapters",
+        "//proto:inference",
+        "//server:core",
+        "//server:generation",
+        "@env//:absl",
+        "@env//:json",
+    ],
+)

@@ -1,0 +1,109 @@
+#ifndef LORAPLEX_SERVER_HTTP_JSON_FIELDS_H_
+#define LORAPLEX_SERVER_HTTP_JSON_FIELDS_H_
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "common/json_file.h"
+#include "common/printable.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+
+// Empty if `value` is of another kind, or out of an integer's range. 3.0 is an integer.
+template <typename T>
+std::optional<T> As(const nlohmann::json& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    if (value.is_boolean()) return value.get<bool>();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    if (value.is_string()) return value.get<std::string>();
+  } else if (value.is_number()) {
+    const auto number = value.get<double>();
+    if constexpr (std::is_same_v<T, float>) {
+      const bool fits = std::abs(number) <= std::numeric_limits<float>::max();
+      return static_cast<float>(fits ? number : std::copysign(INFINITY, number));
+    } else if (number == std::trunc(number) && std::abs(number) <= std::numeric_limits<T>::max()) {
+      return static_cast<T>(number);
+    }
+  }
+  return std::nullopt;
+}
+
+// Reads the members of a request's object, in which null is the same as absent. It keeps the first
+// error, so that a caller can read on and check once.
+class JsonFields {
+ public:
+  // `object` must outlive it. `path` goes before a member's name in an error.
+  explicit JsonFields(const nlohmann::json& object, std::string path = "")
+      : object_(object), path_(std::move(path)) {}
+
+  // Null if absent. `name` is a literal.
+  const nlohmann::json* Take(std::string_view name) {
+    taken_.insert(name);
+    const auto found = object_.find(name);
+    return found == object_.end() || found->is_null() ? nullptr : &*found;
+  }
+
+  template <typename T>
+  std::optional<T> Get(std::string_view name) {
+    const nlohmann::json* value = Take(name);
+    if (value == nullptr) return std::nullopt;
+    std::optional<T> typed = As<T>(*value);
+    if (!typed) {
+      Refuse(name, std::is_same_v<T, bool>          ? "must be true or false"
+                   : std::is_same_v<T, std::string> ? "must be a string"
+                   : std::is_same_v<T, float>       ? "must be a number"
+                                                    : "must be a 32-bit integer");
+    }
+    return typed;
+  }
+
+  // Null if absent, or not an object.
+  const nlohmann::json* TakeObject(std::string_view name) {
+    const nlohmann::json* value = Take(name);
+    if (value == nullptr || value->is_object()) return value;
+    Refuse(name, "must be an object");
+    return nullptr;
+  }
+
+  void Refuse(std::string_view name, std::string_view why) {
+    if (error_.ok()) error_ = Invalid(path_, Printable(name, 100), ": ", why);
+  }
+
+  void Update(const absl::Status& status) { error_.Update(status); }
+
+  // The first error. A member that was not taken is one, unless `harmless` has its name: with true
+  // if it never changes an answer, or else with a list of the values that do not.
+  absl::Status Finish(const nlohmann::json& harmless) {
+    for (const auto& [name, value] : object_.items()) {
+      if (value.is_null() || taken_.contains(name)) continue;
+      const auto allowed = harmless.find(name);
+      if (allowed == harmless.end()) {
+        Refuse(name, "is not supported");
+      } else if (allowed->is_array() &&
+                 std::find(allowed->begin(), allowed->end(), value) == allowed->end()) {
+        Refuse(name, absl::StrCat("is not supported, except as ", allowed->front().dump()));
+      }
+    }
+    return error_;
+  }
+
+ private:
+  const nlohmann::json& object_;
+  const std::string path_;
+  absl::flat_hash_set<std::string_view> taken_;
+  absl::Status error_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_HTTP_JSON_FIELDS_H_

@@ -1,0 +1,363 @@
+#include "server/http/openai_request.h"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "engine/adapter_names.h"
+#include "server/http/json_fields.h"
+#include "server/request_check.h"
+
+namespace loraplex {
+namespace {
+
+using nlohmann::json;
+
+constexpr int32_t kDefaultCompletionTokens = 16;
+
+// What clients of OpenAI and vLLM send without asking for another answer. See JsonFields::Finish().
+constexpr char kHarmless[] = R"({
+  "completion": {
+    "user": true, "safety_identifier": true, "metadata": true, "store": true, "request_id": true,
+    "service_tier": true, "priority": true, "prompt_cache_key": true, "prediction": true,
+    "prompt_cache_retention": true, "parallel_tool_calls": true, "spaces_between_special_tokens": [true],
+    "suffix": [""], "echo": [false], "tools": [[]], "tool_choice": ["none", "auto"],
+    "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
+    "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"],
+    "min_tokens": [0], "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
+    "skip_special_tokens": [true], "include_stop_str_in_output": [false], "bad_words": [[]],
+    "logits_processors": [[]], "typical_p": [1], "include_reasoning": [true]
+  },
+  "stream_options": {"include_obfuscation": true},
+  "message": {"tool_calls": [[]], "annotations": true, "cache_control": true, "reasoning_content": [""]},
+  "part": {"cache_control": true},
+  "load": {"is_3d_lora_weight": true},
+  "unload": {"lora_int_id": true, "lora_path": true}
+})";
+
+const json& Harmless(std::string_view object) {
+  static const json* const table = new json(json::parse(kHarmless));
+  return *table->find(object);
+}
+
+absl::StatusOr<json> ParseBody(std::string_view body) {
+  absl::StatusOr<json> object = ParseJsonObject(body);
+  if (!object.ok()) return Invalid("the body: ", object.status().message());
+  return object;
+}
+
+bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
+  return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
+           const std::optional<int32_t> id = As<int32_t>(value);
+           if (id) ids.Add(*id);
+           return id.has_value();
+         });
+}
+
+void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
+  if (const json* stop = fields.Take("stop")) {
+    // A string iterates as itself.
+    for (const json& value : *stop) {
+      if (!value.is_string() || stop->is_object()) {
+        return fields.Refuse("stop", "must be a string or a list of strings");
+      }
+      if (!value.get_ref<const std::string&>().empty()) sampling.add_stop(value.get<std::string>());
+    }
+  }
+  if (const json* ids = fields.Take("stop_token_ids");
+      ids != nullptr && !ReadIds(*ids, *sampling.mutable_stop_token_ids())) {
+    fields.Refuse("stop_token_ids", "must be a list of token ids");
+  }
+  sampling.set_ignore_eos(fields.Get<bool>("ignore_eos").value_or(false));
+}
+
+void ReadLogitBias(JsonFields& fields, v1::Sampling& sampling) {
+  const json* biases = fields.TakeObject("logit_bias");
+  if (biases == nullptr) return;
+  for (const auto& [key, value] : biases->items()) {
+    int32_t token = 0;
+    const std::optional<float> bias = As<float>(value);
+    if (!absl::SimpleAtoi(key, &token) || !bias ||
+        !sampling.mutable_logit_bias()->emplace(token, *bias).second) {
+      return fields.Refuse("logit_bias", "must map distinct token ids to numbers");
+    }
+  }
+}
+
+void ReadSampling(JsonFields& fields, v1::Sampling& sampling) {
+  sampling.set_temperature(fields.Get<float>("temperature").value_or(1));
+  const int32_t top_k = fields.Get<int32_t>("top_k").value_or(0);
+  sampling.set_top_k(top_k == -1 ? 0 : top_k);
+  // Here 0 keeps only the likeliest token, while to gRPC it is unset.
+  const float top_p = fields.Get<float>("top_p").value_or(1);
+  sampling.set_top_p(top_p == 0 ? std::numeric_limits<float>::min() : top_p);
+  sampling.set_min_p(fields.Get<float>("min_p").value_or(0));
+  sampling.set_repetition_penalty(fields.Get<float>("repetition_penalty").value_or(1));
+  sampling.set_presence_penalty(fields.Get<float>("presence_penalty").value_or(0));
+  sampling.set_frequency_penalty(fields.Get<float>("frequency_penalty").value_or(0));
+  if (const json* seed = fields.Take("seed"); seed != nullptr && seed->is_number_integer()) {
+    sampling.set_seed(seed->get<uint64_t>());
+  } else if (const std::optional<int32_t> whole = fields.Get<int32_t>("seed")) {
+    sampling.set_seed(*whole);
+  }
+  ReadLogitBias(fields, sampling);
+  ReadStops(fields, sampling);
+}
+
+void ReadLength(JsonFields& fields, Completion& completion, v1::Sampling& sampling) {
+  std::optional<int32_t> tokens = fields.Get<int32_t>("max_tokens");
+  if (const auto newer = fields.Get<int32_t>("max_completion_tokens")) tokens = newer;
+  completion.prompt_only = tokens == 0;
+  if (completion.prompt_only && completion.chat) fields.Refuse("max_tokens", "must be 1 or more");
+  const int32_t unset = completion.chat ? 0 : kDefaultCompletionTokens;
+  sampling.set_max_tokens(completion.prompt_only ? 1 : tokens.value_or(unset));
+}
+
+void ReadLogprobs(JsonFields& fields, Completion& completion, v1::Sampling& sampling) {
+  if (completion.chat) {
+    sampling.set_logprobs(fields.Get<bool>("logprobs").value_or(false));
+    sampling.set_top_logprobs(fields.Get<int32_t>("top_logprobs").value_or(0));
+    if (sampling.top_logprobs() > 0 && !sampling.logprobs()) {
+      fields.Refuse("top_logprobs", "needs logprobs to be true");
+    }
+    return;
+  }
+  completion.echo = fields.Get<bool>("echo").value_or(false);
+  if (const json* value = fields.Take("logprobs"); value == nullptr || *value == false) return;
+  sampling.set_logprobs(true);
+  sampling.set_top_logprobs(fields.Get<int32_t>("logprobs").value_or(0));
+  sampling.set_prompt_logprobs(completion.echo);
+  if (completion.echo) sampling.set_prompt_top_logprobs(sampling.top_logprobs());
+}
+
+void ReadShape(JsonFields& fields, Completion& completion) {
+  completion.choices = fields.Get<int32_t>("n").value_or(1);
+  if (completion.choices < 1) fields.Refuse("n", "must be 1 or more");
+  if (const auto best_of = fields.Get<int32_t>("best_of"); best_of > completion.choices) {
+    fields.Refuse("best_of", "is not supported, except as the value of n");
+  }
+  completion.return_token_ids = fields.Get<bool>("return_token_ids").value_or(false);
+  completion.tokens_as_ids = fields.Get<bool>("return_tokens_as_token_ids").value_or(false);
+  completion.stream = fields.Get<bool>("stream").value_or(false);
+  if (const json* object = fields.TakeObject("stream_options")) {
+    JsonFields options(*object, "stream_options.");
+    completion.include_usage = options.Get<bool>("include_usage").value_or(false);
+    completion.continuous_usage = options.Get<bool>("continuous_usage_stats").value_or(false);
+    fields.Update(options.Finish(Harmless("stream_options")));
+  }
+}
+
+absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(const json* value) {
+  if (value == nullptr) return Invalid("prompt: is required");
+  const bool is_batch = value->is_array() && !value->empty() && !value->front().is_number();
+  if (is_batch) RETURN_IF_ERROR(CheckPromptCount(value->size()));
+  std::vector<v1::Prompt> prompts(is_batch ? value->size() : 1);
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    const json& content = is_batch ? (*value)[i] : *value;
+    const std::string field = is_batch ? absl::StrCat("prompt[", i, "]") : "prompt";
+    if (content.is_string()) {
+      prompts[i].set_text(content.get<std::string>());
+    } else if (!ReadIds(content, *prompts[i].mutable_token_ids())) {
+      return Invalid(field, ": must be a string or a list of token ids");
+    }
+    if (prompts[i].text().empty() && prompts[i].token_ids().empty()) {
+      return Invalid(field, ": is empty");
+    }
+  }
+  return prompts;
+}
+
+// Parts are joined by newlines, as vLLM joins them.
+absl::StatusOr<std::string> ReadContent(const json* content, const std::string& path) {
+  if (content == nullptr) return "";
+  if (content->is_string()) return content->get<std::string>();
+  if (!content->is_array()) return Invalid(path, ": must be a string or a list of text parts");
+  std::vector<std::string> texts;
+  for (const json& part : *content) {
+    JsonFields fields(part, absl::StrCat(path, "[", texts.size(), "]."));
+    if (fields.Get<std::string>("type") != "text") fields.Refuse("type", "only text is supported");
+    std::optional<std::string> text = fields.Get<std::string>("text");
+    if (!text) fields.Refuse("text", "is required");
+    RETURN_IF_ERROR(fields.Finish(Harmless("part")));
+    texts.push_back(*std::move(text));
+  }
+  return absl::StrJoin(texts, "\n");
+}
+
+absl::Status ReadMessages(const json* messages, v1::Prompt& prompt) {
+  if (messages == nullptr || !messages->is_array() || messages->empty()) {
+    return Invalid("messages: must be a list of at least one message");
+  }
+  for (const json& object : *messages) {
+    const std::string path = absl::StrCat("messages[", prompt.messages_size(), "]");
+    if (!object.is_object()) return Invalid(path, ": must be an object");
+    JsonFields fields(object, path + ".");
+    v1::ChatMessage& message = *prompt.add_messages();
+    const std::string role = fields.Get<std::string>("role").value_or("");
+    if (role.empty()) fields.Refuse("role", "is required");
+    // OpenAI's newer name for it, which templates do not know.
+    message.set_role(role == "developer" ? "system" : role);
+    if (const auto name = fields.Get<std::string>("name")) message.set_name(*name);
+    const json* content = fields.Take("content");
+    if (content == nullptr && role != "assistant") fields.Refuse("content", "is required");
+    RETURN_IF_ERROR(fields.Finish(Harmless("message")));
+    ASSIGN_OR_RETURN(*message.mutable_content(), ReadContent(content, path + ".content"));
+  }
+  return absl::OkStatus();
+}
+
+void ReadChatSettings(JsonFields& fields, v1::ChatSettings& chat) {
+  if (const auto add = fields.Get<bool>("add_generation_prompt")) {
+    chat.set_add_generation_prompt(*add);
+  }
+  chat.set_continue_final_message(fields.Get<bool>("continue_final_message").value_or(false));
+  const json* variables = fields.TakeObject("chat_template_kwargs");
+  if (variables == nullptr) return;
+  for (const auto& [name, value] : variables->items()) {
+    v1::TemplateValue& variable = (*chat.mutable_variables())[name];
+    if (value.is_boolean()) {
+      variable.set_bool_value(value.get<bool>());
+    } else if (value.is_string()) {
+      variable.set_string_value(value.get<std::string>());
+    } else if (value.is_number_float()) {
+      variable.set_double_value(value.get<double>());
+    } else if (value.is_number() &&
+               !(value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{INT64_MAX})) {
+      variable.set_int_value(value.get<int64_t>());
+    } else if (!value.is_null()) {
+      return fields.Refuse("chat_template_kwargs",
+                           "a value must be a string, a 64-bit number, true, false or null");
+    }
+  }
+}
+
+// Adds each prompt, with what `shared` holds, once for each choice.
+absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared,
+                    Completion& completion) {
+  const size_t choices = completion.choices;
+  if (const absl::Status count = CheckPromptCount(prompts.size() * choices); !count.ok()) {
+    return Invalid("n: each choice is one of the ", count.message());
+  }
+  size_t bytes = 0;
+  for (v1::Prompt& prompt : prompts) {
+    prompt.MergeFrom(shared);
+    bytes += prompt.ByteSizeLong() * choices;
+    if (bytes > size_t{kMaxRequestBytes}) {
+      return absl::OutOfRangeError(absl::StrCat(
+          "with a copy of its prompt and settings for each choice, the request is over "
+          "the limit of ",
+          kMaxRequestBytes, " bytes"));
+    }
+    for (size_t choice = 0; choice < choices; ++choice) {
+      v1::Sampling& sampling = *(*completion.generate.add_prompts() = prompt).mutable_sampling();
+      if (sampling.has_seed()) sampling.set_seed(sampling.seed() + choice);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
+                                           std::string_view base_name) {
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  JsonFields fields(object);
+  Completion completion{.chat = chat, .model = fields.Get<std::string>("model").value_or("")};
+  if (completion.model.empty()) completion.model = base_name;
+
+  v1::Prompt shared;
+  if (completion.model != base_name) shared.set_adapter_id(completion.model);
+  shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
+  if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
+  ReadShape(fields, completion);
+  ReadSampling(fields, *shared.mutable_sampling());
+  ReadLength(fields, completion, *shared.mutable_sampling());
+  ReadLogprobs(fields, completion, *shared.mutable_sampling());
+
+  std::vector<v1::Prompt> prompts(1);
+  if (chat) {
+    RETURN_IF_ERROR(ReadMessages(fields.Take("messages"), prompts.front()));
+    ReadChatSettings(fields, *shared.mutable_chat());
+  } else {
+    ASSIGN_OR_RETURN(prompts, ReadPrompts(fields.Take("prompt")));
+  }
+  RETURN_IF_ERROR(fields.Finish(Harmless("completion")));
+  if (completion.model != base_name && !CheckAdapterId(completion.model).ok()) {
+    return absl::NotFoundError(absl::StrCat("model: ", InQuotes(completion.model), " is neither ",
+                                            InQuotes(base_name), " nor an adapter"));
+  }
+  RETURN_IF_ERROR(Expand(std::move(prompts), shared, completion));
+  return completion;
+}
+
+absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(std::string_view body,
+                                                        const std::filesystem::path& adapter_dir,
+                                                        std::string_view base_name) {
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  JsonFields fields(object);
+  v1::LoadAdapterRequest request;
+  request.set_adapter_id(fields.Get<std::string>("lora_name").value_or(""));
+  if (request.adapter_id() == base_name) fields.Refuse("lora_name", "is the base model's name");
+  request.set_replace(fields.Get<bool>("load_inplace").value_or(false));
+  request.set_pin(fields.Get<bool>("pin").value_or(false));
+  request.set_hub_id(fields.Get<std::string>("hub_id").value_or(""));
+  const std::string path = fields.Get<std::string>("lora_path").value_or("");
+  // What is left is checked as any client's path is, and so is a path that starts otherwise.
+  std::error_code error;
+  const std::string root =
+      (std::filesystem::absolute(adapter_dir, error) / "").lexically_normal().string();
+  request.set_path(adapter_dir.empty() ? path : absl::StripPrefix(path, root));
+  RETURN_IF_ERROR(fields.Finish(Harmless("load")));
+  return request;
+}
+
+absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(std::string_view body) {
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  JsonFields fields(object);
+  v1::UnloadAdapterRequest request;
+  request.set_adapter_id(fields.Get<std::string>("lora_name").value_or(""));
+  RETURN_IF_ERROR(fields.Finish(Harmless("unload")));
+  return request;
+}
+
+absl::Status InJsonTerms(const absl::Status& status, const Completion& completion) {
+  std::string_view rest = status.message();
+  int index = 0;
+  if (!absl::ConsumePrefix(&rest, "prompts[") ||
+      !absl::SimpleAtoi(rest.substr(0, rest.find(']')), &index)) {
+    return status;
+  }
+  rest.remove_prefix(rest.find(']') + 1);
+  const std::string prompt = completion.chat ? "messages"
+                             : completion.generate.prompts_size() == completion.choices
+                                 ? "prompt"
+                                 : absl::StrCat("prompt[", index / completion.choices, "]");
+  const std::pair<std::string_view, std::string_view> names[] = {
+      {".adapter_id", "model"},
+      {".token_ids", prompt},
+      {".text", prompt},
+      {".chat.variables", "chat_template_kwargs"},
+      {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
+      {".sampling.", ""},
+      {".", ""},
+  };
+  for (const auto& [field, name] : names) {
+    if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
+  }
+  return {status.code(), absl::StrCat(prompt, rest)};
+}
+
+absl::Status InJsonTermsOfAdapters(const absl::Status& status) {
+  std::string_view rest = status.message();
+  if (absl::ConsumePrefix(&rest, "adapter_id:")) {
+    return {status.code(), absl::StrCat("lora_name:", rest)};
+  }
+  if (rest.starts_with("path:")) return {status.code(), absl::StrCat("lora_", rest)};
+  return status;
+}
+
+}  // namespace loraplex

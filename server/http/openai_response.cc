@@ -1,0 +1,313 @@
+#include "server/http/openai_response.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "nlohmann/json.hpp"
+#include "server/outbox.h"
+#include "utf8_validity.h"
+
+namespace loraplex {
+namespace {
+
+// Keeps the likeliest token first.
+using Json = nlohmann::ordered_json;
+
+std::string Dump(const Json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+std::string Event(std::string_view data) { return absl::StrCat("data: ", data, "\n\n"); }
+
+int64_t Characters(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+// JSON has no infinity, and this is what OpenAI gives for a token that cannot come.
+double Finite(float logprob) { return std::max(logprob, -9999.0F); }
+
+// Spells the tokens of one choice.
+class Speller {
+ public:
+  Speller(const Tokenizer* tokenizer, bool as_ids) : tokenizer_(tokenizer), as_ids_(as_ids) {}
+
+  const TokenText* Find(int32_t id) const {
+    return tokenizer_ != nullptr ? tokenizer_->texts().Find(id) : nullptr;
+  }
+
+  // A token that is not whole characters is spelled as OpenAI spells it, so that no two look alike.
+  std::string Name(int32_t id) const {
+    const TokenText* token = Find(id);
+    if (as_ids_ || token == nullptr) return absl::StrCat("token_id:", id);
+    if (utf8_range::IsStructurallyValid(token->bytes)) return token->bytes;
+    std::string name = "bytes:";
+    for (const unsigned char byte : token->bytes) absl::StrAppendFormat(&name, "\\x%02x", byte);
+    return name;
+  }
+
+  Json ChatEntry(int32_t id, float logprob) const {
+    Json entry = {{"token", Name(id)}, {"logprob", Finite(logprob)}, {"bytes", nullptr}};
+    if (const TokenText* token = Find(id)) {
+      entry["bytes"] = std::vector<uint8_t>(token->bytes.begin(), token->bytes.end());
+    }
+    return entry;
+  }
+
+ private:
+  const Tokenizer* tokenizer_;
+  bool as_ids_;
+};
+
+const v1::TopLogprobs& TopAt(const google::protobuf::RepeatedPtrField<v1::TopLogprobs>& tops,
+                             int place) {
+  return place < tops.size() ? tops[place] : v1::TopLogprobs::default_instance();
+}
+
+Json ChatLogprobs(const Speller& speller, const v1::Output& output) {
+  Json content = Json::array();
+  for (int i = 0; i < output.token_ids_size(); ++i) {
+    Json entry = speller.ChatEntry(output.token_ids(i), output.logprobs(i));
+    Json& others = entry["top_logprobs"] = Json::array();
+    const v1::TopLogprobs& top = TopAt(output.top_logprobs(), i);
+    for (int rank = 0; rank < top.token_ids_size(); ++rank) {
+      others.push_back(speller.ChatEntry(top.token_ids(rank), top.logprobs(rank)));
+    }
+    content.push_back(std::move(entry));
+  }
+  return {{"content", std::move(content)}, {"refusal", nullptr}};
+}
+
+// The four lists of a completion's `logprobs`.
+class TextLogprobs {
+ public:
+  explicit TextLogprobs(const Speller& speller) : speller_(speller) {}
+
+  // `text` is what is echoed. It may lack a special token or a space that the tokenizer has added.
+  void AddPrompt(std::span<const int32_t> ids, std::string_view text, const v1::Output& output) {
+    int64_t offset = 0;
+    for (int i = 0; i < std::ssize(ids); ++i) {
+      if (i == 0) {
+        AddToken(ids[i], offset, nullptr, nullptr);
+      } else {
+        AddScored(ids[i], offset, output.prompt_logprobs(i - 1),
+                  TopAt(output.prompt_top_logprobs(), i - 1));
+      }
+      const TokenText* token = speller_.Find(ids[i]);
+      if (token == nullptr) continue;
+      std::string_view bytes = token->bytes;
+      if (!text.starts_with(bytes) && token->is_special) continue;
+      if (!text.starts_with(bytes) && bytes.starts_with(' ')) bytes.remove_prefix(1);
+      const std::string_view spelled = text.substr(0, bytes.size());
+      offset += Characters(spelled);
+      text.remove_prefix(spelled.size());
+    }
+  }
+
+  void AddOutput(const v1::Output& output, int64_t& offset) {
+    for (int i = 0; i < output.token_ids_size(); ++i) {
+      AddScored(output.token_ids(i), offset, output.logprobs(i), TopAt(output.top_logprobs(), i));
+      const TokenText* token = speller_.Find(output.token_ids(i));
+      if (token != nullptr && !token->is_special) offset += Characters(token->bytes);
+    }
+  }
+
+  Json Take() {
+    return {{"tokens", std::move(tokens_)},
+            {"token_logprobs", std::move(logprobs_)},
+            {"top_logprobs", std::move(tops_)},
+            {"text_offset", std::move(offsets_)}};
+  }
+
+ private:
+  // The token itself is always among the candidates.
+  void AddScored(int32_t id, int64_t offset, float logprob, const v1::TopLogprobs& top) {
+    Json candidates = Json::object();
+    for (int rank = 0; rank < top.token_ids_size(); ++rank) {
+      candidates.emplace(speller_.Name(top.token_ids(rank)), Finite(top.logprobs(rank)));
+    }
+    candidates.emplace(speller_.Name(id), Finite(logprob));
+    AddToken(id, offset, Finite(logprob), std::move(candidates));
+  }
+
+  void AddToken(int32_t id, int64_t offset, Json logprob, Json candidates) {
+    tokens_.push_back(speller_.Name(id));
+    offsets_.push_back(offset);
+    logprobs_.push_back(std::move(logprob));
+    tops_.push_back(std::move(candidates));
+  }
+
+  const Speller& speller_;
+  Json tokens_ = Json::array();
+  Json logprobs_ = Json::array();
+  Json tops_ = Json::array();
+  Json offsets_ = Json::array();
+};
+
+}  // namespace
+
+int HttpStatusOf(absl::StatusCode code) {
+  using Code = absl::StatusCode;
+  constexpr std::pair<Code, int> kStatuses[] = {
+      {Code::kInvalidArgument, 400},  {Code::kFailedPrecondition, 400},
+      {Code::kUnauthenticated, 401},  {Code::kPermissionDenied, 403},
+      {Code::kNotFound, 404},         {Code::kUnimplemented, 405},
+      {Code::kDeadlineExceeded, 408}, {Code::kAlreadyExists, 409},
+      {Code::kOutOfRange, 413},       {Code::kResourceExhausted, 429},
+      {Code::kCancelled, 499},        {Code::kUnavailable, 503},
+  };
+  const auto* found = std::ranges::find(kStatuses, code, &std::pair<Code, int>::first);
+  return found != std::end(kStatuses) ? found->second : 500;
+}
+
+std::string ErrorBody(const absl::Status& status) {
+  const int http_status = HttpStatusOf(status.code());
+  const std::string_view message = status.message();
+  const std::string_view field = message.substr(0, message.find(": "));
+  const bool is_field = field.size() < message.size() && field.find(' ') == std::string_view::npos;
+  std::string code = absl::AsciiStrToLower(absl::StatusCodeToString(status.code()));
+  if (http_status == 401) code = "invalid_api_key";
+  if (http_status == 404 && field == "model") code = "model_not_found";
+  if (http_status == 400 && message.find("the context of ") != std::string_view::npos) {
+    code = "context_length_exceeded";
+  }
+  const char* type = http_status >= 500   ? "server_error"
+                     : http_status == 429 ? "rate_limit_error"
+                                          : "invalid_request_error";
+  return Dump({{"error",
+                {{"message", message},
+                 {"type", type},
+                 {"param", is_field ? Json(field) : Json()},
+                 {"code", code}}}});
+}
+
+std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int64_t created) {
+  return Dump({
+      {"id", adapter != nullptr ? adapter->adapter_id() : model.served_name},
+      {"object", "model"},
+      {"created", created},
+      {"owned_by", "loraplex"},
+      {"root", adapter != nullptr ? adapter->path() + adapter->hub_id() : model.name},
+      {"parent", adapter != nullptr ? Json(model.served_name) : Json()},
+      {"max_model_len", model.engine.max_context_tokens()},
+      {"meta", {{"n_vocab", model.executor->info().vocab_size}}},
+  });
+}
+
+CompletionWriter::CompletionWriter(const Completion& completion,
+                                   const std::vector<PromptTokens>& prompts,
+                                   std::string_view request_id)
+    : completion_(completion), prompts_(prompts), choices_(prompts.size()) {
+  head_ = Dump({
+      {"id", absl::StrCat(completion.chat ? "chatcmpl-" : "cmpl-", request_id)},
+      {"object", !completion.chat    ? "text_completion"
+                 : completion.stream ? "chat.completion.chunk"
+                                     : "chat.completion"},
+      {"created", absl::ToUnixSeconds(absl::Now())},
+      {"model", completion.model},
+  });
+  head_.pop_back();
+}
+
+std::string CompletionWriter::Add(const v1::GenerateStreamResponse& message) {
+  std::string events;
+  for (const v1::Output& output : message.outputs()) {
+    AppendOutput(output, choices_[output.index()].pending);
+    // A prompt's log-probabilities wait for its first token.
+    if (!completion_.stream || output.token_ids().empty()) continue;
+    const std::string choice = TakeChoice(output.index());
+    events += Event(Envelope(choice, completion_.continuous_usage));
+  }
+  return events;
+}
+
+std::string CompletionWriter::LastEvents(const absl::Status& outcome) const {
+  std::string events;
+  if (!outcome.ok()) {
+    events = Event(ErrorBody(InJsonTerms(outcome, completion_)));
+  } else if (completion_.include_usage) {
+    events = Event(Envelope("", /*with_usage=*/true));
+  }
+  return events + Event("[DONE]");
+}
+
+std::string CompletionWriter::Whole() {
+  std::string choices;
+  for (int32_t index = 0; index < std::ssize(choices_); ++index) {
+    absl::StrAppend(&choices, index > 0 ? "," : "", TakeChoice(index));
+  }
+  return Envelope(choices, /*with_usage=*/true);
+}
+
+std::string CompletionWriter::TakeChoice(int32_t index) {
+  Choice& choice = choices_[index];
+  v1::Output output = std::exchange(choice.pending, {});
+  const bool first = !std::exchange(choice.started, true);
+  const v1::Prompt& asked = completion_.generate.prompts(index);
+  const PromptTokens& prompt = prompts_[index];
+  if (completion_.prompt_only) {
+    output.clear_token_ids();
+    output.clear_text();
+    output.set_finish_reason(v1::FINISH_REASON_LENGTH);
+  }
+  counts_.output += output.token_ids_size();
+  // A prompt counts once, however many choices it has.
+  if (index % completion_.choices == 0) {
+    counts_.prompt += first ? std::ssize(prompt.ids) : 0;
+    counts_.cached += output.usage().cached_tokens();
+  }
+
+  Json object = {{"index", index}};
+  Json logprobs;
+  const Speller speller(prompt.tokenizer.get(), completion_.tokens_as_ids);
+  if (completion_.chat) {
+    Json& message = object[completion_.stream ? "delta" : "message"];
+    if (first) message["role"] = "assistant";
+    message["content"] = output.text();
+    if (asked.sampling().logprobs()) logprobs = ChatLogprobs(speller, output);
+  } else {
+    const bool echoes = completion_.echo && first;
+    std::string echo = echoes ? asked.text() : "";
+    if (echoes && echo.empty() && prompt.tokenizer) {
+      echo = prompt.tokenizer->Decode(prompt.ids, /*skip_special_tokens=*/false);
+    }
+    object["text"] = echo + output.text();
+    if (asked.sampling().logprobs()) {
+      TextLogprobs lists(speller);
+      if (echoes) lists.AddPrompt(prompt.ids, echo, output);
+      choice.offset += Characters(echo);
+      lists.AddOutput(output, choice.offset);
+      logprobs = lists.Take();
+    }
+  }
+  object["logprobs"] = std::move(logprobs);
+  object["finish_reason"] = output.finish_reason() == v1::FINISH_REASON_STOP     ? Json("stop")
+                            : output.finish_reason() == v1::FINISH_REASON_LENGTH ? Json("length")
+                                                                                 : Json();
+  if (completion_.return_token_ids) {
+    object["token_ids"] =
+        std::vector<int32_t>(output.token_ids().begin(), output.token_ids().end());
+    if (first) object["prompt_token_ids"] = prompt.ids;
+  }
+  if (first && !output.adapter_digest().empty()) object["adapter_digest"] = output.adapter_digest();
+  return Dump(object);
+}
+
+std::string CompletionWriter::Envelope(std::string_view choices, bool with_usage) const {
+  std::string text = absl::StrCat(head_, R"(,"choices":[)", choices, "]");
+  if (with_usage) {
+    absl::StrAppend(&text, R"(,"usage":)",
+                    Dump({{"prompt_tokens", counts_.prompt},
+                          {"completion_tokens", counts_.output},
+                          {"total_tokens", counts_.prompt + counts_.output},
+                          {"prompt_tokens_details", {{"cached_tokens", counts_.cached}}}}));
+  } else if (completion_.include_usage) {
+    text += R"(,"usage":null)";
+  }
+  return text + "}";
+}
+
+}  // namespace loraplex

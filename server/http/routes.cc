@@ -1,0 +1,228 @@
+#include "server/http/routes.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
+#include "common/printable.h"
+#include "common/status_macros.h"
+#include "server/http/collector.h"
+#include "server/http/openai_request.h"
+#include "server/http/openai_response.h"
+
+namespace loraplex {
+namespace {
+
+constexpr std::string_view kCompletions = "/v1/completions";
+constexpr std::string_view kChat = "/v1/chat/completions";
+constexpr std::string_view kModels = "/v1/models";
+constexpr std::string_view kOneModel = "/v1/models/";
+constexpr std::string_view kLoad = "/v1/load_lora_adapter";
+constexpr std::string_view kUnload = "/v1/unload_lora_adapter";
+
+// Each name is a path. Only what reads is a GET.
+constexpr Method kMethods[] = {
+    {kCompletions, Method::Kind::kGenerate},  {kChat, Method::Kind::kGenerate},
+    {kModels, Method::Kind::kRead},           {kLoad, Method::Kind::kChangeAdapters},
+    {kUnload, Method::Kind::kChangeAdapters},
+};
+
+HttpResponse ErrorResponse(const absl::Status& status) {
+  HttpResponse response{.status = HttpStatusOf(status.code()), .body = ErrorBody(status)};
+  if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+HttpResponse ProbeResponse(bool passes, const char* failure) {
+  return {.status = passes ? 200 : 503,
+          .content_type = "text/plain",
+          .body = passes ? "ok\n" : failure};
+}
+
+// Reads the body and parses it where prompts are tokenized, so that large bodies take turns.
+template <typename Parser>
+std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const ClientCall& call,
+                                                     const Parser& parser) {
+  ASSIGN_OR_RETURN(const std::string body, request.read_body());
+  std::invoke_result_t<Parser, std::string_view> parsed;
+  absl::Notification done;
+  call.model().InputWorkers(body.size()).Post([&] {
+    const absl::Status refusal =
+        request.client_left() ? absl::CancelledError("the client has left") : call.Check();
+    parsed = refusal.ok() ? parser(body) : refusal;
+    done.Notify();
+  });
+  done.WaitForNotification();
+  return parsed;
+}
+
+template <typename Response, typename Request>
+absl::StatusOr<Response> Run(AdapterOperations& operations, const ClientCall& call,
+                             const Request& request) {
+  Response response;
+  absl::Status outcome;
+  absl::Notification done;
+  operations.Run(call, request, response, [&](const absl::Status& status) {
+    outcome = status;
+    done.Notify();
+  });
+  done.WaitForNotification();
+  RETURN_IF_ERROR(InJsonTermsOfAdapters(outcome));
+  return response;
+}
+
+// A web page can send other types to a loopback port without the browser asking the server first.
+absl::Status RequireJson(const HttpRequest& request) {
+  if (request.content_type.starts_with("application/json")) return absl::OkStatus();
+  return Invalid("the header \"Content-Type: application/json\" is required");
+}
+
+struct OpenCompletion {
+  OpenCompletion(ClientCall& call, Completion parsed)
+      : completion(std::move(parsed)),
+        collector(call, completion.generate, completion.stream),
+        writer(completion, collector.prompts(), call.id()) {}
+
+  const Completion completion;
+  Collector collector;
+  CompletionWriter writer;
+  Collector::News news;
+};
+
+}  // namespace
+
+Routes::Routes(Core& core, AdapterOperations& operations, bool on_loopback,
+               std::filesystem::path adapter_dir)
+    : core_(core),
+      operations_(operations),
+      on_loopback_(on_loopback),
+      adapter_dir_(std::move(adapter_dir)),
+      started_(absl::ToUnixSeconds(absl::Now())) {}
+
+HttpResponse Routes::Answer(HttpRequest& request) {
+  const std::string_view path = request.path.starts_with(kOneModel) ? kModels : request.path;
+  if (request.method == "GET") {
+    if (path == "/health" || path == "/health/ready") {
+      return ProbeResponse(core_.health().ready, "not ready\n");
+    }
+    if (path == "/health/live") return ProbeResponse(core_.health().live, "not live\n");
+    if (path == "/metrics") {
+      return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = core_.Scrape()};
+    }
+  }
+  const Method* method = std::ranges::find(kMethods, path, &Method::name);
+  if (method == std::end(kMethods)) {
+    return ErrorResponse(absl::NotFoundError(
+        absl::StrCat("there is no ", Printable(request.method), " ", InQuotes(path))));
+  }
+  if (const char* verb = method->kind == Method::Kind::kRead ? "GET" : "POST";
+      request.method != verb) {
+    HttpResponse refusal =
+        ErrorResponse(absl::UnimplementedError(absl::StrCat(path, " takes ", verb)));
+    refusal.headers.emplace_back("Allow", verb);
+    return refusal;
+  }
+
+  const auto call = std::make_shared<ClientCall>(
+      core_, *method, Caller{request.authorization, request.request_id, on_loopback_});
+  absl::StatusOr<HttpResponse> answer = [&]() -> absl::StatusOr<HttpResponse> {
+    RETURN_IF_ERROR(call->Check());
+    if (request.over_limit) {
+      return absl::ResourceExhaustedError("all connections are taken (--max_connections)");
+    }
+    if (path == kModels) return ListModels(request, *call);
+    if (path == kLoad) return LoadAdapter(request, *call);
+    if (path == kUnload) return UnloadAdapter(request, *call);
+    return Complete(request, *call, path == kChat);
+  }();
+  // A generation that has started is recorded when it ends.
+  if (!answer.ok() || method->kind != Method::Kind::kGenerate) call->Record(answer.status());
+  HttpResponse response = answer.ok() ? *std::move(answer) : ErrorResponse(answer.status());
+  response.headers.emplace_back("X-Request-Id", call->id());
+  response.keep = call;
+  return response;
+}
+
+absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, ClientCall& call, bool chat) {
+  const auto parser = [&](std::string_view body) {
+    return ParseCompletion(body, chat, call.model().served_name);
+  };
+  ASSIGN_OR_RETURN(Completion parsed, Parse(request, call, parser));
+  const auto open = std::make_shared<OpenCompletion>(call, std::move(parsed));
+  Collector::News& news = open->news;
+  news = open->collector.Await(request.client_left);
+  const auto failure = [&] { return ErrorResponse(InJsonTerms(*news.outcome, open->completion)); };
+
+  if (!open->completion.stream) {
+    for (; !news.outcome; news = open->collector.Await(request.client_left)) {
+      open->writer.Add(news.message);
+    }
+    if (!news.outcome->ok()) return failure();
+    open->writer.Add(news.message);
+    return HttpResponse{.body = open->writer.Whole()};
+  }
+
+  // The headers wait for the first news, so that a refusal has its own status.
+  if (news.message.outputs().empty()) return failure();
+  const auto stream = [open, &request](const HttpResponse::Writer& write) {
+    for (; !open->news.outcome; open->news = open->collector.Await(request.client_left)) {
+      if (!write(open->writer.Add(open->news.message))) return;
+    }
+    const std::string events = open->writer.Add(open->news.message);
+    write(events + open->writer.LastEvents(*open->news.outcome));
+  };
+  return HttpResponse{.content_type = "text/event-stream; charset=utf-8",
+                      .stream = stream,
+                      .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}};
+}
+
+absl::StatusOr<HttpResponse> Routes::ListModels(const HttpRequest& request,
+                                                const ClientCall& call) {
+  const ServedModel& model = call.model();
+  std::string_view wanted = request.path;
+  const bool wants_one = absl::ConsumePrefix(&wanted, kOneModel) && !wanted.empty();
+  std::string cards = ModelCard(model, nullptr, started_);
+  if (wants_one && wanted == model.served_name) return HttpResponse{.body = std::move(cards)};
+  v1::ListAdaptersRequest next;
+  do {
+    ASSIGN_OR_RETURN(const auto page, Run<v1::ListAdaptersResponse>(operations_, call, next));
+    for (const v1::Adapter& adapter : page.adapters()) {
+      if (wants_one && wanted == adapter.adapter_id()) {
+        return HttpResponse{.body = ModelCard(model, &adapter, started_)};
+      }
+      if (wants_one || adapter.adapter_id() == model.served_name) continue;
+      absl::StrAppend(&cards, ",", ModelCard(model, &adapter, started_));
+    }
+    next.set_page_token(page.next_page_token());
+  } while (!next.page_token().empty());
+  if (wants_one)
+    return absl::NotFoundError(absl::StrCat("model: ", InQuotes(wanted), " is unknown"));
+  return HttpResponse{.body = absl::StrCat(R"({"object":"list","data":[)", cards, "]}")};
+}
+
+absl::StatusOr<HttpResponse> Routes::LoadAdapter(HttpRequest& request, const ClientCall& call) {
+  RETURN_IF_ERROR(RequireJson(request));
+  const auto parser = [&](std::string_view body) {
+    return ParseLoadAdapter(body, adapter_dir_, call.model().served_name);
+  };
+  ASSIGN_OR_RETURN(const v1::LoadAdapterRequest load, Parse(request, call, parser));
+  ASSIGN_OR_RETURN(const auto loaded, Run<v1::LoadAdapterResponse>(operations_, call, load));
+  return HttpResponse{.body = ModelCard(call.model(), &loaded.adapter(), started_)};
+}
+
+absl::StatusOr<HttpResponse> Routes::UnloadAdapter(HttpRequest& request, const ClientCall& call) {
+  RETURN_IF_ERROR(RequireJson(request));
+  ASSIGN_OR_RETURN(const v1::UnloadAdapterRequest unload,
+                   Parse(request, call, &ParseUnloadAdapter));
+  RETURN_IF_ERROR(Run<v1::UnloadAdapterResponse>(operations_, call, unload).status());
+  return HttpResponse{.body = "{}"};
+}
+
+}  // namespace loraplex

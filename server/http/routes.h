@@ -1,0 +1,40 @@
+#ifndef LORAPLEX_SERVER_HTTP_ROUTES_H_
+#define LORAPLEX_SERVER_HTTP_ROUTES_H_
+
+#include <cstdint>
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "server/adapter_operations.h"
+#include "server/core.h"
+#include "server/http/http_server.h"
+
+namespace loraplex {
+
+// What the HTTP front serves: the OpenAI API, vLLM's calls for adapters, health and metrics.
+// Thread-safe.
+class Routes {
+ public:
+  Routes(Core& core, AdapterOperations& operations, bool on_loopback,
+         std::filesystem::path adapter_dir);
+
+  // Blocks until the answer, or the first event of a stream.
+  HttpResponse Answer(HttpRequest& request);
+
+ private:
+  // These are for a call that was admitted.
+  absl::StatusOr<HttpResponse> Complete(HttpRequest& request, ClientCall& call, bool chat);
+  absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const ClientCall& call);
+  absl::StatusOr<HttpResponse> LoadAdapter(HttpRequest& request, const ClientCall& call);
+  absl::StatusOr<HttpResponse> UnloadAdapter(HttpRequest& request, const ClientCall& call);
+
+  Core& core_;
+  AdapterOperations& operations_;
+  const bool on_loopback_;
+  const std::filesystem::path adapter_dir_;
+  const int64_t started_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_HTTP_ROUTES_H_
