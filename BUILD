@@ -9,3 +9,15 @@ cc_binary(
         "//cli:main",
     ],
 )
+
+# The server with a GPU that the host emulates, for testing the CUDA back end without one.
+cc_binary(
+    name = "loraplex_emulated",
+    testonly = True,
+    tags = ["manual"],
+    deps = [
+        "//backends/gpu",
+        "//backends/kernels/cuda/torch:emulated_gpu",
+        "//cli:main",
+    ],
+)

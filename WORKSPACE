@@ -2,6 +2,7 @@ workspace(name = "loraplex")
 
 load("//third_party:cuda_toolkit.bzl", "cuda_repository")
 load("//third_party:environment.bzl", "environment_repository")
+load("//third_party:torch_wheel.bzl", "torch_wheel_repository")
 
 # Bazel's default workspace would download its own.
 local_repository(
@@ -12,3 +13,5 @@ local_repository(
 environment_repository(name = "env")
 
 cuda_repository(name = "cuda")
+
+torch_wheel_repository(name = "torch_wheel")

@@ -77,6 +77,8 @@ absl::Status Check(std::span<const std::string_view> operands) {
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FindAdapterFolder(adapter));
 
   ExecutorOptions options{.random_weights = absl::GetFlag(FLAGS_random_weights),
+                          // A GPU may be full of the server that the adapter is meant for.
+                          .device = "cpu",
                           .dtype = absl::GetFlag(FLAGS_dtype),
                           .kv_cache_bytes = kKvCacheBytes};
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());

@@ -1,12 +1,78 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
+# The definition of OpenAccelerator that suits the build.
 cc_library(
     name = "accelerator",
-    srcs = ["no_accelerator.cc"],
     visibility = ["//:__pkg__"],
+    deps = select({
+        "@env//:cuda": [
+            ":gpu",
+            "//backends/kernels/cuda/torch:cuda_gpu",
+        ],
+        "//conditions:default": [":no_accelerator"],
+    }),
+)
+
+cc_library(
+    name = "no_accelerator",
+    srcs = ["no_accelerator.cc"],
     deps = [
         "//backends:step_runner",
         "//common:status_macros",
     ],
     alwayslink = True,
 )
+
+cc_library(
+    name = "gpu",
+    srcs = [
+        "decode_graphs.cc",
+        "decode_graphs.h",
+        "device_adapters.cc",
+        "device_adapters.h",
+        "gpu_accelerator.cc",
+        "gpu_group.cc",
+        "gpu_group.h",
+        "gpu_runner.cc",
+        "gpu_runner.h",
+        "step_tables.cc",
+        "step_tables.h",
+    ],
+    visibility = ["//:__pkg__"],
+    deps = [
+        "//backends:executor_options",
+        "//backends:step_runner",
+        "//backends/checkpoint:module_names",
+        "//backends/collectives:group",
+        "//backends/kernels/cuda:launch",
+        "//backends/kernels/cuda/torch:cuda_kernels",
+        "//backends/kernels/cuda/torch:gpu",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:spdlog",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+[
+    cc_test(
+        name = name,
+        size = "small",
+        srcs = ["executor_test.cc"],
+        deps = [
+            ":gpu",
+            "//backends/kernels/cuda/torch:" + gpu,
+            "//backends/kernels/cuda/torch:gpu",
+            "//backends/parallel:create_executor",
+            "//common:status_testing",
+            "@env//:absl",
+            "@env//:gtest_main",
+            "@env//:spdlog",
+        ],
+    )
+    for name, gpu in [
+        ("executor_test", "emulated_gpu"),
+        ("executor_gpu_test", "cuda_gpu"),
+    ]
+]

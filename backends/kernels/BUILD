@@ -33,19 +33,27 @@ cc_library(
     ],
 )
 
-cc_test(
-    name = "kernels_test",
-    size = "small",
-    srcs = ["kernels_test.cc"],
-    deps = [
-        ":kernels",
-        "//backends/kernels/cpu",
-        "//backends/kernels/cpu:instruction_sets",
-        "//backends/kernels/reference",
-        "@env//:gtest_main",
-        "@env//:torch",
-    ],
-)
+[
+    cc_test(
+        name = name,
+        size = "small",
+        srcs = ["kernels_test.cc"],
+        deps = [
+            ":kernels",
+            "//backends/kernels/cpu",
+            "//backends/kernels/cpu:instruction_sets",
+            "//backends/kernels/cuda/torch:" + gpu,
+            "//backends/kernels/cuda/torch:mirrored_kernels",
+            "//backends/kernels/reference",
+            "@env//:gtest_main",
+            "@env//:torch",
+        ],
+    )
+    for name, gpu in [
+        ("kernels_test", "emulated_gpu"),
+        ("kernels_gpu_test", "cuda_gpu"),
+    ]
+]
 
 cc_library(
     name = "matrix",

@@ -1,5 +1,5 @@
-// Checks the reference kernels, and the tuned ones on every instruction set at hand, in every
-// dtype, against the same formulas in double precision.
+// Checks the reference kernels, the tuned ones on every instruction set at hand, and those for a
+// GPU, in every dtype, against the same formulas in double precision.
 
 #include "backends/kernels/kernels.h"
 
@@ -17,6 +17,7 @@
 #include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/cuda/torch/mirrored_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "gtest/gtest.h"
 #include "hwy/highway.h"
@@ -24,16 +25,14 @@
 namespace loraplex {
 namespace {
 
-constexpr int64_t kReference = 0;
+constexpr int64_t kReference = 0, kCuda = -1, kReferenceOnGpu = -2;
 
 struct Variant {
-  int64_t target;  // One of Highway's, or kReference.
+  int64_t target;  // One of Highway's, or of those above.
   at::ScalarType dtype;
 };
 
-std::vector<Variant> Variants(bool with_reference) {
-  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (with_reference) targets.push_back(kReference);
+std::vector<Variant> Variants(const std::vector<int64_t>& targets) {
   std::vector<Variant> variants;
   for (const int64_t target : targets) {
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
@@ -44,9 +43,9 @@ std::vector<Variant> Variants(bool with_reference) {
 }
 
 std::string NameOf(const testing::TestParamInfo<Variant>& info) {
-  const char* target =
-      info.param.target == kReference ? "ATen" : hwy::TargetName(info.param.target);
-  return std::string(target) + "_" + at::toString(info.param.dtype);
+  const int64_t target = info.param.target;
+  const char* name = target > 0 ? hwy::TargetName(target) : target == kCuda ? "CUDA" : "ATen";
+  return std::string(name) + "_" + at::toString(info.param.dtype);
 }
 
 at::Tensor Exact(const at::Tensor& tensor) { return tensor.to(at::kDouble); }
@@ -79,17 +78,24 @@ struct Layer {
 class KernelsTest : public testing::TestWithParam<Variant> {
  protected:
   KernelsTest() {
-    hwy::SetSupportedTargetsForTest(GetParam().target);
+    hwy::SetSupportedTargetsForTest(tuned() ? GetParam().target : 0);
     kernels_ = NewKernels(3);
   }
   ~KernelsTest() override { hwy::SetSupportedTargetsForTest(0); }
 
-  static bool tuned() { return GetParam().target != kReference; }
+  void SetUp() override {
+    if (kernels_ == nullptr) GTEST_SKIP() << "no GPU";
+  }
+
+  // For the CPU.
+  static bool tuned() { return GetParam().target > 0; }
   static at::ScalarType dtype() { return GetParam().dtype; }
 
   static std::unique_ptr<Kernels> NewKernels(int threads) {
     if (tuned()) return NewCpuKernels(dtype(), threads);
-    return std::make_unique<ReferenceKernels>(at::kCPU, dtype());
+    if (GetParam().target == kReference)
+      return std::make_unique<ReferenceKernels>(at::kCPU, dtype());
+    return NewMirroredKernels(dtype(), /*reference=*/GetParam().target == kReferenceOnGpu);
   }
 
   at::Tensor Normal(at::IntArrayRef sizes, at::TensorOptions options, double deviation = 1) {
@@ -170,6 +176,8 @@ class KernelsTest : public testing::TestWithParam<Variant> {
     layer.weight = kernels_->PackWeight(matrices, layer.weight->parts());
   }
 
+  void ExpectExactInt8(int64_t inputs, int64_t outputs, int64_t rows);
+
   // Runs of 1 to 60 rows, with and without adapters, in both forms.
   struct Batch {
     std::vector<int32_t> indices;
@@ -191,7 +199,11 @@ class KernelsTest : public testing::TestWithParam<Variant> {
   std::unique_ptr<Kernels> kernels_;
 };
 
-INSTANTIATE_TEST_SUITE_P(All, KernelsTest, testing::ValuesIn(Variants(true)), NameOf);
+const auto kTuned = testing::ValuesIn(Variants(hwy::SupportedAndGeneratedTargets()));
+INSTANTIATE_TEST_SUITE_P(Tuned, KernelsTest, kTuned, NameOf);
+INSTANTIATE_TEST_SUITE_P(Reference, KernelsTest, testing::ValuesIn(Variants({kReference})), NameOf);
+INSTANTIATE_TEST_SUITE_P(Gpu, KernelsTest, testing::ValuesIn(Variants({kCuda, kReferenceOnGpu})),
+                         NameOf);
 
 TEST_P(KernelsTest, MergedLinearWithMixedRanksInBothForms) {
   const Layer layer = NewLayer(1, 75, {70, 13, 33}, {{1, 0, 5}, {16, 16, 16}, {0, 512, 3}});
@@ -337,17 +349,16 @@ TEST_P(KernelsTest, WeightOnlyQuantizationUnderLora) {
   }
 }
 
-TEST_P(KernelsTest, Int8ProductsEqualTheIntegerResult) {
-  constexpr int64_t kInputs = 1001, kOutputs = 45, kRows = 53;
-  Matrix matrix{.values = at::randint(-128, 128, {kOutputs, kInputs}, generator_, at::kChar),
-                .scales = Normal({kOutputs, 1}, at::kFloat, 1e-3)};
-  const at::Tensor x = Activations(kRows, kInputs);
+void KernelsTest::ExpectExactInt8(int64_t inputs, int64_t outputs, int64_t rows) {
+  Matrix matrix{.values = at::randint(-128, 128, {outputs, inputs}, generator_, at::kChar),
+                .scales = Normal({outputs, 1}, at::kFloat, 1e-3)};
+  const at::Tensor x = Activations(rows, inputs);
   // The extremes, at which sums of byte products in 16 bits would saturate.
   matrix.values[0].fill_(-128);
   x[0].fill_(-9);
   x[1].zero_();
   for (const InputQuantization& form :
-       {InputQuantization{true}, InputQuantization{true, Normal({kInputs}, at::kFloat).exp()},
+       {InputQuantization{true}, InputQuantization{true, Normal({inputs}, at::kFloat).exp()},
         InputQuantization{true, {}, 0.02, 100}}) {
     matrix.input = form;
     const std::unique_ptr<Weight> weight = kernels_->PackWeight({&matrix, 1}, 1);
@@ -355,7 +366,7 @@ TEST_P(KernelsTest, Int8ProductsEqualTheIntegerResult) {
     const at::Tensor smoothed =
         form.smooth.defined() ? x.to(at::kFloat).mul(form.smooth) : x.to(at::kFloat);
     const at::Tensor scales =
-        form.static_scale > 0 ? at::full({kRows, 1}, form.static_scale)
+        form.static_scale > 0 ? at::full({rows, 1}, form.static_scale)
                               : smoothed.abs().amax(1, true).div(127).clamp_min(kLeastInt8Scale);
     const at::Tensor codes =
         smoothed.div(scales).round().add(form.static_zero).clamp(-128, 127).to(at::kLong);
@@ -363,20 +374,26 @@ TEST_P(KernelsTest, Int8ProductsEqualTheIntegerResult) {
     const at::Tensor expected = sums.to(at::kFloat).mul(scales.mul(matrix.scales.t()));
 
     LinearInput handed{
-        .x = x, .codes = at::zeros(x.sizes(), at::kChar), .scales = at::zeros({kRows})};
+        .x = x, .codes = at::zeros(x.sizes(), at::kChar), .scales = at::zeros({rows})};
     kernels_->Quantize(x, *weight, handed.codes, handed.scales);
     EXPECT_TRUE(handed.codes.equal(codes.to(at::kChar)));
     // Only LoRA reads the plain input beside a handed one.
-    handed.x = Poisoned(kRows, kInputs);
+    handed.x = Poisoned(rows, inputs);
     for (const LinearInput& input : {handed, LinearInput{x}, LinearInput{x.narrow(0, 0, 1)}}) {
-      const at::Tensor out = at::full({input.x.size(0), kOutputs}, NAN);
+      const at::Tensor out = at::full({input.x.size(0), outputs}, NAN);
       kernels_->Linear(input, *weight, {}, {}, out);
       EXPECT_TRUE(out.equal(expected.narrow(0, 0, out.size(0))));
     }
-    const at::Tensor out = at::zeros({kRows, kOutputs});
+    const at::Tensor out = at::zeros({rows, outputs});
     kernels_->Linear({handed.x}, *weight, {}, {}, out);
     EXPECT_TRUE(out.isnan().all().item<bool>());
   }
+}
+
+TEST_P(KernelsTest, Int8ProductsEqualTheIntegerResult) {
+  ExpectExactInt8(1001, 45, 53);
+  // Sizes that a GPU leaves to cuBLASLt.
+  ExpectExactInt8(48, 24, 67);
 }
 
 TEST_P(KernelsTest, EachFinishedColumnIsReportedOnce) {
@@ -584,7 +601,7 @@ TEST_P(KernelsTest, TalliesChangeThePickAndNotItsLogprob) {
 
 class SameBitsTest : public KernelsTest {};
 
-INSTANTIATE_TEST_SUITE_P(Tuned, SameBitsTest, testing::ValuesIn(Variants(false)), NameOf);
+INSTANTIATE_TEST_SUITE_P(Tuned, SameBitsTest, kTuned, NameOf);
 
 TEST_P(SameBitsTest, LinearIgnoresNeighboursAndThreads) {
   const Layer layer = NewLayer(1, 203, {99, 99}, {{1, 0}, {16, 16}, {5, 130}});

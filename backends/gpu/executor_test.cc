@@ -1,0 +1,350 @@
+// Runs whole models on the GPU, or on its emulation, against the reference kernels on the CPU.
+
+#include <algorithm>
+#include <deque>
+#include <fstream>
+#include <map>
+#include <random>
+#include <sstream>
+
+#include "absl/strings/str_join.h"
+#include "backends/kernels/cuda/torch/gpu.h"
+#include "backends/parallel/create_executor.h"
+#include "common/status_testing.h"
+#include "spdlog/sinks/ostream_sink.h"
+#include "spdlog/spdlog.h"
+
+namespace loraplex {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr int kHidden = 32, kWidth = 48, kTokens = 80, kExperts = 3;
+constexpr char kShape[] = R"("vocab_size": 80, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "max_position_embeddings": 128, "rms_norm_eps": 1e-6)";
+constexpr char kDense[] = R"("model_type": "llama", "architectures": ["LlamaForCausalLM"])";
+constexpr char kMoe[] = R"("model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"],
+    "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 48)";
+
+fs::path NewFolder() {
+  std::string name = testing::TempDir() + "/XXXXXX";
+  return mkdtemp(name.data());
+}
+
+// Writes a PEFT folder with random float32 tensors, large enough to make attention sharp.
+class AdapterWriter {
+ public:
+  explicit AdapterWriter(int rank) : rank_(rank), random_(rank) {}
+
+  void AddLora(const std::string& module, int outputs, int inputs) {
+    targets_.push_back(absl::StrCat("\"", module, "\""));
+    Add(module + ".lora_A.weight", {rank_, inputs}, 1 / std::sqrt(inputs));
+    const bool sharp = module.ends_with("q_proj") || module.ends_with("k_proj");
+    Add(module + ".lora_B.weight", {outputs, rank_}, (sharp ? 1.5f : 0.1f) / std::sqrt(rank_));
+  }
+
+  void AddProjections(bool moe) {
+    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+      AddLora(layer + "self_attn.q_proj", kHidden, kHidden);
+      AddLora(layer + "self_attn.k_proj", kHidden / 2, kHidden);
+      AddLora(layer + "self_attn.o_proj", kHidden, kHidden);
+      for (int expert = 0; expert < (moe ? kExperts : 1); ++expert) {
+        const std::string mlp = layer + (moe ? absl::StrCat("mlp.experts.", expert, ".") : "mlp.");
+        AddLora(mlp + "up_proj", kWidth, kHidden);
+        AddLora(mlp + "down_proj", kHidden, kWidth);
+      }
+    }
+  }
+
+  void Replace(const std::string& module, const std::vector<int>& shape, float deviation) {
+    saved_.push_back(absl::StrCat("\"", module, "\""));
+    Add(module + ".weight", shape, deviation);
+  }
+
+  fs::path Write() const {
+    fs::path folder = NewFolder();
+    std::ofstream(folder / "adapter_config.json")
+        << R"({"peft_type": "LORA", "r": )" << rank_ << R"(, "lora_alpha": )" << rank_
+        << R"(, "target_modules": [)" << absl::StrJoin(targets_, ",")
+        << R"(], "modules_to_save": [)" << absl::StrJoin(saved_, ",") << "]}";
+    const std::string header = absl::StrCat("{", absl::StrJoin(entries_, ","), "}");
+    const uint64_t size = header.size();
+    std::ofstream file(folder / "adapter_model.safetensors", std::ios::binary);
+    file.write(reinterpret_cast<const char*>(&size), sizeof(size)) << header;
+    file.write(reinterpret_cast<const char*>(values_.data()), 4 * std::ssize(values_));
+    return folder;
+  }
+
+ private:
+  void Add(const std::string& name, const std::vector<int>& shape, float deviation) {
+    const size_t first = values_.size();
+    std::generate_n(std::back_inserter(values_), shape[0] * (shape.size() > 1 ? shape[1] : 1),
+                    [&] { return std::normal_distribution<float>(0, deviation)(random_); });
+    entries_.push_back(absl::StrCat(R"("base_model.model.)", name, R"(": {"dtype": "F32", )",
+                                    R"("shape": [)", absl::StrJoin(shape, ","),
+                                    R"(], "data_offsets": [)", 4 * first, ",", 4 * values_.size(),
+                                    "]}"));
+  }
+
+  int rank_;
+  std::mt19937 random_;
+  std::vector<std::string> targets_, saved_, entries_;
+  std::vector<float> values_;
+};
+
+// kLarge's rank is past the graphs', and kPatched replaces a norm, the embedding and the head.
+enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched };
+
+struct Model {
+  explicit Model(bool moe) {
+    std::ofstream(folder / "config.json") << "{" << (moe ? kMoe : kDense) << "," << kShape << "}";
+    for (const auto& [handle, rank] :
+         {std::pair(kSmall, 3), {kOther, 16}, {kLarge, 65}, {kPatched, 2}}) {
+      AdapterWriter writer(rank);
+      writer.AddProjections(moe);
+      if (handle == kOther) writer.AddLora("lm_head", kTokens, kHidden);
+      if (handle == kPatched) {
+        writer.Replace("model.layers.0.post_attention_layernorm", {kHidden}, 1);
+        writer.Replace("model.embed_tokens", {kTokens, kHidden}, 0.02);
+        writer.Replace("lm_head", {kTokens, kHidden}, 0.1);
+      }
+      adapters[handle] = writer.Write();
+    }
+  }
+
+  fs::path folder = NewFolder();
+  std::map<AdapterHandle, fs::path> adapters;
+};
+
+// Plans steps as the engine does, two at a time and with stand-ins, and keeps their results.
+class Driver {
+ public:
+  struct Sequence {
+    std::vector<std::pair<AdapterHandle, float>> mix;
+    int32_t prompt_tokens = 0;
+    SamplingParams sampling;
+    int32_t length = 0;
+    // Of the step before, or -1.
+    int32_t head_row = -1;
+  };
+
+  Driver(Executor& executor, std::vector<Sequence> sequences)
+      : executor_(executor), sequences_(std::move(sequences)) {}
+
+  // A prompt takes one step. A sequence that sits a step out goes on with a token of its own.
+  void Step(const std::vector<int32_t>& numbers) {
+    StepPlan plan;
+    const std::vector<Sequence> before = sequences_;
+    for (Sequence& sequence : sequences_) sequence.head_row = -1;
+    for (const int32_t number : numbers) {
+      Sequence& sequence = sequences_[number];
+      const int32_t rows = sequence.length == 0 ? sequence.prompt_tokens : 1;
+      const auto first = static_cast<int32_t>(plan.tokens.size());
+      plan.sequences.push_back({first, rows, static_cast<int32_t>(plan.block_tables.size())});
+      plan.block_tables.insert(plan.block_tables.end(), {2 * number + 1, 2 * number});
+      for (const auto& [handle, weight] : sequence.mix) {
+        plan.segments.push_back({handle, first, rows, weight});
+      }
+      const int32_t sampled = before[number].head_row;
+      for (int32_t row = 0; row < rows; ++row, ++sequence.length) {
+        plan.tokens.push_back(sampled >= 0 ? StandInToken(sampled)
+                                           : (7 * sequence.length + number) % kTokens);
+        plan.positions.push_back(sequence.length);
+      }
+      if (rows > 1)
+        plan.head_rows.push_back({.row = first + rows - 2, .token = 5, .logprob = true});
+      sequence.head_row = static_cast<int32_t>(plan.head_rows.size());
+      plan.head_rows.push_back({.row = first + rows - 1,
+                                .sampling = sequence.sampling,
+                                .logprob = true,
+                                .tally_own_token = sampled >= 0,
+                                .top_logprobs = number % 3});
+    }
+    in_flight_.push_back(executor_.Submit(std::move(plan)));
+    if (in_flight_.size() == 2) Collect();
+  }
+
+  std::vector<HeadResult> Finish() {
+    while (!in_flight_.empty()) Collect();
+    return results_;
+  }
+
+ private:
+  void Collect() {
+    const absl::StatusOr<StepResult> result = in_flight_.front().get();
+    in_flight_.pop_front();
+    ASSERT_OK(result.status());
+    results_.insert(results_.end(), result->head_rows.begin(), result->head_rows.end());
+  }
+
+  Executor& executor_;
+  std::vector<Sequence> sequences_;
+  std::deque<std::future<absl::StatusOr<StepResult>>> in_flight_;
+  std::vector<HeadResult> results_;
+};
+
+class ExecutorTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (Gpu::Count() == 0) GTEST_SKIP() << "no GPU";
+    spdlog::default_logger()->sinks() = {std::make_shared<spdlog::sinks::ostream_sink_mt>(log_)};
+  }
+  void TearDown() override { spdlog::default_logger()->sinks().clear(); }
+
+  static ExecutorOptions Options(const Model& model) {
+    return {.model_folder = model.folder,
+            .random_weights = true,
+            .device = "cuda",
+            .dtype = "float32",
+            .threads = 1,
+            .max_step_tokens = 72,
+            .kv_cache_bytes = 1 << 20,
+            .gpu = {.adapter_bytes = 1 << 20, .max_graph_batch = 4}};
+  }
+
+  // Six of these steps can replay a graph.
+  static std::vector<HeadResult> Run(const Model& model, const ExecutorOptions& options) {
+    const absl::StatusOr<std::unique_ptr<Executor>> created = CreateExecutor(options);
+    EXPECT_OK(created.status());
+    if (!created.ok()) return {};
+    Executor& executor = **created;
+    for (const auto& [handle, folder] : model.adapters) {
+      EXPECT_OK(executor.LoadAdapter(handle, {folder}).status());
+    }
+    Driver driver(executor, {{{}, 30},
+                             {{{kSmall, 1}}, 31, {.presence_penalty = 2}},
+                             {{{kOther, 1}}, 9, {.temperature = 0.5, .top_k = 5, .seed = 1}},
+                             {{{kSmall, 0.5}, {kOther, -1}}, 3},
+                             {{{kLarge, 1}}, 2},
+                             {{{kPatched, 1}}, 4}});
+    executor.MoveAdapters({}, {kSmall, kOther});
+    driver.Step({0, 1, 2});
+    driver.Step({0, 1, 2});  // Padded to four rows.
+    driver.Step({2, 1, 0});  // The same graph, with the adapters' places swapped.
+    driver.Step({0, 1, 3});  // Decodes beside a prompt.
+    driver.Step({3, 2, 1, 0});
+    driver.Step({0});
+    executor.MoveAdapters({kSmall}, {kLarge, kPatched});
+    driver.Step({2, 4, 5});
+    driver.Step({2, 4});
+    driver.Step({0, 5});
+    driver.Step({2, 0});
+    executor.MoveAdapters({kLarge, kPatched}, {kSmall});
+    driver.Step({1});
+    return driver.Finish();
+  }
+
+  // Returns the log of the run on the GPU.
+  std::string ExpectAsOnTheCpu(const Model& model, ExecutorOptions options,
+                               float tolerance = 1e-4) {
+    log_.str("");
+    const std::vector<HeadResult> actual = Run(model, options);
+    std::string log = log_.str();
+    options.device = "cpu";
+    options.backend = "reference";
+    const std::vector<HeadResult> expected = Run(model, options);
+    EXPECT_EQ(expected.size(), 33);
+    EXPECT_EQ(actual.size(), expected.size());
+    for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
+      SCOPED_TRACE(i);
+      EXPECT_TRUE(actual[i].finite);
+      EXPECT_EQ(actual[i].token, expected[i].token);
+      EXPECT_NEAR(actual[i].logprob, expected[i].logprob, tolerance);
+      EXPECT_EQ(actual[i].top.size(), expected[i].top.size());
+      if (actual[i].top.empty() || expected[i].top.empty()) continue;
+      EXPECT_NEAR(actual[i].top.back().logprob, expected[i].top.back().logprob, tolerance);
+    }
+    return log;
+  }
+
+  std::ostringstream log_;
+  const Model dense_{/*moe=*/false};
+  const Model moe_{/*moe=*/true};
+};
+
+TEST_F(ExecutorTest, Dense) {
+  EXPECT_THAT(ExpectAsOnTheCpu(dense_, Options(dense_)), HasSubstr("] 6 steps replayed a graph"));
+}
+
+TEST_F(ExecutorTest, MixtureOfExperts) {
+  EXPECT_THAT(ExpectAsOnTheCpu(moe_, Options(moe_)), HasSubstr("] 6 steps replayed a graph"));
+}
+
+TEST_F(ExecutorTest, WithoutGraphsOrSideStreamOrRoomForAdapters) {
+  ExecutorOptions options = Options(dense_);
+  options.gpu = {.adapter_bytes = 1, .max_graph_batch = 0, .side_stream = false};
+  EXPECT_THAT(ExpectAsOnTheCpu(dense_, options), Not(HasSubstr("replayed")));
+}
+
+TEST_F(ExecutorTest, ReferenceKernels) {
+  ExecutorOptions options = Options(moe_);
+  options.backend = "reference";
+  EXPECT_THAT(ExpectAsOnTheCpu(moe_, options), HasSubstr("runs on GPU 0"));
+}
+
+TEST_F(ExecutorTest, QuantizedAtLoad) {
+  ExecutorOptions options = Options(dense_);
+  options.gpu.max_graph_batch = 1;
+  options.quantize = "w4a16";
+  ExpectAsOnTheCpu(dense_, options);
+  options.quantize = "w8a8";
+  options.calibration_tokens = {1, 2, 3, 4, 5, 6, 7, 8};
+  // A last bit may round an input to the next code.
+  ExpectAsOnTheCpu(dense_, options, 5e-3);
+}
+
+TEST_F(ExecutorTest, RanksReduceThroughPeerMemoryInGraphs) {
+  ExecutorOptions options = Options(dense_);
+  options.tensor_parallel = 2;
+  options.reduce = "fused";
+  EXPECT_THAT(ExpectAsOnTheCpu(dense_, options),
+              testing::AllOf(HasSubstr("through peer memory"), HasSubstr("] 6 steps replayed")));
+}
+
+TEST_F(ExecutorTest, RanksExchangeExpertsThroughHostMemory) {
+  ExecutorOptions options = Options(moe_);
+  options.tensor_parallel = 2;
+  options.expert_parallel = true;
+  options.expert_dispatch = "all_to_all";
+  options.reduce = "shared_memory";
+  EXPECT_THAT(ExpectAsOnTheCpu(moe_, options), HasSubstr("through host memory"));
+}
+
+TEST_F(ExecutorTest, RanksOnSeveralGpusReduceThroughNccl) {
+  if (Gpu::Count() < 2) GTEST_SKIP() << "one GPU";
+  for (const char* reduce : {"auto", "c10d"}) {
+    ExecutorOptions options = Options(moe_);
+    options.tensor_parallel = 2;
+    options.reduce = reduce;
+    const std::string log = ExpectAsOnTheCpu(moe_, options);
+    if (options.reduce == "c10d") {
+      EXPECT_THAT(log, testing::AllOf(HasSubstr("through NCCL"), HasSubstr("] 6 steps replayed")));
+    }
+  }
+}
+
+TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {
+  ExecutorOptions options = Options(dense_);
+  options.max_step_tokens = 1;
+  options.kv_cache_bytes = 0;
+  options.gpu = {.max_graph_batch = 0};
+  {
+    ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
+    const ModelInfo& info = executor->info();
+    EXPECT_GT(info.adapter_device_bytes, 100 << 20);
+    EXPECT_NEAR(1.0 * info.kv_cache_bytes / info.adapter_device_bytes, 3, 0.01);
+    ASSERT_OK(executor->LoadAdapter(kSmall, {dense_.adapters.at(kSmall)}).status());
+    EXPECT_THAT(executor->Submit({{1}, {0}, {{0, 1, 0}}, {0}, {{kSmall, 0, 1}}}).get(),
+                FailsWith(absl::StatusCode::kInternal, "not on the device"));
+  }
+  options.gpu.adapter_bytes = int64_t{1} << 50;
+  EXPECT_THAT(CreateExecutor(options),
+              FailsWith(absl::StatusCode::kInvalidArgument, "--adapter_device_bytes"));
+}
+
+}  // namespace
+}  // namespace loraplex

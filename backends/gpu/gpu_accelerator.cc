@@ -1,0 +1,94 @@
+// OpenAccelerator in a build with CUDA, or with its emulation.
+
+#include <algorithm>
+#include <utility>
+
+#include "ATen/ops/full.h"
+#include "backends/accelerator.h"
+#include "backends/gpu/gpu_runner.h"
+#include "common/status_macros.h"
+#include "spdlog/spdlog.h"
+
+namespace loraplex {
+namespace {
+
+// Left free for the graphs, for LoRA's scratch, and for kernels that load later.
+constexpr int64_t kReservedBytes = int64_t{3} << 29;
+
+class GpuAccelerator final : public Accelerator {
+ public:
+  GpuAccelerator(ExecutorOptions options, std::unique_ptr<Gpu> gpu, std::unique_ptr<GpuGroup> group)
+      : options_(std::move(options)), gpu_(std::move(gpu)), group_(std::move(group)) {}
+
+  void Bind() const override { gpu_->Bind(Gpu::Stream::kMain); }
+  at::Device device() const override { return gpu_->device(); }
+  Group& group() override { return *group_; }
+
+  std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype) override {
+    return std::make_unique<CudaKernels>(*gpu_, dtype, options_.gpu.side_stream);
+  }
+
+  std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
+                                        const AdapterSites& sites,
+                                        ExpertPlacement placement) override {
+    // The sizes of an all-to-all depend on the routing.
+    const bool graphs = group_->can_be_captured() && placement != ExpertPlacement::kAllToAll;
+    return NewGpuRunner(
+        {*gpu_, *group_, static_cast<CudaKernels&>(kernels), decoder, sites},
+        graphs ? std::min(options_.gpu.max_graph_batch, options_.max_step_tokens) : 0);
+  }
+
+  absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step) override {
+    // Ranks take each stage together: freeing waits for the devices, which they may share.
+    gpu_->EmptyCache();
+    RETURN_IF_ERROR(group_->Meet());
+    RETURN_IF_ERROR(largest_step());
+    RETURN_IF_ERROR(group_->Meet());
+    const int64_t free = gpu_->FreeBytes() / group_->ranks_on_device();
+    RETURN_IF_ERROR(group_->Meet());
+
+    const int64_t room = free - std::min(kReservedBytes, free / 2);
+    Shares shares{options_.kv_cache_is_default ? 0 : options_.kv_cache_bytes,
+                  options_.gpu.adapter_bytes};
+    if (shares.adapter_bytes == 0)
+      shares.adapter_bytes = std::min(room / 4, room - shares.kv_bytes);
+    if (shares.kv_bytes == 0) shares.kv_bytes = room - shares.adapter_bytes;
+    if (shares.kv_bytes <= 0 || shares.adapter_bytes <= 0 ||
+        shares.kv_bytes > room - shares.adapter_bytes) {
+      return Invalid("the GPU has ", room, " bytes left for a rank, which is too few for ",
+                     "--kv_cache_bytes and --adapter_device_bytes together");
+    }
+    spdlog::info("rank {} runs on GPU {} ({}), with {} MiB for KV and {} MiB for adapters",
+                 group_->rank(), gpu_->properties().index, gpu_->properties().name,
+                 shares.kv_bytes >> 20, shares.adapter_bytes >> 20);
+    return shares;
+  }
+
+ private:
+  const ExecutorOptions options_;
+  const std::unique_ptr<Gpu> gpu_;
+  const std::unique_ptr<GpuGroup> group_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptions& options,
+                                                             Group& host) {
+  const int count = Gpu::Count();
+  const at::Tensor ranks_with_one = at::full({1}, count > 0 ? 1 : 0, at::kFloat);
+  RETURN_IF_ERROR(host.AllReduce(ranks_with_one));
+  const int found = ranks_with_one.item<int>();
+  if (found == 0 && options.device == "auto") return nullptr;
+  if (found == 0) return Invalid("--device=cuda: found no GPU with a driver for CUDA 13");
+  if (found < host.size()) return Invalid("only some nodes have a GPU; use --device=cpu");
+
+  // A process's ranks take its devices in turn.
+  std::unique_ptr<Gpu> gpu = Gpu::Open(host.rank() % (host.size() / options.nodes) % count);
+  ASSIGN_OR_RETURN(std::unique_ptr<GpuGroup> group, GpuGroup::Join(options, *gpu, host));
+  if (host.size() > 1 && host.rank() == 0) {
+    spdlog::info("the GPUs reduce through {}", group->description());
+  }
+  return std::make_unique<GpuAccelerator>(options, std::move(gpu), std::move(group));
+}
+
+}  // namespace loraplex

@@ -1,0 +1,147 @@
+// All of CudaKernels but what reads weights and adapters.
+
+#include "backends/kernels/cuda/torch/cuda_kernels.h"
+
+#include "ATen/ops/from_blob.h"
+#include "backends/kernels/cuda/attention.h"
+#include "backends/kernels/cuda/rowwise.h"
+#include "backends/kernels/cuda/torch/arguments.h"
+#include "backends/kernels/cuda/torch/device_samples.h"
+#include "backends/kernels/lora_packing.h"
+
+namespace loraplex {
+namespace {
+
+cuda::PagedKv KvOf(const KvCache& cache, const DevicePlan& plan) {
+  return {.shape = cache.shape,
+          .blocks = cache.blocks.data_ptr(),
+          .positions = DataOf<int32_t>(plan.positions),
+          .first_blocks = DataOf<int32_t>(plan.first_blocks),
+          .block_tables = DataOf<int32_t>(plan.block_tables)};
+}
+
+}  // namespace
+
+CudaKernels::CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream)
+    : gpu_(gpu),
+      dtype_(dtype),
+      side_stream_(side_stream),
+      counters_(gpu.Empty({cuda::kCounters}, at::kInt).zero_()) {}
+
+std::unique_ptr<Weight> CudaKernels::PackWeight(std::span<const Matrix> matrices, int64_t parts) {
+  return std::make_unique<CudaWeight>(matrices, parts, dtype_, std::bind_front(&Gpu::Empty, &gpu_));
+}
+
+std::unique_ptr<Weight> CudaKernels::PackAdapterWeight(const at::Tensor& matrix) const {
+  const Matrix plain{matrix};
+  return std::make_unique<CudaWeight>(std::span(&plain, 1), 1, dtype_,
+                                      std::bind_front(&Gpu::Pinned, &gpu_));
+}
+
+at::Tensor CudaKernels::PackAdapterTensor(const at::Tensor& tensor) const {
+  return gpu_.Pinned(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+}
+
+PackedLora CudaKernels::PackLora(std::span<const LoraMatrices> modules) const {
+  return PackLoraAs(
+      {.allocate = [&](int64_t bytes) { return gpu_.Pinned({bytes}, at::kByte); },
+       .b_bytes = [](const at::Tensor& b) { return static_cast<int64_t>(b.nbytes()); },
+       .write_b = [&](const at::Tensor& b,
+                      void* to) { at::from_blob(to, b.sizes(), dtype_).copy_(b); }},
+      modules);
+}
+
+KvCache CudaKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
+  return {shape, gpu_.Empty({blocks, 2, shape.kv_heads, kKvBlockTokens, shape.head_dim}, dtype_)};
+}
+
+void CudaKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+                          const at::Tensor& out) {
+  Launch(gpu_, cuda::RmsNorm,
+         {.rows = Size(x, 0),
+          .runs = Size(x, 1) / Size(weight, 0),
+          .width = Size(weight, 0),
+          .x = RowsOf(x),
+          .norm = {DataOf<float>(weight), epsilon, RowsOf(out)}});
+}
+
+void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
+                                 const at::Tensor& angles, const StepPlan& plan,
+                                 const KvCache& cache) {
+  const DevicePlan staged = Staged(plan);
+  Launch(gpu_, cuda::RotateAndStore,
+         {.kv = KvOf(cache, staged),
+          .rows = Size(qkv, 0),
+          .qkv = RowsOf(qkv),
+          .bias = DataOf<float>(bias),
+          .angles = DataOf<float>(angles),
+          .angles_stride = angles.stride(0)});
+}
+
+void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+                         int64_t window, float scale, const at::Tensor& out) {
+  const DevicePlan staged = Staged(plan);
+  const auto attend = [&](int32_t first_run, int32_t count, int32_t longest) {
+    if (count == 0) return;
+    cuda::AttendArgs args{
+        .kv = KvOf(cache, staged),
+        .runs = staged.runs.defined() ? DataOf<cuda::RowRun>(staged.runs) + first_run : nullptr,
+        .num_runs = count,
+        .longest_run = longest,
+        .qkv = RowsOf(qkv),
+        .window = static_cast<int32_t>(std::min<int64_t>(window, INT32_MAX)),
+        .scale = scale,
+        .out = RowsOf(out),
+        .counters = DataOf<int32_t>(counters_)};
+    Held held;
+    args.scratch = NewScratch(cuda::ScratchBytes(args), held);
+    Launch(gpu_, cuda::Attend, args);
+  };
+  attend(0, staged.single_runs, 1);
+  attend(staged.single_runs, staged.long_runs, staged.longest_run);
+}
+
+void CudaKernels::Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+                        const at::Tensor& weights) {
+  Launch(gpu_, cuda::Route,
+         {.rows = Size(logits, 0),
+          .num_experts = Size(logits, 1),
+          .top_k = Size(experts, 1),
+          .renormalize = renormalize,
+          .logits = DataOf<float>(logits),
+          .logits_stride = logits.stride(0),
+          .experts = DataOf<int32_t>(experts),
+          .experts_stride = experts.stride(0),
+          .weights = DataOf<float>(weights),
+          .weights_stride = weights.stride(0)});
+}
+
+void CudaKernels::SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) {
+  if (out.numel() == 0) return;
+  Launch(gpu_, cuda::SumPairs,
+         {.tokens = Size(out, 0),
+          .slots = Size(pairs, 0) / Size(out, 0),
+          .width = Size(out, 1),
+          .pairs = RowsOf(pairs),
+          .accumulate = accumulate,
+          .out = RowsOf(out)});
+}
+
+std::vector<HeadResult> CudaKernels::Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                            const StepPlan& plan, const at::Tensor& tokens) {
+  DeviceSamples samples(gpu_, rows, plan, gpu_.Upload<int32_t>(plan.positions), tokens);
+  samples.Sample(0, logits);
+  const auto read = samples.Download();
+  gpu_.Record()->Wait();
+  return read();
+}
+
+void* CudaKernels::NewScratch(int64_t bytes, Held& held) const {
+  return bytes == 0 ? nullptr : held.emplace_back(gpu_.Empty({bytes}, at::kByte)).data_ptr();
+}
+
+DevicePlan CudaKernels::Staged(const StepPlan& plan) const {
+  return plan_ != nullptr ? *plan_ : DevicePlan(gpu_, plan);
+}
+
+}  // namespace loraplex

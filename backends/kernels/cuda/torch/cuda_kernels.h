@@ -1,0 +1,90 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_CUDA_KERNELS_H_
+#define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_CUDA_KERNELS_H_
+
+#include "backends/kernels/cuda/linear.h"
+#include "backends/kernels/cuda/torch/cuda_weight.h"
+#include "backends/kernels/cuda/torch/gpu.h"
+#include "backends/kernels/cuda/torch/staging.h"
+#include "backends/kernels/kernels.h"
+
+namespace loraplex {
+
+// The tuned kernels for a GPU: cuBLAS for dense products, and those of the folder above for the
+// rest. Activations have the model's dtype. All but Sample only queue work, on the main stream.
+//
+// What it packs for an adapter is in pinned host memory, from where it is copied to the device. A
+// call can be captured if its adapters come as a DeviceTable and its plan has been staged.
+class CudaKernels final : public Kernels {
+ public:
+  // While it lives, `staged` stands for the plan of every call.
+  class PlanScope {
+   public:
+    PlanScope(CudaKernels& kernels, const DevicePlan& staged) : kernels_(kernels) {
+      kernels.plan_ = &staged;
+    }
+    PlanScope(const PlanScope&) = delete;
+    ~PlanScope() { kernels_.plan_ = nullptr; }
+
+   private:
+    CudaKernels& kernels_;
+  };
+
+  // With `side_stream`, LoRA's shrink runs beside the base product. `gpu` must outlive the kernels.
+  CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream);
+
+  std::string name() const override { return "tuned (CUDA)"; }
+  at::ScalarType dtype() const override { return dtype_; }
+  at::TensorOptions activations() const override {
+    return at::TensorOptions(gpu_.device()).dtype(dtype_);
+  }
+
+  std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override;
+  std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override;
+  at::Tensor PackAdapterTensor(const at::Tensor& tensor) const override;
+  PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
+  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
+
+  void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+              const Epilogue& epilogue, const at::Tensor& out) override;
+  void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                const at::Tensor& scales) override;
+  void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+             const Adapters& adapters, float scale, const at::Tensor& out) override;
+  void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+               const at::Tensor& out) override;
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+                      const StepPlan& plan, const KvCache& cache) override;
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
+              float scale, const at::Tensor& out) override;
+  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+             const at::Tensor& weights) override;
+  void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
+  std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                 const StepPlan& plan, const at::Tensor& tokens) override;
+
+ private:
+  // The temporaries of one call. They are freed together, once its streams have joined.
+  using Held = std::vector<at::Tensor>;
+
+  void* NewScratch(int64_t bytes, Held& held) const;
+  cuda::Pairs SortedPairs(const LinearInput& input, const Weight& weight, int32_t rows, Held& held);
+  cuda::Lora LoraOf(const Adapters& adapters, const Weight& weight, int64_t tokens,
+                    Held& held) const;
+  // `spare` is memory for the result, if it is defined and fits.
+  cuda::Product Multiply(const LinearInput& input, const CudaWeight& weight,
+                         const cuda::LinearArgs& args, const at::Tensor& spare, Held& held);
+  cuda::Product MultiplyInt8(LinearInput input, const CudaWeight& weight, Held& held);
+  DevicePlan Staged(const StepPlan& plan) const;
+
+  Gpu& gpu_;
+  const at::ScalarType dtype_;
+  const bool side_stream_;
+  const at::Tensor counters_;
+  const DevicePlan* plan_ = nullptr;
+  // Of the last operation on experts.
+  at::Tensor sorted_pairs_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_CUDA_KERNELS_H_

@@ -1,0 +1,133 @@
+#ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_GPU_H_
+#define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_GPU_H_
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "ATen/core/Tensor.h"
+#include "absl/functional/function_ref.h"
+
+namespace loraplex {
+
+class Group;
+
+// One rank's use of one GPU: all that the CUDA back end needs beyond ATen and its own kernels. A
+// binary links one implementation, cuda_gpu.cc or emulated_gpu.cc.
+//
+// Work is queued on the calling thread's current stream. One thread at a time queues work, and
+// const methods may be called beside it. Methods throw LibTorch's exceptions.
+class Gpu {
+ public:
+  enum class Stream { kMain, kSide, kCopy };
+
+  // A point in a stream. Thread-safe.
+  class Event {
+   public:
+    virtual ~Event() = default;
+    // Sleeps until the device has passed it.
+    virtual void Wait() const = 0;
+    // Both must have been passed.
+    virtual float MillisecondsSince(const Event& earlier) const = 0;
+  };
+
+  class Graph {
+   public:
+    virtual ~Graph() = default;
+    virtual void Replay() = 0;
+  };
+
+  // Makes another stream than the main one current while it lives.
+  class OnStream {
+   public:
+    OnStream(const Gpu& gpu, Stream stream) : gpu_(gpu) { gpu.Bind(stream); }
+    OnStream(const OnStream&) = delete;
+    ~OnStream() { gpu_.Bind(Stream::kMain); }
+
+   private:
+    const Gpu& gpu_;
+  };
+
+  struct Properties {
+    std::string name;
+    // Its number in this process, and what tells it from any other on any host.
+    int index = 0;
+    std::array<char, 16> uuid{};
+  };
+
+  using NcclId = std::array<char, 128>;
+
+  // 0 if there is no driver.
+  static int Count();
+  static std::unique_ptr<Gpu> Open(int index);
+
+  virtual ~Gpu() = default;
+
+  virtual const Properties& properties() const = 0;
+  virtual at::Device device() const = 0;
+
+  // Makes this the calling thread's device, and `stream` its stream.
+  virtual void Bind(Stream stream) const = 0;
+  // Calls `launch` with the current cudaStream_t. It may be called again at each replay of a graph,
+  // so it captures by value.
+  virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
+  // out = x weight^T, where `out` has their dtype or is float32.
+  virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
+
+  // What `later` is given from now on runs after what `earlier` has been given.
+  virtual void Order(Stream earlier, Stream later) = 0;
+  // These two are not for a capture.
+  virtual std::shared_ptr<const Event> Record() = 0;
+  virtual void After(const Event& event) = 0;
+
+  // Records what `work` queues, with the addresses that it uses. `work` must neither wait for the
+  // device nor copy from the host. The tensors that it makes last as long as the graph, but all
+  // graphs share their memory, so results go to tensors that were made before.
+  virtual std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> work) = 0;
+  virtual bool capturing() const = 0;
+
+  // Pinned host memory from a cache, for copies that do not wait.
+  virtual at::Tensor Staging(at::IntArrayRef sizes, at::ScalarType dtype) const = 0;
+  // Pinned host memory that kernels can address too. Freeing it waits for the queued work, and
+  // gives it back to the system.
+  virtual at::Tensor Pinned(at::IntArrayRef sizes, at::ScalarType dtype) const = 0;
+  // Device memory from a pool that cannot fragment. It is taken and freed in the order of the copy
+  // stream.
+  virtual at::Tensor ForAdapter(at::IntArrayRef sizes, at::ScalarType dtype) = 0;
+  // Gives the memory of freed tensors back to the device.
+  virtual void EmptyCache() = 0;
+  virtual int64_t FreeBytes() = 0;
+
+  // Lets kernels address the memory of this process's device `index`. Returns whether they can.
+  virtual bool Reach(int index) = 0;
+  // One rank draws the id, and all join with it, each on a device of its own. The group's calls
+  // only queue work, and it sums in an order of its own.
+  virtual NcclId NewNcclId() = 0;
+  virtual std::unique_ptr<Group> JoinNccl(const NcclId& id, int rank, int size) = 0;
+
+  // Queues a copy of `values` to the start of `to`, which is contiguous.
+  template <typename T>
+  void Upload(std::span<const T> values, const at::Tensor& to) const {
+    UploadBytes(std::as_bytes(values), to);
+  }
+  // The same into a new tensor of bytes.
+  template <typename T>
+  at::Tensor Upload(std::span<const T> values) const {
+    at::Tensor to = Empty({static_cast<int64_t>(values.size_bytes())}, at::kByte);
+    Upload(values, to);
+    return to;
+  }
+  // Queues a copy to the host, which can be read once a later event has been passed.
+  at::Tensor Download(const at::Tensor& tensor) const;
+  at::Tensor Empty(at::IntArrayRef sizes, at::ScalarType dtype) const;
+
+ private:
+  void UploadBytes(std::span<const std::byte> bytes, const at::Tensor& to) const;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_GPU_H_

@@ -1,0 +1,148 @@
+#include "backends/kernels/cuda/torch/mirrored_kernels.h"
+
+#include <map>
+#include <utility>
+
+#include "ATen/ops/empty.h"
+#include "backends/kernels/cuda/torch/cuda_kernels.h"
+#include "backends/kernels/reference/reference_kernels.h"
+
+namespace loraplex {
+namespace {
+
+// The device's copies of the storages of one call, which go back when it ends.
+class Mirror {
+ public:
+  explicit Mirror(const Gpu& gpu) : gpu_(gpu) {}
+  Mirror(const Mirror&) = delete;
+  ~Mirror() {
+    for (const auto& [storage, copies] : copies_) copies.first.copy_(copies.second);
+  }
+
+  at::Tensor operator()(const at::Tensor& tensor) {
+    if (!tensor.defined()) return tensor;
+    auto& [host, device] = copies_[tensor.storage().unsafeGetStorageImpl()];
+    if (!host.defined()) {
+      host = at::empty({0}, at::kByte).set_(tensor.storage());
+      device = gpu_.Empty(host.sizes(), at::kByte).copy_(host);
+    }
+    return gpu_.Empty({0}, tensor.scalar_type())
+        .set_(device.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  }
+
+  Adapters operator()(Adapters adapters) {
+    adapters.indices = (*this)(adapters.indices);
+    return adapters;
+  }
+
+  KvCache operator()(const KvCache& cache) { return {cache.shape, (*this)(cache.blocks)}; }
+
+ private:
+  const Gpu& gpu_;
+  std::map<const c10::StorageImpl*, std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
+class MirroredKernels final : public Kernels {
+ public:
+  MirroredKernels(at::ScalarType dtype, bool reference) : gpu_(Gpu::Open(0)) {
+    if (reference) {
+      inner_ = std::make_unique<ReferenceKernels>(gpu_->device(), dtype);
+    } else {
+      inner_ = std::make_unique<CudaKernels>(*gpu_, dtype, /*side_stream=*/true);
+    }
+  }
+
+  std::string name() const override { return inner_->name(); }
+  at::ScalarType dtype() const override { return inner_->dtype(); }
+  at::TensorOptions activations() const override { return inner_->activations().device(at::kCPU); }
+
+  std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override {
+    return inner_->PackWeight(matrices, parts);
+  }
+  std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override {
+    return inner_->PackAdapterWeight(matrix);
+  }
+  PackedLora PackLora(std::span<const LoraMatrices> modules) const override {
+    return inner_->PackLora(modules);
+  }
+  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override {
+    return {shape, inner_->NewKvCache(shape, blocks).blocks.cpu()};
+  }
+
+  void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+              const Epilogue& epilogue, const at::Tensor& out) override {
+    {
+      Mirror on(*gpu_);
+      LinearInput moved = input;
+      Epilogue rest = epilogue;
+      for (at::Tensor* tensor : {&moved.x, &moved.experts, &moved.codes, &moved.scales, &rest.bias,
+                                 &rest.gate, &rest.row_scale, &rest.residual}) {
+        *tensor = on(*tensor);
+      }
+      rest.columns_done = nullptr;
+      rest.norm = nullptr;
+      inner_->Linear(moved, weight, on(adapters), rest, on(out));
+    }
+    if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
+  }
+
+  void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
+                const at::Tensor& scales) override {
+    Mirror on(*gpu_);
+    inner_->Quantize(on(x), weight, on(codes), on(scales));
+  }
+
+  void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
+             const Adapters& adapters, float scale, const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->Embed(on(tokens), table, first_token, on(adapters), scale, on(out));
+  }
+
+  void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
+               const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->RmsNorm(on(x), on(weight), epsilon, on(out));
+  }
+
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+                      const StepPlan& plan, const KvCache& cache) override {
+    Mirror on(*gpu_);
+    inner_->RotateAndStore(on(qkv), on(bias), on(angles), plan, on(cache));
+  }
+
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
+              float scale, const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->Attend(on(qkv), plan, on(cache), window, scale, on(out));
+  }
+
+  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+             const at::Tensor& weights) override {
+    Mirror on(*gpu_);
+    inner_->Route(on(logits), renormalize, on(experts), on(weights));
+  }
+
+  void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->SumPairs(on(pairs), accumulate, on(out));
+  }
+
+  std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
+                                 const StepPlan& plan, const at::Tensor& tokens) override {
+    Mirror on(*gpu_);
+    return inner_->Sample(on(logits), rows, plan, on(tokens));
+  }
+
+ private:
+  const std::unique_ptr<Gpu> gpu_;
+  std::unique_ptr<Kernels> inner_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference) {
+  if (Gpu::Count() == 0) return nullptr;
+  return std::make_unique<MirroredKernels>(dtype, reference);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,18 @@
+// For tests that are written with CPU tensors.
+
+#ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_MIRRORED_KERNELS_H_
+#define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_MIRRORED_KERNELS_H_
+
+#include <memory>
+
+#include "backends/kernels/kernels.h"
+
+namespace loraplex {
+
+// The CUDA kernels, or the reference ones, on the first GPU. Each call copies its tensors there and
+// back, with their strides, alignment and aliasing. Null if there is no GPU.
+std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_MIRRORED_KERNELS_H_
