@@ -59,11 +59,10 @@ def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Ite
         adapter_dir=adapter_dir,
         grpc_address="127.0.0.1:0",
         http_address="",
-        device="cpu",
         dtype="bfloat16",
         threads=options.threads,
         kv_cache_bytes=options.kv_cache_bytes,
-        **more,
+        **{"device": "cpu"} | more,
     )
     began = time.monotonic()
     with (

@@ -165,7 +165,9 @@ def assert_mixes_match(server, case, mixes, combine):
         assert_numbers_match(case, str(weights), request, output)
         for name in weights:
             assert moved(case, tokens, str(weights), name) > LEAST_EFFECT
-        assert server.generate(request)[0].logprobs == output.logprobs
+        # Only the CPU's kernels give the same bits alone and batched.
+        if "CUDA" not in server.info().backend:
+            assert server.generate(request)[0].logprobs == output.logprobs
 
 
 def concatenated(case, weights):
