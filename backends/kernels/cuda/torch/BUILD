@@ -50,7 +50,7 @@ cc_library(
     ],
     target_compatible_with = select({
         "@env//:cuda": [],
-        "//conditions:default": ["@platforms//:incompatible"],
+        "//conditions:default": ["//third_party:incompatible"],
     }),
     deps = [
         ":gpu",
