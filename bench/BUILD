@@ -78,6 +78,7 @@ cc_library(
         ":benchmark",
         ":json_access",
         "//common:json_file",
+        "//common:packaged_authorities",
         "//common:printable",
         "//common:status_macros",
         "@env//:absl",

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "absl/strings/strip.h"
+#include "common/packaged_authorities.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "curl/curl.h"
@@ -214,7 +215,7 @@ class OpenAiTarget final : public LoadTarget {
     set_text(CURLOPT_COPYPOSTFIELDS, body);
     set_text(CURLOPT_XOAUTH2_BEARER, options_.api_key);
     if (!options_.api_key.empty()) set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    set_text(CURLOPT_CAINFO, options_.ca_file);
+    set_text(CURLOPT_CAINFO, options_.ca_file.empty() ? PackagedAuthorities() : options_.ca_file);
     set_text(CURLOPT_SSLCERT, options_.certificate_file);
     set_text(CURLOPT_SSLKEY, options_.private_key_file);
     set(CURLOPT_PROXY, "");

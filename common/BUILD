@@ -16,6 +16,12 @@ cc_library(
 )
 
 cc_library(
+    name = "packaged_authorities",
+    srcs = ["packaged_authorities.cc"],
+    hdrs = ["packaged_authorities.h"],
+)
+
+cc_library(
     name = "read_only_file",
     srcs = ["read_only_file.cc"],
     hdrs = ["read_only_file.h"],

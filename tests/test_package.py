@@ -81,7 +81,12 @@ def test_nothing_names_the_build_environment(unpacked):
                 assert data.find(prefix) < 0, path
 
 
-def test_downloads_trust_the_authorities_in_the_archive(unpacked, packaged_binary, tmp_path):
+def bench_error(url):
+    command = [support.server.binary(), "bench", f"--url={url}"]
+    return subprocess.run(command, env={}, capture_output=True, text=True).stderr
+
+
+def test_https_trusts_the_authorities_in_the_archive(unpacked, packaged_binary, tmp_path):
     authorities = unpacked / "ssl" / "cacert.pem"
     assert ssl.create_default_context(cafile=authorities).cert_store_stats()["x509_ca"] > 100
 
@@ -98,7 +103,9 @@ def test_downloads_trust_the_authorities_in_the_archive(unpacked, packaged_binar
     ):
         env = dict.fromkeys(os.environ) | hub.env()
         assert "certificate" in refusal(MODEL, env)
+        assert "certificate" in bench_error(hub.url)
         authorities.write_text(authorities.read_text() + certificate.read_text())
+        assert "401" in bench_error(hub.url)
         with serve(MODEL, env) as server:
             assert len(server.generate(prompt([1, 2]))[0].token_ids) == 6
 

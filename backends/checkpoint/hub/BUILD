@@ -17,6 +17,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         "//common:json_file",
+        "//common:packaged_authorities",
         "//common:printable",
         "//common:read_only_file",
         "//common:sha256",

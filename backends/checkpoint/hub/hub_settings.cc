@@ -5,10 +5,10 @@
 #include <fstream>
 #include <initializer_list>
 #include <string_view>
-#include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "common/packaged_authorities.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
@@ -34,14 +34,6 @@ std::filesystem::path PathVariable(Names names, const std::filesystem::path& fal
 bool IsOn(Names names) {
   const std::string value = absl::AsciiStrToUpper(Variable(names));
   return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
-}
-
-// Those in the archive of `./run package`, where libcurl's own path leads nowhere. Else empty.
-std::string PackagedAuthorities() {
-  std::error_code error;
-  const std::filesystem::path file =
-      std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "../ssl/cacert.pem";
-  return !error && std::filesystem::exists(file, error) ? file.string() : "";
 }
 
 absl::StatusOr<int64_t> Timeout(const char* name) {
