@@ -120,8 +120,9 @@ def sanitizer(options: argparse.Namespace) -> Iterator[Figure]:
     # With LibTorch's cache, a write past a tensor would stay within an allocation.
     tuned = [str(launcher("kernels_test")), "--gtest_filter=Gpu/*CUDA_*"]
     yield under("memcheck", "with LibTorch", *tuned, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    # One of these tests takes all free memory, which the tool needs too.
     models = launcher("executor_test")
-    yield under("memcheck", "whole models", models, "--gtest_filter=-*Peer*:*Nccl*")
+    yield under("memcheck", "whole models", models, "--gtest_filter=-*Peer*:*Nccl*:*SharedOut*")
     yield under("synccheck", "each launch", *each)
     yield under("racecheck", "each launch", *each)
 

@@ -51,8 +51,11 @@ void QuantizeRows(const InputQuantization& form, LinearInput& input) {
   at::Tensor x = input.x.to(at::kFloat);
   if (form.smooth.defined()) x = x.mul(form.smooth);
   const at::Tensor peaks = x.abs().amax(1);
-  const at::Tensor scales = form.static_scale > 0 ? peaks.new_full(peaks.sizes(), form.static_scale)
-                                                  : peaks.div(127).clamp_min(kLeastInt8Scale);
+  // A tensor, because CUDA divides by a number through its rounded reciprocal.
+  const at::Tensor largest_code = peaks.new_full({}, 127);
+  const at::Tensor scales = form.static_scale > 0
+                                ? peaks.new_full(peaks.sizes(), form.static_scale)
+                                : peaks.div(largest_code).clamp_min(kLeastInt8Scale);
   input.codes =
       x.div(scales.unsqueeze(1)).round().add(form.static_zero).clamp(-128, 127).to(at::kChar);
   input.scales = scales.masked_fill(peaks.isfinite().logical_not(), NAN);
