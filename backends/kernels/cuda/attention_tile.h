@@ -113,7 +113,6 @@ struct AttentionKernel : Kernel {
   // Turns scores into weights, and rescales what earlier keys gave.
   static LORAPLEX_DEVICE void Weigh(const AttendArgs& args, int first_position,
                                     float (&scores)[kKeys / 8][4], State& state) {
-    constexpr float kLog2E = 1.44269504f;
     LORAPLEX_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int last = state.positions[half], first = FirstSeen(args, last);
@@ -126,13 +125,13 @@ struct AttentionKernel : Kernel {
         largest = fmaxf(largest, score);
       }
       largest = ReduceLanes<4>(largest, Larger());
-      const float earlier = exp2f(state.largest[half] - largest);
+      const float earlier = QuickExp2(state.largest[half] - largest);
       state.largest[half] = largest;
       state.total[half] *= earlier;
       LORAPLEX_UNROLL
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = exp2f(score - largest);
+        score = QuickExp2(score - largest);
         state.total[half] += score;
       }
       LORAPLEX_UNROLL
@@ -247,7 +246,7 @@ struct AttentionKernel : Kernel {
         for (int i = 0; i < kBatch; ++i) {
           const float score = first + i < splits ? FloatOf(tails[i].word[0]) : -INFINITY;
           const float now = fmaxf(largest, score);
-          const float earlier = exp2f(largest - now), weight = exp2f(score - now);
+          const float earlier = QuickExp2(largest - now), weight = QuickExp2(score - now);
           Scale(sums, earlier);
           Add(sums, Decode(raw[i]), weight);
           total = total * earlier + FloatOf(tails[i].word[1]) * weight;

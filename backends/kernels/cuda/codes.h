@@ -34,7 +34,7 @@ LORAPLEX_DEVICE Octet CodesAsFloats(const Codes<kBits>& codes, uint32_t zero, bo
   LORAPLEX_UNROLL
   for (int i = 0; i < kOctet; ++i) {
     const uint32_t code = codes.word[i * kBits / 32] >> (kBits == 4 ? NibbleShift(i) : i % 4 * 8);
-    out.at[i] = FloatOf(kInteger | (code & ((1 << kBits) - 1))) - FloatOf(kInteger | zero);
+    out.at[i] = FloatOf(MaskAndSet(code, (1 << kBits) - 1, kInteger)) - FloatOf(kInteger | zero);
   }
   return out;
 }
@@ -53,8 +53,8 @@ LORAPLEX_DEVICE RawOctet CodesAs(const Codes<kBits>& codes, uint32_t zero, bool 
     RawOctet out = {};
     LORAPLEX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const uint32_t pair = codes.word[0] >> NibbleShift(2 * i) & 0x000f000f;
-      out.low.word[i] = SubtractPairs<T>(kIntegers | pair, kIntegers | zero * 0x10001);
+      const uint32_t pair = MaskAndSet(codes.word[0] >> NibbleShift(2 * i), 0x000f000f, kIntegers);
+      out.low.word[i] = SubtractPairs<T>(pair, kIntegers | zero * 0x10001);
     }
     return out;
   }

@@ -28,11 +28,11 @@ struct DrawShared {
   uint64_t left;
 };
 
-// Calls visit(token, logit) for first, first + step and so on, with several loads in flight.
-template <typename Visit>
+// Calls visit(token, logit) for first, first + step and so on, with `kBatch` loads in flight.
+template <int kBatch = 4, typename Visit>
 LORAPLEX_DEVICE void ForEachLogit(const float* logits, int first, int end, int step,
                                   const Visit& visit) {
-  constexpr int kBatch = 8;
+  LORAPLEX_ROLLED
   for (; first < end; first += kBatch * step) {
     float values[kBatch];
     LORAPLEX_UNROLL
@@ -96,11 +96,9 @@ LORAPLEX_DEVICE float Threshold(const Distribution& tokens, int count, float sha
     uint64_t through = ScanLanes(amount);
     if (Lane() == kWarp - 1) shared.of_warp[WarpIndex()] = through;
     SyncBlock();
-    uint64_t total = 0;
-    for (int warp = 0; warp < kWarp; ++warp) {
-      if (warp == WarpIndex()) through += total;
-      total += shared.of_warp[warp];
-    }
+    const uint64_t of_warp = shared.of_warp[Lane()], through_warp = ScanLanes(of_warp);
+    const uint64_t total = Shuffle(through_warp, kWarp - 1);
+    through += Shuffle(through_warp - of_warp, WarpIndex());
     if (wanted == 0) {
       const auto mass = static_cast<uint64_t>(ceil(static_cast<double>(total) * share));
       wanted = Max<uint64_t>(1, Min(mass, total));
@@ -133,8 +131,7 @@ LORAPLEX_DEVICE int Invert(const Distribution& tokens, double draw, DrawShared& 
     if (Lane() == 0) shared.of_warp[WarpIndex()] = mass;
     SyncBlock();
     if (size == tokens.size) {
-      uint64_t total = 0;
-      for (const uint64_t of_warp : shared.of_warp) total += of_warp;
+      const uint64_t total = ReduceLanes(shared.of_warp[Lane()], Plus());
       target = Min(total - 1, static_cast<uint64_t>(draw * static_cast<double>(total)));
     }
     for (int warp = 0; size > piece && target >= shared.of_warp[warp]; ++warp) {

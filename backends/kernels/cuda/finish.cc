@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <type_traits>
+
 #include "backends/kernels/cuda/cooperate.h"
 #include "backends/kernels/cuda/expand.h"
 #include "backends/kernels/cuda/linear.h"
@@ -14,28 +17,30 @@ constexpr int kBlockOutputs = kFinishThreads / kWarp * kExpandOutputs;
 
 struct FinishArgs {
   LinearArgs linear;
+  ShrinkPlan shrunk;
   int slices;
   int window;
   int tiles;  // For each window.
-  int t_splits;
   int out_width;
   bool fused_norm;
 };
 
 // Adds the product's other splits to its first.
-LORAPLEX_DEVICE void AddSplits(const Product& product, int row, int column, int count,
+template <typename Count>
+LORAPLEX_DEVICE void AddSplits(const Product& product, int row, int column, Count count,
                                RawOctet& sum) {
   constexpr int kBatch = 4;
   const auto add = [&](uint32_t& to, uint32_t bits) {
     to = product.values.type == DType::kInt32 ? to + bits : BitsOf(FloatOf(to) + FloatOf(bits));
   };
   const float* const first = Address<float>(product.values, row, column);
+  LORAPLEX_ROLLED
   for (int split = 1; split < product.splits; split += kBatch) {
     RawOctet raw[kBatch];
     LORAPLEX_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      raw[i] =
-          Fetch(first + (split + i) * product.split_stride, split + i < product.splits ? count : 0);
+      raw[i] = split + i < product.splits ? Fetch(first + (split + i) * product.split_stride, count)
+                                          : RawOctet{};
     }
     LORAPLEX_UNROLL
     for (int i = 0; i < 4 * kBatch; ++i) {
@@ -45,8 +50,9 @@ LORAPLEX_DEVICE void AddSplits(const Product& product, int row, int column, int 
   }
 }
 
+template <typename Count>
 LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, const WindowRow& row, int part,
-                                    int column, int count, const RawOctet& sums) {
+                                    int column, Count count, const RawOctet& sums) {
   const Product& product = args.product;
   const float input_scale = product.input_scales[product.scales_part_stride != 0
                                                      ? part * product.scales_part_stride + row.row
@@ -63,14 +69,13 @@ LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, const WindowRow& row
   return y;
 }
 
-// What comes before the activation, for outputs of a part from `first` on. `raw` is from the
-// product's first split.
+// What comes before the activation, for outputs of a part from `first` on. `raw` is the product's.
+template <typename Count>
 LORAPLEX_DEVICE Octet Project(const LinearArgs& args, const WindowRow& row, int part, int first,
-                              int count, RawOctet raw, const float* deltas) {
+                              Count count, const RawOctet& raw, const float* deltas) {
   const int column = args.weight.shape.FirstOutput(part) + first;
   Octet y = {};
   if (row.expert >= 0) {
-    AddSplits(args.product, row.row, column, count, raw);
     y = args.product.values.type == DType::kInt32
             ? ScaleIntegers(args, row, part, column, count, raw)
             : Decode(raw, args.product.values.type);
@@ -86,17 +91,17 @@ LORAPLEX_DEVICE Octet Project(const LinearArgs& args, const WindowRow& row, int 
   return y;
 }
 
-LORAPLEX_DEVICE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog2E * x)); }
 
 // Warps expand a window's runs into shared memory. Then all threads share the epilogue, however few
-// rows a run has.
-template <typename T>
+// rows a run has. `kRegular` promises that every octet is whole and aligned.
+template <typename T, bool kRegular>
 struct FinishKernel : Kernel {
   using Args = FinishArgs;
   static constexpr int kThreads = kFinishThreads;
-  static constexpr int kMinBlocks = std::is_same_v<T, float> ? 2 : 3;
+  static constexpr int kMinBlocks = kRegular ? 3 : 2;
   // Spreads a warp's stores over the banks.
-  static constexpr int kStride = kBlockOutputs + 8;
+  static constexpr int kStride = kBlockOutputs + 4;
 
   struct Shared {
     alignas(Pack) float deltas[kMaxWindow][kStride];
@@ -109,17 +114,24 @@ struct FinishKernel : Kernel {
                                        int i, int offset) {
     const LinearArgs& linear = args.linear;
     const WeightShape& shape = linear.weight.shape;
-    const int first = tile.first + offset, count = shape.part_outputs[tile.part] - first;
-    if (count <= 0) return;
+    const int first = tile.first + offset, left = shape.part_outputs[tile.part] - first;
+    if (left <= 0) return;
+    std::conditional_t<kRegular, Whole, int> count = {};
+    if constexpr (!kRegular) count = left;
     const int row = shared.rows[0][i].row, column = shape.FirstOutput(tile.part) + first;
-    const int held = shared.rows[0][i].expert >= 0 ? count : 0;
+    const bool held = shared.rows[0][i].expert >= 0;
     const bool merged = args.slices == 2;
 
-    RawOctet raw = Fetch(linear.product.values, row, column, held), other = {}, residual = {};
+    RawOctet raw = {}, other = {}, residual = {};
+    if (held) raw = Fetch(linear.product.values, row, column, count);
     if (merged) {
-      other = Fetch(linear.product.values, row, shape.FirstOutput(1) + first, held);
+      if (held) other = Fetch(linear.product.values, row, shape.FirstOutput(1) + first, count);
     } else if (linear.activation == Activation::kSwiGlu) {
       other = Fetch(linear.gate, row, column, count);
+    }
+    if (held && linear.product.splits > 1) {
+      AddSplits(linear.product, row, column, count, raw);
+      if (merged) AddSplits(linear.product, row, shape.FirstOutput(1) + first, count, other);
     }
     if (linear.residual.data != nullptr) residual = Fetch(linear.residual, row, column, count);
 
@@ -146,31 +158,37 @@ struct FinishKernel : Kernel {
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const LinearArgs& linear = args.linear;
-    const int width = kBlockOutputs / args.slices;
-    const OutputTile tile = FindTile(linear.weight.shape, BlockIndex().x % args.tiles, width);
+    const int width = args.slices == 2 ? kBlockOutputs / 2 : kBlockOutputs,
+              index = BlockIndex().x % args.tiles;
+    const OutputTile tile = args.slices == 2 ? OutputTile{0, index * width}
+                                             : FindTile(linear.weight.shape, index, kBlockOutputs);
     const int place = BlockIndex().x / args.tiles * args.window;
     const int count = Min(args.window, linear.rows - place);
     if (WarpIndex() < args.slices && Lane() < count) {
       shared.rows[WarpIndex()][Lane()] =
-          FindRow(linear, args.t_splits, place + Lane(), tile.part + WarpIndex());
+          FindRow(linear, args.shrunk, place + Lane(), tile.part + WarpIndex());
     }
     SyncBlock();
 
     if (linear.lora.table != nullptr) {
-      const int own = WarpIndex() * kExpandOutputs, first = tile.first + own % width;
+      const int own = WarpIndex() * kExpandOutputs, first = tile.first + (own & (width - 1));
       const int outputs = linear.weight.shape.part_outputs[tile.part];
-      const WindowRow* const rows = shared.rows[own / width];
+      const WindowRow* const rows = shared.rows[own >= width];
       ForEachRun(rows, first < outputs ? count : 0, [&](int start, int length) {
-        ExpandRun<T>(rows + start, length, args.t_splits, first, outputs,
-                     &shared.deltas[start][own], kStride);
+        LORAPLEX_ROLLED
+        for (int i = start; i < start + length; i += kExpandRows) {
+          ExpandRows<T>(rows + i, Min(kExpandRows, start + length - i), args.shrunk.splits, first,
+                        outputs, &shared.deltas[i][own], kStride);
+        }
       });
       SyncBlock();
     }
 
-    // The width is a power of two that divides the block's octets.
-    const int offset = ThreadIndex() * kOctet & (width - 1), step = kThreads * kOctet / width;
-    for (int i = ThreadIndex() * kOctet / width; i < count; i += step) {
-      Epilogue(args, shared, tile, i, offset);
+    const int octet = ThreadIndex() * kOctet,
+              step = kThreads * kOctet / kBlockOutputs * args.slices;
+    LORAPLEX_ROLLED
+    for (int i = octet * args.slices / kBlockOutputs; i < count; i += step) {
+      Epilogue(args, shared, tile, i, octet & (width - 1));
     }
 
     if (!args.fused_norm || !ArrivesLast(linear.counters, GridSize().x, shared.exchange)) return;
@@ -179,6 +197,18 @@ struct FinishKernel : Kernel {
     }
   }
 };
+
+bool IsRegular(const LinearArgs& args) {
+  // Absent arrays pass.
+  const auto aligned = [](const Rows& rows) {
+    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack) == 0 && rows.stride % kOctet == 0;
+  };
+  const int32_t* const widths = args.weight.shape.part_outputs;
+  return std::all_of(widths, widths + kMaxParts, [](int width) { return width % kOctet == 0; }) &&
+         aligned(args.product.values) && args.product.split_stride % kOctet == 0 &&
+         aligned(args.gate) && aligned(args.residual) && aligned(args.out) &&
+         reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) == 0;
+}
 
 }  // namespace
 
@@ -194,15 +224,18 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
   }
   const bool norm = args.norm.weight != nullptr;
   FinishArgs own{.linear = args,
+                 .shrunk = PlanShrink(args),
                  .slices = merged ? 2 : 1,
-                 .t_splits = PlanShrink(args).splits,
                  .out_width = merged ? shape.part_outputs[0] : shape.outputs(),
                  .fused_norm = norm && args.rows <= tuning::kMostFusedNormRows};
   own.tiles = TilesBefore(shape, merged ? 1 : shape.parts, kBlockOutputs / own.slices);
   own.window = WindowRows(args, 1, own.tiles, tuning::kFinishBlocks);
   const LaunchStatus status = WithFloatType(args.weight.type, [&](auto element) {
-    return Launch<FinishKernel<decltype(element)>>({Pieces(args.rows, own.window) * own.tiles}, own,
-                                                   stream);
+    using T = decltype(element);
+    const Dim grid{Pieces(args.rows, own.window) * own.tiles};
+    // float32 is for checking, and not worth a second kernel.
+    return IsRegular(args) ? Launch<FinishKernel<T, sizeof(T) == 2>>(grid, own, stream)
+                           : Launch<FinishKernel<T, false>>(grid, own, stream);
   });
   if (!status.ok() || !norm || own.fused_norm) return status;
   return RmsNorm({.rows = args.rows, .width = own.out_width, .x = args.out, .norm = args.norm},

@@ -88,7 +88,7 @@ LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stre
 // differ in how many rows a block takes, so only in speed.
 struct Lora {
   // For each adapter, its records indexed as the weight's matrices are, or null. B is row-major
-  // [outputs, rank], as the reference kernels have it. A and B start at multiples of 16 bytes.
+  // [outputs, rank], as the reference kernels have it. Arrays start at multiples of 16 bytes.
   const LoraRecord* const* table = nullptr;
   // For each token, an index into `table` or -1. Null: 0 for all.
   const int32_t* indices = nullptr;

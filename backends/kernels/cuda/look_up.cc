@@ -75,6 +75,7 @@ struct EmbedKernel : Kernel {
   struct Args {
     EmbedArgs embed;
     LinearArgs finish;
+    ShrinkPlan plan;
     float* row_scale;
   };
 
@@ -89,7 +90,7 @@ struct EmbedKernel : Kernel {
     if (plain || BlockIndex().y > 0) return;
 
     if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
-    const WindowRow found = FindRow(args.finish, 1, row, 0);
+    const WindowRow found = FindRow(args.finish, args.plan, row, 0);
     ForEachRecord(found, [&](const LoraRecord& record, int before) {
       const Rows a{const_cast<void*>(record.a), record.rank, embed.table.type};
       for (int rank = ThreadIndex(); rank < record.rank; rank += kThreads) {
@@ -134,7 +135,8 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
                     .scale = args.scale,
                     .out = args.out};
   finish.lora.t = t;
-  const LaunchStatus status = Launch<EmbedKernel>(grid, {args, finish, row_scale}, stream);
+  const LaunchStatus status =
+      Launch<EmbedKernel>(grid, {args, finish, PlanShrink(finish), row_scale}, stream);
   return status.ok() ? Finish(finish, stream) : status;
 }
 

@@ -28,6 +28,8 @@ constexpr int WindowRows(const LinearArgs& args, int least, int blocks_per_windo
 struct ShrinkPlan {
   int window;
   int splits;
+  // Each token's ranks, where there are no offsets.
+  int room;
 };
 
 constexpr ShrinkPlan PlanShrink(const LinearArgs& args) {
@@ -37,7 +39,8 @@ constexpr ShrinkPlan PlanShrink(const LinearArgs& args) {
   const int wanted =
       Max(Pieces(tuning::kShrinkBlocks, blocks), Pieces(shape.inputs, tuning::kMostShrinkInputs));
   const int most = Min(tuning::kMostShrinkSplits, Pieces(shape.inputs, tuning::kLeastShrinkInputs));
-  return {window, Min(wanted, most)};
+  const int tokens = Max(1, args.rows / args.pairs.slots);
+  return {window, Min(wanted, most), static_cast<int>(args.lora.total_ranks / tokens)};
 }
 
 // A row of the output, for one part.
@@ -53,7 +56,8 @@ struct WindowRow {
   int32_t room;
 };
 
-LORAPLEX_DEVICE WindowRow FindRow(const LinearArgs& args, int splits, int place, int part) {
+LORAPLEX_DEVICE WindowRow FindRow(const LinearArgs& args, const ShrinkPlan& plan, int place,
+                                  int part) {
   const WeightShape& shape = args.weight.shape;
   const Lora& lora = args.lora;
   WindowRow found = {};
@@ -68,13 +72,13 @@ LORAPLEX_DEVICE WindowRow FindRow(const LinearArgs& args, int splits, int place,
     offset = lora.rank_offsets[token];
     found.room = lora.rank_offsets[token + 1] - lora.rank_offsets[token];
   } else {
-    found.room = static_cast<int32_t>(lora.total_ranks / (args.rows / slots));
+    found.room = plan.room;
     offset = int64_t{token} * found.room;
   }
   Expect(offset + found.room <= lora.total_ranks, "the ranks pass total_ranks");
   found.t = lora.t + ((offset * slots + int64_t{found.row % slots} * found.room) * shape.parts +
                       int64_t{part} * found.room) *
-                         splits;
+                         plan.splits;
   if (adapter < 0 || found.expert < 0 || lora.table[adapter] == nullptr) return found;
   found.source = lora.table[adapter] + (found.expert * shape.parts + part);
   found.record = *found.source;

@@ -92,20 +92,26 @@ struct TileKernel : Kernel {
                 source.weights + (valid ? output * source.row_bytes + from : 0), valid);
     }
     constexpr int kPacksInRow = kInputBytes / 16;
-    // Tiles of 8 rows past the last are not used.
-    const int packs = Pieces(source.rows, 8) * 8 * kPacksInRow;
-    for (int i = ThreadIndex(); i < packs; i += kThreads) {
-      const int row = i / kPacksInRow, at = i % kPacksInRow * 16, from = index * kInputBytes + at;
-      const bool valid = row < source.rows && from < args.input_bytes;
-      CopyAsync(&stage.inputs[row][at], valid ? shared.inputs[row] + from : args.inputs, valid);
+    constexpr int kRowsAtOnce = kThreads / kPacksInRow;
+    const int at = (ThreadIndex() & (kPacksInRow - 1)) * 16, from = index * kInputBytes + at;
+    const bool valid = from < args.input_bytes;
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kRows; i += kRowsAtOnce) {
+      // Rows past the last hold anything, and reach only sums that are not stored.
+      const int row = i + ThreadIndex() / kPacksInRow;
+      if (row < source.rows)
+        CopyAsync(&stage.inputs[row][at], shared.inputs[row] + (valid ? from : 0), valid);
     }
     if constexpr (kBits > 0) {
       constexpr int kPacksInGroup = sizeof(GroupTile) / 16;
       const int shift = args.weight.group_shift, first = index * kStageInputs >> shift;
       const int count = Min(Max(1, kStageInputs >> shift), GroupsInRow(args.weight) - first);
-      for (int i = ThreadIndex(); i < count * kPacksInGroup; i += kThreads) {
-        CopyAsync(reinterpret_cast<Pack*>(stage.groups) + i,
-                  reinterpret_cast<const Pack*>(source.groups + first) + i, true);
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kChunks * kPacksInGroup; i += kThreads) {
+        const int pack = i + ThreadIndex();
+        if (pack >= count * kPacksInGroup) break;
+        CopyAsync(reinterpret_cast<Pack*>(stage.groups) + pack,
+                  reinterpret_cast<const Pack*>(source.groups + first) + pack, true);
       }
     }
   }
@@ -126,7 +132,7 @@ struct TileKernel : Kernel {
       x[n] = Load<Pack>(&stage.inputs[8 * n + Quad()][16 * InQuad()]);
     LORAPLEX_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
-      if (8 * n >= rows) break;
+      if (n == kRowTiles / 2 && 8 * n >= rows) break;
       MultiplyPacks<T>(sums[0][n], weights[0], weights[1], x[n]);
       MultiplyPacks<T>(sums[1][n], weights[2], weights[3], x[n]);
     }
@@ -147,7 +153,7 @@ struct TileKernel : Kernel {
     }
     LORAPLEX_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
-      if (8 * n >= rows) break;
+      if (n == kRowTiles / 2 && 8 * n >= rows) break;
       const std::byte* const x = &stage.inputs[8 * n + Quad()][place * sizeof(T)];
       const Pack low = Load<Pack>(x);
       LORAPLEX_UNROLL
@@ -248,6 +254,7 @@ struct TileKernel : Kernel {
 
     Sums sums = {};
     // Turn i multiplies stage i, and starts the one that takes the place of stage i - 1.
+    LORAPLEX_ROLLED
     for (int i = 1 - kStages; i < count; ++i) {
       if (i >= 0) {
         WaitForCopies<kStages - 2>();

@@ -24,9 +24,11 @@ struct alignas(4 * kCount) Words {
 };
 using Pack = Words<4>;
 
-// With float and int8_t, the element types of tensor-core operands.
+// With int8_t, the element types of tensor-core operands. Tf32 is a float whose last 13 bits do not
+// count.
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Tf32 : uint32_t {};
 
 // A kernel derives from this, and adds `Args`, `kThreads` and Run(const Args&, Shared&).
 struct Kernel {

@@ -102,8 +102,8 @@ LORAPLEX_DEVICE Pack LoadTransposed(const void* row) {
   return out;
 }
 
-// sums += A B^T, where A has 16 rows and B has 8, each of 8 words of elements of type T. Floats
-// count as TF32. A lane holds:
+// sums += A B^T, where A has 16 rows and B has 8, each of 8 words of elements of type T. A lane
+// holds:
 //   a      words t of rows g and g + 8, then words t + 4 of the same
 //   b      words t and t + 4 of row g
 //   sums   columns 2t and 2t + 1 of row g, then of row g + 8
@@ -119,7 +119,7 @@ LORAPLEX_DEVICE void Mma(Sum (&sums)[4], const Pack& a, const Words<2>& b) {
     LORAPLEX_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   } else if constexpr (std::is_same_v<T, Float16>) {
     LORAPLEX_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  } else if constexpr (std::is_same_v<T, float>) {
+  } else if constexpr (std::is_same_v<T, Tf32>) {
     LORAPLEX_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   } else {
     LORAPLEX_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
@@ -129,6 +129,22 @@ LORAPLEX_DEVICE void Mma(Sum (&sums)[4], const Pack& a, const Words<2>& b) {
 
 LORAPLEX_DEVICE uint32_t BitsOf(float value) { return __float_as_uint(value); }
 LORAPLEX_DEVICE float FloatOf(uint32_t bits) { return __uint_as_float(bits); }
+
+// bits & mask | set, in one instruction.
+LORAPLEX_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
+// Both are within 2 units of the last place, and give 0 in place of a subnormal.
+LORAPLEX_DEVICE float QuickExp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+LORAPLEX_DEVICE float QuickInverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 LORAPLEX_DEVICE uint32_t RoundToTf32(float value) {
   uint32_t bits;

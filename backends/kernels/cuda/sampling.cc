@@ -33,7 +33,7 @@ struct SampleKernel : Kernel {
     float largest = -INFINITY;
     int best = -1;
     bool finite = true;
-    ForEachLogit(logits, ThreadIndex(), size, kThreads, [&](int token, float logit) {
+    ForEachLogit<16>(logits, ThreadIndex(), size, kThreads, [&](int token, float logit) {
       finite = finite && fabsf(logit) < INFINITY;
       if (logit <= largest) return;
       largest = logit;
@@ -96,7 +96,7 @@ struct SampleKernel : Kernel {
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const int index = BlockIndex().x;
-    const HeadRow row = args.head_rows[index];
+    const HeadRow& row = args.head_rows[index];
     const float* const logits = args.logits + index * args.logits_stride;
     const uint64_t own = OwnBest(logits, args.vocabulary);
     const uint64_t best = ReduceBlock<kThreads>(own, Larger(), shared.exchange);

@@ -8,6 +8,7 @@ namespace {
 struct ShrinkArgs {
   LinearArgs linear;
   ShrinkPlan plan;
+  int split_inputs;
 };
 
 // t = strength * scale * x A^T for a window, a part and a split of the inputs. No byte of A is used
@@ -16,7 +17,7 @@ template <typename T>
 struct ShrinkKernel : Kernel {
   using Args = ShrinkArgs;
   static constexpr int kThreads = kMaxWindow * kRankStep;
-  static constexpr int kMinBlocks = 2;
+  static constexpr int kMinBlocks = sizeof(T) == 2 ? 2 : 1;
   static constexpr int kWarps = kThreads / kWarp;
   static constexpr int kInPack = sizeof(Pack) / sizeof(T);
   // A warp has this many packs of each row in flight for each lane.
@@ -28,31 +29,40 @@ struct ShrinkKernel : Kernel {
     float of_warp[kWarps][kMaxWindow][kRankStep];
   };
 
-  // This warp's share of 16 ranks from `a` on, by 16 rows. Null rows are absent.
-  static LORAPLEX_DEVICE void MultiplyShare(const Args& args, const T* a, int ranks,
-                                            const T* const (&x)[2], bool tall,
-                                            float (&sums)[2][4]) {
-    const int inputs = args.linear.weight.shape.inputs;
-    const int split = Pieces(Pieces(inputs, args.plan.splits), kWarpInputs) * kWarpInputs;
-    const int begin = BlockIndex().y * split, end = Min(inputs, begin + split);
-    for (int k = begin + WarpIndex() * kWarpInputs; k < end; k += kWarps * kWarpInputs) {
-      Pack of_a[kBatch][2], of_x[kBatch][2];
+  // A lane's packs of a row that has `left` inputs from `from` on.
+  static LORAPLEX_DEVICE void FetchRow(const T* from, int left, Pack (&packs)[kBatch]) {
+    constexpr int kStep = 4 * kInPack;
+    if (left <= 0 || (left % kInPack == 0 && IsAligned<Pack>(from))) {
       LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int column = k + (4 * i + InQuad()) * kInPack;
-        LORAPLEX_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const int rank = Quad() + 8 * half;
-          of_a[i][half] =
-              FetchWords<4>(a + (int64_t{rank} * inputs + column), rank < ranks ? end - column : 0);
-          of_x[i][half] =
-              x[half] != nullptr ? FetchWords<4>(x[half] + column, end - column) : Pack{};
-        }
+      for (int i = 0; i < kBatch; ++i)
+        packs[i] = i * kStep < left ? Load<Pack>(from + i * kStep) : Pack{};
+    } else {
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kBatch; ++i) packs[i] = FetchWords<4>(from + i * kStep, left - i * kStep);
+    }
+  }
+
+  // This warp's share of 16 ranks from `a` on, by `rows` rows. The quad's are at `x`.
+  static LORAPLEX_DEVICE void MultiplyShare(const Args& args, const T* a, int ranks,
+                                            const T* const (&x)[2], int rows, float (&sums)[2][4]) {
+    const int inputs = args.linear.weight.shape.inputs;
+    const int begin = BlockIndex().y * args.split_inputs,
+              end = Min(inputs, begin + args.split_inputs);
+    for (int k = begin + WarpIndex() * kWarpInputs; k < end; k += kWarps * kWarpInputs) {
+      const int column = k + InQuad() * kInPack;
+      Pack of_a[2][kBatch], of_x[2][kBatch];
+      LORAPLEX_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int own = Quad() + 8 * half;
+        FetchRow(a + (own * inputs + column), own < ranks ? end - column : 0, of_a[half]);
+        FetchRow(x[half] + column, own < rows ? end - column : 0, of_x[half]);
       }
       LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        MultiplyPacks<T>(sums[0], of_a[i][0], of_a[i][1], of_x[i][0]);
-        if (tall) MultiplyPacks<T>(sums[1], of_a[i][0], of_a[i][1], of_x[i][1]);
+      for (int half = 0; half < 2; ++half) {
+        if (8 * half >= rows) break;
+        LORAPLEX_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          MultiplyPacks<T>(sums[half], of_a[0][i], of_a[1][i], of_x[half][i]);
       }
     }
   }
@@ -61,14 +71,14 @@ struct ShrinkKernel : Kernel {
                                         Shared& shared) {
     const LinearArgs& linear = args.linear;
     const auto input = [&](int i) -> const T* {
-      return i < count ? Address<T>(linear.x, InputRow(linear.pairs, rows[i].row), 0) : nullptr;
+      return Address<T>(linear.x, InputRow(linear.pairs, rows[Min(i, count - 1)].row), 0);
     };
     const T* const x[2] = {input(Quad()), input(Quad() + 8)};
     ForEachRecord(rows[0], [&](const LoraRecord& record, int before) {
       for (int first = 0; first < record.rank; first += kRankStep) {
         float sums[2][4] = {};
         const T* a = static_cast<const T*>(record.a) + int64_t{first} * linear.weight.shape.inputs;
-        MultiplyShare(args, a, record.rank - first, x, count > 8, sums);
+        MultiplyShare(args, a, record.rank - first, x, count, sums);
         LORAPLEX_UNROLL
         for (int i = 0; i < 8; ++i) {
           shared.of_warp[WarpIndex()][i / 4 * 8 + 2 * InQuad() + i % 2][Quad() + i % 4 / 2 * 8] =
@@ -95,7 +105,7 @@ struct ShrinkKernel : Kernel {
     const int count = Min(args.plan.window, args.linear.rows - first);
     if (ThreadIndex() < count) {
       shared.rows[ThreadIndex()] =
-          FindRow(args.linear, args.plan.splits, first + ThreadIndex(), BlockIndex().x % parts);
+          FindRow(args.linear, args.plan, first + ThreadIndex(), BlockIndex().x % parts);
     }
     SyncBlock();
     ForEachRun(shared.rows, count,
@@ -116,7 +126,9 @@ LaunchStatus Shrink(const LinearArgs& args, Stream stream) {
   const ShrinkPlan plan = PlanShrink(args);
   const Dim grid{Pieces(args.rows, plan.window) * args.weight.shape.parts, plan.splits};
   return WithFloatType(args.weight.type, [&](auto element) {
-    return Launch<ShrinkKernel<decltype(element)>>(grid, {args, plan}, stream);
+    using Typed = ShrinkKernel<decltype(element)>;
+    const int turns = Pieces(args.weight.shape.inputs, plan.splits * Typed::kWarpInputs);
+    return Launch<Typed>(grid, {args, plan, turns * Typed::kWarpInputs}, stream);
   });
 }
 

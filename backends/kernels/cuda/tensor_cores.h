@@ -27,9 +27,9 @@ LORAPLEX_DEVICE void MmaFloat32(float (&sums)[4], const Pack& a, const Words<2>&
   for (int i = 0; i < 2; ++i) split(b.word[i], b_high.word[i], b_low.word[i]);
   // Tensor cores truncate their sums, so the long sum is kept outside them.
   float step[4] = {};
-  Mma<float>(step, a_low, b_high);
-  Mma<float>(step, a_high, b_low);
-  Mma<float>(step, a_high, b_high);
+  Mma<Tf32>(step, a_low, b_high);
+  Mma<Tf32>(step, a_high, b_low);
+  Mma<Tf32>(step, a_high, b_high);
   LORAPLEX_UNROLL
   for (int i = 0; i < 4; ++i) sums[i] += step[i];
 }

@@ -13,6 +13,8 @@
 
 namespace loraplex::cuda {
 
+inline constexpr float kLog2E = 1.44269504f;
+
 // By value, as device code cannot refer to a host constant.
 template <typename T>
 constexpr T Min(T a, T b) {
@@ -43,12 +45,31 @@ template <int kBytes>
 using UnsignedOfSize =
     std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
+template <typename T>
+LORAPLEX_DEVICE bool IsAligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(T) == 0;
+}
+
+// In place of a count: all elements are there, and aligned. That saves the instructions that check.
+struct Whole {
+  constexpr Whole operator-(int) const { return {}; }
+};
+
+template <int kWords, typename T>
+LORAPLEX_DEVICE Words<kWords> FetchWords(const T* from, Whole) {
+  return Load<Words<kWords>>(from);
+}
+template <int kWords, typename T>
+LORAPLEX_DEVICE void StoreWords(T* to, Whole, const Words<kWords>& words) {
+  Store(to, words);
+}
+
 // The first `count` elements that fit in the words, and zeros after. `count` may be negative.
 template <int kWords, typename T>
 LORAPLEX_DEVICE Words<kWords> FetchWords(const T* from, int count) {
   constexpr int kPerWord = 4 / sizeof(T);
   Words<kWords> out = {};
-  if (count >= kWords * kPerWord && reinterpret_cast<uintptr_t>(from) % sizeof(out) == 0) {
+  if (count >= kWords * kPerWord && IsAligned<Words<kWords>>(from)) {
     out = Load<Words<kWords>>(from);
   } else if (count > 0) {
     LORAPLEX_UNROLL
@@ -64,7 +85,7 @@ LORAPLEX_DEVICE Words<kWords> FetchWords(const T* from, int count) {
 template <int kWords, typename T>
 LORAPLEX_DEVICE void StoreWords(T* to, int count, const Words<kWords>& words) {
   constexpr int kPerWord = 4 / sizeof(T);
-  if (count >= kWords * kPerWord && reinterpret_cast<uintptr_t>(to) % sizeof(words) == 0) {
+  if (count >= kWords * kPerWord && IsAligned<Words<kWords>>(to)) {
     Store(to, words);
   } else if (count > 0) {
     LORAPLEX_UNROLL
@@ -72,6 +93,25 @@ LORAPLEX_DEVICE void StoreWords(T* to, int count, const Words<kWords>& words) {
       const uint32_t bits = words.word[i / kPerWord] >> (i % kPerWord * 32 / kPerWord);
       if (i < count) Store(to + i, static_cast<UnsignedOfSize<sizeof(T)>>(bits));
     }
+  }
+}
+
+// FetchWords from places `step` elements apart, with one check for all. Those from number `places`
+// on are zeros.
+template <int kWords, int kPlaces, typename T>
+LORAPLEX_DEVICE void FetchEach(const T* from, int step, int places, int count,
+                               Words<kWords> (&out)[kPlaces]) {
+  constexpr int kFull = 4 * kWords / sizeof(T);
+  if (count <= 0) places = 0;
+  if (places <= 0 || (count >= kFull && step % kFull == 0 && IsAligned<Words<kWords>>(from))) {
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kPlaces; ++i) {
+      out[i] = i < places ? Load<Words<kWords>>(from + i * step) : Words<kWords>{};
+    }
+  } else {
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kPlaces; ++i)
+      out[i] = FetchWords<kWords>(from + i * step, i < places ? count : 0);
   }
 }
 
@@ -105,12 +145,14 @@ LORAPLEX_DEVICE T* Address(const Rows& rows, int64_t row, int64_t column) {
   return static_cast<T*>(rows.data) + (row * rows.stride + column);
 }
 
-LORAPLEX_DEVICE RawOctet Fetch(const float* from, int count) {
+template <typename Count>
+LORAPLEX_DEVICE RawOctet Fetch(const float* from, Count count) {
   return {FetchWords<4>(from, count), FetchWords<4>(from + 4, count - 4)};
 }
 
 // Up to `count` columns from `column` on.
-LORAPLEX_DEVICE RawOctet Fetch(const Rows& rows, int64_t row, int column, int count) {
+template <typename Count>
+LORAPLEX_DEVICE RawOctet Fetch(const Rows& rows, int64_t row, int column, Count count) {
   if (ElementBytes(rows.type) == 4) return Fetch(Address<float>(rows, row, column), count);
   return {FetchWords<4>(Address<uint16_t>(rows, row, column), count), {}};
 }
@@ -143,7 +185,8 @@ LORAPLEX_DEVICE RawOctet Encode(const Octet& values, DType type) {
   return raw;
 }
 
-LORAPLEX_DEVICE void Put(const Rows& rows, int64_t row, int column, int count,
+template <typename Count>
+LORAPLEX_DEVICE void Put(const Rows& rows, int64_t row, int column, Count count,
                          const RawOctet& raw) {
   if (ElementBytes(rows.type) == 4) {
     float* const to = Address<float>(rows, row, column);
@@ -154,11 +197,16 @@ LORAPLEX_DEVICE void Put(const Rows& rows, int64_t row, int column, int count,
   }
 }
 
-LORAPLEX_DEVICE Octet Read(const float* from, int count) { return Decode(Fetch(from, count)); }
-LORAPLEX_DEVICE Octet Read(const Rows& rows, int64_t row, int column, int count) {
+template <typename Count>
+LORAPLEX_DEVICE Octet Read(const float* from, Count count) {
+  return Decode(Fetch(from, count));
+}
+template <typename Count>
+LORAPLEX_DEVICE Octet Read(const Rows& rows, int64_t row, int column, Count count) {
   return Decode(Fetch(rows, row, column, count), rows.type);
 }
-LORAPLEX_DEVICE void Write(const Rows& rows, int64_t row, int column, int count,
+template <typename Count>
+LORAPLEX_DEVICE void Write(const Rows& rows, int64_t row, int column, Count count,
                            const Octet& values) {
   Put(rows, row, column, count, Encode(values, rows.type));
 }

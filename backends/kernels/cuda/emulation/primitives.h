@@ -8,6 +8,7 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -44,6 +45,13 @@ inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
 inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int CountBits(uint32_t bits) { return std::popcount(bits); }
 
+inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  return (bits & mask) | set;
+}
+
+inline float QuickExp2(float value) { return std::exp2(value); }
+inline float QuickInverse(float value) { return 1 / value; }
+
 inline uint32_t RoundToTf32(float value) {
   return value != value ? 0x7fffe000 : (BitsOf(value) + 0x1000) & 0xffffe000;
 }
@@ -77,7 +85,7 @@ auto Element(uint32_t word, int i) {
     return FloatOf(word >> (16 * i) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return WidenFloat16(static_cast<uint16_t>(word >> (16 * i)));
-  } else if constexpr (std::is_same_v<T, float>) {
+  } else if constexpr (std::is_same_v<T, Tf32>) {
     return FloatOf(word & 0xffffe000);
   } else {
     return static_cast<int32_t>(word << (24 - 8 * i)) >> 24;

@@ -1,3 +1,5 @@
+# Without Bazel, build_with_nvcc builds :device_test and :benchmark.
+
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//third_party:cuda.bzl", "cuda_library")
 

@@ -163,6 +163,8 @@ const Case kOneRow("FewRowsSplitTheirInputsAndFuseTheNorm", [] {
   for (const DType type : kFloatTypes) {
     CheckLinear({.type = type, .inputs = 2304, .widths = {24}, .ranks = {{16}}},
                 {.tokens = 1, .whole_epilogue = true});
+    CheckLinear({.type = type, .inputs = 520, .widths = {8, 8}},
+                {.tokens = 3, .activation = Activation::kSwiGlu});
     CheckLinear({.type = type, .inputs = 16, .widths = {4200}, .ranks = {{4}}},
                 {.tokens = 2, .whole_epilogue = true});
   }
@@ -179,6 +181,10 @@ const Case kActivations("ActivationsComeAfterLoraAndBias", [] {
     CheckLinear(spec, {.tokens = 3, .activation = Activation::kSwiGlu, .give_gate = true});
     CheckLinear(spec, {.tokens = 3, .activation = Activation::kSigmoid});
     CheckLinear(spec, {.tokens = 0, .whole_epilogue = true});
+    const LayerSpec regular{
+        .type = type, .inputs = 40, .widths = {264, 264}, .ranks = {{8}, {4}, {4}}};
+    CheckLinear(regular, {.tokens = 24, .long_runs = true, .activation = Activation::kSwiGlu});
+    CheckLinear(regular, {.tokens = 2, .activation = Activation::kSwiGlu, .give_gate = true});
   }
 });
 
@@ -219,7 +225,8 @@ const Case kInt8("Int8InputsHandedOrQuantizedForEachMatrix", [] {
   constexpr Coding kCoding = Coding::kInt8Inputs;
   for (const DType type : kFloatTypes) {
     for (const int inputs : {640, 101}) {
-      const LayerSpec spec{type, kCoding, 1, inputs, {13, 20, 9}, 0, false, {{4}}};
+      const LayerSpec spec{type, kCoding, 1,    inputs, {16, inputs == 640 ? 24 : 21, 8},
+                           0,    false,   {{4}}};
       CheckLinear(spec, {.tokens = inputs == 640 ? 3 : 20, .hand_codes = true});
     }
     CheckLinear({type, kCoding, 1, 2100, {13, 20, 9}, 0, /*own_forms=*/true}, {.tokens = 2});
