@@ -65,6 +65,7 @@ cc_library(
         "//common:printable",
         "//common:sha256",
         "//common:status_macros",
+        "//common:whole_file",
         "//engine:adapter_store",
         "@env//:absl",
         "@env//:openssl",
@@ -181,6 +182,7 @@ cc_library(
     deps = [
         ":address",
         ":health",
+        ":security",
         ":server_options",
         "//common:status_macros",
         "//proto:health",

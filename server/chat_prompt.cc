@@ -1,5 +1,6 @@
 #include "server/chat_prompt.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "common/status_macros.h"
@@ -8,29 +9,27 @@
 namespace loraplex {
 namespace {
 
-absl::StatusOr<const ChatTemplate*> TemplateOf(const AdapterMix& mix, const FoundTemplate& base) {
-  const AdapterText* chosen = nullptr;
+// Never none.
+absl::StatusOr<std::vector<const ChatTemplate*>> TemplatesOf(const AdapterMix& mix,
+                                                             const FoundTemplate& base) {
+  std::vector<const ChatTemplate*> templates;
   for (const auto& [version, weight] : mix) {
-    const AdapterText& own = AdapterTokenizers::Of(*version);
-    if (!own.chat_template.ok()) {
+    const FoundTemplate& own = AdapterTokenizers::Of(*version).chat_template;
+    if (!own.ok()) {
       return Invalid("the chat template of ", DescribeAdapter(version->id),
-                     " cannot be used: ", own.chat_template.status().message());
+                     " cannot be used: ", own.status().message());
     }
-    if (!*own.chat_template) continue;
-    if (chosen != nullptr && chosen->template_digest != own.template_digest) {
-      return Invalid(DescribeAdapter(version->id),
-                     " has another chat template than another adapter of the mix");
-    }
-    chosen = &own;
+    if (*own && std::ranges::count(templates, own->get()) == 0) templates.push_back(own->get());
   }
-  if (chosen != nullptr) return chosen->chat_template->get();
+  if (!templates.empty()) return templates;
   if (!base.ok()) {
     return Invalid("the model's chat template cannot be used: ", base.status().message());
   }
   if (!*base) {
     return Invalid("the model has no chat template; send text, or serve it with --chat_template");
   }
-  return base->get();
+  templates.push_back(base->get());
+  return templates;
 }
 
 ChatVariable VariableOf(const v1::TemplateValue& value) {
@@ -45,7 +44,7 @@ ChatVariable VariableOf(const v1::TemplateValue& value) {
 
 absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
                                        const FoundTemplate& base) {
-  ASSIGN_OR_RETURN(const ChatTemplate* const chat_template, TemplateOf(mix, base));
+  ASSIGN_OR_RETURN(const std::vector<const ChatTemplate*> templates, TemplatesOf(mix, base));
   std::vector<ChatMessage> messages;
   messages.reserve(prompt.messages_size());
   for (const v1::ChatMessage& message : prompt.messages()) {
@@ -59,7 +58,13 @@ absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMi
       .continue_final_message = chat.continue_final_message(),
   };
   for (const auto& [name, value] : chat.variables()) options.variables[name] = VariableOf(value);
-  return chat_template->Render(messages, options);
+  ASSIGN_OR_RETURN(std::string text, templates.front()->Render(messages, options));
+  for (size_t i = 1; i < templates.size(); ++i) {
+    ASSIGN_OR_RETURN(const std::string other, templates[i]->Render(messages, options));
+    if (other != text)
+      return Invalid("the chat templates of the mix's adapters give different texts");
+  }
+  return text;
 }
 
 }  // namespace loraplex

@@ -68,6 +68,7 @@ ClientCall::ClientCall(Core& core, Method method, const Caller& caller)
       refusal_(method.kind == Method::Kind::kChangeAdapters ? core.access_.CheckChange(caller)
                                                             : core.access_.CheckUse(caller)) {
   const std::lock_guard lock(core_.mutex_);
+  core_.refusals_ += !core_.refusal_.ok();
   refusal_.Update(core_.refusal_);
   if (!refusal_.ok()) return;
   model_ = core_.model_;

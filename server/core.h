@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -38,6 +39,9 @@ class Core {
   // Waits until no call that was admitted is open. False if the time has passed first.
   bool AwaitIdle(absl::Duration timeout);
 
+  // How many calls came while it took none.
+  int64_t refusals() const { return refusals_; }
+
   Health health() const { return health_; }
   void set_health(Health health) { health_ = health; }
 
@@ -49,6 +53,7 @@ class Core {
   const Access& access_;
   Metrics metrics_;
   std::atomic<Health> health_ = Health();
+  std::atomic<int64_t> refusals_ = 0;
 
   std::mutex mutex_;
   std::condition_variable idle_;

@@ -31,7 +31,7 @@ Generation::Generation(ServedModel& model, Metrics& metrics, Responder& responde
       strand_(model.output_workers) {}
 
 void Generation::Start(const v1::GenerateRequest& request) {
-  if (absl::Status count = CheckPromptCount(request.prompts_size()); !count.ok()) {
+  if (absl::Status count = CheckPromptCount("prompts", request.prompts_size()); !count.ok()) {
     return Abort(std::move(count));
   }
   auto places = model_.queue.Take(request.prompts_size());

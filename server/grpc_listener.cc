@@ -1,15 +1,16 @@
 #include "server/grpc_listener.h"
 
 #include <chrono>
+#include <mutex>
 
 #include "absl/log/globals.h"
 #include "common/status_macros.h"
+#include "grpc/credentials.h"
+#include "grpc/grpc.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
-#include "grpcpp/security/tls_certificate_provider.h"
-#include "grpcpp/security/tls_credentials_options.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "spdlog/spdlog.h"
@@ -23,20 +24,37 @@ constexpr int kHandshakeMilliseconds = 10'000;
 // Only reflection takes a thread for each call, and it needs no key.
 constexpr int kMaxThreads = 32;
 
-std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const TlsFiles& files) {
-  if (files.certificate.empty()) return grpc::InsecureServerCredentials();
-  constexpr unsigned kRefreshSeconds = 1;
-  grpc::experimental::TlsServerCredentialsOptions options(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          files.private_key.string(), files.certificate.string(), files.client_ca.string(),
-          kRefreshSeconds));
-  options.watch_identity_key_cert_pairs();
-  if (!files.client_ca.empty()) {
-    options.watch_root_certs();
-    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+// gRPC's own watcher of files drops the good certificates when it finds bad ones.
+class TlsCredentials final : public grpc::ServerCredentials {
+ public:
+  explicit TlsCredentials(const Watched<const Certificates>& certificates)
+      : grpc::ServerCredentials(grpc_ssl_server_credentials_create_with_options(
+            grpc_ssl_server_credentials_create_options_using_config_fetcher(
+                certificates.get()->client_ca.empty()
+                    ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                    : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+                &Fetch, this))),
+        certificates_(certificates) {}
+
+ private:
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* credentials, grpc_ssl_server_certificate_config** config) {
+    auto& self = *static_cast<TlsCredentials*>(credentials);
+    const std::lock_guard lock(self.mutex_);
+    const std::shared_ptr<const Certificates> latest = self.certificates_.get();
+    if (std::exchange(self.given_, latest) == latest) {
+      return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+    }
+    const grpc_ssl_pem_key_cert_pair pair{latest->private_key.c_str(), latest->certificate.c_str()};
+    *config = grpc_ssl_server_certificate_config_create(
+        latest->client_ca.empty() ? nullptr : latest->client_ca.c_str(), &pair, 1);
+    return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
-  return grpc::experimental::TlsServerCredentials(options);
-}
+
+  const Watched<const Certificates>& certificates_;
+  std::mutex mutex_;
+  std::shared_ptr<const Certificates> given_;
+};
 
 }  // namespace
 
@@ -46,7 +64,10 @@ absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::Start(const Options&
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Address bound = options.address;
-  builder.AddListeningPort(options.address.ToString(), CredentialsOf(options.tls), &bound.port);
+  listener->credentials_ = options.certificates != nullptr && options.certificates->get()
+                               ? std::make_shared<TlsCredentials>(*options.certificates)
+                               : grpc::InsecureServerCredentials();
+  builder.AddListeningPort(options.address.ToString(), listener->credentials_, &bound.port);
   // Otherwise a second server on the port would silently get some of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
@@ -81,6 +102,8 @@ absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::StartForProbes(
 GrpcListener::~GrpcListener() {
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + kFlushTime);
 }
+
+void GrpcListener::CutConnections() { grpc_server_cancel_all_calls(server_->c_server()); }
 
 void GrpcListener::Report(Health health) {
   grpc::HealthCheckServiceInterface& service = *server_->GetHealthCheckService();

@@ -11,9 +11,12 @@
 #include "server/address.h"
 #include "server/health.h"
 #include "server/server_options.h"
+#include "server/tls.h"
+#include "server/watched.h"
 
 namespace grpc {
 class Server;
+class ServerCredentials;
 class Service;
 }  // namespace grpc
 
@@ -27,8 +30,8 @@ class GrpcListener {
     Address address;
     // By their full names. They must outlive the listener.
     std::vector<std::pair<std::string, grpc::Service*>> services;
-    // Read again when they change.
-    TlsFiles tls;
+    // Asked at each handshake, and must outlive the listener. Null, or holding null: plaintext.
+    const Watched<const Certificates>* certificates = nullptr;
     int32_t max_connections = ServerOptions().max_connections;
   };
 
@@ -46,11 +49,16 @@ class GrpcListener {
 
   void Report(Health health);
 
+  // For just before the end, if calls still arrive. gRPC answers CANCELLED to one that meets its
+  // shutdown, which clients do not retry, while a lost connection is UNAVAILABLE.
+  void CutConnections();
+
  private:
   GrpcListener() = default;
 
   std::string address_;
   std::vector<std::string> readiness_names_ = {"", "readiness"};
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<grpc::Server> server_;
 };
 

@@ -255,10 +255,10 @@ std::string AdapterField(const v1::GenerateRequest& request, int index) {
   return PromptField(index, request.prompts(index).adapters().empty() ? "adapter_id" : "adapters");
 }
 
-absl::Status CheckPromptCount(size_t count) {
+absl::Status CheckPromptCount(std::string_view field, size_t count) {
   constexpr size_t kMaxPrompts = 1024;
-  if (count == 0) return Invalid("prompts: is empty");
-  return CheckCount("prompts", count, kMaxPrompts, "prompts");
+  if (count == 0) return Invalid(field, ": is empty");
+  return CheckCount(field, count, kMaxPrompts, "prompts");
 }
 
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,

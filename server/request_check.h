@@ -35,7 +35,7 @@ struct CheckedPrompt {
 // The path of the field in which a prompt names its adapters.
 std::string AdapterField(const v1::GenerateRequest& request, int index);
 
-absl::Status CheckPromptCount(size_t count);
+absl::Status CheckPromptCount(std::string_view field, size_t count);
 
 // Checks what can be checked before the prompt's adapters are read.
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,

@@ -34,6 +34,8 @@ constexpr std::chrono::milliseconds kWatchInterval(250);
 constexpr std::chrono::milliseconds kDrainInterval(10);
 // How long aborted calls get to write their errors.
 constexpr absl::Duration kFlushTime = absl::Seconds(1);
+// How long the last answers of a drain get to arrive, before their connections may be cut.
+constexpr std::chrono::milliseconds kLastAnswersTime(250);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
@@ -73,9 +75,14 @@ class RunningServer final : public Server {
     LockAndStop(absl::OkStatus());
     if (supervisor_.joinable()) supervisor_.join();
     core_.AwaitIdle(kFlushTime);
+    if (was_busy_) {
+      const int64_t refusals = core_.refusals();
+      std::this_thread::sleep_for(kLastAnswersTime);
+      if (core_.refusals() > refusals) grpc_->CutConnections();
+    }
     // Each waits for its calls, which use the model.
-    http_.reset();
     grpc_.reset();
+    http_.reset();
   }
 
   absl::Status Start() {
@@ -85,7 +92,7 @@ class RunningServer final : public Server {
                                 .address = grpc_address_,
                                 .services = {{v1::Inference::service_full_name(), &inference_},
                                              {v1::Adapters::service_full_name(), &adapters_}},
-                                .tls = options_.tls,
+                                .certificates = &tls_,
                                 .max_connections = options_.max_connections,
                             }));
     RETURN_IF_ERROR(StartHttp());
@@ -146,7 +153,7 @@ class RunningServer final : public Server {
         http_, HttpServer::Start({
                    .address = address,
                    .max_connections = options_.max_connections,
-                   .tls = [this] { return tls_.get(); },
+                   .tls = [this] { return tls_.get() ? tls_.get()->context : nullptr; },
                    .handler = [this](HttpRequest& request) { return routes_->Answer(request); },
                }));
     spdlog::info("serving HTTP on {}", http_->address());
@@ -192,6 +199,7 @@ class RunningServer final : public Server {
     if (outcome_ || elapsed < options_.shutdown_delay) return;
     core_.Refuse(ShuttingDown());
     if (core_.AwaitIdle(absl::ZeroDuration())) return Stop(absl::OkStatus());
+    was_busy_ = true;
     if (elapsed < options_.shutdown_delay + options_.shutdown_grace) return;
     spdlog::warn("--shutdown_grace is over; ending the calls that are still open");
     Stop(absl::OkStatus());
@@ -232,16 +240,15 @@ class RunningServer final : public Server {
   std::condition_variable changed_;
   bool open_ = false;
   std::optional<Clock::time_point> shutdown_began_;
+  // Whether the shutdown found open calls.
+  bool was_busy_ = false;
   std::optional<absl::Status> outcome_;
 
   // Each uses only those above it, but for the calls, which the destructor ends first.
   Access access_{options_.api_keys_file, options_.admin_keys_file};
-  Watched<ssl_ctx_st> tls_{
+  Watched<const Certificates> tls_{
       {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
-      [this]() -> absl::StatusOr<std::shared_ptr<ssl_ctx_st>> {
-        if (options_.tls.certificate.empty()) return nullptr;
-        return ReadTlsFiles(options_.tls);
-      }};
+      [this] { return ReadTlsFiles(options_.tls); }};
   Core core_{access_};
   AdapterOperations operations_;
   InferenceService inference_{{core_, grpc_address_.IsLoopback()}};

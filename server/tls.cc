@@ -3,30 +3,34 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 
-#include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "common/printable.h"
 #include "common/status_macros.h"
+#include "common/whole_file.h"
 
 namespace loraplex {
 namespace {
 
 absl::Status Unusable(std::string_view flag, const std::filesystem::path& file,
                       std::string_view wanted) {
-  const unsigned long error = ERR_peek_error();
-  const char* reason = ERR_SYSTEM_ERROR(error) ? std::strerror(ERR_GET_REASON(error))
-                                               : ERR_reason_error_string(error);
+  const char* reason = ERR_reason_error_string(ERR_peek_error());
   ERR_clear_error();
   return Invalid(flag, ": ", InQuotes(file.string()), " is not ", wanted, " (",
                  reason != nullptr ? reason : "no reason given", ")");
 }
 
-}  // namespace
+absl::StatusOr<std::string> ReadPem(std::string_view flag, const std::filesystem::path& file) {
+  if (file.empty()) return "";
+  absl::StatusOr<std::string> text = ReadWholeFile(file, /*max_bytes=*/16 << 20);
+  RETURN_IF_ERROR(WithContext(text.status(), flag));
+  return text;
+}
 
-absl::StatusOr<std::shared_ptr<SSL_CTX>> ReadTlsFiles(const TlsFiles& files) {
+absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeContext(const TlsFiles& files) {
   ERR_clear_error();
-  const std::shared_ptr<SSL_CTX> owner(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
+  std::shared_ptr<SSL_CTX> owner(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
   SSL_CTX* context = owner.get();
   if (context == nullptr) return absl::InternalError("OpenSSL cannot be set up");
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
@@ -53,6 +57,18 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> ReadTlsFiles(const TlsFiles& files) {
   constexpr unsigned char kSessionScope[] = "loraplex";
   SSL_CTX_set_session_id_context(context, kSessionScope, sizeof kSessionScope);
   return owner;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Certificates>> ReadTlsFiles(const TlsFiles& files) {
+  if (files.certificate.empty()) return nullptr;
+  Certificates read;
+  ASSIGN_OR_RETURN(read.certificate, ReadPem("--tls_cert_file", files.certificate));
+  ASSIGN_OR_RETURN(read.private_key, ReadPem("--tls_key_file", files.private_key));
+  ASSIGN_OR_RETURN(read.client_ca, ReadPem("--tls_client_ca_file", files.client_ca));
+  ASSIGN_OR_RETURN(read.context, MakeContext(files));
+  return std::make_shared<const Certificates>(std::move(read));
 }
 
 }  // namespace loraplex

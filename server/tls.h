@@ -2,6 +2,7 @@
 #define LORAPLEX_SERVER_TLS_H_
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/server_options.h"
@@ -10,9 +11,18 @@ struct ssl_ctx_st;
 
 namespace loraplex {
 
-// OpenSSL's settings for a server of TLS 1.2 or later. An error names the flag of the file at
-// fault.
-absl::StatusOr<std::shared_ptr<ssl_ctx_st>> ReadTlsFiles(const TlsFiles& files);
+// What TlsFiles held, once it is known to work.
+struct Certificates {
+  // PEM, for gRPC.
+  std::string certificate;
+  std::string private_key;
+  std::string client_ca;
+  // The same, for a server of TLS 1.2 or later.
+  std::shared_ptr<ssl_ctx_st> context;
+};
+
+// Null without a certificate. An error names the flag of the file at fault.
+absl::StatusOr<std::shared_ptr<const Certificates>> ReadTlsFiles(const TlsFiles& files);
 
 }  // namespace loraplex
 

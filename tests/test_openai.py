@@ -1,7 +1,9 @@
 """The OpenAI API, as the `openai` package sees it, and chat on both fronts."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import grpc
 import openai
@@ -13,7 +15,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.api import fails_with, pb, prompt, random_tokens
 from support.checkpoints import edit_json, save_byte_tokenizer, save_checkpoint
 from support.parity import Case, assert_close
-from support.server import refusal, scratch_folder, serve
+from support.server import TIMEOUT_SECONDS, binary, refusal, scratch_folder, serve
 from support.web import ANY_PORT, http_client
 from tokenizers import processors
 
@@ -232,6 +234,7 @@ def test_nulls_and_neutral_values_change_nothing(client):
         ({"guided_regex": "a+"}, "guided_regex", "not supported"),
         ({"prompt": None}, "prompt", "required"),
         ({"prompt": []}, "prompt", "empty"),
+        ({"prompt": ["a"] * 1025}, "prompt", "limit of 1024"),
         ({"prompt": [1, "a"]}, "prompt", "token ids"),
         ({"prompt": [[1], [999]], "n": 3}, "prompt[1]", "token id 999"),
         ({"messages": []}, "messages", "at least one"),
@@ -334,8 +337,25 @@ def test_an_adapters_own_template_wins_and_belongs_to_its_version(client, server
 
     assert complete(client, model="broken").choices[0].text == complete(client).choices[0].text
     mix = pb.Prompt(messages=MESSAGES, adapters=[{"adapter_id": "own"}, {"adapter_id": "other"}])
-    with fails_with(grpc.StatusCode.INVALID_ARGUMENT, "another chat template"):
+    with fails_with(grpc.StatusCode.INVALID_ARGUMENT, "different texts"):
         server.generate(mix)
+    (case.adapter_dir / "own" / "chat_template.jinja").write_text(
+        "{# respelled #}" + TEMPLATE + "."
+    )
+    server.load("own", replace=True)
+    mix.sampling.max_tokens = 1
+    assert server.generate(mix)[0].usage.prompt_tokens == chat(client).usage.prompt_tokens + 1
+
+
+def test_the_command_line_chats(server, tokenizer):
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    (expected,) = server.generate(prompt(ids, max_tokens=40, frequency_penalty=2))
+    flags = ["--system=be brief", "--max_tokens=40", "--ignore_eos", "--frequency_penalty=2"]
+    command = [binary(), "generate", f"--grpc_address={server.address}", *flags, "hi"]
+    shown = subprocess.check_output(command, timeout=TIMEOUT_SECONDS).decode()
+    # Control characters are shown as escapes.
+    assert re.findall(r"[g-tyz]", shown) == re.findall(r"[g-tyz]", expected.text) != []
 
 
 def test_a_model_whose_template_is_unusable_serves_text_or_the_flags_template(case, tokenizer):

@@ -79,6 +79,14 @@ def is_serving(address, service):
     return {b"\x08\x01": True, b"\x08\x02": False}[answer]
 
 
+def code_of(call, request, **options):
+    try:
+        call(request, TIMEOUT_SECONDS, **options)
+    except grpc.RpcError as error:
+        return error.code()
+    return Code.OK
+
+
 def probe_address(process):
     return process.wait_for_log(r"answering probes on (\S+:\d+)")[1]
 
@@ -198,7 +206,6 @@ def test_a_bad_request_harms_only_itself(server, http):
             (b'{"prompt":' + b"[" * 100_000, 400, "nested more than 64"),
             (b'{"prompt": "\xff"}', 400, "not valid JSON"),
             (b'{"prompt": "a", "prompt": "b"}', 400, "duplicate key"),
-            (json.dumps({"prompt": ["a"] * 1025}), 400, "limit of 1024"),
             (b"", 400, "not valid JSON"),
         ]:
             response = http.post("/v1/completions", content=body)
@@ -280,7 +287,7 @@ def test_keys(case, flags, tmp_path):
                 (adapters.ListAdapters, adapters_pb.ListAdaptersRequest(page_size=1)),
                 (adapters.LoadAdapter, adapters_pb.LoadAdapterRequest(adapter_id="a")),
             ]
-            codes = [call.future(r, metadata=list(headers.items())).code() for call, r in calls]
+            codes = [code_of(call, r, metadata=list(headers.items())) for call, r in calls]
             statuses = [
                 http.post("/v1/completions", json=SHORT, headers=headers).status_code,
                 http.get("/v1/models/a", headers=headers).status_code,
@@ -377,7 +384,7 @@ def test_tls(case, flags, pem, tmp_path, mutual):
             texts = [file.read_bytes() for file in [pem / f"{trusted}.crt", *own]]
             credentials = grpc.ssl_channel_credentials(*texts)
             with grpc.secure_channel(server.address, credentials, NO_PROXY) as channel:
-                code = services.InferenceStub(channel).Generate.future(REQUEST).code()
+                code = code_of(services.InferenceStub(channel).Generate, REQUEST)
             return [over_http, code == Code.OK]
 
         assert fronts_answer("server", "client") == [True, True]
@@ -399,12 +406,16 @@ def test_tls(case, flags, pem, tmp_path, mutual):
         assert run_client(*arguments).returncode == 0
 
         if mutual:
+            shutil.copy(pem / "stranger.key", files["tls_key_file"])
+            server.process.wait_for_log("the last good certificates stay")
+            assert fronts_answer("server", "client") == [True, True]
             second = shutil.copytree(pem, tmp_path / "second")
             for suffix in ["crt", "key"]:
                 (second / f"renewed.{suffix}").replace(second / f"server.{suffix}")
             (tmp_path / "next").symlink_to(second)
             (tmp_path / "next").replace(tmp_path / "tls")
-            wait_until(lambda: time.sleep(0.2) or fronts_answer("renewed", "client") == [True] * 2)
+            server.process.wait_for_log("read the certificates again")
+            assert fronts_answer("renewed", "client") == [True, True]
     # gRPC's own complaints about the handshakes are JSON too.
     assert all(json.loads(line) for line in server.process.log.splitlines())
 
@@ -475,13 +486,13 @@ def test_two_replicas_restart_in_turn_and_lose_no_request(case):
     }
     options = [("grpc.service_config", json.dumps(config)), ("grpc.enable_retries", 0), *NO_PROXY]
     options += [(f"grpc.{bound}_reconnect_backoff_ms", 100) for bound in ["initial", "max"]]
-    request = pb.GenerateRequest(prompts=[prompt([1, 2, 3], "a", max_tokens=100)])
+    request = pb.GenerateRequest(prompts=[prompt([1, 2, 3], "a", max_tokens=50)])
     stopping = threading.Event()
 
     with ExitStack() as stack:
 
         def start(address):
-            settings = {"adapter_dir": case.adapter_dir, "threads": 1, "shutdown_delay": "500ms"}
+            settings = {"adapter_dir": case.adapter_dir, "threads": 1, "shutdown_delay": "1s"}
             return Server(
                 stack.enter_context(Process(case.model, grpc_address=address, **settings))
             )

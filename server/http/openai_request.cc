@@ -154,7 +154,7 @@ void ReadShape(JsonFields& fields, Completion& completion) {
 absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(const json* value) {
   if (value == nullptr) return Invalid("prompt: is required");
   const bool is_batch = value->is_array() && !value->empty() && !value->front().is_number();
-  if (is_batch) RETURN_IF_ERROR(CheckPromptCount(value->size()));
+  if (is_batch) RETURN_IF_ERROR(CheckPromptCount("prompt", value->size()));
   std::vector<v1::Prompt> prompts(is_batch ? value->size() : 1);
   for (size_t i = 0; i < prompts.size(); ++i) {
     const json& content = is_batch ? (*value)[i] : *value;
@@ -239,9 +239,7 @@ void ReadChatSettings(JsonFields& fields, v1::ChatSettings& chat) {
 absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared,
                     Completion& completion) {
   const size_t choices = completion.choices;
-  if (const absl::Status count = CheckPromptCount(prompts.size() * choices); !count.ok()) {
-    return Invalid("n: each choice is one of the ", count.message());
-  }
+  RETURN_IF_ERROR(CheckPromptCount("n", prompts.size() * choices));
   size_t bytes = 0;
   for (v1::Prompt& prompt : prompts) {
     prompt.MergeFrom(shared);
