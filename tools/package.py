@@ -110,31 +110,34 @@ def wheel_origin(wheel: metadata.Distribution) -> Origin:
     return Origin(wheel.name, wheel.version, terms.splitlines()[0], tuple(texts))
 
 
-def linked_libraries(file: Path) -> set[Path]:
+def linked_libraries(file: Path) -> dict[str, Path]:
     """Asks the loader itself, so that the archive holds the very files that the build runs with."""
     listing = subprocess.check_output(["ldd", file], env={"PATH": os.defpath}, text=True)
-    found = set()
+    found = {}
     for name, path in re.findall(r"^\t(\S+) => (.+?)(?: \(0x\w+\))?$", listing, re.MULTILINE):
         if GLIBC.fullmatch(Path(name).name) or GPU_DRIVER.fullmatch(name):
             continue
         if path == "not found":
             raise PackageError(f"{file} needs {name}, which is not found")
-        found.add(Path(path).resolve())
+        found[name] = Path(path).resolve()
     return found
 
 
 def loaded_libraries(binary: Path) -> list[Path]:
-    libraries = linked_libraries(binary)
-    folders = {library.parent for library in libraries}
+    linked = linked_libraries(binary)
+    folders = {library.parent for library in linked.values()}
     opened = {
         path.resolve()
         for opener, patterns in OPENED_BY.items()
-        if any(fnmatch(library.name, opener) for library in libraries)
+        if any(fnmatch(name, opener) for name in linked)
         for pattern in patterns
         for folder in folders
         for path in folder.glob(pattern)
     }
-    return sorted(libraries.union(opened, *map(linked_libraries, opened)))
+    for library in sorted(opened):
+        # A name that is loaded by then is not looked up again.
+        linked = linked_libraries(library) | linked
+    return sorted(opened.union(linked.values()))
 
 
 def aliases(libraries: Iterable[Path]) -> list[Path]:
