@@ -32,21 +32,30 @@ max-width:1320px;margin:0 auto;padding:8px 16px 40px}
 h1{font-size:24px}h2{font-size:18px;margin:32px 0 8px}
 p,summary,figcaption,li,.text{overflow-wrap:anywhere}p{color:var(--dim)}
 summary{cursor:pointer;padding:4px 0}
-.plots{display:grid;gap:24px 32px;grid-template-columns:repeat(auto-fill,minmax(min(100%,380px),1fr))}
+.plots{display:grid;gap:24px 32px;margin-top:12px;
+grid-template-columns:repeat(auto-fill,minmax(min(100%,380px),1fr))}
 figure{margin:0;min-width:0}figcaption{font-weight:600;margin-bottom:4px}
 figure>svg{width:100%;height:auto;display:block}
 svg text{font-size:13px;fill:var(--dim)}.grid{stroke:var(--rule)}
 .limit{stroke:var(--dim);stroke-dasharray:3 3}
 .line{fill:none;stroke:currentColor;stroke-width:2;stroke-linejoin:round}circle{fill:currentColor}
 ul{list-style:none;padding:0;margin:4px 0 0;font-size:13px}
-.legend{display:flex;flex-wrap:wrap;gap:2px 14px}.legend svg{margin-right:5px}
+.legend{display:flex;flex-wrap:wrap;gap:2px 14px}.legend li{display:flex;gap:5px}
+.legend svg{flex:none;margin-top:5px}
 .bars li{margin:6px 0}.bars div{display:flex;justify-content:space-between;gap:12px}
 .bars b{white-space:nowrap}.bars svg{display:block;fill:currentColor}
 .scroll{overflow-x:auto}table{border-collapse:collapse;font-size:14px}
 th,td{padding:5px 10px;border-bottom:1px solid var(--rule);text-align:right;vertical-align:top}
 th{color:var(--dim);font-weight:600;vertical-align:bottom}
 td{white-space:nowrap;font-variant-numeric:tabular-nums}
-.text{text-align:left;white-space:normal;min-width:8em}tr>:first-child{padding-left:0}
+.text{text-align:left;white-space:normal;min-width:10em}tr>:first-child{padding-left:0}
+th{max-width:7em}
+@media (max-width:640px){.blocks,.blocks tbody,.blocks tr{display:block}
+.blocks tr{padding:8px 0;border-bottom:1px solid var(--rule)}
+.blocks tr:first-child,.blocks td:empty{display:none}
+.blocks td{display:flex;justify-content:space-between;gap:12px;padding:1px 0;border:0;
+text-align:right}.blocks td:first-child{font-weight:600}
+.blocks td::before{content:attr(data-name);color:var(--dim);flex:none}}
 )";
 
 struct Axis {
@@ -112,7 +121,7 @@ std::string Escape(std::string_view text) {
 }
 
 std::string Figure(std::optional<double> value) {
-  if (!value) return "–";
+  if (!value) return "";
   if (*value < 100 && *value != std::floor(*value)) {
     return absl::StrFormat("%.*f", *value < 10 ? 2 : 1, *value);
   }
@@ -175,7 +184,7 @@ std::string LinePlot(const Plot& plot) {
       R"(<figure><figcaption>%s</figcaption><svg viewBox="0 0 %g %g" role="img" aria-label="%s">)"
       R"(%s</svg><ul class="legend">%s</ul></figure>)"
       "\n",
-      Escape(plot.title), kWidth, kHeight, Escape(plot.title), svg, legend);
+      Escape(plot.title), kWidth, kHeight, Escape(plot.title), svg, plot.legend ? legend : "");
 }
 
 std::string BarPlot(std::string_view title, std::span<const Series> bars) {
@@ -194,14 +203,24 @@ std::string BarPlot(std::string_view title, std::span<const Series> bars) {
                       items, "</ul></figure>\n");
 }
 
-std::string Table(std::span<const std::vector<std::string>> rows, size_t text_columns) {
-  std::string table = R"(<div class="scroll"><table>)";
+std::string Table(std::span<const std::vector<std::string>> rows, size_t text_columns,
+                  Narrow narrow) {
+  std::set<size_t> columns;
+  for (const std::vector<std::string>& row : rows.subspan(1)) {
+    for (size_t column = 0; column < row.size(); ++column) {
+      if (!row[column].empty()) columns.insert(column);
+    }
+  }
+  const bool blocks = narrow == Narrow::kRowsAsBlocks;
+  std::string table =
+      absl::StrCat(R"(<div class="scroll"><table)", blocks ? R"( class="blocks">)" : ">");
   for (size_t row = 0; row < rows.size(); ++row) {
     const std::string_view tag = row == 0 ? "th" : "td";
     table += "<tr>";
-    for (size_t column = 0; column < rows[row].size(); ++column) {
-      absl::StrAppend(&table, "<", tag, column < text_columns ? R"( class="text">)" : ">",
-                      Escape(rows[row][column]), "</", tag, ">");
+    for (const size_t column : columns) {
+      absl::StrAppend(&table, "<", tag, column < text_columns ? R"( class="text")" : "");
+      if (blocks) absl::StrAppend(&table, R"( data-name=")", Escape(rows[0][column]), "\"");
+      absl::StrAppend(&table, ">", Escape(rows[row][column]), "</", tag, ">");
     }
     table += "</tr>\n";
   }

@@ -1,6 +1,7 @@
 #include "bench/html_report.h"
 
 #include <algorithm>
+#include <climits>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -89,7 +90,7 @@ std::string Adapters(const json& report) {
 
 std::string GoodShare(const json& measured) {
   const std::optional<double> share = Measured(At(measured, "goodput.share"));
-  if (!share) return html::Figure(share);
+  if (!share) return "";
   return absl::StrFormat("%.1f%% %s", 100 * *share,
                          At(measured, "goodput.met") == true ? "met" : "missed");
 }
@@ -139,25 +140,28 @@ std::optional<double> CommonLimit(std::span<const Run> runs, std::string_view pa
   return limits.size() == 1 ? *limits.begin() : std::nullopt;
 }
 
-// A line for each label (or else server), load and popularity. With no adapter or one, popularity
-// plays no part, so such a run is on each of those lines. Runs that repeat a point give their
-// median.
+// A line for each label (or else server), load and popularity, in the colour of its first run. With
+// no adapter or one, popularity plays no part, so such a run is on each of those lines. Runs that
+// repeat a point give their median.
 std::string ThroughputAgainstAdapters(std::span<const Run> runs) {
-  using Line = std::map<double, std::vector<double>>;
+  struct Line {
+    int first_run = INT_MAX;
+    // By the number of adapters.
+    std::map<double, std::vector<double>> rates;
+  };
   std::map<std::pair<std::string, std::string>, std::map<std::string, Line>> groups;
   std::set<std::string> loads;
-  std::set<double> counts;
-  for (const auto& [name, report] : runs) {
+  for (int run = 0; run < std::ssize(runs); ++run) {
+    const json& report = runs[run].report;
     const std::optional<double> count = Measured(At(report, "workload.num_adapters"));
     if (!count || Words(report, "workload.popularity") == "trace") continue;
     std::string who = Words(report, "label");
     if (who.empty()) who = Joined({Server(report), Words(report, "server.address")});
     const std::string& load = *loads.insert(Words(report, "workload.description")).first;
-    groups[{who, load}][count > 1 ? PopularityOf(report) : ""][*count].push_back(
-        *Measured(At(report, kThroughput)));
-    counts.insert(*count);
+    Line& line = groups[{who, load}][count > 1 ? PopularityOf(report) : ""];
+    line.first_run = std::min(line.first_run, run);
+    line.rates[*count].push_back(*Measured(At(report, kThroughput)));
   }
-  if (counts.size() < 2) return "";
 
   html::Plot plot{.title = "Throughput against the number of adapters",
                   .x_label = "adapters (0 is the base model)",
@@ -168,11 +172,12 @@ std::string ThroughputAgainstAdapters(std::span<const Run> runs) {
     Line common;
     if (lines.size() > 1 && lines.contains("")) common = std::move(lines.extract("").mapped());
     for (auto& [popularity, line] : lines) {
-      line.insert(common.begin(), common.end());
-      html::Series series{.name = Joined({key.first, loads.size() > 1 ? key.second : "",
-                                          lines.size() > 1 ? popularity : ""}),
-                          .style = static_cast<int>(plot.series.size())};
-      for (auto& [count, rates] : line) {
+      line.rates.insert(common.rates.begin(), common.rates.end());
+      html::Series series{
+          .name = Joined(
+              {key.first, loads.size() > 1 ? key.second : "", lines.size() > 1 ? popularity : ""}),
+          .style = lines.size() > 1 ? line.first_run : std::min(line.first_run, common.first_run)};
+      for (auto& [count, rates] : line.rates) {
         std::ranges::sort(rates);
         const size_t size = rates.size();
         series.points.push_back({count, (rates[(size - 1) / 2] + rates[size / 2]) / 2});
@@ -180,7 +185,8 @@ std::string ThroughputAgainstAdapters(std::span<const Run> runs) {
       plot.series.push_back(std::move(series));
     }
   }
-  return html::LinePlot(plot);
+  const auto is_line = [](const html::Series& series) { return series.points.size() > 1; };
+  return std::ranges::any_of(plot.series, is_line) ? html::LinePlot(plot) : "";
 }
 
 std::string Section(std::string_view title, std::string_view content) {
@@ -197,9 +203,9 @@ std::string Folded(std::string_view summary, std::string_view content, bool open
 }
 
 std::string Results(std::span<const Run> runs) {
-  Rows rows = {{"run", "output tokens/s", "answers/s", "first token p50, ms", "p99",
-                "between tokens p50, ms", "p99", "goodput, requests/s", "good", "requests",
-                "failed"}};
+  Rows rows = {{"run", "output tokens/s", "answers/s", "first token p50, ms", "first token p99, ms",
+                "between tokens p50, ms", "between tokens p99, ms", "goodput, requests/s", "good",
+                "requests", "failed"}};
   for (const auto& [name, report] : runs) {
     rows.push_back(
         {name, Cell(report, kThroughput), Cell(report, "requests_per_second"),
@@ -208,32 +214,37 @@ std::string Results(std::span<const Run> runs) {
          Cell(report, "goodput.requests_per_second"), GoodShare(report), Cell(report, "requests"),
          Cell(report, "failed")});
   }
-  return html::Table(rows, 1);
+  return html::Table(rows, 1, html::Narrow::kRowsAsBlocks);
 }
 
 std::string Setups(std::span<const Run> runs) {
   Rows rows = {{"run", "server", "load", "limits", "adapters", "repeats", "seconds"}};
   for (const auto& [name, report] : runs) {
-    rows.push_back(
-        {name, Joined({Words(report, "label"), Server(report), Words(report, "server.address")}),
-         Words(report, "workload.description"), Words(report, "limits.description"),
-         Adapters(report), Cell(report, "workload.repeats"), Cell(report, "seconds")});
+    rows.push_back({name, Joined({Server(report), Words(report, "server.address")}),
+                    Words(report, "workload.description"), Words(report, "limits.description"),
+                    Adapters(report), Cell(report, "workload.repeats"), Cell(report, "seconds")});
   }
-  return html::Table(rows, 4);
+  return html::Table(rows, 4, html::Narrow::kRowsAsBlocks);
 }
 
 std::string ThroughputPlots(std::span<const Run> runs) {
-  const auto over_time = [runs](const char* title, const char* unit, std::string_view path) {
-    return html::LinePlot({title, "seconds", unit, Curves(runs, "timeline.seconds", path)});
-  };
+  if (runs.size() < 2) return "";
   const std::vector<html::Series> bars = EachRun(runs, [](const json& report) {
     return std::vector<html::Point>{{.y = *Measured(At(report, kThroughput))}};
   });
-  return Grid(absl::StrCat(
-      ThroughputAgainstAdapters(runs),
-      runs.size() > 1 ? html::BarPlot("Output tokens/s", bars) : "",
-      over_time("Throughput over time", "output tokens/s", "timeline.output_tokens_per_second"),
-      over_time("Open requests over time", "requests", "timeline.open_requests")));
+  return Grid(html::BarPlot("Output tokens/s", bars) + ThroughputAgainstAdapters(runs));
+}
+
+std::string TimePlots(std::span<const Run> runs) {
+  const auto plot = [runs](const char* title, const char* unit, std::string_view path) {
+    return html::LinePlot({.title = title,
+                           .x_label = "seconds",
+                           .y_label = unit,
+                           .series = Curves(runs, "timeline.seconds", path),
+                           .legend = runs.size() > 1});
+  };
+  return Grid(plot("Throughput", "output tokens/s", "timeline.output_tokens_per_second") +
+              plot("Open requests", "requests", "timeline.open_requests"));
 }
 
 std::string LatencyPlots(std::span<const Run> runs) {
@@ -242,6 +253,7 @@ std::string LatencyPlots(std::span<const Run> runs) {
                            .x_label = "percentile, up to the 99th",
                            .y_label = "milliseconds",
                            .series = Curves(runs, "percentiles.percent", path),
+                           .legend = runs.size() > 1,
                            .limit = CommonLimit(runs, limit)});
   };
   return Grid(
@@ -259,13 +271,15 @@ std::string Sweeps(std::span<const Run> runs) {
                            .y_label = unit,
                            .series = AgainstRate(runs, path),
                            .markers = true,
+                           .legend = runs.size() > 1,
                            .limit = CommonLimit(runs, limit)});
   };
-  std::string text = Grid(absl::StrCat(
+  const std::string plots = Grid(absl::StrCat(
       plot("Goodput", "good requests/s", "goodput.requests_per_second", ""),
       plot("Time to first token, p95", "milliseconds", "time_to_first_token_ms.p95",
            "limits.max_first_token_ms"),
       plot("Time per token, p95", "milliseconds", "time_per_token_ms.p95", "limits.max_token_ms")));
+  std::string text;
   for (const auto& [name, report] : runs) {
     Rows rows = {{"offered requests/s", "output tokens/s", "first token p95, ms",
                   "per token p95, ms", "failed", "good"}};
@@ -282,7 +296,7 @@ std::string Sweeps(std::span<const Run> runs) {
                            Cell(report, "sweep.highest_rate"), " requests/s");
     text += Folded(absl::StrCat(name, ": ", verdict), html::Table(rows, 0), runs.size() == 1);
   }
-  return text;
+  return text + plots;
 }
 
 std::string Errors(std::span<const Run> runs) {
@@ -294,7 +308,7 @@ std::string Errors(std::span<const Run> runs) {
       rows.push_back({name, kind, Words(error, "first_message"), Cell(error, "count")});
     }
   }
-  return rows.size() > 1 ? html::Table(rows, 3) : "";
+  return rows.size() > 1 ? html::Table(rows, 3, html::Narrow::kRowsAsBlocks) : "";
 }
 
 std::string AdapterTables(std::span<const Run> runs) {
@@ -303,7 +317,7 @@ std::string AdapterTables(std::span<const Run> runs) {
     const std::span<const json> adapters = Elements(At(report, "adapters"));
     if (adapters.size() < 2) continue;
     Rows rows = {{"adapter", "requests", "failed", "good", "output tokens", "first token p50, ms",
-                  "p99", "per token p50, ms", "p99"}};
+                  "first token p99, ms", "per token p50, ms", "per token p99, ms"}};
     for (const json& row : adapters.first(std::min(adapters.size(), kMaxAdapterRows))) {
       const std::string id = Words(row, "adapter");
       rows.push_back({id.empty() ? "(base model)" : id, Cell(row, "requests"), Cell(row, "failed"),
@@ -332,8 +346,9 @@ std::string Render(std::span<const std::string_view> paths, std::span<Run> runs)
       "Load test",
       absl::StrCat(Results(runs), Section("Sweep", Sweeps(runs)),
                    Section("Throughput", ThroughputPlots(runs)),
-                   Section("Latency", LatencyPlots(runs)), Section("Errors", Errors(runs)),
-                   Section("Setup", Setups(runs)), Section("Adapters", AdapterTables(runs))));
+                   Section("Latency", LatencyPlots(runs)), Section("Over time", TimePlots(runs)),
+                   Section("Errors", Errors(runs)), Section("Setup", Setups(runs)),
+                   Section("Adapters", AdapterTables(runs))));
 }
 
 }  // namespace

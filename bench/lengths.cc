@@ -15,16 +15,18 @@ namespace loraplex {
 Lengths::Lengths(int fixed) : mean_(fixed), stated_longest_(fixed), text_(absl::StrCat(fixed)) {}
 
 absl::StatusOr<Lengths> Lengths::Parse(std::string_view text) {
-  const absl::Status bad = Invalid(
-      "must be N, uniform:MIN,MAX, normal:MEAN,SD[,MAX], lognormal:MEAN,SD[,MAX] or "
-      "exponential:MEAN[,MAX], in whole numbers from 1 to ",
-      kMaxWorkloadCount, ", not ", InQuotes(text));
+  const auto bad = [text] {
+    return Invalid(
+        "must be N, uniform:MIN,MAX, normal:MEAN,SD[,MAX], lognormal:MEAN,SD[,MAX] or "
+        "exponential:MEAN[,MAX], in whole numbers from 1 to ",
+        kMaxWorkloadCount, ", not ", InQuotes(text));
+  };
   const size_t colon = text.find(':');
   const std::string_view name = colon == std::string_view::npos ? "" : text.substr(0, colon);
   std::vector<int> numbers;
   for (std::string_view part : absl::StrSplit(name.empty() ? text : text.substr(colon + 1), ',')) {
     int& number = numbers.emplace_back();
-    if (!absl::SimpleAtoi(part, &number) || number < 1 || number > kMaxWorkloadCount) return bad;
+    if (!absl::SimpleAtoi(part, &number) || number < 1 || number > kMaxWorkloadCount) return bad();
   }
 
   Lengths lengths(numbers[0]);
@@ -42,9 +44,9 @@ absl::StatusOr<Lengths> Lengths::Parse(std::string_view text) {
   } else if (name == "exponential") {
     lengths.shape_ = Shape::kExponential;
   } else {
-    return bad;
+    return bad();
   }
-  if (numbers.size() > before_most + 1) return bad;
+  if (numbers.size() > before_most + 1) return bad();
   if (numbers.size() > before_most) {
     if (numbers.back() < numbers[0]) return Invalid("MAX is below ", numbers[0], " in ", text);
     lengths.most_ = lengths.stated_longest_ = numbers.back();

@@ -43,13 +43,13 @@ std::string SweepTable(const BenchmarkResult& result) {
   if (result.sweep.empty()) return "";
   const Limits& limits = result.workload.limits;
   std::string text = absl::StrFormat("\n%10s%10s%9s%8s%18s%16s\n", "requests/s", "tokens/s", "good",
-                                     "failed", "first token p99", "per token p99");
+                                     "failed", "first token p95", "per token p95");
   for (const Measurement& step : result.sweep) {
     const Figures& figures = step.figures;
     absl::StrAppendFormat(&text, "%10g%10.1f%8.1f%%%8d%18s%16s  %s\n", *step.rate,
                           figures.PerSecond(figures.output_tokens), 100 * figures.good_share(),
-                          figures.failed, Cell(figures.first_token_ms, &Distribution::p99),
-                          Cell(figures.token_ms, &Distribution::p99),
+                          figures.failed, Cell(figures.first_token_ms, &Distribution::p95),
+                          Cell(figures.token_ms, &Distribution::p95),
                           figures.Meets(limits) ? "met" : "missed");
   }
   const double rate = *result.measured.rate;

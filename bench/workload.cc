@@ -102,8 +102,9 @@ absl::Status CheckWorkload(const Workload& workload) {
   RETURN_IF_ERROR(CheckRange("num_adapters", workload.num_adapters, 0));
   RETURN_IF_ERROR(CheckRange("vocab_size", workload.vocab_size, 1));
   RETURN_IF_ERROR(CheckRange("num_prefixes", workload.num_prefixes, 1));
-  RETURN_IF_ERROR(CheckRange("shared_prefix_tokens", workload.shared_prefix_tokens, 0,
-                             static_cast<int>(workload.prompt_tokens.mean())));
+  const int mean_prompt = static_cast<int>(workload.prompt_tokens.mean());
+  RETURN_IF_ERROR(
+      CheckRange("shared_prefix_tokens", workload.shared_prefix_tokens, 0, mean_prompt));
   if (workload.num_prefixes > 1 && workload.shared_prefix_tokens == 0) {
     return Invalid("--num_prefixes needs --shared_prefix_tokens");
   }

@@ -34,8 +34,9 @@ ABSL_FLAG(std::string, prompt_tokens, "",
           "lognormal:MEAN,SD[,MAX] or exponential:MEAN[,MAX]. Default: the workload's.");
 ABSL_FLAG(std::string, output_tokens, "",
           "Tokens in each answer, in the same forms. Default: the workload's.");
-ABSL_FLAG(std::string, prompt_form, "ids",
-          "Sends random token ids, or random words as text or as a chat message: ids, text, chat.");
+ABSL_FLAG(std::string, prompt_form, "",
+          "Sends random token ids, or random words as text or as a chat message: ids, text, chat. "
+          "Default: ids, or the form of the trace's first prompt.");
 ABSL_FLAG(std::optional<int>, vocab_size, std::nullopt,
           "Token ids are drawn below this. Default: what the server says, or else 32000.");
 ABSL_FLAG(int, shared_prefix_tokens, 0, "Leading tokens that prompts have in common.");
@@ -87,7 +88,7 @@ absl::Status ReadPrompts(Workload& workload) {
     workload.prompt_form = PromptForm::kText;
   } else if (form == "chat") {
     workload.prompt_form = PromptForm::kChat;
-  } else if (form != "ids") {
+  } else if (!form.empty() && form != "ids") {
     return Invalid("--prompt_form must be ids, text or chat");
   }
   workload.vocab_size = absl::GetFlag(FLAGS_vocab_size);
@@ -98,6 +99,10 @@ absl::Status ReadPrompts(Workload& workload) {
     return Invalid("--prompt_tokens does not go with --trace, which has the prompts");
   }
   ASSIGN_OR_RETURN(Trace trace, ReadTrace(absl::GetFlag(FLAGS_trace)));
+  // The warm-up's prompts are drawn, and a server that is sent only text may take no ids.
+  const Request& first = trace.entries.front().request;
+  if (form.empty() && !first.text.empty()) workload.prompt_form = PromptForm::kText;
+  if (form.empty() && !first.messages.empty()) workload.prompt_form = PromptForm::kChat;
   if (absl::GetFlag(FLAGS_num_adapters) == 0) {
     for (TraceEntry& entry : trace.entries) entry.request.adapter.clear();
   }

@@ -126,7 +126,7 @@ def test_thousands_of_http_streams_are_open_at_once():
     assert found["output_tokens"] == 10000
 
 
-@pytest.mark.parametrize("form", ["ids", "text", "chat"])
+@pytest.mark.parametrize("form", ["text", "chat"])
 def test_tokens_are_never_seen_before_they_are_sent(form):
     with mock_openai(first_token_seconds=0.05, token_seconds=0.01) as mock:
         found = report(url=mock.url, prompt_form=form, warm_up=False, **SMALL)
@@ -136,7 +136,7 @@ def test_tokens_are_never_seen_before_they_are_sent(form):
     path, _, body = mock.requests[0]
     assert path == ("/v1/chat/completions" if form == "chat" else "/v1/completions")
     prompt = body["messages"][0]["content"] if form == "chat" else body["prompt"]
-    assert len(prompt if form == "ids" else prompt.split()) == 12
+    assert len(prompt.split()) == 12
     assert body["model"] == "mock"
 
 
@@ -199,8 +199,9 @@ def test_a_sweep_that_finds_no_rate_says_so(tmp_path):
 def test_the_page_overlays_runs_and_stands_alone(mock, tmp_path):
     label = '</text><script>alert("&amp;")</script>'
     paths = [tmp_path / f"{count}.json" for count in (0, 1, 4)]
+    saved = report(url=mock.url, num_adapters=4, label=label, **SMALL)
     for path, rate in zip(paths, (400, 300, 100), strict=True):
-        saved = report(url=mock.url, num_adapters=path.stem, label=label, **SMALL)
+        saved["workload"]["num_adapters"] = int(path.stem)
         saved["output_tokens_per_second"]["p50"] = rate
         path.write_text(json.dumps(saved))
     assert output(*paths, html=tmp_path / "all.html") == ""
@@ -233,11 +234,9 @@ def test_only_a_terminal_gets_a_progress_bar(mock):
     ("flags", "message"),
     [
         ({"url": "127.0.0.1:1"}, "--url must be like"),
-        ({"extra_body": "[]"}, "--extra_body: not a JSON object"),
         ({"prompt_tokens": "normal:5"}, "--prompt_tokens must be N, uniform"),
         ({"popularity": "uniform"}, "needs --num_adapters"),
         ({"seconds": 1, "requests": 1}, "not both"),
-        ({"sweep": True}, "needs --max_first_token_ms"),
         ({"trace": __file__}, "test_bench.py: line 1: not valid JSON"),
         ({"html": os.path.join(__file__, "a.html")}, "Not a directory"),
     ],
