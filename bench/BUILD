@@ -51,6 +51,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":benchmark",
+        ":client_credentials",
         ":connection",
         "//common:status_macros",
         "@env//:protobuf",
@@ -76,6 +77,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":benchmark",
+        ":client_credentials",
         ":json_access",
         "//common:json_file",
         "//common:packaged_authorities",
@@ -94,8 +96,8 @@ cc_library(
     deps = [
         ":benchmark",
         "//common:json_file",
-        "//common:read_only_file",
         "//common:status_macros",
+        "//common:whole_file",
         "@env//:absl",
     ],
 )

@@ -43,8 +43,10 @@ absl::StatusOr<v1::GenerateRequest> ToMessage(const Request& request) {
 // A call has one operation pending on the completion queue, tagged with itself.
 class GrpcTarget final : public LoadTarget {
  public:
-  GrpcTarget(std::string address, double timeout_seconds)
-      : address_(address), connection_(std::move(address)), timeout_seconds_(timeout_seconds) {}
+  GrpcTarget(std::string address, const ClientCredentials& credentials, double timeout_seconds)
+      : address_(address),
+        connection_(std::move(address), credentials),
+        timeout_seconds_(timeout_seconds) {}
 
   ~GrpcTarget() override {
     for (Call& call : calls_) call.context.TryCancel();
@@ -145,8 +147,9 @@ class GrpcTarget final : public LoadTarget {
 
 }  // namespace
 
-std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, double timeout_seconds) {
-  return std::make_unique<GrpcTarget>(std::move(address), timeout_seconds);
+std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
+                                          double timeout_seconds) {
+  return std::make_unique<GrpcTarget>(std::move(address), credentials, timeout_seconds);
 }
 
 }  // namespace loraplex

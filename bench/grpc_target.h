@@ -4,13 +4,15 @@
 #include <memory>
 #include <string>
 
+#include "bench/client_credentials.h"
 #include "bench/load_target.h"
 
 namespace loraplex {
 
 // The Inference service at HOST:PORT. Each request is a GenerateStream call of its own, all on one
 // connection, with a deadline of `timeout_seconds`.
-std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, double timeout_seconds);
+std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
+                                          double timeout_seconds);
 
 }  // namespace loraplex
 

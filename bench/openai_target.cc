@@ -210,14 +210,20 @@ class OpenAiTarget final : public LoadTarget {
     const auto set_text = [&](CURLoption option, const std::string& value) {
       if (!value.empty()) set(option, value.c_str());
     };
+    const auto set_pem = [&](CURLoption option, std::string& pem) {
+      curl_blob blob{.data = pem.data(), .len = pem.size(), .flags = CURL_BLOB_NOCOPY};
+      if (!pem.empty()) set(option, &blob);
+    };
     const double seconds = std::max(options_.timeout_seconds, whole ? kMinDescribeSeconds : 0);
     set_text(CURLOPT_URL, absl::StrCat(options_.url, endpoint));
     set_text(CURLOPT_COPYPOSTFIELDS, body);
-    set_text(CURLOPT_XOAUTH2_BEARER, options_.api_key);
-    if (!options_.api_key.empty()) set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    set_text(CURLOPT_CAINFO, options_.ca_file.empty() ? PackagedAuthorities() : options_.ca_file);
-    set_text(CURLOPT_SSLCERT, options_.certificate_file);
-    set_text(CURLOPT_SSLKEY, options_.private_key_file);
+    ClientCredentials& credentials = options_.credentials;
+    set_text(CURLOPT_XOAUTH2_BEARER, credentials.api_key);
+    if (!credentials.api_key.empty()) set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    if (credentials.ca_certificates.empty()) set_text(CURLOPT_CAINFO, authorities_);
+    set_pem(CURLOPT_CAINFO_BLOB, credentials.ca_certificates);
+    set_pem(CURLOPT_SSLCERT_BLOB, credentials.certificate);
+    set_pem(CURLOPT_SSLKEY_BLOB, credentials.private_key);
     set(CURLOPT_PROXY, "");
     set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
     set(CURLOPT_HTTPHEADER, headers_);
@@ -265,6 +271,7 @@ class OpenAiTarget final : public LoadTarget {
 
   OpenAiOptions options_;
   const std::string shown_url_;
+  const std::string authorities_ = PackagedAuthorities();
   std::optional<ServerFacts> facts_;
   const int epoll_ = epoll_create1(EPOLL_CLOEXEC);
   CURLM* const multi_ = curl_multi_init();
@@ -283,6 +290,9 @@ absl::StatusOr<std::unique_ptr<LoadTarget>> NewOpenAiTarget(OpenAiOptions option
   RETURN_IF_ERROR(CheckBodyOptions(options.body));
   ASSIGN_OR_RETURN(std::string shown_url, BaseUrl(options.url, /*in_full=*/false));
   ASSIGN_OR_RETURN(options.url, BaseUrl(options.url, /*in_full=*/true));
+  if (options.credentials.tls && !options.url.starts_with("https:")) {
+    return Invalid("the TLS flags need a --url that starts with https://");
+  }
   if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) {
     return absl::UnknownError("libcurl did not start");
   }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "bench/client_credentials.h"
 #include "bench/load_target.h"
 #include "bench/openai_protocol.h"
 
@@ -16,11 +17,7 @@ struct OpenAiOptions {
   // With no model, the server is asked for it.
   BodyOptions body;
   double timeout_seconds = 600;
-  // Each may be empty.
-  std::string api_key;
-  std::string ca_file;
-  std::string certificate_file;
-  std::string private_key_file;
+  ClientCredentials credentials;
 };
 
 // Any server with OpenAI's API. Each open request has an HTTP/1.1 connection of its own, so this

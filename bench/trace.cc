@@ -14,8 +14,8 @@
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
 #include "common/json_file.h"
-#include "common/read_only_file.h"
 #include "common/status_macros.h"
+#include "common/whole_file.h"
 
 namespace loraplex {
 namespace {
@@ -166,12 +166,9 @@ absl::StatusOr<Trace> ParseTrace(std::string_view text) {
 }
 
 absl::StatusOr<Trace> ReadTrace(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const ReadOnlyFile file, ReadOnlyFile::Open(path));
-  if (file.size() > kMaxTraceBytes) return Invalid(file.name(), ": larger than 1 GiB");
-  std::string text(file.size(), '\0');
-  RETURN_IF_ERROR(file.Read(0, file.size(), text.data()));
+  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, kMaxTraceBytes));
   absl::StatusOr<Trace> trace = ParseTrace(text);
-  RETURN_IF_ERROR(WithContext(trace.status(), file.name()));
+  RETURN_IF_ERROR(WithContext(trace.status(), path.filename().string()));
   trace->name = path.filename();
   return trace;
 }

@@ -85,15 +85,18 @@ absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags() {
   const BodyOptions body{.model = absl::GetFlag(FLAGS_model),
                          .extra_body = absl::GetFlag(FLAGS_extra_body),
                          .adapter_body = absl::GetFlag(FLAGS_adapter_body)};
+  ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
   if (!absl::GetFlag(FLAGS_url).empty()) {
-    return NewOpenAiTarget(
-        {.url = absl::GetFlag(FLAGS_url), .body = body, .timeout_seconds = timeout_seconds});
+    return NewOpenAiTarget({.url = absl::GetFlag(FLAGS_url),
+                            .body = body,
+                            .timeout_seconds = timeout_seconds,
+                            .credentials = credentials});
   }
   if (!body.model.empty()) return Invalid("--model is for --write_adapters or --url");
   if (!body.extra_body.empty() || !body.adapter_body.empty()) {
     return Invalid("--extra_body and --adapter_body need --url");
   }
-  return NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address), timeout_seconds);
+  return NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address), credentials, timeout_seconds);
 }
 
 // So that a long run is not lost to a mistyped folder. It neither makes nor empties the file.
@@ -158,17 +161,17 @@ absl::Status Bench(std::span<const std::string_view> saved_runs) {
 
 Subcommand BenchSubcommand() {
   std::vector<absl::CommandLineFlag*> flags = WorkloadFlags();
-  for (absl::CommandLineFlag* flag : FlagList(
-           FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label, FLAGS_write_adapters,
-           FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype, FLAGS_timeout_seconds, FLAGS_url,
-           FLAGS_extra_body, FLAGS_adapter_body, FLAGS_grpc_address)) {
+  for (absl::CommandLineFlag* flag :
+       FlagList(FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label,
+                FLAGS_write_adapters, FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype,
+                FLAGS_timeout_seconds, FLAGS_url, FLAGS_extra_body, FLAGS_adapter_body)) {
     flags.push_back(flag);
   }
   return {
       .name = "bench",
       .usage = "[flags] | --html=FILE RUN.json...",
       .summary = "Measures a server's throughput and latency, or writes adapters to do it with.",
-      .flags = flags,
+      .flags = WithConnectionFlags(flags),
       .max_operands = kMaxSavedRuns,
       .run = Bench,
   };

@@ -11,6 +11,7 @@ import pytest
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
 from support.mock_openai import mock_openai
 from support.server import TIMEOUT_SECONDS, binary, serve
+from support.web import ANY_PORT, http_port
 
 SMALL = {"prompt_tokens": 12, "output_tokens": 5, "repeats": 1}
 
@@ -63,18 +64,26 @@ class Page(HTMLParser):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    model = save_checkpoint(tmp_path_factory.mktemp("model"))
-    save_byte_tokenizer(model)
+def model(tmp_path_factory):
+    folder = save_checkpoint(tmp_path_factory.mktemp("model"))
+    save_byte_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text("[{{ messages[0].content }}]")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
     adapters = tmp_path_factory.mktemp("adapters")
     output(model=model, write_adapters=adapters, num_adapters=4)
-    with serve(model, adapter_dir=adapters, dtype="float32", threads=1) as server:
+    with serve(model, adapter_dir=adapters, http_address=ANY_PORT, threads=1) as server:
         yield server
 
 
-@pytest.fixture(params=["grpc"])
+@pytest.fixture(params=["grpc", "http"])
 def target(server, request):
-    return {"grpc_address": server.address}
+    if request.param == "grpc":
+        return {"grpc_address": server.address}
+    return {"url": f"http://127.0.0.1:{http_port(server.process)}"}
 
 
 @pytest.fixture
@@ -102,17 +111,37 @@ def test_a_trace_is_replayed_and_its_failures_are_counted(target, tmp_path):
     trace = save_trace(
         tmp_path,
         {"timestamp": 1200, "prompt": "ÿß", "max_tokens": 3, "model": "synthetic-1"},
+        {"timestamp": 1200, "messages": [{"role": "user", "content": "xyz"}], "max_tokens": 2},
         {"timestamp": 1000, "input_length": 20, "output_length": 7},
         {"timestamp": 1100, "prompt": [1, 2], "max_tokens": 2, "adapter": "missing"},
     )
     found = report(**target, trace=trace, trace_speed=1000, warm_up=False)
-    assert (found["prompt_tokens"], found["output_tokens"]) == (24, 10)
+    assert (found["prompt_tokens"], found["output_tokens"]) == (4 + 5 + 20, 12)
     assert found["seconds"] >= 0.2
     ((kind, failure),) = found["errors"].items()
     assert kind in ("NOT_FOUND", "HTTP 404") and "missing" in failure["first_message"]
-    assert "missing" in error(**target, trace=trace, trace_speed=1000)
-    found = report(**target, trace=trace, concurrency=2, num_adapters=0)
-    assert (found["output_tokens"], [row["adapter"] for row in found["adapters"]]) == (12, [""])
+
+
+def test_a_traces_adapters_are_warmed_up_or_replaced(mock, tmp_path):
+    trace = save_trace(tmp_path, {"prompt": "a", "max_tokens": 2, "model": "busy"})
+    assert "HTTP 429" in error(url=mock.url, trace=trace, keep_going=True)
+    assert report(url=mock.url, trace=trace, num_adapters=0)["output_tokens"] == 2
+
+
+def test_both_protocols_carry_a_key_over_mutual_tls(model, tmp_path):
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=both"
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout key -out certificate"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    certificate, keys = tmp_path / "certificate", tmp_path / "keys"
+    keys.write_text("sk-load\n")
+    own = {"tls_cert_file": certificate, "tls_key_file": tmp_path / "key"}
+    guards = {"tls_client_ca_file": certificate, "api_keys_file": keys}
+    with serve(model, http_address=ANY_PORT, threads=1, **own, **guards) as server:
+        client = own | SMALL | {"tls_ca_file": certificate, "concurrency": 2}
+        url = f"https://127.0.0.1:{http_port(server.process)}"
+        for target in {"url": url}, {"grpc_address": server.address}:
+            assert report(**target, **client, api_key_file=keys)["output_tokens"] == 10
+        assert "HTTP 401" in error(url=url, **client)
 
 
 def test_thousands_of_grpc_streams_are_open_at_once(server):
@@ -172,7 +201,6 @@ def test_failures_are_counted_by_kind_and_stay_text(mock, tmp_path):
     assert "1 answered and 6 failed" in table
     for text in table, Page(page).text:
         assert r"<b>too</b> busy\x1b[2J" in text
-    assert "HTTP 429" in error(url=mock.url, model="busy")
 
 
 def test_answers_may_be_short_without_ignore_eos(mock):
@@ -235,7 +263,7 @@ def test_only_a_terminal_gets_a_progress_bar(mock):
     [
         ({"url": "127.0.0.1:1"}, "--url must be like"),
         ({"prompt_tokens": "normal:5"}, "--prompt_tokens must be N, uniform"),
-        ({"popularity": "uniform"}, "needs --num_adapters"),
+        ({"tls": True}, "starts with https://"),
         ({"seconds": 1, "requests": 1}, "not both"),
         ({"trace": __file__}, "test_bench.py: line 1: not valid JSON"),
         ({"html": os.path.join(__file__, "a.html")}, "Not a directory"),
