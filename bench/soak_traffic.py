@@ -61,6 +61,7 @@ class Traffic:
         self._info = info
         self._digests = digests
         self._changing = {f"changing-{index}": ChangingId() for index in range(3)}
+        self._changes = 0
         self._prefixes = [self._tokens(40) for _ in range(3)]
         self._usual_seconds = 0.0
 
@@ -113,13 +114,15 @@ class Traffic:
                 self._fault("a bad request", error)
 
     async def change_an_adapter(self) -> None:
-        name, state = self.random.choice(list(self._changing.items()))
+        """Takes the ids in turn through a load or replacement, a failed one, and an unload."""
+        turn, step = divmod(self._changes, 5)
+        self._changes += 1
+        name, state = list(self._changing.items())[turn % len(self._changing)]
         loaded = state.folders[-1] is not None
-        draw = self.random.random()
-        if loaded and draw < 0.15:
+        if step == 1:
             await self._fail_to_replace(name)
             return
-        folder = None if loaded and draw < 0.4 else self.random.choice(list(self._digests))
+        folder = None if step == 3 else self.random.choice(list(self._digests))
         state.folders.append(folder)
         try:
             if folder is None:

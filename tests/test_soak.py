@@ -24,7 +24,13 @@ CONFIG = {
 
 def test_an_overloaded_server_stays_right(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    sizes = ["--minutes=0.1", "--threads=1", "--queue=8", "--kv_cache_bytes=512KiB", "--samples=40"]
+    sizes = [
+        "--minutes=0.08",
+        "--threads=1",
+        "--queue=8",
+        "--kv_cache_bytes=512KiB",
+        "--samples=40",
+    ]
     paths = [f"--model={tmp_path}", f"--binary={binary()}"]
     result = subprocess.run(
         [
