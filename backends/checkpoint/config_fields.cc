@@ -1,6 +1,7 @@
 #include "backends/checkpoint/config_fields.h"
 
 #include <cmath>
+#include <limits>
 #include <span>
 #include <utility>
 
@@ -101,8 +102,9 @@ double ConfigFields::Number(const std::string& key, std::optional<double> fallba
 
 double ConfigFields::Positive(const std::string& key, std::optional<double> fallback) const {
   const double number = Number(key, fallback);
-  if (number > 0) return number;
-  Fail(key, "must be above zero");
+  // Models compute with it, and with its inverse, in float32.
+  if (number >= std::numeric_limits<float>::min()) return number;
+  Fail(key, number > 0 ? "is too small for float32" : "must be above zero");
   return 1;
 }
 
@@ -144,7 +146,7 @@ std::vector<std::string> ConfigFields::Texts(const std::string& key) const {
 
 ConfigFields ConfigFields::Object(const std::string& key) const {
   if (Has(key) && !Find(key).is_object()) Fail(key, "must be an object");
-  return {file_, &Find(key), absl::StrCat(path_, key, ".")};
+  return {file_, &Find(key), absl::StrCat(path_, Printable(key), ".")};
 }
 
 }  // namespace loraplex

@@ -64,7 +64,11 @@ absl::StatusOr<Range> ParseEntry(const json& entry, StoredTensor& tensor) {
   const Range bytes{offsets[0], offsets[1]};
   auto needed = static_cast<int64_t>(at::elementSize(tensor.dtype));
   bool overflow = false;
-  for (const int64_t size : tensor.shape) overflow |= __builtin_mul_overflow(needed, size, &needed);
+  // An empty tensor has strides too, and they must not overflow.
+  for (const int64_t size : tensor.shape) {
+    overflow |= __builtin_mul_overflow(needed, std::max<int64_t>(size, 1), &needed);
+  }
+  if (std::ranges::count(tensor.shape, 0) > 0) needed = 0;
   if (overflow || needed != bytes.size()) {
     return tensor.Error(absl::StrCat("shape ", ShapeText(tensor.shape), " does not fit the ",
                                      bytes.size(), " bytes that the header's data_offsets give"));

@@ -55,8 +55,8 @@ double YarnAmplitude(const ConfigFields& scaling, double factor) {
 
 RopeConfig ReadRopeConfig(const ConfigFields& fields, int64_t head_dim, double default_theta,
                           int64_t max_positions) {
-  const ConfigFields scaling =
-      fields.Object(fields.IsOn("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const std::string scaling_key = fields.IsOn("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  const ConfigFields scaling = fields.Object(scaling_key);
   for (const ConfigFields& holder : {fields, scaling}) {
     if (holder.Number("partial_rotary_factor", 1) != 1) {
       holder.Fail("partial_rotary_factor", "is not supported");
@@ -97,6 +97,14 @@ RopeConfig ReadRopeConfig(const ConfigFields& fields, int64_t head_dim, double d
     const double share = slowing(i, frequency);
     config.rotary.frequencies.push_back(
         static_cast<float>(frequency * (1 - share) + frequency / factor * share));
+  }
+  const auto has_finite_angles = [&](float frequency) {
+    return std::isfinite(frequency * static_cast<float>(config.max_positions));
+  };
+  if (!std::isfinite(config.rotary.amplitude) ||
+      !std::ranges::all_of(config.rotary.frequencies, has_finite_angles)) {
+    fields.Fail(fields.Has(scaling_key) ? scaling_key : "rope_theta",
+                "gives rotations that are not finite");
   }
   return config;
 }

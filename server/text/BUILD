@@ -93,6 +93,7 @@ cc_library(
     deps = [
         ":unicode",
         "//common:json_file",
+        "//common:printable",
         "//common:status_macros",
         "@env//:absl",
         "@env//:json",

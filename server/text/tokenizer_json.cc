@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/json_file.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/text/tokenizer_files.h"
 #include "server/text/unicode.h"
@@ -22,6 +23,9 @@ using nlohmann::json;
 
 // Each pre-tokenizer is a level of recursion.
 constexpr size_t kMaxSequenceLength = 32;
+
+// Steps that lengthen a text multiply, so a short file could fill the memory from one character.
+constexpr int kMaxGrowth = 256;
 
 // What ByteLevel cuts by when `use_regex` is set.
 constexpr std::string_view kGpt2Pattern =
@@ -91,6 +95,14 @@ absl::StatusOr<std::pair<std::string, std::string>> ReadReplace(const json& comp
   return std::pair(Text(from), Text(component.at("content")));
 }
 
+// Takes in a step that can turn `from` bytes into `to`.
+absl::Status Grow(double& growth, size_t from, size_t to) {
+  growth *= std::max(1.0, 1.0 * to / from);
+  if (growth <= kMaxGrowth) return absl::OkStatus();
+  return Invalid("steps that can lengthen a text more than ", kMaxGrowth,
+                 " times are not supported");
+}
+
 auto Replacer(std::string from, std::string to) {
   return [from = std::move(from), to = std::move(to)](std::string_view text) {
     return absl::StrReplaceAll(text, {{from, to}});
@@ -123,8 +135,10 @@ absl::Status ReadNormalizers(const json& section, TokenizerPipeline& pipeline) {
       RETURN_IF_ERROR(AllowOnly(*component, {}));
       pipeline.normalizers.emplace_back(ToNfc);
       pipeline.max_shrinkage *= kMaxNfcShrinkage;
+      RETURN_IF_ERROR(Grow(pipeline.max_growth, 4, 12));  // U+1D160 is the worst.
     } else if (type == "Prepend") {
       RETURN_IF_ERROR(AllowOnly(*component, {"prepend"}));
+      RETURN_IF_ERROR(Grow(pipeline.max_growth, 1, 1 + Text(component->at("prepend")).size()));
       pipeline.normalizers.emplace_back(
           [prefix = Text(component->at("prepend"))](std::string_view text) {
             return text.empty() ? "" : absl::StrCat(prefix, text);
@@ -132,6 +146,7 @@ absl::Status ReadNormalizers(const json& section, TokenizerPipeline& pipeline) {
     } else if (type == "Replace") {
       ASSIGN_OR_RETURN(const auto replace, ReadReplace(*component));
       const auto& [from, to] = replace;
+      RETURN_IF_ERROR(Grow(pipeline.max_growth, from.size(), to.size()));
       pipeline.normalizers.emplace_back(Replacer(from, to));
       if (!to.empty()) pipeline.max_shrinkage *= std::max(1.0, 1.0 * from.size() / to.size());
     } else {
@@ -164,7 +179,9 @@ absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline)
       steps.push_back(DigitSplitter(Flag(*component, "individual_digits")));
     } else if (type == "ByteLevel") {
       RETURN_IF_ERROR(AllowOnly(*component, {"add_prefix_space", "use_regex", "trim_offsets"}));
-      if (Flag(*component, "add_prefix_space")) steps.push_back(Prefixer(" ", false));
+      const bool prefixes = Flag(*component, "add_prefix_space");
+      RETURN_IF_ERROR(Grow(pipeline.max_growth, 1, prefixes ? 4 : 2));
+      if (prefixes) steps.push_back(Prefixer(" ", false));
       if (Flag(*component, "use_regex", true)) {
         ASSIGN_OR_RETURN(steps.emplace_back(), RegexSplitter(kGpt2Pattern, true, true));
       }
@@ -172,6 +189,7 @@ absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline)
     } else if (type == "Metaspace") {
       ASSIGN_OR_RETURN(const Metaspace metaspace, ReadMetaspace(*component));
       const auto& [marker, scheme, split] = metaspace;
+      RETURN_IF_ERROR(Grow(pipeline.max_growth, 1, 1 + marker.size()));
       steps.push_back(Respeller(Replacer(" ", marker)));
       if (scheme != "never") steps.push_back(Prefixer(marker, scheme == "first"));
       if (split) steps.push_back(MarkerSplitter(marker));
@@ -217,6 +235,10 @@ absl::Status ReadDecoders(const json& section, TokenizerPipeline& pipeline) {
       return Unsupported(components.size() == 1 ? "type" : "at its place in the Sequence, type",
                          type);
     }
+  }
+  double growth = 1;
+  for (const auto& [from, to] : options.replacements) {
+    RETURN_IF_ERROR(Grow(growth, from.size(), to.size()));
   }
   pipeline.texts = TokenTexts(std::move(options));
   return absl::OkStatus();
@@ -347,7 +369,7 @@ absl::Status ReadSections(const json& document, TokenizerPipeline& pipeline) {
     try {
       RETURN_IF_ERROR(WithContext(read(Optional(document, name), pipeline), name));
     } catch (const json::exception& error) {
-      return Invalid(name, ": malformed: ", error.what());
+      return Invalid(name, ": malformed: ", Printable(error.what()));
     }
   }
   return absl::OkStatus();
@@ -408,7 +430,7 @@ absl::StatusOr<AddedTokenList> ReadAddedTokenFiles(const TokenizerPipeline& base
     try {
       RETURN_IF_ERROR(WithContext(read(*document, base.bpe->vocabulary(), tokens), name));
     } catch (const json::exception& error) {
-      return Invalid(name, ": malformed: ", error.what());
+      return Invalid(name, ": malformed: ", Printable(error.what()));
     }
     if (name == whole) break;
   }

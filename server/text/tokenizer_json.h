@@ -46,6 +46,8 @@ struct TokenizerPipeline {
   size_t longest_token_bytes = 0;
   // The most times that the normalizers can shorten a text.
   double max_shrinkage = 1;
+  // The most times that they and the pre-tokenizers can lengthen it.
+  double max_growth = 1;
 
   std::string Normalize(std::string_view text) const {
     std::string normalized(text);
