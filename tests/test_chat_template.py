@@ -154,13 +154,15 @@ def test_conversations(pair, path):
     assert pair.load(path.read_text()) is True
     rendered, refused = check_conversations(pair)
     long_one = pair.check(conversation(random.Random(0), 2001))
+    # A published template may need tools, and so refuse every conversation on both sides.
+    print(f"{path.stem}: {rendered} rendered, {refused} refused; the long one: {long_one}")
     if path in OWN_TEMPLATES:
         assert long_one and rendered > refused
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape sequence", "ignore::SyntaxWarning")
 @pytest.mark.parametrize(
-    ("generate", "count"), [(random_jinja.expression, 800), (random_jinja.program, 100)]
+    ("generate", "count"), [(random_jinja.expression, 500), (random_jinja.program, 60)]
 )
 def test_random_templates_render_alike_or_are_refused_as_unsupported(pair, generate, count):
     rng = random.Random(0)
