@@ -45,6 +45,7 @@ cc_library(
     name = "safetensors",
     srcs = ["safetensors.cc"],
     hdrs = ["safetensors.h"],
+    visibility = ["//fuzz:__pkg__"],
     deps = [
         ":module_names",
         ":slices",
@@ -58,13 +59,40 @@ cc_library(
 )
 
 cc_library(
+    name = "quantization_config",
+    srcs = ["quantization_config.cc"],
+    hdrs = ["quantization_config.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        ":config_fields",
+        ":module_names",
+        ":module_pattern",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "peft_config",
+    srcs = ["peft_config.cc"],
+    hdrs = ["peft_config.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        ":config_fields",
+        ":module_pattern",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "checkpoint",
     srcs = [
         "checkpoint.cc",
         "packed_tensor.cc",
         "packed_tensor.h",
-        "quantization_config.cc",
-        "quantization_config.h",
         "quantized_matrix.cc",
         "quantized_matrix.h",
         "random_checkpoint.cc",
@@ -76,7 +104,7 @@ cc_library(
     deps = [
         ":config_fields",
         ":module_names",
-        ":module_pattern",
+        ":quantization_config",
         ":safetensors",
         ":slices",
         "//backends/kernels:matrix",
@@ -111,8 +139,6 @@ cc_library(
         "fused_experts.cc",
         "fused_experts.h",
         "peft_adapter.cc",
-        "peft_config.cc",
-        "peft_config.h",
         "peft_tables.cc",
         "peft_tables.h",
         "peft_tensors.cc",
@@ -126,7 +152,7 @@ cc_library(
     deps = [
         ":config_fields",
         ":module_names",
-        ":module_pattern",
+        ":peft_config",
         ":safetensors",
         "//common:sha256",
         "//common:status_macros",

@@ -10,7 +10,10 @@ cc_library(
         "rope_config.h",
     ],
     hdrs = ["model_config.h"],
-    visibility = ["//backends:__pkg__"],
+    visibility = [
+        "//backends:__pkg__",
+        "//fuzz:__pkg__",
+    ],
     deps = [
         "//backends/checkpoint:config_fields",
         "//backends/layers:specs",

@@ -1,0 +1,66 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load(":fuzz_target.bzl", "fuzz_target")
+
+cc_library(
+    name = "target",
+    testonly = True,
+    srcs = ["target.cc"],
+    hdrs = ["target.h"],
+    deps = [
+        "//common:printable",
+        "@env//:absl",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "replay",
+    testonly = True,
+    srcs = ["replay.cc"],
+    deps = [
+        ":target",
+        "//common:whole_file",
+    ],
+)
+
+cc_library(
+    name = "json_mutator",
+    testonly = True,
+    srcs = ["json_mutator.cc"],
+    linkstatic = True,
+    alwayslink = True,
+)
+
+fuzz_target(
+    name = "chat_template",
+    deps = [
+        "//server/text:chat_template",
+        "//server/text:unicode",
+        "//server/text/jinja",
+    ],
+)
+
+fuzz_target(
+    name = "config",
+    mutator = ":json_mutator",
+    deps = [
+        "//backends/checkpoint:peft_config",
+        "//backends/checkpoint:quantization_config",
+        "//backends/models:model_config",
+    ],
+)
+
+fuzz_target(
+    name = "safetensors",
+    mutator = ":json_mutator",
+    deps = ["//backends/checkpoint:safetensors"],
+)
+
+fuzz_target(
+    name = "tokenizer",
+    mutator = ":json_mutator",
+    deps = [
+        "//server/text",
+        "//server/text:unicode",
+    ],
+)
