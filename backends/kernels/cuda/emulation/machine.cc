@@ -67,7 +67,7 @@ struct Machine {
   const std::function<void(void*)>* body = nullptr;
   std::span<std::byte> shared;
   // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure should repeat.
-  std::minstd_rand random;
+  std::minstd_rand random{1};
 };
 
 // Set while a grid runs. A plain pointer is quicker to reach than the object.

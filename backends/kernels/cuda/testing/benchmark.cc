@@ -41,7 +41,7 @@ constexpr Model kTiny{1, 128, 128, 2, 1, 300, 128, 128, 4, 2, 8, 8, 40, 16, 1 <<
 template <typename T>
 T* Upload(const std::vector<T>& values) {
   const size_t bytes = values.size() * sizeof(T);
-  return static_cast<T*>(FillDevice(bytes, values.data(), bytes));
+  return static_cast<T*>(FillDevice(bytes, static_cast<const void*>(values.data()), bytes));
 }
 
 // Memory full of small random numbers, whatever their float type. It is handed out in a ring, so
@@ -300,7 +300,7 @@ class Benchmark {
 
   Model model_;
   // NOLINTNEXTLINE(bugprone-random-generator-seed): runs should be alike.
-  std::mt19937 random_;
+  std::mt19937 random_{1};
   // Only the second is written.
   Arena weights_{model_.arena_bytes, random_};
   Arena outputs_{model_.arena_bytes / 2, random_};

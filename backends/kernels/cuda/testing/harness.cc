@@ -22,7 +22,7 @@ std::map<std::string, void (*)()>& Cases() {
 // Of the case that runs.
 struct State {
   // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure should repeat.
-  std::mt19937 random;
+  std::mt19937 random{std::mt19937::default_seed};
   std::normal_distribution<double> normal;
   std::vector<std::shared_ptr<std::byte>> memory;
   int32_t* counters = nullptr;
