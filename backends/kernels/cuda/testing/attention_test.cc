@@ -141,6 +141,13 @@ const Case kDecode("DecodeAttentionWithSplitKv",
 const Case kPrefill("PrefillChunksOverPagedKv",
                     [] { CheckShapes({{37, 37}, {2, 2}, {150, 19}}, {0, 5, 70}); });
 
+const Case kLongPrefill("LongPrefillRefillsThePipeline", [] {
+  // With fewer tiles, no split would have more KV blocks than there are stages.
+  Step step(DType::kFloat16, {16, 4, 16, 4, 0}, {{200, 200}}, Table::Layout::kAligned);
+  step.CheckRotation();
+  step.CheckAttention(/*window=*/0);
+});
+
 const Case kManyRows("AnyRowsAttendOnTheirOwn", [] {
   // Enough tiles for splits of more KV blocks than the pipeline holds.
   Step step(DType::kFloat16, {2, 1, 16, 2, 0}, {{170, 0}, {3, 0}}, Table::Layout::kAligned);
