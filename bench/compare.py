@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import peft_baseline
-from harness import BUILT, flags, output_of, print_targets, serve
+from harness import BUILT, flags, output_of, print_targets, record, serve
 
 MB = 1e6
 
@@ -43,7 +43,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
                 repeats=1,
             )
 
-        for index in range(options.rounds):
+        for _ in range(options.rounds):
             base, mixed, alone = bench(count, 0), bench(count, count), bench(1, 0)
             decode_rate = 1000 / alone["time_between_tokens_ms"]["mean"]
             figures = {
@@ -55,10 +55,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
                 "read_gb": json.loads(output_of(options.ceilings))["read_bytes_per_second"] / 1e9,
                 "peft": peft.tokens_per_second(*sizes),
             }
-            for name, value in figures.items():
-                rounds[name].append(value)
-            listed = ", ".join(f"{name} {value:.1f}" for name, value in figures.items())
-            print(f"Round {index + 1}: {listed}", flush=True)
+            record(rounds, **figures)
         peak = server.peak_resident_bytes()
 
     held = mixed["server"]
