@@ -60,7 +60,7 @@ def copy_libraries(kit: Path) -> None:
 
 
 def download_wheels(kit: Path, python: str) -> None:
-    pinned = [f"{name}=={metadata.version(name)}" for name in WHEELS]
+    pinned = [f"{name}=={metadata.version(name).rpartition('.')[0]}.*" for name in WHEELS]
     download = [
         "download",
         "--quiet",

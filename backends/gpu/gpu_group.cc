@@ -22,9 +22,11 @@ constexpr absl::Duration kWatchPeriod = absl::Milliseconds(100);
 template <typename T>
 absl::StatusOr<std::vector<T>> Exchange(Group& host, T mine) {
   constexpr int64_t kBytes = sizeof(T);
+  const auto bytes_of = [](T* items, int64_t count) {
+    return at::from_blob(static_cast<void*>(items), {count, kBytes}, at::kByte);
+  };
   std::vector<T> all(host.size());
-  RETURN_IF_ERROR(host.AllGather(at::from_blob(&mine, {kBytes}, at::kByte),
-                                 at::from_blob(all.data(), {host.size(), kBytes}, at::kByte)));
+  RETURN_IF_ERROR(host.AllGather(bytes_of(&mine, 1), bytes_of(all.data(), host.size())));
   return all;
 }
 

@@ -52,16 +52,17 @@ cc_library(
         "@env//:cuda": [],
         "//conditions:default": ["//third_party:incompatible"],
     }),
-    deps = [
+    # The wheel comes first, so that LibTorch loads its own NCCL and not the toolkit's.
+    deps = select({
+        "@env//:cuda": ["@torch_wheel//:cuda"],
+        "//conditions:default": [],
+    }) + [
         ":gpu",
         "//backends/collectives:group",
         "//backends/kernels/cuda:device",
         "//common:status_macros",
         "@env//:absl",
-    ] + select({
-        "@env//:cuda": ["@torch_wheel//:cuda"],
-        "//conditions:default": [],
-    }),
+    ],
     alwayslink = True,
 )
 
