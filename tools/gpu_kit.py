@@ -51,7 +51,7 @@ def copy_stripped(source: Path, target: Path) -> None:
 
 def copy_libraries(kit: Path) -> None:
     prefix = Path(os.environ["CONDA_PREFIX"]).resolve()
-    linked = set().union(*map(linked_libraries, (kit / "bin").iterdir()))
+    linked = {path for program in (kit / "bin").iterdir() for path in linked_libraries(program)}
     libraries = [library for library in linked if library.is_relative_to(prefix)]
     for library in libraries:
         copy_stripped(library, kit / "lib" / library.name)
