@@ -51,7 +51,8 @@ def copy_stripped(source: Path, target: Path) -> None:
 
 def copy_libraries(kit: Path) -> None:
     prefix = Path(os.environ["CONDA_PREFIX"]).resolve()
-    linked = {path for program in (kit / "bin").iterdir() for path in linked_libraries(program)}
+    programs = (kit / "bin").iterdir()
+    linked = {path for program in programs for path in linked_libraries(program).values()}
     libraries = [library for library in linked if library.is_relative_to(prefix)]
     for library in libraries:
         copy_stripped(library, kit / "lib" / library.name)
