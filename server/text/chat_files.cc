@@ -32,7 +32,7 @@ const json& Member(const json& object, std::string_view name) {
 }
 
 // Of several templates by name, the one for a conversation without tools.
-const json& DefaultTemplate(const json& templates) {
+json DefaultTemplate(const json& templates) {
   if (templates.is_string()) return templates;
   const json* chosen = &Member(templates, "default");
   for (const json& entry : templates) {
