@@ -146,7 +146,7 @@ def gpu_server(
     options: argparse.Namespace, model: Path, adapters: Path, **more: object
 ) -> Iterator[Server]:
     """The adapters get the room that they need, and the KV cache the rest."""
-    room = int(1.05 * sum(file.stat().st_size for file in adapters.glob("*/*"))) + (16 << 20)
+    room = int(1.02 * sum(file.stat().st_size for file in adapters.glob("*/*"))) + (16 << 20)
     with serve(
         argparse.Namespace(binary=launcher("loraplex"), model=model, threads=0, kv_cache_bytes=0),
         adapters,

@@ -1,13 +1,16 @@
 #include "bench/synthetic_adapters.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <cmath>
 #include <fstream>
+#include <future>
 #include <random>
 #include <set>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 #include "bench/workload.h"
@@ -128,10 +131,9 @@ absl::Status WriteSyntheticAdapters(const SyntheticAdapters& adapters,
   if (adapters.prefix.find('/') != std::string::npos) {
     return Invalid("--adapter_prefix must not hold a slash");
   }
-  std::error_code error;
   for (int index = 0; index < adapters.count; ++index) {
     const std::filesystem::path path = folder / AdapterName(adapters.prefix, index);
-    if (std::filesystem::exists(path, error)) {
+    if (std::error_code error; std::filesystem::exists(path, error)) {
       return absl::AlreadyExistsError(path.string() + " exists already");
     }
   }
@@ -139,20 +141,32 @@ absl::Status WriteSyntheticAdapters(const SyntheticAdapters& adapters,
   const std::vector<Tensor> tensors = TensorsOf(targets, adapters.rank);
   const std::string header = HeaderOf(tensors, *format);
   const std::string config = ConfigOf(adapters, targets);
-  std::mt19937_64 random(adapters.seed);
-  for (int index = 0; index < adapters.count; ++index) {
+  const auto write = [&](int index) -> absl::Status {
     const std::filesystem::path path = folder / AdapterName(adapters.prefix, index);
+    std::error_code error;
     std::filesystem::create_directories(path, error);
     RETURN_IF_ERROR(absl::ErrnoToStatus(error.value(), path.string()));
+    std::seed_seq seeds{adapters.seed, adapters.seed >> 32, static_cast<uint64_t>(index)};
+    std::mt19937_64 random(seeds);
     RETURN_IF_ERROR(WriteFile(path / "adapter_model.safetensors", [&](std::ostream& file) {
       file << header;
       for (const Tensor& tensor : tensors) format->write(tensor, random, file);
     }));
     // Last, so that a server never takes a half-written folder for an adapter.
-    RETURN_IF_ERROR(
-        WriteFile(path / "adapter_config.json", [&](std::ostream& file) { file << config; }));
+    return WriteFile(path / "adapter_config.json", [&](std::ostream& file) { file << config; });
+  };
+  std::atomic<int> next = 0;
+  std::vector<std::future<absl::Status>> writers(std::max(1u, std::thread::hardware_concurrency()));
+  for (std::future<absl::Status>& writer : writers) {
+    writer = std::async(std::launch::async, [&] {
+      for (int index = next++; index < adapters.count; index = next++)
+        RETURN_IF_ERROR(write(index));
+      return absl::OkStatus();
+    });
   }
-  return absl::OkStatus();
+  absl::Status status;
+  for (std::future<absl::Status>& writer : writers) status.Update(writer.get());
+  return status;
 }
 
 }  // namespace loraplex
