@@ -1,7 +1,7 @@
-"""Measures Loraplex, transformers + PEFT and memory bandwidth in turn, and checks the targets.
+"""Measures Loraplex, its peers and the machine's ceilings in turn, and checks the targets.
 
     ./run bazel build //:loraplex //bench/kernels:ceilings
-    ./run exec python bench/compare.py
+    ./run exec python bench/compare.py [--ik_llama=FOLDER] [--vllm=PROGRAM]
 
 Exits with 1 if a target is missed.
 """
@@ -12,90 +12,132 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
+import peers
 import peft_baseline
-from harness import BUILT, flags, output_of, print_targets, record, serve
+import plot
+import transformers
+from floors import Ceilings, DenseShape
+from harness import BUILT, Samples, output_of, print_targets, record, serve, write_adapters
+from huggingface_hub import snapshot_download
 
-MB = 1e6
+OURS, IK_LLAMA, VLLM, PEFT = "Loraplex", "ik_llama.cpp", "vLLM", "transformers + PEFT"
+# The medians of all rounds, by name.
+Figures = dict[str, float]
 
 
-def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
-    """The median of each figure. A round takes one of each, so a slow minute hurts them alike."""
-    count, sizes = options.concurrency, (options.prompt_tokens, options.output_tokens)
-    writing = flags(write_adapters=folder, model=options.model, num_adapters=count)
-    output_of(options.binary, "bench", *writing)
-    adapters = sorted(folder.iterdir())
-    peft = peft_baseline.load_fastest(options.model, adapters, *sizes, options.threads)
+def adapter_counts(options: argparse.Namespace) -> list[int]:
+    return sorted({0, 1, max(1, options.concurrency // 4), options.concurrency})
+
+
+def key(contender: str, requests: int, adapters: int) -> str:
+    return f"{contender} {requests}/{adapters}"
+
+
+def measure(options: argparse.Namespace, stack: ExitStack) -> tuple[list[str], Figures]:
+    """A round takes one of each figure, so a slow minute hurts them alike."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loraplex-compare-")))
+    adapters = sorted(write_adapters(options, folder, options.concurrency).iterdir())
+    server = stack.enter_context(serve(options, folder))
+    rounds: Samples = defaultdict(list)
+
+    def ours(requests: int, count: int) -> float:
+        report = server.bench(
+            concurrency=requests,
+            num_adapters=count,
+            prompt_tokens=options.prompt_tokens,
+            output_tokens=options.output_tokens,
+            repeats=1,
+        )
+        if requests == 1:
+            rounds["decode"].append(1000 / report["time_between_tokens_ms"]["mean"])
+        if count == options.concurrency:
+            for name in "weight_bytes", "kv_cache_bytes", "loaded_adapter_bytes":
+                rounds[name].append(report["server"][name])
+        return float(report["output_tokens_per_second"]["p50"])
+
+    contenders: dict[str, peers.Contender] = {OURS: ours}
+    model = Path(options.model)
+    if not model.is_dir():
+        model = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"]))
+    if options.ik_llama:
+        contenders[IK_LLAMA] = peers.ik_llama(stack, options, model.resolve(), adapters)
+    if options.vllm:
+        contenders[VLLM] = peers.vllm(stack, options, model.resolve(), adapters)
+    peft = peft_baseline.load_fastest(options, adapters)
     print(f"PEFT is fastest in {peft.dtype}.", flush=True)
-    step_bytes = 2 * peft_baseline.decode_parameters(options.model)
-    rounds: dict[str, list[float]] = defaultdict(list)
+    contenders[PEFT] = peft.tokens_per_second
 
-    with serve(options, folder) as server:
-
-        def bench(concurrency: int, num_adapters: int) -> Any:
-            return server.bench(
-                concurrency=concurrency,
-                num_adapters=num_adapters,
-                prompt_tokens=options.prompt_tokens,
-                output_tokens=options.output_tokens,
-                repeats=1,
-            )
-
-        for _ in range(options.rounds):
-            base, mixed, alone = bench(count, 0), bench(count, count), bench(1, 0)
-            decode_rate = 1000 / alone["time_between_tokens_ms"]["mean"]
-            figures = {
-                "base": base["output_tokens_per_second"]["p50"],
-                "mixed": mixed["output_tokens_per_second"]["p50"],
-                "alone": alone["output_tokens_per_second"]["p50"],
-                "decode": decode_rate,
-                "decode_gb": decode_rate * step_bytes / 1e9,
-                "read_gb": json.loads(output_of(options.ceilings))["read_bytes_per_second"] / 1e9,
-                "peft": peft.tokens_per_second(*sizes),
-            }
-            record(rounds, **figures)
-        peak = server.peak_resident_bytes()
-
-    held = mixed["server"]
-    return {name: statistics.median(values) for name, values in rounds.items()} | {
-        "peak_mb": peak / MB,
-        "weights_mb": held["weight_bytes"] / MB,
-        "kv_mb": held["kv_cache_bytes"] / MB,
-        "adapters_mb": held["loaded_adapter_bytes"] / MB,
-    }
+    workloads = [(1, 0), *((options.concurrency, count) for count in adapter_counts(options))]
+    for _ in range(options.rounds):
+        for name, rate in contenders.items():
+            record(rounds, **{key(name, *workload): rate(*workload) for workload in workloads})
+            if name == OURS:
+                record(rounds, **json.loads(output_of(options.ceilings)))
+    rounds["peak_bytes"].append(server.peak_resident_bytes())
+    return list(contenders), {name: statistics.median(all_) for name, all_ in rounds.items()}
 
 
-def report(figures: dict[str, float], count: int) -> bool:
+def report(options: argparse.Namespace, names: list[str], figures: Figures) -> bool:
     """Returns whether every target is met."""
-    print()
-    for label, name, unit in [
-        (f"cpu-{count}, base only", "base", "tokens/s"),
-        (f"cpu-{count}, {count} adapters", "mixed", "tokens/s"),
-        (f"cpu-{count}, {count} adapters, PEFT", "peft", "tokens/s"),
-        ("cpu-1", "alone", "tokens/s"),
-        ("cpu-1, decode only", "decode", "tokens/s"),
-        ("cpu-1, weights read", "decode_gb", "GB/s"),
-        ("memory bandwidth", "read_gb", "GB/s"),
-        ("peak resident memory", "peak_mb", "MB"),
-        ("  weights", "weights_mb", "MB"),
-        ("  KV cache", "kv_mb", "MB"),
-        ("  adapters", "adapters_mb", "MB"),
-    ]:
-        print(f"{label:<34}{figures[name]:9.1f} {unit}")
+    many, counts = options.concurrency, adapter_counts(options)
+    shape = DenseShape(transformers.AutoConfig.from_pretrained(options.model).to_dict())
+    limits = Ceilings(figures["read_bytes_per_second"], figures["gemm_flops"])
+    sizes = options.prompt_tokens, options.output_tokens
 
-    over_peft = figures["mixed"] / figures["peft"]
-    of_base = figures["mixed"] / figures["base"]
-    of_bandwidth = figures["decode_gb"] / figures["read_gb"]
-    extra = figures["peak_mb"] - figures["weights_mb"] - figures["kv_mb"] - figures["adapters_mb"]
-    targets = [
-        ("adapters against PEFT", f"{over_peft:.2f}x", "5x or more", over_peft >= 5),
-        ("adapters against base only", f"{of_base:.1%}", "75% or more", of_base >= 0.75),
-        ("decode against bandwidth", f"{of_bandwidth:.1%}", "65% or more", of_bandwidth >= 0.65),
-        ("other resident memory", f"{extra:.0f} MB", "under 400 MB", extra < 400),
+    def rate(name: str, requests: int, adapters: int) -> float:
+        return figures[key(name, requests, adapters)]
+
+    def at_floor(requests: int, adapter_bytes: float = 0) -> float:
+        seconds = shape.workload_floor(requests, *sizes, limits, adapter_bytes)
+        return float(requests * options.output_tokens / seconds)
+
+    def lead(requests: int, adapters: int, over: list[str]) -> float:
+        best = max(rate(name, requests, adapters) for name in over)
+        return rate(OURS, requests, adapters) / best
+
+    lines = {name: [rate(name, many, count) for count in counts] for name in names}
+    print(f"\n{'tokens/s':<22}{'cpu-1':>9}", *(f"{f'cpu-{many}/{n}':>10}" for n in counts))
+    for name, line in lines.items():
+        print(f"{name:<22}{rate(name, 1, 0):9.1f}", *(f"{value:10.1f}" for value in line))
+    mixed_floor = at_floor(many, figures["loaded_adapter_bytes"] / many)
+    print(f"At the floor: cpu-1 {at_floor(1):.1f}, base {at_floor(many):.1f}", end=", ")
+    print(f"{many} adapters {mixed_floor:.1f}")
+    print(f"Ceilings: {limits.bytes_per_second / 1e9:.1f} GB/s, {limits.flops / 1e9:.0f} GFLOP/s")
+    print(f"cpu-1 decodes {figures['decode']:.1f} tokens/s")
+    if options.plot:
+        title = f"Output tokens a second, {many} requests at once"
+        options.plot.write_text(plot.svg(title, counts, lines))
+
+    others = names[1:]
+    of_base = rate(OURS, many, many) / rate(OURS, many, 0)
+    over_floor = mixed_floor / rate(OURS, many, many)
+    of_bandwidth = figures["decode"] * shape.weight_bytes / limits.bytes_per_second
+    held = figures["weight_bytes"] + figures["kv_cache_bytes"] + figures["loaded_adapter_bytes"]
+    extra = (figures["peak_bytes"] - held) / 1e6
+    leads = [
+        *((f"adapters against {n}", lead(many, many, [n]), 3) for n in others if n == IK_LLAMA),
+        ("adapters against PEFT", lead(many, many, [PEFT]), 5),
+        ("adapters against the fastest peer", lead(many, many, others), 1),
+        ("base against the fastest peer", lead(many, 0, others), 1.5),
+        ("cpu-1 against the fastest peer", lead(1, 0, others), 1),
     ]
-    return print_targets(targets)
+    return print_targets(
+        [
+            *((label, f"{x:.2f}x", f"{least}x or more", x >= least) for label, x, least in leads),
+            ("adapters against base only", f"{of_base:.1%}", "85% or more", of_base >= 0.85),
+            (
+                "adapters' time over its floor",
+                f"{over_floor:.2f}x",
+                "1.35x at most",
+                over_floor <= 1.35,
+            ),
+            ("decode against bandwidth", f"{of_bandwidth:.1%}", "80% or more", of_bandwidth >= 0.8),
+            ("other resident memory", f"{extra:.0f} MB", "under 400 MB", extra < 400),
+        ]
+    )
 
 
 def main() -> None:
@@ -103,7 +145,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     peft_baseline.add_workload_arguments(parser)
-    parser.add_argument("--concurrency", type=int, default=16, help="also the number of adapters")
+    parser.add_argument("--concurrency", type=int, default=16, help="also the most adapters")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--kv_cache_bytes",
@@ -112,15 +154,19 @@ def main() -> None:
     )
     parser.add_argument("--binary", type=Path, default=BUILT / "loraplex")
     parser.add_argument("--ceilings", type=Path, default=BUILT / "bench/kernels/ceilings")
+    parser.add_argument("--ik_llama", type=Path, help="a checkout with build/bin/llama-server")
+    parser.add_argument("--vllm", type=Path, help="the `vllm` program of a CPU build")
+    parser.add_argument("--vllm_dtype", default="bfloat16")
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    if options.rounds < 1 or options.output_tokens < 2:
-        parser.error("a measurement needs at least one round and two output tokens")
+    if options.rounds < 1 or options.output_tokens < 2 or options.concurrency < 2:
+        parser.error("a measurement needs at least one round, two requests and two output tokens")
     for program in options.binary, options.ceilings:
         if not program.exists():
             parser.error(f"{program} is not built; see --help")
-    with tempfile.TemporaryDirectory(prefix="loraplex-compare-") as folder:
-        figures = measure(options, Path(folder))
-    sys.exit(0 if report(figures, options.concurrency) else 1)
+    with ExitStack() as stack:
+        names, figures = measure(options, stack)
+    sys.exit(0 if report(options, names, figures) else 1)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ STAGES: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "gpu-64": gpu_timings.batched,
     "gpu-moe": gpu_timings.experts,
     "peft": gpu_timings.against_peft,
+    "gpu-256": gpu_timings.streams,
+    "no-side": gpu_timings.one_stream,
     "sanitizer": gpu_checks.sanitizer,
     "features": gpu_checks.features,
     "ranks": gpu_timings.ranks,

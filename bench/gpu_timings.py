@@ -4,18 +4,16 @@ import argparse
 import json
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from floors import Ceilings, DenseShape
 from gpu_checks import Figure, launcher, python_tests
-from harness import ROOT, Server, flags, output_of, serve
+from harness import ROOT, Server, flags, serve, write_adapters
 
-BYTES_PER_VALUE = 2
 RANK = 16
 FEW_ADAPTERS = 8
 PEFT_STEPS = 8
@@ -30,13 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max_step_tokens", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--gemm_size", type=int, default=8192, help="of the ceilings' matrices")
-
-
-@dataclass
-class Ceilings:
-    card: str
-    bytes_per_second: float
-    flops: float
 
 
 def torch_device() -> Any:
@@ -70,43 +61,29 @@ def measure_ceilings(options: argparse.Namespace) -> Ceilings:
         return statistics.median(seconds_for(work, times=10) for _ in range(7))
 
     return Ceilings(
-        torch.cuda.get_device_name() if device.type == "cuda" else "no GPU",
         2 * source.nbytes / typical(lambda: target.copy_(source)),
         2 * size**3 / typical(lambda: torch.mm(source[0], source[1].T, out=target[0])),
     )
 
 
 def ceilings(options: argparse.Namespace) -> Iterator[Figure]:
+    import torch
+
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    yield Figure("card", card, "a GPU", card != "no GPU")
     found = measure_ceilings(options)
-    yield Figure("card", found.card, "a GPU", found.card != "no GPU")
     yield Figure("memory bandwidth", f"{found.bytes_per_second / 1e9:.0f} GB/s")
     yield Figure("bfloat16 GEMM", f"{found.flops / 1e12:.1f} TFLOP/s")
 
 
-class DenseShape:
-    """Counts of a dense model's values."""
+def shape_of(model: Path) -> DenseShape:
+    return DenseShape(json.loads((model / "config.json").read_text()))
 
-    def __init__(self, folder: Path) -> None:
-        config = json.loads((folder / "config.json").read_text())
-        hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-        head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
-        queries = head_dim * config["num_attention_heads"]
-        keys = head_dim * config["num_key_value_heads"]
-        self.mlp: int = 3 * hidden * config["intermediate_size"]
-        self.layers: int = layers * (2 * hidden * (queries + keys) + self.mlp)
-        self.head: int = hidden * config["vocab_size"]
-        self.kv_per_token: int = 2 * layers * keys
 
-    def decode_floor(self, options: argparse.Namespace, rows: int, limits: Ceilings) -> float:
-        """In seconds, halfway through the output."""
-        weights = self.layers + self.head
-        kv = rows * self.kv_per_token * (options.prompt_tokens + options.output_tokens / 2)
-        reading: float = BYTES_PER_VALUE * (weights + kv) / limits.bytes_per_second
-        return max(reading, 2 * rows * weights / limits.flops)
-
-    def prefill_flops(self, tokens: int) -> int:
-        """Of the GEMMs. The last MLP and the head run on one row."""
-        return 2 * (tokens * (self.layers - self.mlp) + self.mlp + self.head)
+def decode_floor(options: argparse.Namespace, rows: int, limits: Ceilings) -> float:
+    """Halfway through the output."""
+    context = options.prompt_tokens + options.output_tokens / 2
+    return shape_of(options.dense_model).decode_floor(rows, context, limits)
 
 
 class Run:
@@ -130,22 +107,23 @@ class Run:
         return Figure(f"{label} (step: {1000 * self.step:.2f} ms)", f"{self.rate:.0f} tokens/s")
 
 
-@contextmanager
-def adapters_for(model: Path, count: int) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="loraplex-gpu-") as folder:
+def adapters_for(model: Path, count: int) -> Path:
+    """They stay in the kit's folder, for other stages."""
+    folder = ROOT / "adapters" / f"{model.name}-{count}"
+    if not folder.exists():
+        folder.mkdir(parents=True)
         if count:
-            writing = flags(
-                write_adapters=folder, model=model, num_adapters=count, adapter_rank=RANK
-            )
-            output_of(launcher("loraplex"), "bench", *writing)
-        yield Path(folder)
+            options = argparse.Namespace(binary=launcher("loraplex"), model=model)
+            write_adapters(options, folder, count, adapter_rank=RANK)
+    return folder
 
 
 @contextmanager
 def gpu_server(
-    options: argparse.Namespace, model: Path, adapters: Path, **more: object
+    options: argparse.Namespace, model: Path, count: int, **more: object
 ) -> Iterator[Server]:
     """The adapters get the room that they need, and the KV cache the rest."""
+    adapters = adapters_for(model, count)
     room = int(1.02 * sum(file.stat().st_size for file in adapters.glob("*/*"))) + (16 << 20)
     with serve(
         argparse.Namespace(binary=launcher("loraplex"), model=model, threads=0, kv_cache_bytes=0),
@@ -153,10 +131,9 @@ def gpu_server(
         device="cuda",
         random_weights=True,
         max_step_tokens=options.max_step_tokens,
-        cuda_graph_batch=options.concurrency,
         adapter_cache_bytes=room,
         adapter_device_bytes=room,
-        **more,
+        **{"cuda_graph_batch": options.concurrency} | more,
     ) as server:
         try:
             yield server
@@ -164,53 +141,64 @@ def gpu_server(
             print(server.log.read_text())
 
 
-def share_waited(server: Server) -> float:
+def waiting(server: Server) -> Figure:
     """Stops the server, which then logs for how much of its decode time the GPU stood idle."""
     server.process.terminate()
     server.process.wait()
-    return float(re.findall(r"waited for ([\d.]+)%", server.log.read_text())[0]) / 100
+    share = float(re.findall(r"waited for ([\d.]+)%", server.log.read_text())[0]) / 100
+    return Figure("the GPU waits for the host", f"{share:.1%}", "under 3%", share < 0.03)
 
 
 def alone(options: argparse.Namespace) -> Iterator[Figure]:
-    shape, model = DenseShape(options.dense_model), options.dense_model
-    with adapters_for(model, 1) as adapters, gpu_server(options, model, adapters) as server:
+    model = options.dense_model
+    with gpu_server(options, model, 1) as server:
         yield Figure("start", f"{server.start_seconds:.1f} s")
         yield (base := Run(server, options, 1)).figure("base")
         yield Run(server, options, 1, 1).figure("one adapter")
     limits = measure_ceilings(options)
-    over = base.step / shape.decode_floor(options, 1, limits)
+    over = base.step / decode_floor(options, 1, limits)
     yield Figure("decode step over its floor", f"{over:.2f}x", "1.35x at most", over <= 1.35)
-    share = shape.prefill_flops(options.prompt_tokens) / base.first_token / limits.flops
+    share = shape_of(model).prefill_flops(options.prompt_tokens) / base.first_token / limits.flops
     yield Figure("prefill against the GEMM rate", f"{share:.1%}", "60% or more", share >= 0.6)
 
 
 def batched(options: argparse.Namespace) -> Iterator[Figure]:
     model, rows = options.dense_model, options.concurrency
     few = min(FEW_ADAPTERS, rows)
-    with adapters_for(model, rows) as adapters:
-        with gpu_server(options, model, adapters) as server:
-            yield (base := Run(server, options, rows)).figure("base")
-            yield (some := Run(server, options, rows, few)).figure(f"{few} adapters")
-            yield (each := Run(server, options, rows, rows)).figure(f"{rows} adapters")
-            waited = share_waited(server)
-        yield Figure("the GPU waits for the host", f"{waited:.1%}", "under 3%", waited < 0.03)
-        kept = some.rate / base.rate
-        yield Figure(f"{few} adapters against base", f"{kept:.1%}", "90% or more", kept >= 0.9)
-        with gpu_server(options, model, adapters, cuda_side_stream=False) as server:
-            yield Run(server, options, rows, few).figure(f"{few} adapters, one stream")
-            yield Run(server, options, rows, rows).figure(f"{rows} adapters, one stream")
+    with gpu_server(options, model, rows) as server:
+        yield (base := Run(server, options, rows)).figure("base")
+        yield (some := Run(server, options, rows, few)).figure(f"{few} adapters")
+        yield (each := Run(server, options, rows, rows)).figure(f"{rows} adapters")
+        yield waiting(server)
+    kept = some.rate / base.rate
+    yield Figure(f"{few} adapters against base", f"{kept:.1%}", "90% or more", kept >= 0.9)
     limits = measure_ceilings(options)
-    over = base.step / DenseShape(model).decode_floor(options, rows, limits)
+    over = base.step / decode_floor(options, rows, limits)
     yield Figure("base step over its floor", f"{over:.2f}x")
     added = (each.step - base.step) / (each.adapter_bytes / limits.bytes_per_second)
     label = f"time of {rows} adapters over their bytes'"
     yield Figure(label, f"{added:.2f}x", "1.5x at most", added <= 1.5)
 
 
+def streams(options: argparse.Namespace) -> Iterator[Figure]:
+    """Four times the streams of gpu-64, for the host to keep up with."""
+    rows = 4 * options.concurrency
+    with gpu_server(options, options.dense_model, FEW_ADAPTERS, cuda_graph_batch=rows) as server:
+        yield Run(server, options, rows, FEW_ADAPTERS).figure(f"{rows} streams")
+        yield waiting(server)
+
+
+def one_stream(options: argparse.Namespace) -> Iterator[Figure]:
+    rows = options.concurrency
+    with gpu_server(options, options.dense_model, rows, cuda_side_stream=False) as server:
+        for count in min(FEW_ADAPTERS, rows), rows:
+            yield Run(server, options, rows, count).figure(f"{count} adapters")
+
+
 def experts(options: argparse.Namespace) -> Iterator[Figure]:
     model, rows = options.moe_model, options.concurrency
     few = min(FEW_ADAPTERS, rows)
-    with adapters_for(model, few) as adapters, gpu_server(options, model, adapters) as server:
+    with gpu_server(options, model, few) as server:
         yield Figure("start", f"{server.start_seconds:.1f} s")
         yield (base := Run(server, options, rows)).figure("base")
         yield (some := Run(server, options, rows, few)).figure(f"{few} adapters")
@@ -262,7 +250,7 @@ def peft_rate(options: argparse.Namespace) -> float:
 
 def against_peft(options: argparse.Namespace) -> Iterator[Figure]:
     model, rows = options.dense_model, options.concurrency
-    with adapters_for(model, rows) as adapters, gpu_server(options, model, adapters) as server:
+    with gpu_server(options, model, rows) as server:
         yield (ours := Run(server, options, rows, rows)).figure(f"{rows} adapters")
     theirs = peft_rate(options)
     yield Figure(f"transformers + PEFT, from {PEFT_STEPS} steps", f"{theirs:.0f} tokens/s")
@@ -281,19 +269,13 @@ def ranks(options: argparse.Namespace) -> Iterator[Figure]:
         )
     model = options.dense_model
     for path in ["auto", "fused"]:
-        with (
-            adapters_for(model, 0) as none,
-            gpu_server(options, model, none, tensor_parallel=2, reduce=path) as server,
-        ):
+        with gpu_server(options, model, 0, tensor_parallel=2, reduce=path) as server:
             yield Run(server, options, 1).figure(f"gpu-1, --reduce={path}")
 
 
 def quantized(options: argparse.Namespace) -> Iterator[Figure]:
     model = options.dense_model
     for scheme in ["w4a16", "w8a16", "w8a8"]:
-        with (
-            adapters_for(model, 0) as none,
-            gpu_server(options, model, none, quantize=scheme) as server,
-        ):
+        with gpu_server(options, model, 0, quantize=scheme) as server:
             yield Run(server, options, 1).figure(f"gpu-1, {scheme}")
             yield Run(server, options, options.concurrency).figure(f"gpu-64, {scheme}")

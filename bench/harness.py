@@ -26,6 +26,13 @@ def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def write_adapters(options: argparse.Namespace, folder: Path, count: int, **more: object) -> Path:
+    """Writes synthetic-0 and on into `folder`, and returns it. `options` has binary and model."""
+    settings = flags(write_adapters=folder, model=options.model, num_adapters=count, **more)
+    output_of(options.binary, "bench", *settings)
+    return folder
+
+
 @dataclass
 class Server:
     binary: Path
@@ -37,6 +44,10 @@ class Server:
     @property
     def pid(self) -> int:
         return self.process.pid
+
+    def channel(self, library: Any) -> Any:
+        """`library` is grpc or grpc.aio."""
+        return library.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
 
     def peak_resident_bytes(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import BUILT, ROOT, Samples, Server, flags, output_of, print_targets, record, serve
+from harness import BUILT, ROOT, Samples, Server, print_targets, record, serve, write_adapters
 
 sys.path.append(str(ROOT / "proto"))
 messages, services = grpc.protos_and_services("loraplex/v1/adapters.proto")
@@ -36,7 +36,7 @@ def name_of(index: int) -> str:
 
 @contextmanager
 def adapters_stub(server: Server) -> Iterator[Any]:
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with server.channel(grpc) as channel:
         yield services.AdaptersStub(channel)
 
 
@@ -180,13 +180,7 @@ def main() -> None:
         parser.error(f"{options.binary} is not built; see --help")
 
     if not (options.adapter_dir / name_of(options.num_adapters - 1)).exists():
-        writing = flags(
-            write_adapters=options.adapter_dir,
-            model=options.model,
-            num_adapters=options.num_adapters,
-            adapter_rank=8,
-        )
-        print(output_of(options.binary, "bench", *writing), end="", flush=True)
+        write_adapters(options, options.adapter_dir, options.num_adapters, adapter_rank=8)
 
     samples: Samples = defaultdict(list)
     budget = options.room * measure_start_up(options, samples)

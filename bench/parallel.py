@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 import torch
 import transformers
-from harness import BUILT, ROOT, Samples, Server, flags, output_of, print_targets, record, serve
+from harness import BUILT, ROOT, Samples, Server, print_targets, record, serve, write_adapters
 from peft import PeftModel
 
 sys.path.append(str(ROOT / "proto"))
@@ -33,22 +33,16 @@ def rate(server: Server, adapters: int) -> float:
     return float(report["output_tokens_per_second"]["p50"])
 
 
-def write_adapters(options: argparse.Namespace, folder: str, count: int) -> Path:
-    writing = flags(write_adapters=folder, model=options.model, num_adapters=count)
-    output_of(options.binary, "bench", *writing)
-    return Path(folder)
-
-
 def measure_ranks(options: argparse.Namespace, samples: Samples) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        adapters = write_adapters(options, folder, REQUESTS)
+        adapters = write_adapters(options, Path(folder), REQUESTS)
         with serve(options, adapters) as one, serve(options, adapters, tensor_parallel=2) as two:
             for _ in range(options.rounds):
                 record(samples, one_rank=rate(one, REQUESTS), two_ranks=rate(two, REQUESTS))
 
 
 def engine_stats(server: Server) -> Any:
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with server.channel(grpc) as channel:
         return services.InferenceStub(channel).GetModelInfo(messages.GetModelInfoRequest()).stats
 
 
@@ -71,7 +65,7 @@ def peft_rate(model: Any) -> float:
 
 def measure_experts(options: argparse.Namespace, samples: Samples) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        adapters = write_adapters(options, folder, EXPERT_ADAPTERS)
+        adapters = write_adapters(options, Path(folder), EXPERT_ADAPTERS)
         torch.set_num_threads(options.threads)
         config = transformers.AutoConfig.from_pretrained(options.model)
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=options.peft_dtype)

@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
-from harness import BUILT, ROOT, Server, flags, output_of, print_targets, serve
+from harness import BUILT, ROOT, Server, print_targets, serve, write_adapters
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
@@ -55,7 +55,7 @@ def format_bytes(model: str, scheme: str) -> float:
 def measure_quality(options: argparse.Namespace, server: Server) -> dict[str, float]:
     """Scores the text in separate windows."""
     text = options.text.read_text()[: 8 * options.text_tokens]
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with server.channel(grpc) as channel:
         stub = services.InferenceStub(channel)
         tokens = stub.Tokenize(messages.TokenizeRequest(text=text)).token_ids[: options.text_tokens]
         if len(tokens) < options.text_tokens:
@@ -82,8 +82,7 @@ def measure_speed(options: argparse.Namespace, server: Server) -> dict[str, floa
 
 def measure(options: argparse.Namespace, folder: Path) -> Figures:
     """Speeds are medians. A round takes one of each, so a slow minute hurts them alike."""
-    writing = flags(write_adapters=folder, model=options.model, num_adapters=CONCURRENCY)
-    output_of(options.binary, "bench", *writing)
+    write_adapters(options, folder, CONCURRENCY)
     figures: Figures = {}
     rounds: dict[tuple[str, str], list[float]] = defaultdict(list)
     with ExitStack() as stack:

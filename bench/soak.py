@@ -18,21 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import BUILT, Server, flags, output_of, print_targets, serve
+from harness import BUILT, Server, print_targets, serve, write_adapters
 from soak_traffic import BROKEN, CALL_SECONDS, Traffic, admin, admin_services, pb, services
 
 Target = tuple[str, str, str, bool]
 
 
-def connect(server: Server) -> Any:
-    return grpc.aio.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
-
-
-def write_adapters(options: argparse.Namespace, folder: Path) -> list[str]:
-    settings = flags(
-        write_adapters=folder, model=options.model, num_adapters=options.num_adapters + 1, seed=0
-    )
-    output_of(options.binary, "bench", *settings)
+def write_sound_and_broken_adapters(options: argparse.Namespace, folder: Path) -> list[str]:
+    write_adapters(options, folder, options.num_adapters + 1, seed=0)
     *names, last = (f"synthetic-{index}" for index in range(options.num_adapters + 1))
     weights = (folder / last).rename(folder / BROKEN) / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
@@ -182,10 +175,10 @@ async def load(options: argparse.Namespace, server: Server, traffic: Traffic) ->
 
 
 async def soak(options: argparse.Namespace, folder: Path) -> bool:
-    names = write_adapters(options, folder)
+    names = write_sound_and_broken_adapters(options, folder)
     more = {"random_weights": "true"} if options.random_weights else {}
     with serve(options, folder, prefix_cache="false", **more) as idle:
-        async with connect(idle) as idle_channel:
+        async with idle.channel(grpc.aio) as idle_channel:
             reference = services.InferenceStub(idle_channel)
             info = await reference.GetModelInfo(pb.GetModelInfoRequest(), timeout=CALL_SECONDS)
             digests = {}
@@ -198,7 +191,7 @@ async def soak(options: argparse.Namespace, folder: Path) -> bool:
                 "max_queued_prompts": options.queue,
             }
             with serve(options, folder, **limits, **more) as server:
-                async with connect(server) as channel:
+                async with server.channel(grpc.aio) as channel:
                     traffic = Traffic(channel, info, digests, options.samples, options.seed)
                     targets = await load(options, server, traffic)
                 targets.append(stop(server))

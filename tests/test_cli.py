@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -344,18 +345,20 @@ def test_writing_adapters_is_repeatable_and_overwrites_nothing(model, tmp_path):
 def test_the_comparison_runs_and_reports_a_miss(model, tmp_path):
     # A bandwidth that no decode can reach.
     ceilings = tmp_path / "ceilings"
-    ceilings.write_text("#!/bin/sh\necho '{\"read_bytes_per_second\": 1e15}'\n")
+    ceilings.write_text('#!/bin/sh\necho \'{"read_bytes_per_second": 1e15, "gemm_flops": 1e9}\'\n')
     ceilings.chmod(0o755)
     sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
     paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
+    paths.append(f"--plot={tmp_path}/plot.svg")
     result = subprocess.run(
         [sys.executable, ROOT / "bench" / "compare.py", "--threads=1", *sizes, *paths],
         capture_output=True,
         text=True,
         timeout=5 * TIMEOUT_SECONDS,
     )
-    assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 4, result.stderr
+    assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 8, result.stderr
     assert re.search(r"decode against bandwidth .*MISSED", result.stdout)
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 2
     assert result.returncode == 1
 
 
