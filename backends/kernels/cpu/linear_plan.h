@@ -10,7 +10,7 @@
 
 namespace loraplex::cpu {
 
-// 8 register tiles: a panel is fetched once for 48 rows, and their inputs stay in the L2 cache.
+// Whole register tiles: a panel is fetched once for 48 rows, and their inputs stay in the L2 cache.
 inline constexpr int64_t kBlockRows = 48;
 
 // The rows of one linear operation, in the order of computing: by expert, then as given. The

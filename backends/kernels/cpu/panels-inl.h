@@ -27,8 +27,9 @@ namespace loraplex::cpu::HWY_NAMESPACE {
 
 // Two vectors of floats, which one load of bf16 fills.
 inline constexpr int64_t kPanel = 2 * kLanes;
-// 6 rows take 12 sums, 2 weights, an input and a mask: all 16 registers of AVX2.
-inline constexpr int64_t kTileRows = 6;
+// 6 rows take 12 sums, 2 weights, an input and a mask: all 16 registers of AVX2. With AVX-512's 32,
+// the rows' pointers run out first.
+inline constexpr int64_t kTileRows = kLanes == 16 ? 8 : 6;
 
 // Where a matrix of `depth` keeps the element of `column` at depth 0. Each depth adds kPanel.
 // bf16 pairs column i with column kLanes + i in one word, so that a shift or a mask widens either.
@@ -119,6 +120,12 @@ struct Tiling {
   FetchQueue* queue = nullptr;
 };
 
+template <int kRows, typename Run>
+HWY_INLINE void RunOfHeight(int64_t rows, const Tile& tile, const Run& run) {
+  if (rows == kRows) return run.template operator()<kRows, 1>(tile);
+  if constexpr (kRows > 1) RunOfHeight<kRows - 1>(rows, tile, run);
+}
+
 // Covers a product with calls of run<rows, panels>(tile).
 template <typename Run>
 HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
@@ -141,12 +148,7 @@ HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
     for (int64_t index = 0, row = 0; index < tiles; ++index) {
       const Tile tile{row, panel, {upcoming(panel) + index * share, step, tiling.queue}};
       const int64_t rows = height + (index < taller ? 1 : 0);
-      if (rows == 6) run.template operator()<6, 1>(tile);
-      if (rows == 5) run.template operator()<5, 1>(tile);
-      if (rows == 4) run.template operator()<4, 1>(tile);
-      if (rows == 3) run.template operator()<3, 1>(tile);
-      if (rows == 2) run.template operator()<2, 1>(tile);
-      if (rows == 1) run.template operator()<1, 1>(tile);
+      RunOfHeight<kTileRows>(rows, tile, run);
       row += rows;
     }
   }
