@@ -84,7 +84,7 @@ def report(options: argparse.Namespace, names: list[str], figures: Figures) -> b
     """Returns whether every target is met."""
     many, counts = options.concurrency, adapter_counts(options)
     shape = DenseShape(transformers.AutoConfig.from_pretrained(options.model).to_dict())
-    limits = Ceilings(figures["read_bytes_per_second"], figures["gemm_flops"])
+    limits = Ceilings.reported(figures)
     sizes = options.prompt_tokens, options.output_tokens
 
     def rate(name: str, requests: int, adapters: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 BYTES_PER_VALUE = 2
 
@@ -11,6 +11,11 @@ BYTES_PER_VALUE = 2
 class Ceilings:
     bytes_per_second: float
     flops: float
+
+    @classmethod
+    def reported(cls, figures: Mapping[str, float]) -> Self:
+        """From what kernels/ceilings prints."""
+        return cls(figures["read_bytes_per_second"], figures["gemm_flops"])
 
 
 class DenseShape:

@@ -8,7 +8,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,9 +103,11 @@ def sanitizer(options: argparse.Namespace) -> Iterator[Figure]:
     """The tool may run one kernel at a time, so those that wait for each other are left out."""
     tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
 
-    def under(check: str, label: str, *command: str | Path, **environment: str) -> Figure:
+    def under(
+        check: str, label: str, *command: str | Path, **environment: str
+    ) -> Callable[[], Figure]:
         sanitize = [tool, f"--tool={check}", "--target-processes=all", "--error-exitcode=9"]
-        return cases(f"{check}, {label}", *sanitize, *command, **environment)
+        return lambda: cases(f"{check}, {label}", *sanitize, *command, **environment)
 
     # Without a device it only names its cases.
     _, listing = logged(launches := launcher("launches_test"), CUDA_VISIBLE_DEVICES="")
@@ -116,15 +119,18 @@ def sanitizer(options: argparse.Namespace) -> Iterator[Figure]:
         launches,
         *names,
     ]
-    yield under("memcheck", "each launch", *each)
-    # With LibTorch's cache, a write past a tensor would stay within an allocation.
     tuned = [str(launcher("kernels_test")), "--gtest_filter=Gpu/*CUDA_*"]
-    yield under("memcheck", "with LibTorch", *tuned, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     # One of these tests takes all free memory, which the tool needs too.
-    models = launcher("executor_test")
-    yield under("memcheck", "whole models", models, "--gtest_filter=-*Peer*:*Nccl*:*SharedOut*")
-    yield under("synccheck", "each launch", *each)
-    yield under("racecheck", "each launch", *each)
+    models = [str(launcher("executor_test")), "--gtest_filter=-*Peer*:*Nccl*:*SharedOut*"]
+    runs = [
+        *(under(check, "each launch", *each) for check in ["memcheck", "synccheck", "racecheck"]),
+        # With LibTorch's cache, a write past a tensor would stay within an allocation.
+        under("memcheck", "with LibTorch", *tuned, PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
+        under("memcheck", "whole models", *models),
+    ]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        for done in as_completed([pool.submit(run) for run in runs]):
+            yield done.result()
 
 
 def benchmarks(options: argparse.Namespace) -> Iterator[Figure]:

@@ -71,8 +71,7 @@ def compare(
     before, after = ({name: statistics.median(x) for name, x in each.items()} for each in rounds)
 
     shape = DenseShape(transformers.AutoConfig.from_pretrained(options.model).to_dict())
-    measured = json.loads(output_of(options.ceilings))
-    limits = Ceilings(measured["read_bytes_per_second"], measured["gemm_flops"])
+    limits = Ceilings.reported(json.loads(output_of(options.ceilings)))
     each = 1e6 * before["adapters_mb"] / usual.streams
     more_work = large.floor(shape, limits, each) / usual.floor(shape, limits, each)
     more_kv = (large.kv_bytes(shape) - usual.kv_bytes(shape)) / 1e6

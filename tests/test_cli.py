@@ -342,11 +342,16 @@ def test_writing_adapters_is_repeatable_and_overwrites_nothing(model, tmp_path):
     assert one.read_bytes() == two.read_bytes()
 
 
-def test_the_comparison_runs_and_reports_a_miss(model, tmp_path):
-    # A bandwidth that no decode can reach.
-    ceilings = tmp_path / "ceilings"
-    ceilings.write_text('#!/bin/sh\necho \'{"read_bytes_per_second": 1e15, "gemm_flops": 1e9}\'\n')
-    ceilings.chmod(0o755)
+@pytest.fixture
+def ceilings(tmp_path):
+    """Reports a bandwidth that no decode can reach."""
+    program = tmp_path / "ceilings"
+    program.write_text('#!/bin/sh\necho \'{"read_bytes_per_second": 1e15, "gemm_flops": 1e9}\'\n')
+    program.chmod(0o755)
+    return program
+
+
+def test_the_comparison_runs_and_reports_a_miss(model, ceilings, tmp_path):
     sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
     paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
     paths.append(f"--plot={tmp_path}/plot.svg")
@@ -360,6 +365,21 @@ def test_the_comparison_runs_and_reports_a_miss(model, tmp_path):
     assert re.search(r"decode against bandwidth .*MISSED", result.stdout)
     assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 2
     assert result.returncode == 1
+
+
+def test_the_scale_benchmark_runs(model, ceilings):
+    sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
+    paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
+    result = subprocess.run(
+        [sys.executable, ROOT / "bench" / "scale.py", "--threads=1", "--on_disk=4", *sizes, *paths],
+        capture_output=True,
+        text=True,
+        timeout=5 * TIMEOUT_SECONDS,
+    )
+    assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 7, result.stderr
+    # Where arithmetic is the limit, ten times the streams are ten times the work.
+    assert re.search(r"streams: time .*target: 10\.00x", result.stdout)
+    assert result.returncode == ("MISSED" in result.stdout)
 
 
 def test_the_lifecycle_benchmark_runs(model, tmp_path):
