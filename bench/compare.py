@@ -7,6 +7,7 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -37,7 +38,7 @@ def key(contender: str, requests: int, adapters: int) -> str:
 
 
 def measure(options: argparse.Namespace, stack: ExitStack) -> tuple[list[str], Figures]:
-    """A round takes one of each figure, so a slow minute hurts them alike."""
+    """Each peer follows the ceilings and Loraplex, so that a slow minute hurts them alike."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loraplex-compare-")))
     adapters = sorted(write_adapters(options, folder, options.concurrency).iterdir())
     server = stack.enter_context(serve(options, folder))
@@ -71,11 +72,11 @@ def measure(options: argparse.Namespace, stack: ExitStack) -> tuple[list[str], F
     contenders[PEFT] = peft.tokens_per_second
 
     workloads = [(1, 0), *((options.concurrency, count) for count in adapter_counts(options))]
-    for _ in range(options.rounds):
-        for name, rate in contenders.items():
+    for _, peer in itertools.product(range(options.rounds), list(contenders)[1:]):
+        record(rounds, **json.loads(output_of(options.ceilings)))
+        for name in OURS, peer:
+            rate = contenders[name]
             record(rounds, **{key(name, *workload): rate(*workload) for workload in workloads})
-            if name == OURS:
-                record(rounds, **json.loads(output_of(options.ceilings)))
     rounds["peak_bytes"].append(server.peak_resident_bytes())
     return list(contenders), {name: statistics.median(all_) for name, all_ in rounds.items()}
 
@@ -156,7 +157,7 @@ def main() -> None:
     parser.add_argument("--ceilings", type=Path, default=BUILT / "bench/kernels/ceilings")
     parser.add_argument("--ik_llama", type=Path, help="a checkout with build/bin/llama-server")
     parser.add_argument("--vllm", type=Path, help="the `vllm` program of a CPU build")
-    parser.add_argument("--vllm_dtype", default="bfloat16")
+    parser.add_argument("--vllm_dtype", default="float32", help="its fastest with AVX2")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     if options.rounds < 1 or options.output_tokens < 2 or options.concurrency < 2:
