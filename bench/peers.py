@@ -1,6 +1,7 @@
 """Other servers, which compare.py drives with `loraplex bench`. Their builds are the user's."""
 
 import argparse
+import functools
 import json
 import os
 import signal
@@ -89,22 +90,24 @@ def ik_llama(
         output_of(sys.executable, options.ik_llama / script, *source, *to)
         return folder / name
 
-    slots, tokens = options.concurrency, options.prompt_tokens + options.output_tokens
-    command = [
-        options.ik_llama / "build/bin/llama-server",
-        *("-m", convert("convert_hf_to_gguf.py", "base.gguf", model)),
-        *f"-t {options.threads} -np {slots} -c {slots * (tokens + 64)} -cram 0 -ctx-ckpt 0".split(),
-    ]
+    base = convert("convert_hf_to_gguf.py", "base.gguf", model)
     lora = convert("convert_lora_to_gguf.py", "lora.gguf", adapters[0], "--base", model)
-    base = stack.enter_context(peer_server(options, *command, "-rtr", "-mqkv"))
-    # It drops an adapter under flash attention, and in its fused gate and up projection.
-    adapted = stack.enter_context(
-        peer_server(options, *command, "-rtr", "--lora", lora, "-no-fa", "-no-fug")
-    )
+
+    # It attends over the tokens of idle slots too, so each size of batch gets a server of its own.
+    @functools.cache
+    def server(slots: int, adapted: bool) -> PeerServer:
+        context = slots * (options.prompt_tokens + options.output_tokens + 64)
+        command = [
+            *(options.ik_llama / "build/bin/llama-server", "-m", base),
+            *f"-t {options.threads} -np {slots} -c {context} -cram 0 -ctx-ckpt 0 -rtr".split(),
+            # It drops an adapter under flash attention, and in its fused projections.
+            *(["--lora", lora, "-no-fa", "-no-fug"] if adapted else ["-mqkv"]),
+        ]
+        return stack.enter_context(peer_server(options, *command))
 
     def rate(requests: int, count: int) -> float:
-        server = adapted if count else base
-        return server.rate(concurrency=requests // max(1, count), requests=requests)
+        slots = requests // max(1, count)
+        return server(slots, count > 0).rate(concurrency=slots, requests=requests)
 
     return rate
 
