@@ -122,19 +122,23 @@ void RandomLayer::AddAdapter(const std::vector<int>& ranks) {
   }
 }
 
-Lora RandomLayer::LoraFor(const std::vector<int32_t>& adapters, bool long_runs) const {
+Lora RandomLayer::LoraFor(const std::vector<int32_t>& adapters, bool long_runs, bool ragged) const {
   if (table_.empty()) return {};
   const auto largest = [&](int adapter) {
-    return adapter < 0 || table_[adapter] == nullptr
-               ? 0
-               : RoomFor(std::ranges::max(spec_.ranks[adapter]));
+    return adapter < 0 || table_[adapter] == nullptr ? 0 : std::ranges::max(spec_.ranks[adapter]);
   };
-  Lora lora{.table = Upload(table_), .indices = Upload(adapters), .long_runs = long_runs};
+  std::vector<int32_t> offsets = {0};
+  int bound = 0;
   for (const int32_t adapter : adapters) {
-    lora.max_rank =
-        std::max(lora.max_rank, largest(adapter) + (adapter == kMixed ? largest(0) : 0));
+    const int room = largest(adapter) + (adapter == kMixed ? largest(0) : 0);
+    offsets.push_back(offsets.back() + room);
+    bound = std::max(bound, room);
   }
-  return lora;
+  return {.table = Upload(table_),
+          .indices = Upload(adapters),
+          .long_runs = long_runs,
+          .rank_offsets = ragged ? Upload(offsets) : nullptr,
+          .total_ranks = ragged ? offsets.back() : bound * std::ssize(adapters)};
 }
 
 template <typename Shrink>
