@@ -103,6 +103,8 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=BUILT / "loraplex")
     parser.add_argument("--ceilings", type=Path, default=BUILT / "bench/kernels/ceilings")
     options = parser.parse_args()
+    if options.on_disk < TIMES * options.concurrency:
+        parser.error(f"--on_disk needs an adapter for each of {TIMES} times --concurrency streams")
 
     many = Job(options.concurrency, options.prompt_tokens, options.output_tokens, options.on_disk)
     one = replace(many, streams=1)

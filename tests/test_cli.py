@@ -369,9 +369,10 @@ def test_the_comparison_runs_and_reports_a_miss(model, ceilings, tmp_path):
 
 def test_the_scale_benchmark_runs(model, ceilings):
     sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
+    sizes.append("--on_disk=20")
     paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
     result = subprocess.run(
-        [sys.executable, ROOT / "bench" / "scale.py", "--threads=1", "--on_disk=4", *sizes, *paths],
+        [sys.executable, ROOT / "bench" / "scale.py", "--threads=1", *sizes, *paths],
         capture_output=True,
         text=True,
         timeout=5 * TIMEOUT_SECONDS,
