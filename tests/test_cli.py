@@ -351,32 +351,29 @@ def ceilings(tmp_path):
     return program
 
 
-def test_the_comparison_runs_and_reports_a_miss(model, ceilings, tmp_path):
+def run_benchmark(script, model, *flags):
+    """One round of a script in bench/, at a tiny size."""
     sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
-    paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
-    paths.append(f"--plot={tmp_path}/plot.svg")
-    result = subprocess.run(
-        [sys.executable, ROOT / "bench" / "compare.py", "--threads=1", *sizes, *paths],
+    paths = [f"--model={model}", f"--binary={binary()}"]
+    return subprocess.run(
+        [sys.executable, ROOT / "bench" / script, "--threads=1", *sizes, *paths, *flags],
         capture_output=True,
         text=True,
         timeout=5 * TIMEOUT_SECONDS,
     )
+
+
+def test_the_comparison_runs_and_reports_a_miss(model, ceilings, tmp_path):
+    plot = tmp_path / "plot.svg"
+    result = run_benchmark("compare.py", model, f"--ceilings={ceilings}", f"--plot={plot}")
     assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 8, result.stderr
     assert re.search(r"decode against bandwidth .*MISSED", result.stdout)
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 2
+    assert len(ElementTree.parse(plot).findall("{*}polyline")) == 2
     assert result.returncode == 1
 
 
 def test_the_scale_benchmark_runs(model, ceilings):
-    sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
-    sizes.append("--on_disk=20")
-    paths = [f"--model={model}", f"--binary={binary()}", f"--ceilings={ceilings}"]
-    result = subprocess.run(
-        [sys.executable, ROOT / "bench" / "scale.py", "--threads=1", *sizes, *paths],
-        capture_output=True,
-        text=True,
-        timeout=5 * TIMEOUT_SECONDS,
-    )
+    result = run_benchmark("scale.py", model, f"--ceilings={ceilings}", "--on_disk=20")
     assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 7, result.stderr
     # Where arithmetic is the limit, ten times the streams are ten times the work.
     assert re.search(r"streams: time .*target: 10\.00x", result.stdout)
@@ -384,14 +381,7 @@ def test_the_scale_benchmark_runs(model, ceilings):
 
 
 def test_the_lifecycle_benchmark_runs(model, tmp_path):
-    sizes = ["--concurrency=2", "--prompt_tokens=8", "--output_tokens=4", "--rounds=1"]
-    sizes += ["--num_adapters=12", "--room=6", "--prefix_tokens=200", "--threads=1"]
-    paths = [f"--model={model}", f"--binary={binary()}", f"--adapter_dir={tmp_path}"]
-    result = subprocess.run(
-        [sys.executable, ROOT / "bench" / "lifecycle.py", *sizes, *paths],
-        capture_output=True,
-        text=True,
-        timeout=5 * TIMEOUT_SECONDS,
-    )
+    sizes = ["--num_adapters=12", "--room=6", "--prefix_tokens=200"]
+    result = run_benchmark("lifecycle.py", model, f"--adapter_dir={tmp_path}", *sizes)
     assert len(re.findall(r"target: .*(met|MISSED)", result.stdout)) == 4, result.stderr
     assert result.returncode == ("MISSED" in result.stdout)
