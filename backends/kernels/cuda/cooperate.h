@@ -51,7 +51,7 @@ struct BlockExchange {
 template <int kThreads, typename T, typename Combine>
 LORAPLEX_DEVICE T ReduceBlock(T value, Combine combine, BlockExchange& exchange) {
   constexpr int kWarps = kThreads / kWarp;
-  value = ReduceLanes(value, combine);
+  value = ReduceLanes<Min(kThreads, kWarp)>(value, combine);
   if constexpr (kWarps > 1) {
     if (Lane() == 0) Store(&exchange.of_warp[WarpIndex()], value);
     SyncBlock();
@@ -87,31 +87,41 @@ LORAPLEX_DEVICE uint64_t RankKey(float value, int index) {
 }
 LORAPLEX_DEVICE int IndexOfKey(uint64_t key) { return static_cast<int>(~key); }
 
-// The RMSNorm of columns [first, first + width) of a row, by a block of `kThreads`.
+// The RMSNorm of columns [first, first + width) of a row, by a block of `kThreads`, or by that many
+// neighbours in a warp. A thread's first two octets stay in registers.
 template <int kThreads>
 LORAPLEX_DEVICE void Normalize(const Rows& x, int row, int first, int width, const RowNorm& norm,
                                BlockExchange& exchange) {
-  constexpr int kStep = kThreads * kOctet;
-  float squares = 0;
-  for (int i = ThreadIndex() * kOctet; i < width; i += 2 * kStep) {
-    const RawOctet raw[] = {Fetch(x, row, first + i, width - i),
-                            Fetch(x, row, first + i + kStep, width - i - kStep)};
-    LORAPLEX_UNROLL
-    for (const RawOctet& one : raw) {
-      const Octet values = Decode(one, x.type);
-      LORAPLEX_UNROLL
-      for (const float value : values.at) squares += value * value;
-    }
+  constexpr int kStep = kThreads * kOctet, kKept = 2;
+  const int own = ThreadIndex() % kThreads * kOctet;
+  RawOctet kept[kKept], weights[kKept];
+  LORAPLEX_UNROLL
+  for (int i = 0; i < kKept; ++i) {
+    const int column = own + i * kStep;
+    kept[i] = Fetch(x, row, first + column, width - column);
+    weights[i] = Fetch(norm.weight + column, width - column);
   }
+  const auto for_each_octet = [&](const auto& visit) {
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kKept; ++i) visit(own + i * kStep, Decode(kept[i], x.type), weights[i]);
+    LORAPLEX_ROLLED
+    for (int column = own + kKept * kStep; column < width; column += kStep) {
+      const RawOctet more = Fetch(norm.weight + column, width - column);
+      visit(column, Read(x, row, first + column, width - column), more);
+    }
+  };
+  float squares = 0;
+  for_each_octet([&](int, const Octet& values, const RawOctet&) {
+    LORAPLEX_UNROLL
+    for (const float value : values.at) squares += value * value;
+  });
   squares = ReduceBlock<kThreads>(squares, Plus(), exchange);
   const float inverse = 1 / sqrtf(squares / static_cast<float>(width) + norm.epsilon);
-  for (int i = ThreadIndex() * kOctet; i < width; i += kStep) {
-    const RawOctet weights = Fetch(norm.weight + i, width - i);
-    Octet values = Read(x, row, first + i, width - i);
+  for_each_octet([&](int column, Octet values, const RawOctet& factors) {
     Scale(values, inverse);
-    Scale(values, Decode(weights));
-    Write(norm.out, row, first + i, width - i, values);
-  }
+    Scale(values, Decode(factors));
+    Write(norm.out, row, first + column, width - column, values);
+  });
 }
 
 }  // namespace loraplex::cuda

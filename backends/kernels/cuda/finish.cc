@@ -10,19 +10,31 @@
 namespace loraplex::cuda {
 namespace {
 
-constexpr int kFinishThreads = 256;
-// The outputs of the weight that one block takes. For a merged SwiGLU they are two slices: half
-// from the gate, and the same half from the up projection.
-constexpr int kBlockOutputs = kFinishThreads / kWarp * kExpandOutputs;
+constexpr int kFinishWarps = tuning::kFinishWarps;
+constexpr int kMostGridRows = 65535;
 
 struct FinishArgs {
   LinearArgs linear;
   ShrinkPlan shrunk;
-  int slices;
+  // A warp's rows, and the log of how many such windows a block has.
   int window;
-  int tiles;  // For each window.
+  int stack_shift;
+  // For each part, how many warps take those before it.
+  int first_warps[kMaxParts];
   int out_width;
   bool fused_norm;
+};
+
+// What a kernel may assume, each on top of the last.
+enum class Form {
+  kAny,
+  // Every warp's outputs are whole and aligned.
+  kWhole,
+  // All rows have the weight's type, the product has one split, and the epilogue is one of a plain
+  // decoder's: a merged SwiGLU, or scales and the residual.
+  kLean,
+  // There are no adapters.
+  kBase,
 };
 
 // Adds the product's other splits to its first.
@@ -51,13 +63,15 @@ LORAPLEX_DEVICE void AddSplits(const Product& product, int row, int column, Coun
 }
 
 template <typename Count>
-LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, const WindowRow& row, int part,
-                                    int column, Count count, const RawOctet& sums) {
+LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, int row, int part, int column,
+                                    Count count, const RawOctet& sums) {
   const Product& product = args.product;
-  const float input_scale = product.input_scales[product.scales_part_stride != 0
-                                                     ? part * product.scales_part_stride + row.row
-                                                     : InputRow(args.pairs, row.row)];
-  const int64_t output = int64_t{row.expert} * args.weight.shape.outputs() + column;
+  const float input_scale =
+      product.input_scales[product.scales_part_stride != 0 ? part * product.scales_part_stride + row
+                                                           : InputRow(args.pairs, row)];
+  const WeightShape& shape = args.weight.shape;
+  const int64_t output =
+      int64_t{HeldExpert(args.pairs, shape.experts, row)} * shape.outputs() + column;
   const Pack offsets[] = {FetchWords<4>(args.weight.output_offsets + output, count),
                           FetchWords<4>(args.weight.output_offsets + output + 4, count - 4)};
   Octet y = Read(args.weight.output_scales + output, count);
@@ -69,145 +83,198 @@ LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, const WindowRow& row
   return y;
 }
 
-// What comes before the activation, for outputs of a part from `first` on. `raw` is the product's.
+// A chain's gain and offsets, for outputs of its part from `first` on.
 template <typename Count>
-LORAPLEX_DEVICE Octet Project(const LinearArgs& args, const WindowRow& row, int part, int first,
-                              Count count, const RawOctet& raw, const float* deltas) {
-  const int column = args.weight.shape.FirstOutput(part) + first;
-  Octet y = {};
-  if (row.expert >= 0) {
-    y = args.product.values.type == DType::kInt32
-            ? ScaleIntegers(args, row, part, column, count, raw)
-            : Decode(raw, args.product.values.type);
+LORAPLEX_DEVICE void Adjust(const LoraRecord* record, int first, Count count, Octet& y) {
+  if (record != nullptr && record->gain != nullptr) Scale(y, Read(record->gain + first, count));
+  LORAPLEX_ROLLED
+  for (; record != nullptr; record = record->next) {
+    if (record->offset != nullptr) Add(y, Read(record->offset + first, count), record->strength);
   }
-  if (row.source != nullptr) {
-    if (HasMatrices(row)) Add(y, Decode({Load<Pack>(deltas), Load<Pack>(deltas + 4)}));
-    if (row.record.gain != nullptr) Scale(y, Read(row.record.gain + first, count));
-    for (const LoraRecord* record = &row.record; record != nullptr; record = record->next) {
-      if (record->offset != nullptr) Add(y, Read(record->offset + first, count), record->strength);
-    }
-  }
-  if (args.bias != nullptr) Add(y, Read(args.bias + column, count));
-  return y;
 }
 
 LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog2E * x)); }
 
-// Warps expand a window's runs into shared memory. Then all threads share the epilogue, however few
-// rows a run has. `kRegular` promises that every octet is whole and aligned.
-template <typename T, bool kRegular>
+// A lane takes an octet of two rows, in registers from the product to the result. With two slices,
+// they are the same outputs of a merged gate and up projection.
+//
+// A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
+// the forms.
+template <typename T, Form kForm, int kSlices>
 struct FinishKernel : Kernel {
   using Args = FinishArgs;
-  static constexpr int kThreads = kFinishThreads;
-  static constexpr int kMinBlocks = kRegular ? 3 : 2;
-  // Spreads a warp's stores over the banks.
-  static constexpr int kStride = kBlockOutputs + 4;
+  using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
+  using Shared = BlockExchange;
+  static constexpr bool kLean = kForm >= Form::kLean;
+  static constexpr int kThreads = kFinishWarps * kWarp;
+  static constexpr int kResidentWarps = kForm == Form::kBase    ? 32
+                                        : kForm == Form::kAny   ? 8
+                                        : kLean && kSlices == 1 ? tuning::kLeanWarps
+                                        : kLean || kSlices == 1 ? tuning::kMergedWarps
+                                                                : 12;
+  static constexpr int kMinBlocks = kResidentWarps / kFinishWarps;
 
-  struct Shared {
-    alignas(Pack) float deltas[kMaxWindow][kStride];
-    WindowRow rows[2][kMaxWindow];
-    BlockExchange exchange;
+  // A lane's share of one row.
+  struct Share {
+    int row = 0;
+    bool held = false;
+    RawOctet product[kSlices] = {};
+    RawOctet residual = {};
   };
 
-  // For row `i` of the window, and the octet `offset` outputs into the tile.
-  static LORAPLEX_DEVICE void Epilogue(const Args& args, const Shared& shared, OutputTile tile,
-                                       int i, int offset) {
+  static LORAPLEX_DEVICE Rows Typed(const Rows& rows) {
+    constexpr DType kType = std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
+    return {rows.data, rows.stride, kLean ? kType : rows.type};
+  }
+
+  static LORAPLEX_DEVICE bool Adapted(const LinearArgs& linear) {
+    return kLean ? kForm == Form::kLean : linear.lora.table != nullptr;
+  }
+
+  static LORAPLEX_DEVICE bool HasResidual(const LinearArgs& linear) {
+    return !(kLean && kSlices == 2) && linear.residual.data != nullptr;
+  }
+
+  // Only adapters need the sorted order.
+  static LORAPLEX_DEVICE int RowOf(const LinearArgs& linear, int place) {
+    return Adapted(linear) ? RowAt(linear.pairs, linear.rows, linear.weight.shape.experts, place)
+                           : place;
+  }
+
+  static LORAPLEX_DEVICE Share StartShare(const Args& args, int place, int column, Count count) {
     const LinearArgs& linear = args.linear;
-    const WeightShape& shape = linear.weight.shape;
-    const int first = tile.first + offset, left = shape.part_outputs[tile.part] - first;
-    if (left <= 0) return;
-    std::conditional_t<kRegular, Whole, int> count = {};
-    if constexpr (!kRegular) count = left;
-    const int row = shared.rows[0][i].row, column = shape.FirstOutput(tile.part) + first;
-    const bool held = shared.rows[0][i].expert >= 0;
-    const bool merged = args.slices == 2;
+    Share share{.row = RowOf(linear, place)};
+    LORAPLEX_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      share.product[slice] =
+          Fetch(Typed(linear.product.values), share.row, column + slice * args.out_width, count);
+    }
+    if (HasResidual(linear))
+      share.residual = Fetch(Typed(linear.residual), share.row, column, count);
+    share.held = HeldExpert(linear.pairs, linear.weight.shape.experts, share.row) >= 0;
+    return share;
+  }
 
-    RawOctet raw = {}, other = {}, residual = {};
-    if (held) raw = Fetch(linear.product.values, row, column, count);
-    if (merged) {
-      if (held) other = Fetch(linear.product.values, row, shape.FirstOutput(1) + first, count);
-    } else if (linear.activation == Activation::kSwiGlu) {
-      other = Fetch(linear.gate, row, column, count);
+  // x W^T for outputs from `column` on.
+  static LORAPLEX_DEVICE Octet BaseProduct(const LinearArgs& linear, int row, int part, int column,
+                                           Count count, RawOctet raw) {
+    if constexpr (!kLean) {
+      if (linear.product.splits > 1) AddSplits(linear.product, row, column, count, raw);
+      if (linear.product.values.type == DType::kInt32) {
+        return ScaleIntegers(linear, row, part, column, count, raw);
+      }
     }
-    if (held && linear.product.splits > 1) {
-      AddSplits(linear.product, row, column, count, raw);
-      if (merged) AddSplits(linear.product, row, shape.FirstOutput(1) + first, count, other);
-    }
-    if (linear.residual.data != nullptr) residual = Fetch(linear.residual, row, column, count);
+    return Decode(raw, Typed(linear.product.values).type);
+  }
 
-    Octet y = {}, gate = {};
-    LORAPLEX_ROLLED
-    for (int slice = 0; slice < args.slices; ++slice) {
-      gate = y;
-      y = Project(linear, shared.rows[slice][i], tile.part + slice, first, count, raw,
-                  &shared.deltas[i][slice * kBlockOutputs / 2 + offset]);
-      raw = other;
-    }
-    if (linear.activation == Activation::kSwiGlu) {
-      if (!merged) gate = Decode(other, linear.gate.type);
+  static LORAPLEX_DEVICE void Activate(const LinearArgs& linear, int row, int column, Count count,
+                                       Octet gate, Octet& y) {
+    if (kSlices == 2 || (!kLean && linear.activation == Activation::kSwiGlu)) {
+      if (kSlices == 1) gate = Read(linear.gate, row, column, count);
       LORAPLEX_UNROLL
       for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(gate.at[j]);
-    } else if (linear.activation == Activation::kSigmoid) {
+    } else if (!kLean && linear.activation == Activation::kSigmoid) {
       LORAPLEX_UNROLL
       for (float& value : y.at) value = Sigmoid(value);
     }
-    Scale(y, linear.scale * (linear.row_scale != nullptr ? linear.row_scale[row] : 1));
-    if (linear.residual.data != nullptr) Add(y, Decode(residual, linear.residual.type));
-    Write(linear.out, row, column, count, y);
+  }
+
+  static LORAPLEX_DEVICE void FinishTile(const Args& args, const ExpandTile& tile) {
+    const LinearArgs& linear = args.linear;
+    const int column = linear.weight.shape.FirstOutput(tile.part) + tile.first;
+    Count count = {};
+    if constexpr (kForm == Form::kAny) count = tile.outputs;
+    // Lanes past the last row read it too, which takes fewer instructions than not to.
+    Share shares[2];
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      shares[i] = StartShare(args, tile.place + Min(OwnRow(i), tile.rows - 1), column, count);
+    }
+    Octet y[kSlices][2] = {};
+    const uint32_t adjusted =
+        Adapted(linear) ? Expand<T, kForm != Form::kAny>(args.shrunk, tile, y) : 0;
+
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int row = shares[i].row;
+      if (OwnRow(i) >= tile.rows) continue;
+      LORAPLEX_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int part = tile.part + slice, own = column + slice * args.out_width;
+        Octet& sums = y[slice][i];
+        if (shares[i].held)
+          Add(sums, BaseProduct(linear, row, part, own, count, shares[i].product[slice]));
+        if ((adjusted >> OwnRow(i) & 1) != 0)
+          Adjust(FindRecord(linear, row, part), tile.first, count, sums);
+        if (!kLean && linear.bias != nullptr) Add(sums, Read(linear.bias + own, count));
+      }
+      Octet& out = y[kSlices - 1][i];
+      Activate(linear, row, column, count, y[0][i], out);
+      Scale(out, linear.scale * (linear.row_scale != nullptr ? linear.row_scale[row] : 1));
+      if (HasResidual(linear)) Add(out, Decode(shares[i].residual, Typed(linear.residual).type));
+      Write(Typed(linear.out), row, column, count, out);
+    }
   }
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const LinearArgs& linear = args.linear;
-    const int width = args.slices == 2 ? kBlockOutputs / 2 : kBlockOutputs,
-              index = BlockIndex().x % args.tiles;
-    const OutputTile tile = args.slices == 2 ? OutputTile{0, index * width}
-                                             : FindTile(linear.weight.shape, index, kBlockOutputs);
-    const int place = BlockIndex().x / args.tiles * args.window;
-    const int count = Min(args.window, linear.rows - place);
-    if (WarpIndex() < args.slices && Lane() < count) {
-      shared.rows[WarpIndex()][Lane()] =
-          FindRow(linear, args.shrunk, place + Lane(), tile.part + WarpIndex());
-    }
-    SyncBlock();
+    const int group = BlockIndex().z * kMostGridRows + BlockIndex().y;
+    const int stacked = WarpIndex() & ((1 << args.stack_shift) - 1);
+    const int place = ((group << args.stack_shift) + stacked) * args.window;
+    const int rows = Min(args.window, linear.rows - place);
+    const int across = (BlockIndex().x * kFinishWarps + WarpIndex()) >> args.stack_shift;
+    int part = 0;
+    LORAPLEX_UNROLL
+    for (int i = 1; i < kMaxParts; ++i) part += kSlices == 1 && across >= args.first_warps[i];
+    const int first = (across - args.first_warps[part]) * kExpandOutputs;
+    const int outputs = linear.weight.shape.part_outputs[part] - first, own = Quad() * kOctet;
+    if (rows > 0 && outputs > 0) FinishTile(args, {place, rows, part, first + own, outputs - own});
 
-    if (linear.lora.table != nullptr) {
-      const int own = WarpIndex() * kExpandOutputs, first = tile.first + (own & (width - 1));
-      const int outputs = linear.weight.shape.part_outputs[tile.part];
-      const WindowRow* const rows = shared.rows[own >= width];
-      ForEachRun(rows, first < outputs ? count : 0, [&](int start, int length) {
-        LORAPLEX_ROLLED
-        for (int i = start; i < start + length; i += kExpandRows) {
-          ExpandRows<T>(rows + i, Min(kExpandRows, start + length - i), args.shrunk.splits, first,
-                        outputs, &shared.deltas[i][own], kStride);
-        }
-      });
-      SyncBlock();
-    }
-
-    const int octet = ThreadIndex() * kOctet,
-              step = kThreads * kOctet / kBlockOutputs * args.slices;
+    if (kSlices == 2 || !args.fused_norm ||
+        !ArrivesLast(linear.counters + group, GridSize().x, shared))
+      return;
+    const RowNorm norm{linear.norm.weight, linear.norm.epsilon, Typed(linear.norm.out)};
     LORAPLEX_ROLLED
-    for (int i = octet * args.slices / kBlockOutputs; i < count; i += step) {
-      Epilogue(args, shared, tile, i, octet & (width - 1));
-    }
-
-    if (!args.fused_norm || !ArrivesLast(linear.counters, GridSize().x, shared.exchange)) return;
-    for (int row = 0; row < linear.rows; ++row) {
-      Normalize<kThreads>(linear.out, row, 0, args.out_width, linear.norm, shared.exchange);
+    for (int i = place; i < place + rows; ++i) {
+      Normalize<kThreads>(Typed(linear.out), RowOf(linear, i), 0, args.out_width, norm, shared);
     }
   }
 };
 
-bool IsRegular(const LinearArgs& args) {
-  // Absent arrays pass.
-  const auto aligned = [](const Rows& rows) {
-    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack) == 0 && rows.stride % kOctet == 0;
+Form FormOf(const LinearArgs& args) {
+  const Rows all[] = {args.product.values, args.gate, args.residual, args.out, args.norm.out};
+  const auto whole = [](int width) { return width % kExpandOutputs == 0; };
+  const auto typed = [&](const Rows& rows) {
+    return rows.data == nullptr || rows.type == args.weight.type;
   };
-  const int32_t* const widths = args.weight.shape.part_outputs;
-  return std::all_of(widths, widths + kMaxParts, [](int width) { return width % kOctet == 0; }) &&
-         aligned(args.product.values) && args.product.split_stride % kOctet == 0 &&
-         aligned(args.gate) && aligned(args.residual) && aligned(args.out) &&
-         reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) == 0;
+  if (!std::ranges::all_of(args.weight.shape.part_outputs, whole) ||
+      !std::ranges::all_of(all, HasAlignedOctets) || args.product.split_stride % kOctet != 0 ||
+      reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) != 0) {
+    return Form::kAny;
+  }
+  const bool plain_epilogue =
+      args.bias == nullptr && args.gate.data == nullptr &&
+      (args.activation == Activation::kNone ||
+       (args.activation == Activation::kSwiGlu && args.residual.data == nullptr));
+  if (!std::ranges::all_of(all, typed) || args.product.splits > 1 || !plain_epilogue) {
+    return Form::kWhole;
+  }
+  return args.lora.table != nullptr ? Form::kLean : Form::kBase;
+}
+
+template <typename T, int kSlices>
+LaunchStatus LaunchForm(Dim grid, const FinishArgs& args, Stream stream) {
+  // float32 is for checking, and not worth more kernels.
+  if constexpr (sizeof(T) == 2) {
+    const Form form = FormOf(args.linear);
+    if (form == Form::kBase)
+      return Launch<FinishKernel<T, Form::kBase, kSlices>>(grid, args, stream);
+    if (form == Form::kLean)
+      return Launch<FinishKernel<T, Form::kLean, kSlices>>(grid, args, stream);
+    if (form == Form::kWhole)
+      return Launch<FinishKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
+  }
+  return Launch<FinishKernel<T, Form::kAny, kSlices>>(grid, args, stream);
 }
 
 }  // namespace
@@ -223,19 +290,26 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
     return {"Finish: a product in splits must be float32 or int32"};
   }
   const bool norm = args.norm.weight != nullptr;
-  FinishArgs own{.linear = args,
-                 .shrunk = PlanShrink(args),
-                 .slices = merged ? 2 : 1,
-                 .out_width = merged ? shape.part_outputs[0] : shape.outputs(),
-                 .fused_norm = norm && args.rows <= tuning::kMostFusedNormRows};
-  own.tiles = TilesBefore(shape, merged ? 1 : shape.parts, kBlockOutputs / own.slices);
-  own.window = WindowRows(args, 1, own.tiles, tuning::kFinishBlocks);
+  const int across = TilesBefore(shape, merged ? 1 : shape.parts, kExpandOutputs);
+  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastFinishWarps);
+  // Warps that take the same outputs share their B.
+  const int stack_shift =
+      args.lora.long_runs && window == kExpandRows ? tuning::kFinishStackShift : 0;
+  const int groups = Pieces(args.rows, window << stack_shift);
+  FinishArgs own{
+      .linear = args,
+      .shrunk = PlanShrink(args),
+      .window = window,
+      .stack_shift = stack_shift,
+      .out_width = merged ? shape.part_outputs[0] : shape.outputs(),
+      .fused_norm = norm && !merged && window <= tuning::kMostFusedNormRows && groups <= kCounters};
+  for (int part = 0; part < kMaxParts; ++part)
+    own.first_warps[part] = TilesBefore(shape, part, kExpandOutputs);
+  const Dim grid{Pieces(across << stack_shift, kFinishWarps), Min(groups, kMostGridRows),
+                 Pieces(groups, kMostGridRows)};
   const LaunchStatus status = WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
-    const Dim grid{Pieces(args.rows, own.window) * own.tiles};
-    // float32 is for checking, and not worth a second kernel.
-    return IsRegular(args) ? Launch<FinishKernel<T, sizeof(T) == 2>>(grid, own, stream)
-                           : Launch<FinishKernel<T, false>>(grid, own, stream);
+    return merged ? LaunchForm<T, 2>(grid, own, stream) : LaunchForm<T, 1>(grid, own, stream);
   });
   if (!status.ok() || !norm || own.fused_norm) return status;
   return RmsNorm({.rows = args.rows, .width = own.out_width, .x = args.out, .norm = args.norm},

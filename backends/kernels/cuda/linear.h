@@ -82,6 +82,9 @@ LaunchStatus Quantize(const QuantizeArgs& args, Stream stream);
 // Writes a weight-only weight without experts as [outputs, inputs].
 LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stream);
 
+// The ranks of one tensor-core tile.
+inline constexpr int kRankStep = 16;
+
 // Which adapters change an operation. Absent if `table` is null.
 //
 // Both forms read `indices`, and multiply runs of rows that share an adapter on tensor cores. They
@@ -94,14 +97,15 @@ struct Lora {
   const int32_t* indices = nullptr;
   // The segment form, for long runs. Otherwise the gather form.
   bool long_runs = false;
-  // Token i has room for rank_offsets[i + 1] - rank_offsets[i] ranks, which must be at least the
-  // sum of the ranks in any one chain of its records. `total_ranks` bounds the last offset. With
-  // null offsets, every token has room for total_ranks / tokens.
-  const int32_t* rank_offsets = nullptr;
-  int64_t total_ranks = 0;
-  // Scratch for the float32 x A^T, which Shrink fills and Finish reads.
-  float* t = nullptr;
+  // Bounds the sum of RoomFor(rank) in any one chain of records.
+  int32_t max_rank = 0;
+  // Shrink fills it, and Finish reads it.
+  void* scratch = nullptr;
 };
+
+constexpr int32_t RoomFor(int32_t rank) {
+  return rank == 0 ? kRankStep : (rank + kRankStep - 1) / kRankStep * kRankStep;
+}
 
 struct LinearArgs {
   DeviceWeight weight;
@@ -125,12 +129,12 @@ struct LinearArgs {
   int32_t* counters = nullptr;
 };
 
-// The size of `lora.t`.
+// The size of `lora.scratch`.
 int64_t ScratchBytes(const LinearArgs& args);
 LaunchStatus Shrink(const LinearArgs& args, Stream stream);
 LaunchStatus Finish(const LinearArgs& args, Stream stream);
 
-// As Kernels::Embed. `lora.t` is not used.
+// As Kernels::Embed. `lora.scratch` is not used.
 struct EmbedArgs {
   DeviceWeight table;
   int32_t rows = 0;

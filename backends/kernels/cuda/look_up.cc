@@ -90,18 +90,32 @@ struct EmbedKernel : Kernel {
     if (plain || BlockIndex().y > 0) return;
 
     if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
-    const WindowRow found = FindRow(args.finish, args.plan, row, 0);
-    ForEachRecord(found, [&](const LoraRecord& record, int before) {
-      const Rows a{const_cast<void*>(record.a), record.rank, embed.table.type};
-      for (int rank = ThreadIndex(); rank < record.rank; rank += kThreads) {
-        const float value = token >= 0 ? Read(a, token, rank, 1).at[0] : 0;
-        found.t[before + rank] = value * (record.strength * record.scale);
-      }
-    });
+    const int rank = ThreadIndex();
+    if (rank >= kRankStep) return;
+    auto cursor = RankCursor::At(FindRecord(args.finish, row, 0));
+    for (int step = 0;; ++step, cursor = cursor.Next()) {
+      const int64_t index = args.plan.Index(step, 0, row);
+      const Rows a{const_cast<void*>(cursor.record.a), cursor.record.rank, embed.table.type};
+      const bool held = token >= 0 && rank < cursor.count();
+      args.plan.t[index * kRankStep + rank] =
+          held ? Read(a, token, cursor.first + rank, 1).at[0] * cursor.scale() : 0;
+      if (rank == 0) args.plan.steps[index] = cursor.step(embed.table.type);
+      if (!cursor.more()) return;
+    }
   }
 };
 
-int64_t ProductStride(const EmbedArgs& args) { return RoundUp(args.table.shape.inputs, kOctet); }
+// All but its addresses in the scratch, which holds the product, LoRA's share and the row scales.
+LinearArgs FinishOf(const EmbedArgs& args) {
+  const int32_t width = args.table.shape.inputs;
+  // With one input, t has one split.
+  return {.weight = {.shape = {.inputs = 1, .part_outputs = {width}}, .type = args.table.type},
+          .rows = args.rows,
+          .lora = args.lora,
+          .product = {.values = {.stride = RoundUp(width, kOctet), .type = DType::kFloat32}},
+          .scale = args.scale,
+          .out = args.out};
+}
 
 }  // namespace
 
@@ -114,7 +128,8 @@ LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stre
 
 int64_t ScratchBytes(const EmbedArgs& args) {
   if (args.lora.table == nullptr) return 0;
-  return (args.rows * (ProductStride(args) + 1) + args.lora.total_ranks) * sizeof(float);
+  const LinearArgs finish = FinishOf(args);
+  return args.rows * (finish.product.values.stride + 1) * sizeof(float) + ScratchBytes(finish);
 }
 
 LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
@@ -122,19 +137,13 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   const Dim grid = GridFor(args.table, args.rows);
   if (args.lora.table == nullptr) return Launch<EmbedKernel>(grid, {args}, stream);
 
+  LinearArgs finish = FinishOf(args);
   auto* const product = static_cast<float*>(args.scratch);
-  float* const t = product + args.rows * ProductStride(args);
-  float* const row_scale = t + args.lora.total_ranks;
-  // With one input, t has one split.
-  LinearArgs finish{.weight = {.shape = {.inputs = 1, .part_outputs = {args.table.shape.inputs}},
-                               .type = args.table.type},
-                    .rows = args.rows,
-                    .lora = args.lora,
-                    .product = {.values = {product, ProductStride(args), DType::kFloat32}},
-                    .row_scale = row_scale,
-                    .scale = args.scale,
-                    .out = args.out};
-  finish.lora.t = t;
+  float* const of_lora = product + args.rows * finish.product.values.stride;
+  float* const row_scale = of_lora + ScratchBytes(finish) / sizeof(float);
+  finish.product.values.data = product;
+  finish.lora.scratch = of_lora;
+  finish.row_scale = row_scale;
   const LaunchStatus status =
       Launch<EmbedKernel>(grid, {args, finish, PlanShrink(finish), row_scale}, stream);
   return status.ok() ? Finish(finish, stream) : status;

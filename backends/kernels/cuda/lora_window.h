@@ -1,119 +1,132 @@
-// What Shrink and Finish share: a block takes a window of rows, and finds in it the runs that have
-// one record. Pairs are taken in their sorted order.
+// What Shrink and Finish share. Both take windows of rows, and find in them the runs that have one
+// matrix. A row's place is its index, but pairs have their places in the sorted order.
+//
+// A row's chain of records is taken in steps of up to 16 ranks of one record. For each step, part
+// and place, Lora::scratch holds a RankStep, and then the 16 floats of x A^T for each split.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_LORA_WINDOW_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_LORA_WINDOW_H_
 
+#include <cstddef>
 #include <cstdint>
 
+#include "backends/kernels/cuda/cooperate.h"
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/sorted_pairs.h"
 #include "backends/kernels/cuda/tuning.h"
-#include "backends/kernels/cuda/values.h"
 
 namespace loraplex::cuda {
 
-// The rows of one tensor-core tile, and its ranks.
-inline constexpr int kMaxWindow = 16;
-inline constexpr int kRankStep = 16;
+inline constexpr int kMaxShrinkWindow = 16;
 
-// The most rows that leave `wanted` blocks, if each window has `blocks_per_window`.
-constexpr int WindowRows(const LinearArgs& args, int least, int blocks_per_window, int wanted) {
-  int rows = kMaxWindow;
-  if (args.lora.table != nullptr && args.lora.long_runs) return rows;
-  while (rows > least && int64_t{Pieces(args.rows, rows)} * blocks_per_window < wanted) rows /= 2;
-  return rows;
+// Halves `most` rows until there are `wanted` pieces of work, if each window has `per_window`.
+inline int WindowRows(int rows, int most, int least, int per_window, int wanted) {
+  while (most > least && int64_t{Pieces(rows, most)} * per_window < wanted) most /= 2;
+  return most;
 }
 
-struct ShrinkPlan {
-  int window;
-  int splits;
-  // Each token's ranks, where there are no offsets.
-  int room;
-};
-
-constexpr ShrinkPlan PlanShrink(const LinearArgs& args) {
-  const WeightShape& shape = args.weight.shape;
-  const int window = WindowRows(args, tuning::kLeastShrinkRows, shape.parts, tuning::kShrinkBlocks);
-  const int blocks = Max(1, Pieces(args.rows, window) * shape.parts);
-  const int wanted =
-      Max(Pieces(tuning::kShrinkBlocks, blocks), Pieces(shape.inputs, tuning::kMostShrinkInputs));
-  const int most = Min(tuning::kMostShrinkSplits, Pieces(shape.inputs, tuning::kLeastShrinkInputs));
-  const int tokens = Max(1, args.rows / args.pairs.slots);
-  return {window, Min(wanted, most), static_cast<int>(args.lora.total_ranks / tokens)};
-}
-
-// A row of the output, for one part.
-struct WindowRow {
-  int32_t row;
-  int32_t expert;
-  // The first of its chain, or null.
-  const LoraRecord* source;
-  // A copy, or an empty record.
-  LoraRecord record;
-  // [splits, room]. The ranks of a chain lie side by side.
-  float* t;
-  int32_t room;
-};
-
-LORAPLEX_DEVICE WindowRow FindRow(const LinearArgs& args, const ShrinkPlan& plan, int place,
-                                  int part) {
+// The first of the chain that changes a row of the output, or null.
+LORAPLEX_DEVICE const LoraRecord* FindRecord(const LinearArgs& args, int row, int part) {
   const WeightShape& shape = args.weight.shape;
   const Lora& lora = args.lora;
-  WindowRow found = {};
-  found.row = lora.table != nullptr ? RowAt(args.pairs, args.rows, shape.experts, place) : place;
-  found.expert = HeldExpert(args.pairs, shape.experts, found.row);
-  if (lora.table == nullptr) return found;
+  const int expert = HeldExpert(args.pairs, shape.experts, row);
+  const int adapter = lora.indices != nullptr ? lora.indices[row / args.pairs.slots] : 0;
+  if (adapter < 0 || expert < 0 || lora.table[adapter] == nullptr) return nullptr;
+  return lora.table[adapter] + (expert * shape.parts + part);
+}
 
-  const int slots = args.pairs.slots, token = found.row / slots;
-  const int adapter = lora.indices != nullptr ? lora.indices[token] : 0;
-  int64_t offset = 0;
-  if (lora.rank_offsets != nullptr) {
-    offset = lora.rank_offsets[token];
-    found.room = lora.rank_offsets[token + 1] - lora.rank_offsets[token];
-  } else {
-    found.room = plan.room;
-    offset = int64_t{token} * found.room;
+// All that Finish needs to know of a step, so that it follows no pointers.
+struct alignas(Pack) RankStep {
+  // At the step's first rank, or null.
+  const void* b = nullptr;
+  // Of the record, and of the step.
+  int32_t rank = 0;
+  uint32_t count : 8 = 0;
+  // Whether another step follows, and whether the record has a gain or an offset.
+  uint32_t more : 1 = 0;
+  uint32_t adjusts : 23 = 0;
+};
+
+// Walks a chain, which may be empty.
+struct RankCursor {
+  LORAPLEX_DEVICE static RankCursor At(const LoraRecord* record) {
+    return {record != nullptr ? *record : LoraRecord()};
   }
-  Expect(offset + found.room <= lora.total_ranks, "the ranks pass total_ranks");
-  found.t = lora.t + ((offset * slots + int64_t{found.row % slots} * found.room) * shape.parts +
-                      int64_t{part} * found.room) *
-                         plan.splits;
-  if (adapter < 0 || found.expert < 0 || lora.table[adapter] == nullptr) return found;
-  found.source = lora.table[adapter] + (found.expert * shape.parts + part);
-  found.record = *found.source;
-  return found;
-}
-
-// Whether the row's chain has any A and B.
-LORAPLEX_DEVICE bool HasMatrices(const WindowRow& row) {
-  return row.record.rank > 0 || row.record.next != nullptr;
-}
-
-// Calls visit(first, count) in the whole warp for each run of `rows` that HasMatrices.
-template <typename Visit>
-LORAPLEX_DEVICE void ForEachRun(const WindowRow* rows, int count, const Visit& visit) {
-  const int lane = Lane();
-  // A bit for the last row of each run.
-  uint32_t ends =
-      Ballot(lane < count && (lane + 1 == count || rows[lane].source != rows[lane + 1].source));
-  for (int first = 0; ends != 0; ends &= ends - 1) {
-    const int end = CountBits(ends ^ (ends - 1));
-    if (HasMatrices(rows[first])) visit(first, end - first);
-    first = end;
+  LORAPLEX_DEVICE RankCursor Next() const {
+    return first + kRankStep < record.rank ? RankCursor{record, first + kRankStep}
+                                           : At(record.next);
   }
+
+  LORAPLEX_DEVICE int count() const { return Min(record.rank - first, kRankStep); }
+  LORAPLEX_DEVICE bool more() const {
+    return first + kRankStep < record.rank || record.next != nullptr;
+  }
+  LORAPLEX_DEVICE float scale() const { return record.strength * record.scale; }
+  LORAPLEX_DEVICE RankStep step(DType type) const {
+    const auto* const b = static_cast<const std::byte*>(record.b) + first * ElementBytes(type);
+    return {count() > 0 ? b : nullptr, record.rank, static_cast<uint32_t>(count()), more(),
+            record.gain != nullptr || record.offset != nullptr};
+  }
+
+  LoraRecord record;
+  int first = 0;
+};
+
+struct ShrinkPlan {
+  // Where a row's step is in `steps`. Its t is at kRankStep times that.
+  LORAPLEX_DEVICE int Index(int step, int part, int place) const {
+    return step * step_stride + part * rows + place;
+  }
+
+  int window;
+  int splits;
+  int rows;
+  int step_stride;
+  // The number of steps, in all rows and parts, that there is room for.
+  int64_t size;
+  RankStep* steps;
+  // [splits, size, kRankStep]. Zero past a step's ranks.
+  float* t;
+};
+
+inline ShrinkPlan PlanShrink(const LinearArgs& args) {
+  const WeightShape& shape = args.weight.shape;
+  const int most = Min(tuning::kMostShrinkSplits, Pieces(shape.inputs, tuning::kLeastShrinkInputs));
+  const int window = args.lora.long_runs
+                         ? kMaxShrinkWindow
+                         : WindowRows(args.rows, tuning::kMostGatherRows, 1, shape.parts * most,
+                                      tuning::kLeastShrinkBlocks);
+  const int blocks = Max(1, Pieces(args.rows, window) * shape.parts);
+  const int64_t size =
+      int64_t{args.rows} * shape.parts * Max(1, Pieces(args.lora.max_rank, kRankStep));
+  auto* const steps = static_cast<RankStep*>(args.lora.scratch);
+  return {.window = window,
+          .splits = Min(most, Pieces(tuning::kShrinkBlocks, blocks)),
+          .rows = args.rows,
+          .step_stride = args.rows * shape.parts,
+          .size = size,
+          .steps = steps,
+          .t = steps != nullptr ? reinterpret_cast<float*>(steps + size) : nullptr};
 }
 
-// Calls visit(record, the ranks before it) for each record of a row's chain.
+// Whether the next lane names another matrix than this one.
+LORAPLEX_DEVICE bool EndsRun(const void* matrix) {
+  const auto own = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(matrix));
+  return own != Shuffle(own, Lane() + 1);
+}
+
+// Lane i speaks for row i of a window. Calls visit(first, count) in the whole warp for each run of
+// rows that have a matrix.
 template <typename Visit>
-LORAPLEX_DEVICE void ForEachRecord(const WindowRow& row, const Visit& visit) {
-  int before = 0;
-  for (const LoraRecord* next = &row.record; next != nullptr;) {
-    const LoraRecord record = *next;
-    Expect(before + record.rank <= row.room, "a row has no room for its ranks");
-    visit(record, before);
-    before += record.rank;
-    next = record.next;
+LORAPLEX_DEVICE void ForEachRun(bool has_matrix, bool ends_run, const Visit& visit) {
+  const uint32_t ends = Ballot(ends_run);
+  LORAPLEX_ROLLED
+  for (uint32_t left = Ballot(has_matrix); left != 0;) {
+    const int first = CountBits(left ^ (left - 1)) - 1;
+    const uint32_t later = ends >> first;
+    const int count = CountBits(later ^ (later - 1));
+    visit(first, count);
+    left &= ~0u << (first + count);
   }
 }
 

@@ -44,9 +44,8 @@ Plan PlanMultiply(const MultiplyArgs& args) {
   PlanGrid(args, plan);
 
   const bool int8 = weight.coding == Coding::kInt8Inputs;
-  // A large product is rounded as cuBLAS would round it, which halves the bytes that Finish reads.
-  const bool rounded =
-      weight.coding == Coding::kPlain && plan.tile_rows == kTallTile && plan.grid.z == 1;
+  // A product in one piece is rounded as cuBLAS would round it, which halves what Finish reads.
+  const bool rounded = weight.coding == Coding::kPlain && plan.grid.z == 1;
   Product& product = plan.product;
   product.values = {.stride = RoundUp(weight.shape.outputs(), kOctet),
                     .type = int8      ? DType::kInt32

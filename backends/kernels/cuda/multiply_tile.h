@@ -202,7 +202,7 @@ struct TileKernel : Kernel {
       if (row >= source.rows) continue;
       const Sum four[] = {sums[0][n][i % 2], sums[0][n][2 + i % 2], sums[1][n][i % 2],
                           sums[1][n][2 + i % 2]};
-      if constexpr (sizeof(T) == 2 && kBits == 0 && kRows == kTallTile) {
+      if constexpr (sizeof(T) == 2 && kBits == 0) {
         if (out.type != DType::kFloat32) {
           StoreWords(Address<T>(out, shared.rows[row], column), count,
                      Words<2>{{RoundPair<T>(four[0], four[1]), RoundPair<T>(four[2], four[3])}});

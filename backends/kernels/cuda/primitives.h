@@ -75,6 +75,11 @@ LORAPLEX_DEVICE void Store(void* to, const Value& value) {
   *static_cast<Value*>(to) = value;
 }
 
+// Asks for the 64 bytes around an address to be brought to L2.
+LORAPLEX_DEVICE void Prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(from)));
+}
+
 // Starts to copy 16 bytes from global to shared memory, or to write zeros there if not `valid`.
 LORAPLEX_DEVICE void CopyAsync(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

@@ -5,19 +5,27 @@
 namespace loraplex::cuda {
 namespace {
 
-// A block for each run.
-template <int kBlockThreads>
+// `kRunThreads` for each run: a block, or some lanes of a warp.
+template <int kRunThreads>
 struct NormKernel : Kernel {
   using Args = RmsNormArgs;
   using Shared = BlockExchange;
-  static constexpr int kThreads = kBlockThreads;
-  static constexpr int kMinBlocks = Min(16, 1024 / kThreads);
+  static constexpr int kThreads = Max(kRunThreads, 128);
+  static constexpr int kMinBlocks = 1024 / kThreads;
+  static constexpr int kRuns = kThreads / kRunThreads;
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
-    Normalize<kThreads>(args.x, BlockIndex().x / args.runs, BlockIndex().x % args.runs * args.width,
-                        args.width, args.norm, shared);
+    const int run = BlockIndex().x * kRuns + ThreadIndex() / kRunThreads, row = run / args.runs;
+    Normalize<kRunThreads>(args.x, row, run % args.runs * args.width,
+                           row < args.rows ? args.width : 0, args.norm, shared);
   }
 };
+
+template <int kRunThreads>
+LaunchStatus LaunchNorm(const RmsNormArgs& args, Stream stream) {
+  using Typed = NormKernel<kRunThreads>;
+  return Launch<Typed>({Pieces(args.rows * args.runs, Typed::kRuns)}, args, stream);
+}
 
 // A warp for each row.
 struct RouteKernel : Kernel {
@@ -87,9 +95,8 @@ struct SumPairsKernel : Kernel {
 }  // namespace
 
 LaunchStatus RmsNorm(const RmsNormArgs& args, Stream stream) {
-  const Dim grid{args.rows * args.runs};
-  return args.width <= 2 * kWarp * kOctet ? Launch<NormKernel<kWarp>>(grid, args, stream)
-                                          : Launch<NormKernel<256>>(grid, args, stream);
+  // The first is for the norms of heads.
+  return args.width <= 256 ? LaunchNorm<8>(args, stream) : LaunchNorm<256>(args, stream);
 }
 
 LaunchStatus Route(const RouteArgs& args, Stream stream) {

@@ -11,124 +11,160 @@ struct ShrinkArgs {
   int split_inputs;
 };
 
-// t = strength * scale * x A^T for a window, a part and a split of the inputs. No byte of A is used
-// twice in a block, so it goes from memory straight to registers.
+// A warp has this many packs of each row in flight for each lane.
+constexpr int kBatch = 4;
+
 template <typename T>
+constexpr int kWarpInputs = kBatch * 4 * sizeof(Pack) / sizeof(T);
+
+// t = strength * scale * x A^T for a window, a part and a split of the inputs, a step of all rows
+// at a time. No byte of A is used twice in a block, so it goes straight to registers. `kWhole`
+// promises aligned rows of whole turns.
+template <typename T, bool kWhole>
 struct ShrinkKernel : Kernel {
   using Args = ShrinkArgs;
-  static constexpr int kThreads = kMaxWindow * kRankStep;
-  static constexpr int kMinBlocks = sizeof(T) == 2 ? 2 : 1;
-  static constexpr int kWarps = kThreads / kWarp;
+  static constexpr int kWarps = tuning::kShrinkWarps;
+  static constexpr int kThreads = kWarps * kWarp;
+  static constexpr int kMinBlocks = (kWhole ? tuning::kShrinkResident : 8) / kWarps;
   static constexpr int kInPack = sizeof(Pack) / sizeof(T);
-  // A warp has this many packs of each row in flight for each lane.
-  static constexpr int kBatch = 4;
-  static constexpr int kWarpInputs = kBatch * 4 * kInPack;
 
   struct Shared {
-    WindowRow rows[kMaxWindow];
-    float of_warp[kWarps][kMaxWindow][kRankStep];
+    RankCursor cursors[kMaxShrinkWindow];
+    const T* x[kMaxShrinkWindow];
+    float of_warp[kWarps][kMaxShrinkWindow][kRankStep];
   };
+
+  static LORAPLEX_DEVICE const T* RanksOf(const RankCursor& cursor, int inputs) {
+    return static_cast<const T*>(cursor.record.a) + int64_t{cursor.first} * inputs;
+  }
 
   // A lane's packs of a row that has `left` inputs from `from` on.
   static LORAPLEX_DEVICE void FetchRow(const T* from, int left, Pack (&packs)[kBatch]) {
-    constexpr int kStep = 4 * kInPack;
-    if (left <= 0 || (left % kInPack == 0 && IsAligned<Pack>(from))) {
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        packs[i] = i * kStep < left ? Load<Pack>(from + i * kStep) : Pack{};
-    } else {
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i) packs[i] = FetchWords<4>(from + i * kStep, left - i * kStep);
+    LORAPLEX_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = i * 4 * kInPack;
+      packs[i] = kWhole ? Load<Pack>(from + at) : FetchWords<4>(from + at, left - at);
     }
   }
 
-  // This warp's share of 16 ranks from `a` on, by `rows` rows. The quad's are at `x`.
-  static LORAPLEX_DEVICE void MultiplyShare(const Args& args, const T* a, int ranks,
-                                            const T* const (&x)[2], int rows, float (&sums)[2][4]) {
+  // This warp's share of the sums of a run. Tiles are filled up with the last rank and the last
+  // row.
+  static LORAPLEX_DEVICE void MultiplyRun(const Args& args, int start, int rows, int count,
+                                          Shared& shared) {
     const int inputs = args.linear.weight.shape.inputs;
     const int begin = BlockIndex().y * args.split_inputs,
               end = Min(inputs, begin + args.split_inputs);
-    for (int k = begin + WarpIndex() * kWarpInputs; k < end; k += kWarps * kWarpInputs) {
+    const RankCursor& cursor = shared.cursors[start];
+    const T *a[2], *x[2];
+    LORAPLEX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      a[half] = RanksOf(cursor, inputs) + Min(Quad() + 8 * half, cursor.count() - 1) * inputs;
+      x[half] = shared.x[start + Min(Quad() + 8 * half, rows - 1)];
+    }
+    const T* later = nullptr;
+    if (const int next = start + rows;
+        tuning::kShrinkRunsAhead > 0 && next < count && Lane() / 2 < shared.cursors[next].count()) {
+      later = RanksOf(shared.cursors[next], inputs) +
+              (Lane() / 2 * inputs + Lane() % 2 * kWarpInputs<T> / 2);
+    }
+    float sums[2][4] = {};
+    LORAPLEX_ROLLED
+    for (int k = begin + WarpIndex() * kWarpInputs<T>; k < end; k += kWarps * kWarpInputs<T>) {
       const int column = k + InQuad() * kInPack;
-      Pack of_a[2][kBatch], of_x[2][kBatch];
-      LORAPLEX_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int own = Quad() + 8 * half;
-        FetchRow(a + (own * inputs + column), own < ranks ? end - column : 0, of_a[half]);
-        FetchRow(x[half] + column, own < rows ? end - column : 0, of_x[half]);
+      Pack upper[kBatch], lower[kBatch], of_x[2][kBatch];
+      FetchRow(a[0] + column, end - column, upper);
+      FetchRow(a[1] + column, end - column, lower);
+      FetchRow(x[0] + column, end - column, of_x[0]);
+      if (rows > 8) FetchRow(x[1] + column, end - column, of_x[1]);
+      // The next run's turn, while this one's is on its way.
+      if (kWhole && later != nullptr) {
+        Prefetch(later + k);
+        if (tuning::kShrinkRunsAhead > 1) Prefetch(later + k + kWarpInputs<T> / 4);
       }
       LORAPLEX_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (8 * half >= rows) break;
         LORAPLEX_UNROLL
         for (int i = 0; i < kBatch; ++i)
-          MultiplyPacks<T>(sums[half], of_a[0][i], of_a[1][i], of_x[half][i]);
+          MultiplyPacks<T>(sums[half], upper[i], lower[i], of_x[half][i]);
       }
+    }
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int row = i / 4 * 8 + 2 * InQuad() + i % 2, rank = Quad() + i % 4 / 2 * 8;
+      if (row < rows) shared.of_warp[WarpIndex()][start + row][rank] = sums[i / 4][i % 4];
     }
   }
 
-  static LORAPLEX_DEVICE void ShrinkRun(const Args& args, const WindowRow* rows, int count,
-                                        Shared& shared) {
-    const LinearArgs& linear = args.linear;
-    const auto input = [&](int i) -> const T* {
-      return Address<T>(linear.x, InputRow(linear.pairs, rows[Min(i, count - 1)].row), 0);
-    };
-    const T* const x[2] = {input(Quad()), input(Quad() + 8)};
-    ForEachRecord(rows[0], [&](const LoraRecord& record, int before) {
-      for (int first = 0; first < record.rank; first += kRankStep) {
-        float sums[2][4] = {};
-        const T* a = static_cast<const T*>(record.a) + int64_t{first} * linear.weight.shape.inputs;
-        MultiplyShare(args, a, record.rank - first, x, count, sums);
-        LORAPLEX_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          shared.of_warp[WarpIndex()][i / 4 * 8 + 2 * InQuad() + i % 2][Quad() + i % 4 / 2 * 8] =
-              sums[i / 4][i % 4];
-        }
-        SyncBlock();
-        const int row = ThreadIndex() / kRankStep, rank = ThreadIndex() % kRankStep;
-        if (row < count && first + rank < record.rank) {
-          float sum = 0;
-          LORAPLEX_UNROLL
-          for (int warp = 0; warp < kWarps; ++warp) sum += shared.of_warp[warp][row][rank];
-          rows[row].t[BlockIndex().y * rows[row].room + before + first + rank] =
-              sum * (record.strength * record.scale);
-        }
-        SyncBlock();
-      }
-    });
+  // `index` is that of the window's first row.
+  static LORAPLEX_DEVICE void StoreStep(const Args& args, const Shared& shared, int index,
+                                        int count) {
+    float* const t = args.plan.t + (BlockIndex().y * args.plan.size + index) * kRankStep;
+    LORAPLEX_ROLLED
+    for (int i = ThreadIndex(); i < count * kRankStep; i += kThreads) {
+      const int row = i / kRankStep, rank = i % kRankStep;
+      const RankCursor& cursor = shared.cursors[row];
+      float sum = 0;
+      LORAPLEX_UNROLL
+      for (int warp = 0; warp < kWarps; ++warp) sum += shared.of_warp[warp][row][rank];
+      t[i] = rank < cursor.count() ? sum * cursor.scale() : 0;
+      if (rank == 0 && BlockIndex().y == 0)
+        args.plan.steps[index + row] = cursor.step(args.linear.weight.type);
+    }
   }
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
+    const LinearArgs& linear = args.linear;
+    const WeightShape& shape = linear.weight.shape;
     // The parts of a window are neighbours, so that x comes from memory once.
-    const int parts = args.linear.weight.shape.parts;
-    const int first = BlockIndex().x / parts * args.plan.window;
-    const int count = Min(args.plan.window, args.linear.rows - first);
+    const int part = BlockIndex().x % shape.parts;
+    const int first = BlockIndex().x / shape.parts * args.plan.window;
+    const int count = Min(args.plan.window, linear.rows - first);
     if (ThreadIndex() < count) {
-      shared.rows[ThreadIndex()] =
-          FindRow(args.linear, args.plan, first + ThreadIndex(), BlockIndex().x % parts);
+      const int row = RowAt(linear.pairs, linear.rows, shape.experts, first + ThreadIndex());
+      shared.cursors[ThreadIndex()] = RankCursor::At(FindRecord(linear, row, part));
+      shared.x[ThreadIndex()] = Address<T>(linear.x, InputRow(linear.pairs, row), 0);
     }
-    SyncBlock();
-    ForEachRun(shared.rows, count,
-               [&](int start, int rows) { ShrinkRun(args, shared.rows + start, rows, shared); });
+    LORAPLEX_ROLLED
+    for (int step = 0;; ++step) {
+      Expect(args.plan.Index(step, 0, 0) < args.plan.size, "a chain passes max_rank");
+      SyncBlock();
+      const RankCursor& own = shared.cursors[Min(Lane(), count - 1)];
+      const bool more = Ballot(own.more()) != 0;
+      const T* const a = Lane() < count && own.count() > 0 ? RanksOf(own, shape.inputs) : nullptr;
+      ForEachRun(a != nullptr, EndsRun(a),
+                 [&](int start, int rows) { MultiplyRun(args, start, rows, count, shared); });
+      SyncBlock();
+      StoreStep(args, shared, args.plan.Index(step, part, first), count);
+      if (!more) return;
+      SyncBlock();
+      if (ThreadIndex() < count) shared.cursors[ThreadIndex()] = own.Next();
+    }
   }
 };
 
 }  // namespace
 
 int64_t ScratchBytes(const LinearArgs& args) {
-  return args.lora.total_ranks * args.pairs.slots * args.weight.shape.parts *
-         PlanShrink(args).splits * sizeof(float);
+  if (args.lora.table == nullptr) return 0;
+  const ShrinkPlan plan = PlanShrink(args);
+  return plan.size * (sizeof(RankStep) + sizeof(float) * kRankStep * plan.splits);
 }
 
 LaunchStatus Shrink(const LinearArgs& args, Stream stream) {
   if (args.lora.table == nullptr) return {};
   if (args.x.type != args.weight.type) return {"Shrink: x is not of the weight's type"};
   const ShrinkPlan plan = PlanShrink(args);
+  if (plan.size > INT32_MAX) return {"Shrink: too many rows for their ranks"};
   const Dim grid{Pieces(args.rows, plan.window) * args.weight.shape.parts, plan.splits};
   return WithFloatType(args.weight.type, [&](auto element) {
-    using Typed = ShrinkKernel<decltype(element)>;
-    const int turns = Pieces(args.weight.shape.inputs, plan.splits * Typed::kWarpInputs);
-    return Launch<Typed>(grid, {args, plan, turns * Typed::kWarpInputs}, stream);
+    using T = decltype(element);
+    const int inputs = args.weight.shape.inputs;
+    const ShrinkArgs own{args, plan, Pieces(inputs, plan.splits * kWarpInputs<T>) * kWarpInputs<T>};
+    // float32 is for checking, and not worth a second kernel.
+    return inputs % kWarpInputs<T> == 0 && HasAlignedOctets(args.x)
+               ? Launch<ShrinkKernel<T, sizeof(T) == 2>>(grid, own, stream)
+               : Launch<ShrinkKernel<T, false>>(grid, own, stream);
   });
 }
 

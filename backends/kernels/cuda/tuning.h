@@ -8,16 +8,25 @@ namespace loraplex::cuda::tuning {
 
 inline constexpr int kMultiprocessors = 132;
 
-// Shrink and Finish give a block up to 16 rows. More rows read a shared adapter fewer times, but
-// distinct adapters then take turns. The gather form takes the most that leave this many blocks.
-inline constexpr int kFinishBlocks = 4 * kMultiprocessors;
-inline constexpr int kShrinkBlocks = 2 * kMultiprocessors;
-inline constexpr int kLeastShrinkRows = 2;
-// Shrink splits its inputs over blocks, and Finish adds up the pieces.
+// More rows in a window read a shared adapter fewer times, but distinct adapters then take turns.
+// Both kernels take the most that leave this much work to do side by side.
+inline constexpr int kLeastFinishWarps = 2048;
+inline constexpr int kLeastShrinkBlocks = 128;
+inline constexpr int kMostGatherRows = 8;
+// Shrink splits its inputs until it has this many blocks, and Finish adds up the pieces.
+inline constexpr int kShrinkBlocks = 512;
 inline constexpr int kMostShrinkSplits = 8;
-inline constexpr int kLeastShrinkInputs = 256;
-inline constexpr int kMostShrinkInputs = 4096;
-// Up to here, the last block of Finish normalizes the rows. More get a launch of their own.
+inline constexpr int kLeastShrinkInputs = 512;
+inline constexpr int kShrinkWarps = 4;
+inline constexpr int kFinishWarps = 4;
+inline constexpr int kMergedWarps = 16;
+inline constexpr int kLeanWarps = 20;
+inline constexpr int kFinishStackShift = 2;
+inline constexpr int kShrinkResident = 16;
+// While a warp works on one run, the matrices of this many more are on their way to L2.
+inline constexpr int kShrinkRunsAhead = 1;
+
+// In windows of up to this many rows, the last of Finish's blocks normalizes them.
 inline constexpr int kMostFusedNormRows = 2;
 
 // Multiply splits its inputs until it has this many blocks.

@@ -96,25 +96,6 @@ LORAPLEX_DEVICE void StoreWords(T* to, int count, const Words<kWords>& words) {
   }
 }
 
-// FetchWords from places `step` elements apart, with one check for all. Those from number `places`
-// on are zeros.
-template <int kWords, int kPlaces, typename T>
-LORAPLEX_DEVICE void FetchEach(const T* from, int step, int places, int count,
-                               Words<kWords> (&out)[kPlaces]) {
-  constexpr int kFull = 4 * kWords / sizeof(T);
-  if (count <= 0) places = 0;
-  if (places <= 0 || (count >= kFull && step % kFull == 0 && IsAligned<Words<kWords>>(from))) {
-    LORAPLEX_UNROLL
-    for (int i = 0; i < kPlaces; ++i) {
-      out[i] = i < places ? Load<Words<kWords>>(from + i * step) : Words<kWords>{};
-    }
-  } else {
-    LORAPLEX_UNROLL
-    for (int i = 0; i < kPlaces; ++i)
-      out[i] = FetchWords<kWords>(from + i * step, i < places ? count : 0);
-  }
-}
-
 // Element i of words that hold floats of type T.
 template <typename T, int kWords>
 LORAPLEX_DEVICE float Widen(const Words<kWords>& words, int i) {
@@ -139,6 +120,11 @@ struct RawOctet {
 struct Octet {
   float at[kOctet];
 };
+
+// An absent matrix passes.
+inline bool HasAlignedOctets(const Rows& rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack) == 0 && rows.stride % kOctet == 0;
+}
 
 template <typename T>
 LORAPLEX_DEVICE T* Address(const Rows& rows, int64_t row, int64_t column) {

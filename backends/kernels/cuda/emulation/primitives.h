@@ -49,6 +49,8 @@ inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   return (bits & mask) | set;
 }
 
+inline void Prefetch(const void*) {}
+
 inline float QuickExp2(float value) { return std::exp2(value); }
 inline float QuickInverse(float value) { return 1 / value; }
 

@@ -194,24 +194,23 @@ class Benchmark {
       const int token = row / operation.pairs.slots;
       records.emplace(indices[token] = token * adapters / tokens, operation.experts[row]);
     }
-    LinearArgs args{.weight = {.shape = shape, .type = kType},
-                    .rows = rows,
-                    .x = weights_.TakeRows(rows, shape.inputs),
-                    .pairs = operation.pairs,
-                    .lora = {.indices = Upload(indices),
-                             .long_runs = tokens > model_.batch,
-                             .total_ranks = tokens * kRank},
-                    .product = {weights_.TakeRows(rows, shape.outputs())},
-                    .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
-                    .out = outputs_.TakeRows(rows, width),
-                    .counters = counters_};
+    LinearArgs args{
+        .weight = {.shape = shape, .type = kType},
+        .rows = rows,
+        .x = weights_.TakeRows(rows, shape.inputs),
+        .pairs = operation.pairs,
+        .lora = {.indices = Upload(indices), .long_runs = tokens > model_.batch, .max_rank = kRank},
+        .product = {weights_.TakeRows(rows, shape.outputs())},
+        .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
+        .out = outputs_.TakeRows(rows, width),
+        .counters = counters_};
     if (shape.parts == 1 && shape.experts == 1) {
       args.residual = weights_.TakeRows(rows, width);
       args.norm = {weights_.Take<float>(4 * width), 1e-5, outputs_.TakeRows(rows, width)};
     }
     std::vector<const LoraRecord* const*> tables(model_.layers);
     for (auto& table : tables) args.lora.table = table = NewTable(shape, adapters);
-    args.lora.t = outputs_.Take<float>(ScratchBytes(args));
+    args.lora.scratch = outputs_.Take(ScratchBytes(args));
     const auto time = [&](const char* step, auto launch, int64_t of_rank, int64_t of_row) {
       const int64_t ranks = adapters > 0 ? kRank * std::ssize(records) : 0;
       Time(step + name + ", " + std::to_string(adapters) + " adapters", rows,

@@ -21,12 +21,12 @@ struct Call {
   bool input_by_token = false;
   Layout layout = Layout::kAligned;
   bool long_runs = false;
-  bool ragged = false;
   bool hand_codes = false;
   Activation activation = Activation::kNone;
   bool give_gate = false;
   // Bias, row scale, scale, a residual in place, and a norm.
   bool whole_epilogue = false;
+  bool without_bias = false;
 };
 
 std::vector<int32_t> RunsOfAdapters(int tokens, int adapters) {
@@ -100,7 +100,7 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
   LinearArgs args{.weight = layer.weight(),
                   .rows = rows,
                   .x = x.rows(),
-                  .lora = layer.LoraFor(adapters, call.long_runs, call.ragged),
+                  .lora = layer.LoraFor(adapters, call.long_runs),
                   .activation = call.activation,
                   .gate = call.give_gate ? gate.rows() : Rows(),
                   .out = out.rows(),
@@ -111,7 +111,7 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
     args.pairs = {Upload(experts), slots, /*first_expert=*/1, call.input_by_token};
   }
   if (call.whole_epilogue) {
-    args.bias = NormalFloats(outputs);
+    if (!call.without_bias) args.bias = NormalFloats(outputs);
     args.row_scale = NormalFloats(rows);
     args.scale = 0.5;
     args.residual = out.Randomize().rows();
@@ -134,7 +134,7 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
   }
 
   RunProduct(call, input_rows, args);
-  args.lora.t = static_cast<float*>(Poisoned(ScratchBytes(args)));
+  args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
   Run(Finish(args, ThreadStream()));
   out.ExpectClose(expected, spec.type);
@@ -149,13 +149,38 @@ const Case kLora("LoraInBothFormsWithRanksFrom1To512", [] {
                  .inputs = 75,
                  .widths = {70, 13, 33},
                  .ranks = {{1, 0, 5}, {16, 512, 0}, {0, 18, 3}, {}}},
-                {.tokens = 45,
-                 .layout = Layout::kOdd,
-                 .long_runs = true,
-                 .ragged = true,
-                 .whole_epilogue = true});
+                {.tokens = 45, .layout = Layout::kOdd, .long_runs = true, .whole_epilogue = true});
     CheckLinear({.type = type, .inputs = 328, .widths = {520, 8}, .ranks = {{8}, {16}, {20}, {}}},
                 {.tokens = 26, .whole_epilogue = true});
+  }
+});
+
+// Sizes as models have them take kernels of their own, and the rows choose the windows.
+const Case kWhole("WholeTilesWithAndWithoutAdapters", [] {
+  using Ranks = std::vector<std::vector<int>>;
+  for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
+    for (const Ranks& ranks : {Ranks{}, Ranks{{16, 0, 8}, {4, 512, 0}, {7, 36, 16}, {}}}) {
+      for (const bool without_bias : {false, true}) {
+        CheckLinear({.type = type, .inputs = 256, .widths = {128, 64, 64}, .ranks = ranks},
+                    {.tokens = 37, .whole_epilogue = true, .without_bias = without_bias});
+      }
+      CheckLinear(
+          {.type = type, .experts = 3, .inputs = 128, .widths = {64, 64}, .ranks = ranks},
+          {.tokens = 21, .slots = 2, .input_by_token = true, .activation = Activation::kSwiGlu});
+    }
+  }
+  for (const int tokens : {131, 259, 517}) {
+    LayerSpec spec{.type = DType::kBFloat16,
+                   .inputs = 8,
+                   .widths = {2048},
+                   .ranks = {{16, 0}, {20, 4}, {3, 16}}};
+    CheckLinear(spec, {.tokens = tokens,
+                       .long_runs = tokens > 500,
+                       .whole_epilogue = true,
+                       .without_bias = true});
+    spec.widths = {2048, 2048};
+    CheckLinear(spec,
+                {.tokens = tokens, .long_runs = tokens > 500, .activation = Activation::kSwiGlu});
   }
 });
 
@@ -192,11 +217,7 @@ const Case kExperts("ExpertsInShortAndTallTiles", [] {
   for (const DType type : kFloatTypes) {
     CheckLinear(
         {.type = type, .experts = 7, .inputs = 48, .widths = {21, 21}, .ranks = {{3}, {8}, {1}}},
-        {.tokens = 24,
-         .slots = 3,
-         .input_by_token = true,
-         .ragged = true,
-         .activation = Activation::kSwiGlu});
+        {.tokens = 24, .slots = 3, .input_by_token = true, .activation = Activation::kSwiGlu});
     CheckLinear({.type = type, .experts = 2, .inputs = 21, .widths = {131}},
                 {.tokens = 150, .slots = 2, .layout = Layout::kOdd, .whole_epilogue = true});
   }
@@ -254,10 +275,10 @@ const Case kNeighbours("ANanAdapterHarmsNoOtherRow", [] {
                   .lora = {.table = Upload<const LoraRecord*>({record(nan), record(sound)}),
                            .indices = Upload(adapters),
                            .long_runs = true,
-                           .total_ranks = 5 * kRank},
+                           .max_rank = kRank},
                   .product = {x.rows()},
                   .out = out.rows()};
-  args.lora.t = static_cast<float*>(Poisoned(ScratchBytes(args)));
+  args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
   Run(Finish(args, ThreadStream()));
   for (int i = 0; i < 5 * kWidth; ++i) {
@@ -296,13 +317,9 @@ void CheckEmbedding(const LayerSpec& spec) {
     }
   }
   const Table out(kRows, spec.inputs, spec.type, Layout::kOdd);
-  EmbedArgs args{layer.weight(),
-                 kRows,
-                 Upload(tokens),
-                 kFirst,
-                 layer.LoraFor(adapters, /*long_runs=*/true, /*ragged=*/true),
-                 3,
-                 out.rows()};
+  EmbedArgs args{
+      layer.weight(), kRows, Upload(tokens), kFirst, layer.LoraFor(adapters, /*long_runs=*/true), 3,
+      out.rows()};
   args.scratch = Poisoned(ScratchBytes(args));
   Run(Embed(args, ThreadStream()));
   out.ExpectClose(expected, spec.type);

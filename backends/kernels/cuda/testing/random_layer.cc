@@ -122,23 +122,19 @@ void RandomLayer::AddAdapter(const std::vector<int>& ranks) {
   }
 }
 
-Lora RandomLayer::LoraFor(const std::vector<int32_t>& adapters, bool long_runs, bool ragged) const {
+Lora RandomLayer::LoraFor(const std::vector<int32_t>& adapters, bool long_runs) const {
   if (table_.empty()) return {};
   const auto largest = [&](int adapter) {
-    return adapter < 0 || table_[adapter] == nullptr ? 0 : std::ranges::max(spec_.ranks[adapter]);
+    return adapter < 0 || table_[adapter] == nullptr
+               ? 0
+               : RoomFor(std::ranges::max(spec_.ranks[adapter]));
   };
-  std::vector<int32_t> offsets = {0};
-  int bound = 0;
+  Lora lora{.table = Upload(table_), .indices = Upload(adapters), .long_runs = long_runs};
   for (const int32_t adapter : adapters) {
-    const int room = largest(adapter) + (adapter == kMixed ? largest(0) : 0);
-    offsets.push_back(offsets.back() + room);
-    bound = std::max(bound, room);
+    lora.max_rank =
+        std::max(lora.max_rank, largest(adapter) + (adapter == kMixed ? largest(0) : 0));
   }
-  return {.table = Upload(table_),
-          .indices = Upload(adapters),
-          .long_runs = long_runs,
-          .rank_offsets = ragged ? Upload(offsets) : nullptr,
-          .total_ranks = ragged ? offsets.back() : bound * std::ssize(adapters)};
+  return lora;
 }
 
 template <typename Shrink>

@@ -35,7 +35,7 @@ class RandomLayer {
   const std::vector<double>& values(int matrix) const { return values_[matrix]; }
 
   // For tokens with these adapters. `t` is not set.
-  Lora LoraFor(const std::vector<int32_t>& adapters, bool long_runs, bool ragged) const;
+  Lora LoraFor(const std::vector<int32_t>& adapters, bool long_runs) const;
 
   // x W^T for one matrix, as the adapter changes it.
   std::vector<double> Project(const std::vector<double>& x, int matrix, int adapter) const;

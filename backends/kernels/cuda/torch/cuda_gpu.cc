@@ -47,8 +47,8 @@ class CudaGpu final : public Gpu {
  public:
   // The streams of LibTorch's pool never wait for the default one.
   explicit CudaGpu(c10::DeviceIndex index)
-      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
-                 c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
+      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
+                 c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
                  c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index)} {
     Bind(Stream::kMain);
     cudaDeviceProp found{};

@@ -1,7 +1,6 @@
 // The methods of CudaKernels that read weights and adapters.
 
 #include <algorithm>
-#include <optional>
 
 #include "ATen/ops/_int_mm.h"
 #include "backends/kernels/cuda/torch/arguments.h"
@@ -48,21 +47,25 @@ void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const A
                           .out = RowsOf(out),
                           .norm = Take(epilogue.norm),
                           .counters = DataOf<int32_t>(counters_)};
-    const bool shrinks = args.lora.table != nullptr && args.lora.total_ranks > 0;
-    const bool forks = shrinks && side_stream_;
-    if (shrinks) {
-      args.lora.t = static_cast<float*>(NewScratch(cuda::ScratchBytes(args), held));
-      std::optional<Gpu::OnStream> beside;
-      if (forks) {
-        gpu_.Order(Gpu::Stream::kMain, Gpu::Stream::kSide);
-        beside.emplace(gpu_, Gpu::Stream::kSide);
-      }
+    args.lora.scratch = NewScratch(cuda::ScratchBytes(args), held);
+    const bool adapted = args.lora.table != nullptr;
+    // A large product leaves no room beside it, and would push x out of the cache.
+    const bool forks = adapted && side_stream_ && !args.lora.long_runs;
+    if (forks) {
+      gpu_.Order(Gpu::Stream::kMain, Gpu::Stream::kSide);
+    } else if (adapted) {
       Launch(gpu_, cuda::Shrink, args);
     }
     const bool out_is_read = epilogue.gate.defined() || epilogue.residual.defined();
     args.product =
         Multiply(input, CudaWeight::Of(weight), args, out_is_read ? at::Tensor() : out, held);
-    if (forks) gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
+    if (forks) {
+      // After the product: cuBLAS needs whole multiprocessors, and Shrink takes those that it
+      // leaves.
+      const Gpu::OnStream beside(gpu_, Gpu::Stream::kSide);
+      Launch(gpu_, cuda::Shrink, args);
+      gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
+    }
     if (args.product.values.data != args.out.data || ChangesProduct(args)) {
       Launch(gpu_, cuda::Finish, args);
     }
@@ -140,7 +143,7 @@ cuda::Lora CudaKernels::LoraOf(const Adapters& adapters, const Weight& weight, i
   return {.table = table.entries,
           .indices = DataOf<int32_t>(indices),
           .long_runs = !adapters.segments.empty(),
-          .total_ranks = tokens * table.max_rank};
+          .max_rank = table.max_rank};
 }
 
 cuda::Product CudaKernels::Multiply(const LinearInput& input, const CudaWeight& weight,

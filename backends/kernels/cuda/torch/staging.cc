@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/kernels/cuda/attention.h"
+#include "backends/kernels/cuda/linear.h"
 
 namespace loraplex {
 
@@ -39,7 +40,8 @@ int32_t MaxRank(std::span<const LoraRecord> records) {
   int32_t most = 0;
   for (const LoraRecord& head : records) {
     int32_t rank = 0;
-    for (const LoraRecord* record = &head; record; record = record->next) rank += record->rank;
+    for (const LoraRecord* record = &head; record; record = record->next)
+      rank += cuda::RoomFor(record->rank);
     most = std::max(most, rank);
   }
   return most;
