@@ -37,6 +37,8 @@ struct Matrix {
   at::Tensor groups;
   // Needs int8 values, one group and no zeros.
   InputQuantization input;
+  // Whether kernels may round the inputs of a float8 matrix to float8 too, where that is faster.
+  bool float8_inputs = false;
 
   bool quantized() const { return scales.defined(); }
 };
