@@ -7,6 +7,12 @@ cc_library(
 )
 
 cc_library(
+    name = "float8",
+    hdrs = ["float8.h"],
+    visibility = [":__subpackages__"],
+)
+
+cc_library(
     name = "kernels",
     srcs = ["kernels.cc"],
     hdrs = ["kernels.h"],

@@ -17,6 +17,7 @@
 #include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/mirrored_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "gtest/gtest.h"
@@ -176,6 +177,7 @@ class KernelsTest : public testing::TestWithParam<Variant> {
     layer.weight = kernels_->PackWeight(matrices, layer.weight->parts());
   }
 
+  void ExpectGroupedLinear(int64_t inputs, int64_t outputs);
   void ExpectExactInt8(int64_t inputs, int64_t outputs, int64_t rows);
 
   // Runs of 1 to 60 rows, with and without adapters, in both forms.
@@ -296,16 +298,16 @@ TEST_P(KernelsTest, ChainedRecordsAreAWeightedSum) {
   }
 }
 
-TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
+void KernelsTest::ExpectGroupedLinear(int64_t inputs, int64_t outputs) {
   constexpr int64_t kFirstHeld = 1, kHeld = 2, kSlots = 3;
-  const Layer layer = NewLayer(kHeld, 21, {35}, {{3}, {8}, {0}});
+  const Layer layer = NewLayer(kHeld, inputs, {outputs}, {{3}, {8}, {0}});
   const Batch batch = MixedBatch();
   const int64_t tokens = std::ssize(batch.indices);
   const at::Tensor experts = at::randint(4, {tokens, kSlots}, generator_, at::kInt);
   const at::Tensor weights = Normal({tokens, kSlots}, at::kFloat);
   for (const int64_t pairs_per_input : {kSlots, int64_t{1}}) {
-    const at::Tensor x = Activations(tokens * kSlots / pairs_per_input, 21);
-    const at::Tensor out = Poisoned(tokens * kSlots, 35);
+    const at::Tensor x = Activations(tokens * kSlots / pairs_per_input, inputs);
+    const at::Tensor out = Poisoned(tokens * kSlots, outputs);
     kernels_->Linear({x, experts, kFirstHeld}, *layer.weight,
                      {.table = layer.table, .indices = Ints(batch.indices)}, {.row_scale = weights},
                      out);
@@ -316,6 +318,48 @@ TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
       expected[pair].copy_(
           layer.Project(x[pair / pairs_per_input], held, batch.indices[pair / kSlots])
               .mul(weights.flatten()[pair]));
+    }
+    ExpectClose(out, expected);
+  }
+}
+
+TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
+  ExpectGroupedLinear(21, 35);
+  // Sizes that a GPU leaves to a library.
+  ExpectGroupedLinear(24, 40);
+}
+
+// With a scale for each output, and enough rows, a GPU rounds the inputs too. LoRA reads them whole.
+TEST_P(KernelsTest, Float8InputsAreRoundedByRowOrNotAtAll) {
+  constexpr int64_t kInputs = 96;
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  Layer layer = NewLayer(1, kInputs, {144, 16, 32}, {{1, 0, 5}, {4, 4, 4}, {0, 0, 3}});
+  std::vector<Matrix> matrices;
+  for (at::Tensor& exact : layer.matrices) {
+    const Matrix& matrix = matrices.emplace_back(
+        Matrix{.values = Normal(exact.sizes(), at::kFloat8_e4m3fn, 80),
+               .scales = Normal({exact.size(0), 1}, at::kFloat, 1e-3)});
+    exact = Exact(matrix.values).mul(matrix.scales);
+  }
+  // Each row peaks at the largest float8 times a power of two, so that its scale is exact.
+  const at::Tensor scales = at::arange(rows).remainder(5).sub(9).exp2().unsqueeze(1);
+  const at::Tensor x = Activations(rows, kInputs).mul_(60);
+  x.select(1, 7).fill_(-448);
+  const at::Tensor rounded = Exact(x.to(at::kFloat8_e4m3fn)).mul(scales);
+  x.mul_(scales);
+
+  for (const bool allowed : {false, true}) {
+    for (Matrix& matrix : matrices) matrix.float8_inputs = allowed;
+    layer.weight = kernels_->PackWeight(matrices, 3);
+    const bool rounds = allowed && GetParam().target == kCuda && dtype() != at::kFloat &&
+                        Gpu::Open(0)->properties().multiplies_float8;
+    const at::Tensor out = Poisoned(rows, 192), expected = at::zeros(out.sizes(), at::kDouble);
+    kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
+                     {}, out);
+    for (int64_t row = 0; row < rows; ++row) {
+      expected[row].copy_(layer.Project(x[row], 0, batch.indices[row]));
+      if (rounds) expected[row].add_(layer.Project(rounded[row].sub(x[row]), 0, -1));
     }
     ExpectClose(out, expected);
   }

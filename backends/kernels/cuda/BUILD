@@ -8,6 +8,7 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
+    "expand.cc",
     "finish.cc",
     "inputs.cc",
     "look_up.cc",
@@ -29,6 +30,7 @@ cc_library(
     ],
     hdrs = [
         "attention.h",
+        "knob.h",
         "launch.h",
         "linear.h",
         "peer_exchange.h",
@@ -50,9 +52,9 @@ cc_library(
         "codes.h",
         "cooperate.h",
         "draw.h",
-        "expand.h",
         "inputs.h",
         "kv_cache.h",
+        "kv_codes.h",
         "lora_window.h",
         "multiply_tile.h",
         "primitive_types.h",
@@ -63,7 +65,10 @@ cc_library(
         "values.h",
         "weight_layout.h",
     ],
-    deps = [":launch"],
+    deps = [
+        ":launch",
+        "//backends/kernels:float8",
+    ],
 )
 
 cuda_library(

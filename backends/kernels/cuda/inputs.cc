@@ -1,23 +1,50 @@
 #include "backends/kernels/cuda/inputs.h"
 
 #include "backends/kernels/cuda/cooperate.h"
+#include "backends/kernels/cuda/kv_codes.h"
 #include "backends/kernels/cuda/sorted_pairs.h"
 
 namespace loraplex::cuda {
 namespace {
 
-// A block for each row and part.
-struct QuantizeKernel : Kernel {
-  static constexpr int kThreads = 256;
-  static constexpr int kMinBlocks = 4;
+struct RoundArgs {
+  QuantizeArgs rows;
+  Pairs pairs;
+  // Of a row of codes. Those past the inputs meet weights of zero.
+  int width;
+};
 
-  struct Args {
-    QuantizeArgs rows;
-    Pairs pairs;
-    // Of a row of codes. Those past the inputs meet weights of zero.
-    int width;
-  };
+// A block for each row and part. `Count` is Whole if all octets are whole and aligned.
+template <Coding kCoding, typename Count>
+struct QuantizeKernel : Kernel {
+  using Args = RoundArgs;
   using Shared = BlockExchange;
+  static constexpr int kThreads = 512;
+  static constexpr int kMinBlocks = 3;
+  static constexpr bool kInt8 = kCoding == Coding::kInt8Inputs;
+
+  static LORAPLEX_DEVICE Count Left(int count) {
+    if constexpr (std::is_same_v<Count, int>) return count;
+    return {};
+  }
+
+  static LORAPLEX_DEVICE Words<2> Round(const Octet& x, float scale, float zero) {
+    Words<2> codes = {};
+    if constexpr (kInt8) {
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kOctet; ++i) {
+        const float code = fminf(fmaxf(rintf(x.at[i] / scale) + zero, -128), 127);
+        codes.word[i / 4] |= (static_cast<int32_t>(code) & 0xffu) << (i % 4 * 8);
+      }
+    } else {
+      const float inverse = 1 / scale;
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kOctet; i += 2) {
+        codes.word[i / 4] |= RoundToKvCodes(x.at[i] * inverse, x.at[i + 1] * inverse) << (i % 4 * 8);
+      }
+    }
+    return codes;
+  }
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const QuantizeArgs& own = args.rows;
@@ -26,9 +53,12 @@ struct QuantizeKernel : Kernel {
     const int expert = HeldExpert(args.pairs, weight.shape.experts, row);
     if (expert < 0) return;
     const int64_t matrix = expert * weight.shape.parts + part;
+    const int input_row = InputRow(args.pairs, row);
     const auto smoothed = [&](int i) {
-      Octet x = Read(own.x, InputRow(args.pairs, row), i, inputs - i);
-      if (weight.smooth != nullptr) Scale(x, Read(weight.smooth + matrix * inputs + i, inputs - i));
+      Octet x = Read(own.x, input_row, i, Left(inputs - i));
+      if (kInt8 && weight.smooth != nullptr) {
+        Scale(x, Read(weight.smooth + matrix * inputs + i, Left(inputs - i)));
+      }
       return x;
     };
 
@@ -40,24 +70,27 @@ struct QuantizeKernel : Kernel {
       for (const float value : x.at) peak = Max(peak, BitsOf(value) & 0x7fffffffu);
     }
     peak = ReduceBlock<kThreads>(peak, Larger(), shared);
-    float scale = weight.static_scales[matrix];
-    if (scale <= 0) scale = Max(FloatOf(peak) / 127, kLeastInt8Scale);
+    float scale = kInt8 ? weight.static_scales[matrix] : 0;
+    if (scale <= 0) scale = Max(FloatOf(peak) / (kInt8 ? 127 : kLargestFloat8), kLeastInt8Scale);
     const int64_t out_row = int64_t{part} * own.rows + row;
     if (ThreadIndex() == 0) own.scales[out_row] = peak < BitsOf(INFINITY) ? scale : NAN;
 
-    const auto zero = static_cast<float>(weight.static_zeros[matrix]);
+    const auto zero = static_cast<float>(kInt8 ? weight.static_zeros[matrix] : 0);
     for (int i = ThreadIndex() * kOctet; i < args.width; i += kThreads * kOctet) {
-      const Octet x = smoothed(i);
-      Words<2> codes = {};
-      LORAPLEX_UNROLL
-      for (int j = 0; j < kOctet; ++j) {
-        const float code = fminf(fmaxf(rintf(x.at[j] / scale) + zero, -128), 127);
-        codes.word[j / 4] |= (static_cast<int32_t>(code) & 0xffu) << (j % 4 * 8);
-      }
-      StoreWords(own.codes + (out_row * own.codes_stride + i), args.width - i, codes);
+      StoreWords(own.codes + (out_row * own.codes_stride + i), Left(args.width - i),
+                 Round(smoothed(i), scale, zero));
     }
   }
 };
+
+template <Coding kCoding>
+LaunchStatus LaunchQuantize(int parts, const RoundArgs& args, Stream stream) {
+  const QuantizeArgs& own = args.rows;
+  const bool whole = args.width == own.weight.shape.inputs && args.width % kOctet == 0 &&
+                     HasAlignedOctets(own.x) && HasAlignedOctets({own.codes, own.codes_stride});
+  return whole ? Launch<QuantizeKernel<kCoding, Whole>>({own.rows, parts}, args, stream)
+               : Launch<QuantizeKernel<kCoding, int>>({own.rows, parts}, args, stream);
+}
 
 struct GatherArgs {
   MultiplyArgs multiply;
@@ -101,8 +134,10 @@ LaunchStatus Gather(const GatherArgs& args, Stream stream) {
 }  // namespace
 
 LaunchStatus Quantize(const QuantizeArgs& args, Stream stream) {
-  if (args.weight.coding != Coding::kInt8Inputs) return {"Quantize: the weight takes no int8"};
-  return Launch<QuantizeKernel>({args.rows}, {args, {}, args.weight.shape.inputs}, stream);
+  const RoundArgs own{args, {}, args.weight.shape.inputs};
+  if (args.weight.coding == Coding::kFloat8) return LaunchQuantize<Coding::kFloat8>(1, own, stream);
+  if (args.weight.coding != Coding::kInt8Inputs) return {"Quantize: the weight takes no codes"};
+  return LaunchQuantize<Coding::kInt8Inputs>(1, own, stream);
 }
 
 LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales, Stream stream) {
@@ -117,8 +152,7 @@ LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales
   }
   const QuantizeArgs rows{weight,       args.rows, args.x, static_cast<int8_t*>(inputs),
                           weight.depth, scales};
-  return Launch<QuantizeKernel>({args.rows, weight.shape.parts}, {rows, args.pairs, weight.depth},
-                                stream);
+  return LaunchQuantize<Coding::kInt8Inputs>(weight.shape.parts, {rows, args.pairs, weight.depth}, stream);
 }
 
 }  // namespace loraplex::cuda

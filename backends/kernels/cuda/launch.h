@@ -5,6 +5,9 @@
 // arguments alone, never on what they point to, so that a graph can replay it. Work with no rows is
 // allowed. No kernel adds floats atomically: a run repeats to the bit.
 //
+// A kernel may start while the one before it in the stream still runs, and read weights, adapters
+// and `Lora::indices` ahead. So those must come from a copy, and not from a recent launch.
+//
 // `scratch` is memory of the size that ScratchBytes gives for the same arguments, aligned to 16
 // bytes, with any contents. `counters` are kCounters numbers that start as zero and that every
 // launch leaves so. Launches on one stream may share them.
@@ -13,6 +16,8 @@
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_LAUNCH_H_
 
 #include <cstdint>
+
+#include "backends/kernels/cuda/knob.h"
 
 namespace loraplex::cuda {
 

@@ -20,6 +20,8 @@ cc_library(
         "cuda_weight.cc",
         "device_samples.cc",
         "linear.cc",
+        "products.cc",
+        "products.h",
         "staging.cc",
     ],
     hdrs = [

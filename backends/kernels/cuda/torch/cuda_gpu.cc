@@ -6,10 +6,13 @@
 
 #include "ATen/Context.h"
 #include "ATen/cuda/CUDAGraph.h"
+#include "ATen/ops/_grouped_mm.h"
+#include "ATen/ops/_scaled_mm.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "ATen/ops/mm.h"
 #include "backends/collectives/group.h"
+#include "backends/kernels/cuda/knob.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/nccl_group.h"
 #include "c10/cuda/CUDACachingAllocator.h"
@@ -47,16 +50,21 @@ class CudaGpu final : public Gpu {
  public:
   // The streams of LibTorch's pool never wait for the default one.
   explicit CudaGpu(c10::DeviceIndex index)
-      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
-                 c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
+      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/cuda::Knob("LX_MAIN_HIGH", 0) != 0, index),
+                 c10::cuda::getStreamFromPool(/*isHighPriority=*/cuda::Knob("LX_SIDE_HIGH", 1) != 0, index),
                  c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index)} {
     Bind(Stream::kMain);
     cudaDeviceProp found{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&found, index));
-    properties_ = {.name = found.name, .index = index};
+    properties_ = {.name = found.name,
+                   .index = index,
+                   .multiplies_float8 = 10 * found.major + found.minor >= 89,
+                   // On other cards, LibTorch reads the ends back to the host.
+                   .multiplies_groups = found.major == 9 || found.major == 10};
     std::ranges::copy(found.uuid.bytes, properties_.uuid.begin());
     TORCH_CHECK(found.major >= 8, found.name, " has compute capability ", found.major, ".",
                 found.minor, ", and the CUDA back end needs 8.0; use --device=cpu");
+    one_ = Empty({}, at::kFloat).fill_(1);
 
     const cudaMemPoolProps pool{.allocType = cudaMemAllocationTypePinned,
                                 .location = {.type = cudaMemLocationTypeDevice, .id = index}};
@@ -83,11 +91,19 @@ class CudaGpu final : public Gpu {
 
   void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) override {
     at::Tensor result = out;
-    if (out.scalar_type() == x.scalar_type()) {
+    if (x.scalar_type() == at::kFloat8_e4m3fn) {
+      at::_scaled_mm_out(result, x, weight.t(), one_, one_, /*bias=*/{}, /*scale_result=*/{},
+                         out.scalar_type(), /*use_fast_accum=*/cuda::Knob("LX_FAST_ACCUM", 0));
+    } else if (out.scalar_type() == x.scalar_type()) {
       at::mm_out(result, x, weight.t());
     } else {
       at::mm_out(result, x, weight.t(), out.scalar_type());
     }
+  }
+
+  at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
+                            const at::Tensor& ends) override {
+    return at::_grouped_mm(x, weights.transpose(1, 2), ends);
   }
 
   void Order(Stream earlier, Stream later) override {
@@ -189,6 +205,8 @@ class CudaGpu final : public Gpu {
 
   const std::array<c10::cuda::CUDAStream, 3> streams_;
   Properties properties_;
+  // The scale of float8 products.
+  at::Tensor one_;
   c10::cuda::CUDAEvent order_;
   cudaMemPool_t adapter_pool_ = nullptr;
   const at::cuda::MempoolId_t graph_pool_ = at::cuda::graph_pool_handle();

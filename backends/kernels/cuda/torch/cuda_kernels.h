@@ -9,7 +9,7 @@
 
 namespace loraplex {
 
-// The tuned kernels for a GPU: cuBLAS for dense products, and those of the folder above for the
+// The tuned kernels for a GPU: libraries for large products, and those of the folder above for the
 // rest. Activations have the model's dtype. All but Sample only queue work, on the main stream.
 //
 // What it packs for an adapter is in pinned host memory, from where it is copied to the device. A
@@ -29,7 +29,7 @@ class CudaKernels final : public Kernels {
     CudaKernels& kernels_;
   };
 
-  // With `side_stream`, LoRA's shrink runs beside the base product. `gpu` must outlive the kernels.
+  // With `side_stream`, LoRA runs beside the base product. `gpu` must outlive the kernels.
   CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream);
 
   std::string name() const override { return "tuned (CUDA)"; }
@@ -70,10 +70,6 @@ class CudaKernels final : public Kernels {
   cuda::Pairs SortedPairs(const LinearInput& input, const Weight& weight, int32_t rows, Held& held);
   cuda::Lora LoraOf(const Adapters& adapters, const Weight& weight, int64_t tokens,
                     Held& held) const;
-  // `spare` is memory for the result, if it is defined and fits.
-  cuda::Product Multiply(const LinearInput& input, const CudaWeight& weight,
-                         const cuda::LinearArgs& args, const at::Tensor& spare, Held& held);
-  cuda::Product MultiplyInt8(LinearInput input, const CudaWeight& weight, Held& held);
   DevicePlan Staged(const StepPlan& plan) const;
 
   Gpu& gpu_;
@@ -83,6 +79,7 @@ class CudaKernels final : public Kernels {
   const DevicePlan* plan_ = nullptr;
   // Of the last operation on experts.
   at::Tensor sorted_pairs_;
+  at::Tensor pair_ends_;
 };
 
 }  // namespace loraplex

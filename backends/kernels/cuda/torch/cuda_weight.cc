@@ -57,7 +57,7 @@ void CudaWeight::PackFloats(std::span<const Matrix> matrices, at::ScalarType dty
 
 void CudaWeight::UseFloats(at::Tensor storage) {
   storage_ = std::move(storage);
-  matrix_ = storage_.narrow(0, 0, raw_.shape.outputs()).narrow(1, 0, raw_.shape.inputs);
+  matrix_ = storage_.narrow(1, 0, raw_.shape.inputs);
   raw_.values = storage_.data_ptr();
 }
 
@@ -85,9 +85,14 @@ void CudaWeight::PackCodes(std::span<const Matrix> matrices, at::ScalarType dtyp
   for (int64_t i = 0; i < std::ssize(sources); ++i) packer.Write(i, packed.data_ptr());
   storage_ = allocate(packed.sizes(), at::kChar).copy_(packed);
   raw_ = packer.At(storage_.data_ptr());
-  if (raw_.coding != cuda::Coding::kInt8Inputs) return;
-  const int64_t offset = static_cast<const int8_t*>(raw_.values) - DataOf<int8_t>(storage_);
-  matrix_ = storage_.as_strided({raw_.shape.outputs(), raw_.shape.inputs}, {raw_.depth, 1}, offset);
+  const bool float8 = std::ranges::all_of(matrices, [](const Matrix& matrix) {
+    return matrix.float8_inputs && matrix.scales.size(1) == 1;
+  });
+  if (!float8 && raw_.coding != cuda::Coding::kInt8Inputs) return;
+  // The values come first in the storage.
+  matrix_ = storage_.view(matrices[0].values.scalar_type())
+                .as_strided({shape().experts * raw_.shape.outputs(), raw_.shape.inputs},
+                            {raw_.depth, 1});
 }
 
 }  // namespace loraplex

@@ -27,8 +27,11 @@ class CudaWeight final : public Weight {
 
   int64_t bytes() const override { return static_cast<int64_t>(storage_.nbytes()); }
   const cuda::DeviceWeight& raw() const { return raw_; }
-  // The first expert as [outputs, inputs], for cuBLAS. Undefined for a weight-only weight.
+  // The rows of all experts, as [experts * outputs, inputs], for a library's product. It is undefined
+  // for a weight that is weight-only, unless it takes_float8.
   const at::Tensor& matrix() const { return matrix_; }
+  // Whether it is of float8 with one scale an output, and its inputs may be rounded to float8.
+  bool takes_float8() const { return matrix_.defined() && raw_.coding == cuda::Coding::kFloat8; }
 
  private:
   void PackFloats(std::span<const Matrix> matrices, at::ScalarType dtype, Allocate allocate);

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "ATen/core/dispatch/Dispatcher.h"
+#include "ATen/ops/arange.h"
+#include "ATen/ops/bucketize.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "backends/collectives/group.h"
@@ -112,6 +114,15 @@ class EmulatedGpu final : public Gpu {
     out.copy_(x.to(at::kFloat).mm(weight.to(at::kFloat).t()));
   }
 
+  at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
+                            const at::Tensor& ends) override {
+    const at::Tensor groups =
+        at::bucketize(at::arange(x.size(0), at::kInt), ends, /*out_int32=*/false, /*right=*/true);
+    const at::Tensor of_rows = weights.index_select(0, groups.clamp_max(ends.numel() - 1));
+    const at::Tensor out = of_rows.to(at::kFloat).bmm(x.to(at::kFloat).unsqueeze(2)).squeeze(2);
+    return out.masked_fill(groups.eq(ends.numel()).unsqueeze(1), NAN).to(at::kBFloat16);
+  }
+
   void Order(Stream earlier, Stream later) override {
     if (later == Stream::kSide) forked_ = true;
     if (earlier == Stream::kSide) forked_ = false;
@@ -167,7 +178,7 @@ class EmulatedGpu final : public Gpu {
     return at::from_blob(memory.data_ptr(), sizes, release, memory.options());
   }
 
-  const Properties properties_{.name = "emulated"};
+  const Properties properties_{.name = "emulated", .multiplies_float8 = true, .multiplies_groups = true};
   bool forked_ = false;
 };
 

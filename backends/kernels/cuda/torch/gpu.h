@@ -56,6 +56,9 @@ class Gpu {
     // Its number in this process, and what tells it from any other on any host.
     int index = 0;
     std::array<char, 16> uuid{};
+    // Whether Multiply takes float8, and whether MultiplyGroups may be called.
+    bool multiplies_float8 = false;
+    bool multiplies_groups = false;
   };
 
   using NcclId = std::array<char, 128>;
@@ -74,8 +77,12 @@ class Gpu {
   // Calls `launch` with the current cudaStream_t. It may be called again at each replay of a graph,
   // so it captures by value.
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
-  // out = x weight^T, where `out` has their dtype or is float32.
+  // out = x weight^T, where `out` has their dtype or is float32. For float8 it is bfloat16.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
+  // Returns the rows of `x` from ends[i - 1] to ends[i] times weights[i]^T, in bfloat16. Rows past
+  // the last end hold anything.
+  virtual at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
+                                    const at::Tensor& ends) = 0;
 
   // What `later` is given from now on runs after what `earlier` has been given.
   virtual void Order(Stream earlier, Stream later) = 0;
