@@ -29,7 +29,7 @@ class Accelerator {
   virtual Group& group() = 0;
 
   // The tuned kernels, and the runner for a decoder that was loaded with them.
-  virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype) = 0;
+  virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) = 0;
   virtual std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
                                                 const AdapterSites& sites,
                                                 ExpertPlacement placement) = 0;

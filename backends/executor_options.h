@@ -27,6 +27,8 @@ struct ExecutorOptions {
   std::string device = "auto";
   std::string backend = "tuned";
   std::string dtype = "auto";
+  // "auto", which is `dtype`, or "fp8".
+  std::string kv_cache_dtype = "auto";
   // For all ranks of this process together. 0: as many as its CPU quota allows.
   int threads = 0;
   int32_t max_step_tokens = 512;

@@ -48,6 +48,9 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
   if (options.backend != "tuned" && options.backend != "reference") {
     return Invalid("--backend must be tuned or reference");
   }
+  if (options.kv_cache_dtype != "auto" && options.kv_cache_dtype != "fp8") {
+    return Invalid("--kv_cache_dtype must be auto or fp8");
+  }
   std::unique_ptr<ModelShard> shard(new ModelShard());
   if (options.device != "cpu") {
     ASSIGN_OR_RETURN(shard->accelerator_, OpenAccelerator(options, group));
@@ -108,14 +111,16 @@ absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, Group& grou
 std::unique_ptr<Kernels> ModelShard::NewKernels(const ExecutorOptions& options,
                                                 at::ScalarType dtype) const {
   const bool reference = options.backend == "reference";
+  const bool float8_kv = options.kv_cache_dtype == "fp8";
   // Beside the tuned CPU kernels, LibTorch's own threads would spin on their cores after each small
   // copy.
   at::set_num_threads(reference || accelerator_ ? options.threads : 1);
   if (reference) {
     return std::make_unique<ReferenceKernels>(accelerator_ ? accelerator_->device() : at::kCPU,
-                                              dtype);
+                                              dtype, float8_kv);
   }
-  return accelerator_ ? accelerator_->NewKernels(dtype) : NewCpuKernels(dtype, options.threads);
+  return accelerator_ ? accelerator_->NewKernels(dtype, float8_kv)
+                      : NewCpuKernels(dtype, options.threads, float8_kv);
 }
 
 // Sequences of one block each, with every row scored. Each layer is done with the cache when the

@@ -1,6 +1,7 @@
 #include "backends/rank_executor.h"
 
 #include <deque>
+#include <future>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -64,8 +65,9 @@ class TaskThread {
 
 class RankExecutor final : public Executor {
  public:
-  RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard)
-      : group_(std::move(group)), shard_(std::move(shard)) {
+  RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard,
+               std::unique_ptr<TaskThread> steps)
+      : group_(std::move(group)), shard_(std::move(shard)), steps_(std::move(steps)) {
     if (shard_->asynchronous()) results_.emplace();
   }
 
@@ -74,7 +76,7 @@ class RankExecutor final : public Executor {
   std::future<absl::StatusOr<StepResult>> Submit(StepPlan plan) override {
     Promise promise;
     std::future<absl::StatusOr<StepResult>> future = promise.get_future();
-    steps_.Add([this, plan = std::move(plan), promise = std::move(promise)]() mutable {
+    steps_->Add([this, plan = std::move(plan), promise = std::move(promise)]() mutable {
       TaskThread::Task finish = [this, step = Start(plan), promise = std::move(promise)]() mutable {
         absl::StatusOr<StepResult> result = step.ok() ? WithoutExceptions(*step) : step.status();
         BreakOn(result.status());
@@ -117,7 +119,7 @@ class RankExecutor final : public Executor {
         if (found != adapters_.end()) loaded.emplace_back(*found);
       }
     }
-    steps_.Add([this, off, loaded = std::move(loaded)] {
+    steps_->Add([this, off, loaded = std::move(loaded)] {
       BreakOn(WithoutExceptions([&] {
         shard_->MoveAdapters(off, loaded);
         return absl::OkStatus();
@@ -160,15 +162,22 @@ class RankExecutor final : public Executor {
   // Waits for a device's results, so that the step thread can prepare the next step meanwhile.
   std::optional<TaskThread> results_;
   // Last, so that it is joined first.
-  TaskThread steps_;
+  const std::unique_ptr<TaskThread> steps_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Executor>> CreateRankExecutor(const ExecutorOptions& options,
                                                              std::shared_ptr<Group> group) {
-  auto shard = WithoutExceptions([&] { return ModelShard::Load(options, *group); });
-  if (shard.ok()) return std::make_unique<RankExecutor>(std::move(group), *std::move(shard));
+  std::packaged_task load(
+      [&] { return WithoutExceptions([&] { return ModelShard::Load(options, *group); }); });
+  auto loaded = load.get_future();
+  auto steps = std::make_unique<TaskThread>();
+  steps->Add(std::move(load));
+  auto shard = loaded.get();
+  if (shard.ok()) {
+    return std::make_unique<RankExecutor>(std::move(group), *std::move(shard), std::move(steps));
+  }
   // The others may be waiting for this rank in a collective.
   group->Abort(shard.status());
   return shard.status();

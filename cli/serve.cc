@@ -47,6 +47,8 @@ ABSL_FLAG(int32_t, max_step_tokens, ExecutorOptions().max_step_tokens,
           "The most prompt and output tokens in one step.");
 ABSL_FLAG(ByteSize, kv_cache_bytes, {ExecutorOptions().kv_cache_bytes},
           "Memory for the KV cache, in bytes, KiB, MiB or GiB. 0 is a share of the free memory.");
+ABSL_FLAG(std::string, kv_cache_dtype, ExecutorOptions().kv_cache_dtype,
+          "auto (the model's dtype) or fp8, which rounds keys and values to one byte each.");
 ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
           "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
 ABSL_FLAG(ByteSize, adapter_cache_bytes, {ServerOptions().adapter_cache_bytes},
@@ -114,6 +116,7 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
       .device = absl::GetFlag(FLAGS_device),
       .backend = absl::GetFlag(FLAGS_backend),
       .dtype = absl::GetFlag(FLAGS_dtype),
+      .kv_cache_dtype = absl::GetFlag(FLAGS_kv_cache_dtype),
       .threads = absl::GetFlag(FLAGS_threads),
       .max_step_tokens = absl::GetFlag(FLAGS_max_step_tokens),
       .kv_cache_bytes = absl::GetFlag(FLAGS_kv_cache_bytes).bytes,
@@ -267,11 +270,11 @@ Subcommand ServeSubcommand() {
       .flags = FlagList(
           FLAGS_model, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_allow_hub_adapters,
           FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype,
-          FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_prefix_cache,
-          FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts, FLAGS_expert_lora_layout,
-          FLAGS_tensor_parallel, FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce,
-          FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address, FLAGS_quantize,
-          FLAGS_calibration_text, FLAGS_original_model, FLAGS_adapter_device_bytes,
+          FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_kv_cache_dtype,
+          FLAGS_prefix_cache, FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts,
+          FLAGS_expert_lora_layout, FLAGS_tensor_parallel, FLAGS_expert_parallel,
+          FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address,
+          FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model, FLAGS_adapter_device_bytes,
           FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream, FLAGS_http_address, FLAGS_probe_address,
           FLAGS_served_model_name, FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file,
           FLAGS_tls_client_ca_file, FLAGS_api_keys_file, FLAGS_admin_keys_file,

@@ -75,6 +75,7 @@ def test_missing_shard(tmp_path):
         ("max_step_tokens", 0),
         ("kv_cache_bytes", 100),
         ("kv_cache_bytes", "lots"),
+        ("kv_cache_dtype", "int8"),
     ],
 )
 def test_flag(model, flag, value):

@@ -24,8 +24,8 @@ class GpuAccelerator final : public Accelerator {
   at::Device device() const override { return gpu_->device(); }
   Group& group() override { return *group_; }
 
-  std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype) override {
-    return std::make_unique<CudaKernels>(*gpu_, dtype, options_.gpu.side_stream);
+  std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) override {
+    return std::make_unique<CudaKernels>(*gpu_, dtype, options_.gpu.side_stream, float8_kv);
   }
 
   std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,

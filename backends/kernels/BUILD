@@ -7,6 +7,12 @@ cc_library(
 )
 
 cc_library(
+    name = "float8",
+    hdrs = ["float8.h"],
+    visibility = [":__subpackages__"],
+)
+
+cc_library(
     name = "kernels",
     srcs = ["kernels.cc"],
     hdrs = ["kernels.h"],
@@ -43,6 +49,8 @@ cc_library(
             "//backends/kernels/cpu",
             "//backends/kernels/cpu:instruction_sets",
             "//backends/kernels/cuda/torch:" + gpu,
+            "//backends/kernels/cuda/torch:cuda_kernels",
+            "//backends/kernels/cuda/torch:gpu",
             "//backends/kernels/cuda/torch:mirrored_kernels",
             "//backends/kernels/reference",
             "@env//:gtest_main",

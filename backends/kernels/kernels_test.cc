@@ -14,9 +14,13 @@
 #include "ATen/ops/full.h"
 #include "ATen/ops/randint.h"
 #include "ATen/ops/randn.h"
+#include "ATen/ops/randperm.h"
+#include "ATen/ops/stack.h"
 #include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/cuda/torch/attention_bands.h"
+#include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/mirrored_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "gtest/gtest.h"
@@ -91,11 +95,12 @@ class KernelsTest : public testing::TestWithParam<Variant> {
   static bool tuned() { return GetParam().target > 0; }
   static at::ScalarType dtype() { return GetParam().dtype; }
 
-  static std::unique_ptr<Kernels> NewKernels(int threads) {
-    if (tuned()) return NewCpuKernels(dtype(), threads);
+  static std::unique_ptr<Kernels> NewKernels(int threads, bool float8_kv = false) {
+    if (tuned()) return NewCpuKernels(dtype(), threads, float8_kv);
     if (GetParam().target == kReference)
-      return std::make_unique<ReferenceKernels>(at::kCPU, dtype());
-    return NewMirroredKernels(dtype(), /*reference=*/GetParam().target == kReferenceOnGpu);
+      return std::make_unique<ReferenceKernels>(at::kCPU, dtype(), float8_kv);
+    return NewMirroredKernels(dtype(), /*reference=*/GetParam().target == kReferenceOnGpu,
+                              float8_kv);
   }
 
   at::Tensor Normal(at::IntArrayRef sizes, at::TensorOptions options, double deviation = 1) {
@@ -462,6 +467,27 @@ TEST_P(KernelsTest, RouteAndSumPairs) {
   ExpectClose(out, sums.mul(2));
 }
 
+// What a cache of 8-bit floats holds, by LibTorch's rounding, which does not saturate on its own.
+at::Tensor InFloat8(const at::Tensor& values) {
+  return Exact(values.to(at::kFloat).clamp(-448, 448).to(at::kFloat8_e4m3fn));
+}
+
+// Stores `keys` and `values`, [positions, kv_heads, head_dim], as they are.
+void StoreSequence(Kernels& kernels, const at::Tensor& keys, const at::Tensor& values,
+                   const std::vector<int32_t>& table, const KvCache& cache) {
+  const auto length = static_cast<int32_t>(keys.size(0));
+  StepPlan plan{.positions = std::vector<int32_t>(length),
+                .sequences = {{0, length, 0}},
+                .block_tables = table};
+  std::iota(plan.positions.begin(), plan.positions.end(), 0);
+  const at::Tensor angles = at::zeros({length, keys.size(2)});
+  angles.narrow(1, 0, keys.size(2) / 2).fill_(1);
+  // Without queries, the rows are short.
+  const HeadShape shape{0, cache.shape.kv_heads, cache.shape.head_dim};
+  kernels.RotateAndStore(at::cat({keys, values}, 1).flatten(1), {}, angles, plan,
+                         {shape, cache.blocks});
+}
+
 // One sequence in scattered blocks of a cache that is full of NaN.
 class Sequence {
  public:
@@ -503,12 +529,13 @@ TEST_P(KernelsTest, RotaryAndPagedAttention) {
       at::cat({first.mul(cos).sub(second.mul(sin)), second.mul(cos).add(first.mul(sin))}, 2);
   const at::Tensor age = at::arange(kLength).unsqueeze(1).sub(at::arange(kLength));
 
-  for (const int64_t window : {0, 1, 40}) {
+  for (const auto& [window, float8] : {std::pair(0, false), {1, false}, {40, false}, {0, true}}) {
     const at::Tensor used = qkv.clone();
-    const at::Tensor out = Sequence::Attend(*kernels_, used, bias, angles, window, 45);
+    const at::Tensor out = Sequence::Attend(*NewKernels(3, float8), used, bias, angles, window, 45);
     ExpectClose(used.unflatten(1, {9, 22}).narrow(1, 0, 7), rotated.narrow(1, 0, 7));
     // From here on the inputs are the rotated values, rounded as the cache stores them.
-    const at::Tensor stored = Exact(used.to(dtype())).unflatten(1, {9, 22});
+    const at::Tensor stored =
+        (float8 ? InFloat8(used) : Exact(used.to(dtype()))).unflatten(1, {9, 22});
     std::vector<at::Tensor> expected;
     for (int64_t head = 0; head < 5; ++head) {
       const int64_t kv_head = (head + 1) / 3;
@@ -519,6 +546,175 @@ TEST_P(KernelsTest, RotaryAndPagedAttention) {
           scores.masked_fill(unseen, -INFINITY).softmax(1).mm(stored.select(1, 7 + kv_head)));
     }
     ExpectClose(out, at::cat(expected, 1));
+  }
+}
+
+TEST_P(KernelsTest, Float8CacheRoundsSaturatesAndKeepsNan) {
+  constexpr HeadShape kShape{1, 1, 128};
+  constexpr int32_t kRows = 512, kBlocks = kRows / kKvBlockTokens;
+  const std::unique_ptr<Kernels> kernels = NewKernels(3, /*float8_kv=*/true);
+  const KvCache cache = kernels->NewKvCache(kShape, kBlocks);
+  EXPECT_EQ(cache.blocks.nbytes(), kRows * 2 * kShape.head_dim);
+  std::vector<int32_t> table(kBlocks);
+  std::iota(table.begin(), table.end(), 0);
+  // A query that sees one position gives back its value.
+  const auto stored = [&](const at::Tensor& values) {
+    const auto rows = static_cast<int32_t>(values.size(0));
+    const at::Tensor zeros = at::zeros(values.sizes(), values.options()), out = zeros.clone();
+    StoreSequence(*kernels, zeros.unsqueeze(1), values.unsqueeze(1), table, cache);
+    StepPlan plan{.positions = std::vector<int32_t>(rows),
+                  .sequences = {{0, rows, 0}},
+                  .block_tables = table};
+    std::iota(plan.positions.begin(), plan.positions.end(), 0);
+    kernels->Attend(zeros, plan, cache, /*window=*/1, /*scale=*/1, out);
+    return Exact(out);
+  };
+  // Every float16: all codes, the ties between them, and what lies beyond them.
+  const at::Tensor all = at::arange(-32768, 32768)
+                             .to(at::kShort)
+                             .view(at::kHalf)
+                             .to(kernels->activations())
+                             .view({kRows, -1});
+  all.masked_fill_(all.isnan(), 0);
+  EXPECT_TRUE(stored(all).equal(InFloat8(all)));
+  const at::Tensor broken = at::zeros({1, kShape.head_dim}, all.options());
+  broken[0][5] = NAN;
+  EXPECT_TRUE(stored(broken).isnan().equal(broken.isnan()));
+}
+
+TEST(AttentionBandsTest, FitTheirSquaresAndLeaveFewRows) {
+  constexpr int32_t kUnit = 32;
+  for (int32_t first = 0; first < 5 * kUnit; ++first) {
+    for (int32_t rows = 1; rows < 5 * kUnit; ++rows) {
+      int32_t position = first;
+      for (const AttentionBand& band : CutIntoBands(first, rows, kUnit)) {
+        ASSERT_EQ(band.position, position);
+        ASSERT_TRUE(band.square % kUnit == 0 && band.square <= position &&
+                    position <= band.square + kUnit);
+        ASSERT_TRUE(band.rows > kUnit / 2 && (band.rows <= kUnit || band.square == 0));
+        position += band.rows;
+        ASSERT_LE(position, std::min(band.square + 2 * kUnit, first + rows));
+      }
+      ASSERT_LT(first + rows - position, position < kUnit ? 2 * kUnit : kUnit);
+    }
+  }
+}
+
+// Its sizes follow the GPU, so that they reach the library's attention there.
+class LongChunksTest : public KernelsTest {
+ protected:
+  static constexpr int64_t kHeads = 32, kKvHeads = 2;
+  static constexpr float kScale = 0.2;
+
+  struct Chunk {
+    int32_t position = 0;
+    int32_t rows = 0;
+    // They have one more position than the cache gets.
+    at::Tensor keys;
+    at::Tensor values;
+  };
+
+  // Fills in the keys and values, and returns a step of all the chunks, in scattered blocks.
+  std::pair<StepPlan, KvCache> NewStep(Kernels& kernels, int64_t head_dim,
+                                       std::span<Chunk> chunks) {
+    int64_t blocks = 0;
+    for (const Chunk& chunk : chunks)
+      blocks += CeilDiv(chunk.position + chunk.rows, kKvBlockTokens);
+    const KvCache cache =
+        kernels.NewKvCache({kHeads, kKvHeads, head_dim, kHeads / kKvHeads}, blocks);
+    cache.blocks.view(at::kByte).fill_(0xff);
+    const at::Tensor order = at::randperm(blocks, generator_, at::kInt);
+    StepPlan plan;
+    for (Chunk& chunk : chunks) {
+      const int32_t length = chunk.position + chunk.rows;
+      const int32_t* const first = order.const_data_ptr<int32_t>() + plan.block_tables.size();
+      const std::vector<int32_t> table(first, first + CeilDiv(length, kKvBlockTokens));
+      plan.sequences.push_back({static_cast<int32_t>(plan.positions.size()), chunk.rows,
+                                static_cast<int32_t>(plan.block_tables.size())});
+      for (int32_t i = chunk.position; i < length; ++i) plan.positions.push_back(i);
+      plan.block_tables.insert(plan.block_tables.end(), table.begin(), table.end());
+      chunk.keys = Normal({length + 1, kKvHeads, head_dim}, dtype());
+      chunk.values = Normal(chunk.keys.sizes(), dtype());
+      StoreSequence(kernels, chunk.keys.narrow(0, 0, length), chunk.values.narrow(0, 0, length),
+                    table, cache);
+    }
+    return {plan, cache};
+  }
+
+  // Checks the rows at the edges of bands, and some between. Both tensors are [rows, heads,
+  // head_dim].
+  static void ExpectAttended(const Chunk& chunk, int32_t unit, bool float8,
+                             const at::Tensor& queries, const at::Tensor& out) {
+    std::vector<int64_t> rows = {chunk.rows - 1};
+    for (int32_t row = 0; row < chunk.rows; row += unit / 4 + 1) rows.push_back(row);
+    for (const AttentionBand& band : CutIntoBands(chunk.position, chunk.rows, unit)) {
+      const int32_t end = band.position + band.rows - chunk.position;
+      rows.insert(rows.end(), {end - 1, std::min(end, chunk.rows - 1)});
+    }
+    const auto cached = [&](const at::Tensor& all) {
+      return (float8 ? InFloat8(all) : Exact(all)).transpose(0, 1).contiguous();
+    };
+    const at::Tensor keys = cached(chunk.keys), values = cached(chunk.values);
+    std::vector<at::Tensor> by_row;
+    for (const int64_t row : rows) {
+      const int64_t seen = chunk.position + row + 1;
+      const at::Tensor scores =
+          Exact(queries[row]).unflatten(0, {kKvHeads, -1}).bmm(keys.narrow(1, 0, seen).mT());
+      by_row.push_back(scores.mul(kScale).softmax(2).bmm(values.narrow(1, 0, seen)).flatten(0, 1));
+    }
+    const at::Tensor actual = out.index_select(0, at::tensor(rows)), expected = at::stack(by_row);
+    // The first head's values are far larger than the others'.
+    ExpectClose(actual.slice(1, 0, 1), expected.slice(1, 0, 1));
+    ExpectClose(actual.slice(1, 1), expected.slice(1, 1));
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Gpu, LongChunksTest,
+                         testing::Values(Variant{kCuda, at::kBFloat16}, Variant{kCuda, at::kHalf}),
+                         NameOf);
+
+TEST_P(LongChunksTest, AttendBesideShortOnesAndDecodes) {
+  const int32_t unit = Gpu::Open(0)->AttentionRows(kHeads);
+  if (unit == 0) GTEST_SKIP() << "this GPU leaves all attention to the paged kernel";
+  for (const bool float8 : {false, true}) {
+    const int64_t head_dim = float8 == (dtype() == at::kHalf) ? 128 : 64;
+    const std::unique_ptr<Kernels> kernels = NewKernels(1, float8);
+    // The first leaves one row to the paged kernel, and the fourth several. The third has bands
+    // with the most parts, with a square at the start of a slab, and with padding.
+    Chunk chunks[] = {{0, 3 * unit + 1},
+                      {40, 1},
+                      {31 * unit + 7, 11 * unit / 4},
+                      {2 * unit, 5 * unit / 4},
+                      {3, 9}};
+    auto [plan, cache] = NewStep(*kernels, head_dim, chunks);
+    const int64_t rows = std::ssize(plan.positions);
+    const at::Tensor queries = Activations(rows, kHeads * head_dim),
+                     out = Poisoned(rows, kHeads * head_dim);
+    const auto own = [&](const at::Tensor& all, size_t i) {
+      return all.narrow(0, plan.sequences[i].first_row, chunks[i].rows).unflatten(1, {kHeads, -1});
+    };
+    for (size_t i = 0; i < std::size(chunks); ++i) {
+      // Two heads look for the row's own key and for the next, so that a mask off by one shows.
+      for (const int64_t head : {0, 1}) {
+        own(queries, i)
+            .select(1, head)
+            .copy_(
+                chunks[i].keys.select(1, 0).narrow(0, chunks[i].position + head, chunks[i].rows));
+      }
+    }
+    kernels->Attend(queries, plan, cache, /*window=*/0, kScale, out);
+    EXPECT_TRUE(out.isfinite().all().item<bool>());
+    for (size_t i = 0; i < std::size(chunks); ++i) {
+      SCOPED_TRACE(testing::Message() << "chunk " << i << ", float8 " << float8);
+      ExpectAttended(chunks[i], unit, float8, own(queries, i), own(out, i));
+    }
+
+    // A window keeps the paged kernel, so other last bits show that the library has run.
+    const at::Tensor paged = Poisoned(rows, kHeads * head_dim);
+    plan.sequences.resize(1);
+    kernels->Attend(queries, plan, cache, /*window=*/chunks[0].rows, kScale, paged);
+    ExpectClose(own(paged, 0), Exact(own(out, 0)));
+    EXPECT_FALSE(own(paged, 0).narrow(0, 0, 3 * unit).equal(own(out, 0).narrow(0, 0, 3 * unit)));
   }
 }
 
@@ -627,9 +823,10 @@ TEST_P(SameBitsTest, LinearIgnoresNeighboursAndThreads) {
 TEST_P(SameBitsTest, AttentionIgnoresChunking) {
   const at::Tensor qkv = Activations(Sequence::kLength, Sequence::kWidth);
   const at::Tensor angles = Normal({Sequence::kLength, 22}, at::kFloat);
-  for (const int64_t window : {0, 40}) {
+  for (const auto& [window, float8] : {std::pair(0, false), {40, false}, {0, true}}) {
+    const std::unique_ptr<Kernels> kernels = NewKernels(3, float8);
     const auto attend = [&](int32_t chunk) {
-      return Sequence::Attend(*kernels_, qkv.clone(), {}, angles, window, chunk);
+      return Sequence::Attend(*kernels, qkv.clone(), {}, angles, window, chunk);
     };
     const at::Tensor whole = attend(Sequence::kLength);
     for (const int32_t chunk : {1, 5, 33}) EXPECT_TRUE(attend(chunk).equal(whole)) << chunk;

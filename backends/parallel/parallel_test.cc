@@ -391,6 +391,12 @@ TEST_F(NodesTest, RefusesDifferentFlags) {
   ExpectRefusedEverywhere("node 1 has --dtype=auto but the leader has --dtype=float32");
 }
 
+TEST_F(NodesTest, RefusesAnotherKvCacheType) {
+  StartWorker(LayoutOf(options_, 1, port_), environment_);
+  options_.kv_cache_dtype = "fp8";
+  ExpectRefusedEverywhere("--kv_cache_dtype=auto but the leader has --kv_cache_dtype=fp8");
+}
+
 TEST_F(NodesTest, RefusesADifferentConfig) {
   StartWorker(LayoutOf(options_, 1, port_), environment_);
   options_.model_folder = NewFolder();

@@ -38,10 +38,10 @@ std::vector<T> Unpack(const std::string& bytes) {
 }  // namespace
 
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
-  const auto& [model_folder, random_weights, device, backend, dtype, own_threads, max_step_tokens,
-               own_kv_cache_bytes, own_kv_default, gpu, tensor_parallel, expert_parallel,
-               expert_dispatch, reduce, nodes, node_rank, own_leader_address, quantize,
-               calibration_tokens, original_model] = options;
+  const auto& [model_folder, random_weights, device, backend, dtype, kv_cache_dtype, own_threads,
+               max_step_tokens, own_kv_cache_bytes, own_kv_default, gpu, tensor_parallel,
+               expert_parallel, expert_dispatch, reduce, nodes, node_rank, own_leader_address,
+               quantize, calibration_tokens, original_model] = options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);
@@ -56,6 +56,7 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   add("device", device);
   add("backend", backend);
   add("dtype", dtype);
+  add("kv_cache_dtype", kv_cache_dtype);
   add("max_step_tokens", max_step_tokens);
   add("cuda_graph_batch", gpu.max_graph_batch);
   add("quantize", quantize);

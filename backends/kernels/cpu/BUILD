@@ -92,6 +92,7 @@ cc_library(
     deps = [
         ":instruction_sets",
         ":thread_pool",
+        "//backends/kernels:float8",
         "//backends/kernels:records",
         "//engine:step",
     ],

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/kernels/cpu/packing.h"
+#include "backends/kernels/float8.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/kernels/cpu/attention.cc"
@@ -17,6 +18,33 @@ HWY_BEFORE_NAMESPACE();
 namespace loraplex::cpu::HWY_NAMESPACE {
 
 static_assert(kKvBlockTokens % kPanel == 0);
+
+// Moved into a float16, whose exponent's bias is 8 higher, a code keeps even its subnormals.
+template <>
+struct FloatCodes<Float8> {
+  static constexpr int64_t kRowBytes = kPanel;
+  static HWY_INLINE Vector Widen(const std::byte* from) {
+    const hn::Rebind<int16_t, Floats> shorts;
+    const auto codes =
+        hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from));
+    const auto top = hn::Set(shorts, 0x4000);
+    const auto bits = hn::AndNot(top, hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes)));
+    // Only NaN's code carries into the exponent's top bit.
+    const auto with_nan = hn::OrAnd(bits, top, hn::Add(bits, hn::Set(shorts, 0x80)));
+    const auto halves = hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), with_nan);
+    return hn::Mul(hn::PromoteTo(Floats(), halves), Splat(256));
+  }
+  static HWY_INLINE void Load(const std::byte* row, Vector& low, Vector& high) {
+    low = Widen(row);
+    high = Widen(row + kLanes);
+  }
+};
+
+// Calls body(T()) with the type of the cache's elements.
+template <typename Body>
+HWY_INLINE void WithStoredType(const PagedKv& cache, const Body& body) {
+  cache.float8 ? body(Float8()) : WithElementType(cache.dtype, body);
+}
 
 // Consecutive rows of one sequence: the unit of work.
 struct Chunk {
@@ -79,11 +107,13 @@ void Store(const float* key, const float* value, int64_t head_dim, int64_t posit
   const int64_t token = position % kKvBlockTokens;
   T* keys = pages.keys(position) + PanelIndex<T>(token, head_dim);
   T* values = pages.values(position) + token * kPanel;
-  const hn::Rebind<T, Floats> stored;
   const auto round = [&](const float* from, int64_t count, T* to) HWY_ATTR {
-    if constexpr (hwy::IsSame<T, float>()) {
-      hn::StoreU(LoadFloats(from, count), stored, to);
+    if constexpr (hwy::IsSame<T, Float8>()) {
+      std::transform(from, from + count, to, NearestFloat8);
+    } else if constexpr (hwy::IsSame<T, float>()) {
+      hn::StoreU(LoadFloats(from, count), Floats(), to);
     } else {
+      const hn::Rebind<T, Floats> stored;
       hn::StoreU(hn::DemoteTo(stored, LoadFloats(from, count)), stored, to);
     }
   };
@@ -116,7 +146,7 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>
       for (int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
         Rotate(angles[chunk.first_row + i], shape.head_dim / 2, row + head * shape.head_dim);
       }
-      WithElementType(cache.dtype, [&]<typename T>(T) HWY_ATTR {
+      WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
         for (int64_t head = 0; head < shape.kv_heads; ++head) {
           const float* key = row + (shape.heads + head) * shape.head_dim;
           Store(key, key + shape.kv_heads * shape.head_dim, shape.head_dim,
@@ -225,7 +255,7 @@ void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache, 
   // Four register tiles share each block that is fetched, and waste little above the diagonal.
   const std::vector<Chunk> chunks = CutIntoChunks(plan, CeilDiv(4 * kTileRows, cache.shape.group));
   const int64_t count = std::ssize(chunks);
-  WithElementType(cache.dtype, [&]<typename T>(T) HWY_ATTR {
+  WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
     pool.For(cache.shape.kv_heads * count, [&](int64_t item) HWY_ATTR {
       AttendChunk<T>(qkv, chunks[item % count], cache, item / count, window, scale, out);
     });
@@ -241,9 +271,10 @@ namespace loraplex::cpu {
 HWY_EXPORT(RotateAndStore);
 HWY_EXPORT(Attend);
 
-int64_t KvBlockBytes(DType dtype, const HeadShape& shape) {
-  return shape.kv_heads * (PackedBytes(dtype, kKvBlockTokens, shape.head_dim) +
-                           PackedBytes(dtype, shape.head_dim, kKvBlockTokens));
+int64_t KvBlockBytes(DType dtype, const HeadShape& shape, bool float8) {
+  const int64_t bytes = shape.kv_heads * (PackedBytes(dtype, kKvBlockTokens, shape.head_dim) +
+                                          PackedBytes(dtype, shape.head_dim, kKvBlockTokens));
+  return float8 ? bytes / ElementBytes(dtype) : bytes;
 }
 
 void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>& angles,

@@ -18,9 +18,11 @@ struct PagedKv {
   DType dtype = DType::kFloat32;
   HeadShape shape;
   void* data = nullptr;
+  // If this is set, the elements are Float8 and not of `dtype`.
+  bool float8 = false;
 };
 
-int64_t KvBlockBytes(DType dtype, const HeadShape& shape);
+int64_t KvBlockBytes(DType dtype, const HeadShape& shape, bool float8);
 
 void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>& angles,
                     const StepPlan& plan, const PagedKv& cache, ThreadPool& pool);

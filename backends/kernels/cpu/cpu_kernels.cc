@@ -39,7 +39,8 @@ at::Tensor NewPages(at::IntArrayRef sizes) {
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(at::ScalarType dtype, int threads) : dtype_(dtype), pool_(threads) {}
+  CpuKernels(at::ScalarType dtype, int threads, bool float8_kv)
+      : dtype_(dtype), float8_kv_(float8_kv), pool_(threads) {}
 
   std::string name() const override { return absl::StrCat("tuned (", cpu::InstructionSet(), ")"); }
   at::ScalarType dtype() const override { return dtype_; }
@@ -70,7 +71,7 @@ class CpuKernels final : public Kernels {
   }
 
   KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override {
-    return {shape, NewPages({blocks, cpu::KvBlockBytes(RawType(dtype_), shape)})};
+    return {shape, NewPages({blocks, cpu::KvBlockBytes(RawType(dtype_), shape, float8_kv_)})};
   }
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
@@ -182,7 +183,7 @@ class CpuKernels final : public Kernels {
 
  private:
   cpu::PagedKv Raw(const KvCache& cache) const {
-    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr()};
+    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr(), float8_kv_};
   }
 
   // For rows that take less time each than handing them to a thread does.
@@ -232,6 +233,7 @@ class CpuKernels final : public Kernels {
   }
 
   at::ScalarType dtype_;
+  bool float8_kv_;
   cpu::ThreadPool pool_;
   cpu::PageArena arena_;
   // Scratch memory of the step thread.
@@ -243,8 +245,8 @@ class CpuKernels final : public Kernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads) {
-  return std::make_unique<CpuKernels>(dtype, threads);
+std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads, bool float8_kv) {
+  return std::make_unique<CpuKernels>(dtype, threads, float8_kv);
 }
 
 }  // namespace loraplex

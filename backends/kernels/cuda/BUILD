@@ -8,6 +8,7 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
+    "attention_parts.cc",
     "finish.cc",
     "inputs.cc",
     "look_up.cc",
@@ -29,6 +30,7 @@ cc_library(
     ],
     hdrs = [
         "attention.h",
+        "attention_parts.h",
         "launch.h",
         "linear.h",
         "peer_exchange.h",
@@ -53,6 +55,7 @@ cc_library(
         "expand.h",
         "inputs.h",
         "kv_cache.h",
+        "kv_codes.h",
         "lora_window.h",
         "multiply_tile.h",
         "primitive_types.h",
@@ -63,7 +66,10 @@ cc_library(
         "values.h",
         "weight_layout.h",
     ],
-    deps = [":launch"],
+    deps = [
+        ":launch",
+        "//backends/kernels:float8",
+    ],
 )
 
 cuda_library(

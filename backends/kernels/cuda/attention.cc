@@ -29,7 +29,7 @@ struct GeneralKernel : Kernel {
     if (BlockIndex().x / heads >= run.num_rows) return;
     const int row = run.first_row + BlockIndex().x / heads, head = BlockIndex().x % heads;
     const auto kv_head = static_cast<int>((head + shape.first_in_group) / shape.group);
-    const Rows cache = CacheRows(args.kv, args.qkv.type);
+    const DType type = args.qkv.type;
     const int end = args.kv.positions[row] + 1, octets = Pieces(dim, kOctet);
 
     for (int i = ThreadIndex(); i < octets; i += kThreads) shared.sums[i] = {};
@@ -41,7 +41,7 @@ struct GeneralKernel : Kernel {
         key_row = CacheRow(args.kv, row, first + ThreadIndex(), kv_head);
         float sum = 0;
         for (int i = 0; i < dim; i += kOctet) {
-          Octet terms = Read(cache, key_row, i, dim - i);
+          Octet terms = ReadCache(args.kv, type, key_row, i, dim - i);
           Scale(terms, Read(args.qkv, row, head * dim + i, dim - i));
           LORAPLEX_UNROLL
           for (const float term : terms.at) sum += term;
@@ -59,7 +59,7 @@ struct GeneralKernel : Kernel {
         Octet sums = shared.sums[i];
         Scale(sums, earlier);
         for (int key = 0; key < Min(end - first, kThreads); ++key) {
-          Add(sums, Read(cache, shared.value_rows[key], i * kOctet, dim - i * kOctet),
+          Add(sums, ReadCache(args.kv, type, shared.value_rows[key], i * kOctet, dim - i * kOctet),
               shared.weights[key]);
         }
         shared.sums[i] = sums;
@@ -74,8 +74,9 @@ struct GeneralKernel : Kernel {
 
 bool FitsTiles(const AttendArgs& args) {
   const int64_t dim = args.kv.shape.head_dim;
-  return args.qkv.type != DType::kFloat32 && args.out.type == args.qkv.type && dim % kOctet == 0 &&
-         dim <= kMaxTileDim;
+  const int per_pack = args.kv.float8 ? 2 * kOctet : kOctet;
+  return args.qkv.type != DType::kFloat32 && args.out.type == args.qkv.type &&
+         dim % per_pack == 0 && dim <= kMaxTileDim;
 }
 
 struct TilePlan {
@@ -128,6 +129,7 @@ int64_t ScratchBytes(const AttendArgs& args) {
 
 LaunchStatus Attend(const AttendArgs& args, Stream stream) {
   if (FitsTiles(args)) {
+    if (args.kv.float8) return LaunchTiles<Float8>(args, stream);
     return args.qkv.type == DType::kBFloat16 ? LaunchTiles<BFloat16>(args, stream)
                                              : LaunchTiles<Float16>(args, stream);
   }

@@ -13,13 +13,15 @@ namespace loraplex::cuda {
 // One layer's cache, and where a step's rows lie in it.
 struct PagedKv {
   HeadShape shape;
-  // [blocks, 2 (k, v), kv_heads, kKvBlockTokens, head_dim] in the type of `qkv`, at a multiple of
-  // 16 bytes. Slots that were never written may hold anything.
+  // [blocks, 2 (k, v), kv_heads, kKvBlockTokens, head_dim], at a multiple of 16 bytes. Slots that
+  // were never written may hold anything.
   void* blocks = nullptr;
   // For each row: its position, and where its sequence's blocks start in `block_tables`.
   const int32_t* positions = nullptr;
   const int32_t* first_blocks = nullptr;
   const int32_t* block_tables = nullptr;
+  // The blocks hold the NearestFloat8 of each value in `qkv` if this is set, and else the value.
+  bool float8 = false;
 };
 
 // As Kernels::RotateAndStore.
@@ -36,6 +38,8 @@ LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream);
 
 // Rows of one sequence, at consecutive positions.
 struct RowRun {
+  bool operator==(const RowRun&) const = default;
+
   int32_t first_row = 0;
   int32_t num_rows = 0;
 };
@@ -43,8 +47,8 @@ struct RowRun {
 // As Kernels::Attend, for the rows of `runs`. A step with both decode rows and prefill chunks is
 // fastest as two launches, one for each kind.
 //
-// 16-bit heads of up to 128 columns, in multiples of 8, run on tensor cores, with long contexts
-// split over blocks. All others take a slow general kernel.
+// 16-bit heads of up to 128 columns, in multiples of 8 (of 16 over a Float8 cache), run on tensor
+// cores, with long contexts split over blocks. All others take a slow general kernel.
 struct AttendArgs {
   PagedKv kv;
   // Null: run i is row i alone.

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/kernels/cuda/cooperate.h"
 #include "backends/kernels/cuda/kv_cache.h"
@@ -27,17 +28,23 @@ struct AttentionTileArgs {
 // A query is one head of one row. A tile is 16 queries for each warp, all of one run and one KV
 // head, so that keys and values are read once for them. A block takes a tile and a split of its
 // keys, and the last of a tile's blocks to finish merges the splits. Heads are padded to `kDim`.
+//
+// The cache holds T. Float8 codes are widened in registers and multiplied as float16, whichever
+// 16-bit type the model has, since the device converts to no other.
 template <typename T, int kDim, int kWarps>
 struct AttentionKernel : Kernel {
   using Args = AttentionTileArgs;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kMinBlocks = kWarps == 1 ? 8 : 3;
   static constexpr int kStages = tuning::kAttentionStages;
+  static constexpr bool kCodes = std::is_same_v<T, Float8>;
+  static constexpr int kPerPack = sizeof(Pack) / sizeof(T);
+  using Operand = std::conditional_t<kCodes, Float16, T>;
 
   // The padding puts the rows that one load reads in different banks.
   struct Stage {
     alignas(Pack) T keys[kKeys][kDim + 32];
-    alignas(Pack) T values[kKeys][kDim + 8];
+    alignas(Pack) T values[kKeys][kDim + kPerPack];
   };
 
   struct Shared {
@@ -94,12 +101,12 @@ struct AttentionKernel : Kernel {
   // Slots that the tile does not see may hold NaN, which even a weight of 0 would spread.
   static LORAPLEX_DEVICE void StartStage(const PagedKv& kv, const Tile& tile, int block,
                                          int first_position, Stage& stage) {
-    constexpr int kPacks = kDim / 8, kKeysAtOnce = kThreads / kPacks;
+    constexpr int kPacks = kDim / kPerPack, kKeysAtOnce = kThreads / kPacks;
     const auto dim = static_cast<int>(kv.shape.head_dim);
     const T* const keys =
         static_cast<const T*>(kv.blocks) + FirstCacheRow(kv, block, tile.kv_head) * dim;
     const T* const values = keys + kv.shape.kv_heads * kKeys * dim;
-    const int column = ThreadIndex() % kPacks * 8;
+    const int column = ThreadIndex() % kPacks * kPerPack;
     LORAPLEX_UNROLL
     for (int i = 0; i < kKeys / kKeysAtOnce; ++i) {
       const int key = i * kKeysAtOnce + ThreadIndex() / kPacks, position = first_position + key;
@@ -110,9 +117,43 @@ struct AttentionKernel : Kernel {
     }
   }
 
+  // What an operand of 1 from the cache stands for.
+  static LORAPLEX_DEVICE float Unit() { return kCodes ? WidenedKvUnit() : 1; }
+
+  static LORAPLEX_DEVICE Pack LoadKeys(const T* from) {
+    if constexpr (kCodes) {
+      return WidenKvCodes(Load<Words<2>>(from));
+    } else {
+      return Load<Pack>(from);
+    }
+  }
+
+  // Adds the 16 values from `first_key` on. Codes are transposed in pairs of columns, so each two
+  // of `sums` then hold the even and the odd ones of 16 columns.
+  static LORAPLEX_DEVICE void AddValues(const Stage& stage, int first_key, const Pack& weights,
+                                        float (&sums)[kDim / 8][4]) {
+    LORAPLEX_UNROLL
+    for (int n = 0; n < kDim / 8; n += 2 * kPerPack / 8) {
+      const Pack v =
+          LoadTransposed(&stage.values[first_key + Lane() % 16][8 * n + Lane() / 16 * kPerPack]);
+      LORAPLEX_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kCodes) {
+          const Words<2> early = WidenAlternateKvCodes(v.word[2 * i]);
+          const Words<2> late = WidenAlternateKvCodes(v.word[2 * i + 1]);
+          Mma<Operand>(sums[n + 2 * i], weights, {{early.word[0], late.word[0]}});
+          Mma<Operand>(sums[n + 2 * i + 1], weights, {{early.word[1], late.word[1]}});
+        } else {
+          Mma<Operand>(sums[n + i], weights, {{v.word[2 * i], v.word[2 * i + 1]}});
+        }
+      }
+    }
+  }
+
   // Turns scores into weights, and rescales what earlier keys gave.
   static LORAPLEX_DEVICE void Weigh(const AttendArgs& args, int first_position,
                                     float (&scores)[kKeys / 8][4], State& state) {
+    const float scale = args.scale * kLog2E * Unit();
     LORAPLEX_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int last = state.positions[half], first = FirstSeen(args, last);
@@ -121,7 +162,7 @@ struct AttentionKernel : Kernel {
       for (int i = 0; i < kKeys / 4; ++i) {
         const int position = first_position + i / 2 * 8 + 2 * InQuad() + i % 2;
         float& score = scores[i / 2][2 * half + i % 2];
-        score = position >= first && position <= last ? score * (args.scale * kLog2E) : -INFINITY;
+        score = position >= first && position <= last ? score * scale : -INFINITY;
         largest = fmaxf(largest, score);
       }
       largest = ReduceLanes<4>(largest, Larger());
@@ -146,8 +187,8 @@ struct AttentionKernel : Kernel {
     for (int i = 0; i < kDim / 32; ++i) {
       LORAPLEX_UNROLL
       for (int n = 0; n < kKeys / 8; ++n) {
-        MultiplyPacks<T>(scores[n], state.queries[0][i], state.queries[1][i],
-                         Load<Pack>(&stage.keys[8 * n + Quad()][32 * i + 8 * InQuad()]));
+        MultiplyPacks<Operand>(scores[n], state.queries[0][i], state.queries[1][i],
+                               LoadKeys(&stage.keys[8 * n + Quad()][32 * i + 8 * InQuad()]));
       }
     }
     Weigh(args, first_position, scores, state);
@@ -156,16 +197,10 @@ struct AttentionKernel : Kernel {
       Pack weights;
       LORAPLEX_UNROLL
       for (int i = 0; i < 4; ++i) {
-        weights.word[i] = RoundPair<T>(scores[2 * step + i / 2][i % 2 * 2],
-                                       scores[2 * step + i / 2][i % 2 * 2 + 1]);
+        weights.word[i] = RoundPair<Operand>(scores[2 * step + i / 2][i % 2 * 2],
+                                             scores[2 * step + i / 2][i % 2 * 2 + 1]);
       }
-      LORAPLEX_UNROLL
-      for (int n = 0; n < kDim / 8; n += 2) {
-        const Pack v =
-            LoadTransposed(&stage.values[16 * step + Lane() % 16][8 * (n + Lane() / 16)]);
-        Mma<T>(state.sums[n], weights, {{v.word[0], v.word[1]}});
-        Mma<T>(state.sums[n + 1], weights, {{v.word[2], v.word[3]}});
-      }
+      AddValues(stage, 16 * step, weights, state.sums);
     }
   }
 
@@ -179,11 +214,17 @@ struct AttentionKernel : Kernel {
     for (int half = 0; half < 2; ++half) {
       // Queries past the last repeat it, and are not stored.
       const int query = Min(OwnQuery(half), tile.queries - 1);
-      const T* const from = Address<T>(args.qkv, tile.Row(query), tile.Head(query) * dim);
+      const auto* const from = Address<uint16_t>(args.qkv, tile.Row(query), tile.Head(query) * dim);
       LORAPLEX_UNROLL
       for (int i = 0; i < kDim / 32; ++i) {
         const int column = 32 * i + 8 * InQuad();
         state.queries[half][i] = FetchWords<4>(from + column, dim - column);
+      }
+      if (kCodes && args.qkv.type == DType::kBFloat16) {
+        LORAPLEX_UNROLL
+        for (Pack& pack : state.queries[half]) {
+          pack = Encode(Decode({pack, {}}, DType::kBFloat16), DType::kFloat16).low;
+        }
       }
       state.positions[half] = tile.Position(query);
       // Finite, so that a stretch of unseen keys gives weights of 0 and not NaN.
@@ -199,6 +240,11 @@ struct AttentionKernel : Kernel {
                (args.attend.kv.shape.head_dim + kPartialTail);
   }
 
+  static LORAPLEX_DEVICE uint32_t RoundOutputs(const Rows& out, float first, float second) {
+    return kCodes && out.type == DType::kBFloat16 ? RoundPair<BFloat16>(first, second)
+                                                  : RoundPair<Operand>(first, second);
+  }
+
   static LORAPLEX_DEVICE void StoreSums(const Args& args, const Tile& tile, bool whole,
                                         const State& state) {
     const auto dim = static_cast<int>(args.attend.kv.shape.head_dim);
@@ -207,15 +253,20 @@ struct AttentionKernel : Kernel {
       const float total = ReduceLanes<4>(state.total[half], Plus()), inverse = 1 / total;
       const int query = OwnQuery(half);
       if (query >= tile.queries) continue;
-      T* const out = Address<T>(args.attend.out, tile.Row(query), tile.Head(query) * dim);
+      auto* const out = Address<uint16_t>(args.attend.out, tile.Row(query), tile.Head(query) * dim);
       float* const partial = whole ? nullptr : Partial(args, BlockIndex().z, query);
       LORAPLEX_UNROLL
       for (int n = 0; n < kDim / 8; ++n) {
-        const int column = 8 * n + 2 * InQuad();
-        const float first = state.sums[n][2 * half], second = state.sums[n][2 * half + 1];
+        const int column = kCodes ? n / 2 * 16 + 4 * InQuad() + n % 2 * 2 : 8 * n + 2 * InQuad();
+        const auto sum = [&](int i) {
+          return Unit() * (kCodes ? state.sums[n / 2 * 2 + i][2 * half + n % 2]
+                                  : state.sums[n][2 * half + i]);
+        };
+        const float first = sum(0), second = sum(1);
         if (column >= dim) continue;
         if (whole) {
-          StoreWords(out + column, 2, Words<1>{{RoundPair<T>(first * inverse, second * inverse)}});
+          StoreWords(out + column, 2,
+                     Words<1>{{RoundOutputs(args.attend.out, first * inverse, second * inverse)}});
         } else {
           Store(partial + column, Words<2>{{BitsOf(first), BitsOf(second)}});
         }

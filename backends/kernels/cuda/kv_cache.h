@@ -1,4 +1,4 @@
-// Addresses in a PagedKv.
+// Finds, reads and writes the slots of a PagedKv.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_KV_CACHE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_KV_CACHE_H_
@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/kernels/cuda/attention.h"
+#include "backends/kernels/cuda/kv_codes.h"
 #include "backends/kernels/cuda/values.h"
 
 namespace loraplex::cuda {
@@ -14,9 +15,28 @@ inline constexpr int kKeys = kKvBlockTokens;
 // The largest score before any key is seen.
 inline constexpr float kLeastScore = -3e38f;
 
-// The cache as a matrix with a row for each head of each key and value.
-LORAPLEX_DEVICE Rows CacheRows(const PagedKv& kv, DType type) {
-  return {kv.blocks, kv.shape.head_dim, type};
+// The cache is a matrix with a row for each head of each key and value. These two move up to
+// `count` of its columns from `column` on, for a model whose activations have `type`.
+LORAPLEX_DEVICE Octet ReadCache(const PagedKv& kv, DType type, int64_t row, int column, int count) {
+  const Rows cache = {kv.blocks, kv.shape.head_dim, type};
+  if (!kv.float8) return Read(cache, row, column, count);
+  const Words<2> codes = FetchWords<2>(Address<Float8>(cache, row, column), count);
+  Octet values = Decode({WidenKvCodes(codes), {}}, DType::kFloat16);
+  Scale(values, WidenedKvUnit());
+  return values;
+}
+
+LORAPLEX_DEVICE void PutInCache(const PagedKv& kv, DType type, int64_t row, int column, int count,
+                                const RawOctet& raw) {
+  const Rows cache = {kv.blocks, kv.shape.head_dim, type};
+  if (!kv.float8) return Put(cache, row, column, count, raw);
+  const Octet values = Decode(raw, type);
+  Words<2> codes = {};
+  LORAPLEX_UNROLL
+  for (int i = 0; i < kOctet; i += 2) {
+    codes.word[i / 4] |= RoundToKvCodes(values.at[i], values.at[i + 1]) << (i % 4 * 8);
+  }
+  StoreWords(Address<Float8>(cache, row, column), count, codes);
 }
 
 // The row of a block's first slot. The heads of values follow those of keys.

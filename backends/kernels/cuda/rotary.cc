@@ -46,9 +46,7 @@ struct RotateKernel : Kernel {
     for (int i = 0; i < 2; ++i) {
       const RawOctet out = Encode(x[i], args.qkv.type);
       Put(args.qkv, row, column + i * half, count, out);
-      if (cached_head >= 0) {
-        Put(CacheRows(args.kv, args.qkv.type), slot, first + i * half, count, out);
-      }
+      if (cached_head >= 0) PutInCache(args.kv, args.qkv.type, slot, first + i * half, count, out);
     }
   }
 };

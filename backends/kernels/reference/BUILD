@@ -11,6 +11,7 @@ cc_library(
     visibility = ["//backends:__subpackages__"],
     deps = [
         "//backends/kernels",
+        "//backends/kernels:float8",
         "//backends/kernels:lora_packing",
         "@env//:torch",
     ],

@@ -7,6 +7,7 @@
 #include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/tensor.h"
+#include "backends/kernels/float8.h"
 #include "backends/kernels/reference/reference_kernels.h"
 
 namespace loraplex {
@@ -14,6 +15,14 @@ namespace {
 
 // The cache as [slots, 2 (k, v), kv_heads, head_dim].
 at::Tensor Slots(const KvCache& cache) { return cache.blocks.flatten(0, 1); }
+
+// A cache keeps 8-bit floats as bytes, since few operators take them as they are.
+at::Tensor ToCodes(const at::Tensor& values) {
+  return values.clamp(-kLargestFloat8, kLargestFloat8).to(at::kFloat8_e4m3fn).view(at::kByte);
+}
+at::Tensor FromCodes(const at::Tensor& codes) {
+  return codes.view(at::kFloat8_e4m3fn).to(at::kFloat);
+}
 
 // The slots of a sequence's positions [begin, end).
 at::Tensor SlotsOf(const StepPlan& plan, const SequenceRows& sequence, int64_t begin, int64_t end,
@@ -29,7 +38,8 @@ at::Tensor SlotsOf(const StepPlan& plan, const SequenceRows& sequence, int64_t b
 }  // namespace
 
 KvCache ReferenceKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
-  return {shape, at::empty({blocks, kKvBlockTokens, 2, shape.kv_heads, shape.head_dim}, options_)};
+  return {shape, at::empty({blocks, kKvBlockTokens, 2, shape.kv_heads, shape.head_dim},
+                           options_.dtype(float8_kv_ ? at::kByte : dtype()))};
 }
 
 void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
@@ -48,7 +58,8 @@ void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& b
                         2));
   qkv.copy_(heads.flatten(1));
 
-  const at::Tensor kv = heads.slice(1, shape.heads).unflatten(1, {2, -1}).to(dtype());
+  at::Tensor kv = heads.slice(1, shape.heads).unflatten(1, {2, -1}).to(dtype());
+  if (float8_kv_) kv = ToCodes(kv);
   for (const SequenceRows& sequence : plan.sequences) {
     const int64_t first = plan.positions[sequence.first_row];
     Slots(cache).index_copy_(0,
@@ -67,9 +78,10 @@ void ReferenceKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const
     const int64_t first = plan.positions[sequence.first_row];
     const int64_t end = first + sequence.num_rows;
     const int64_t begin = window > 0 ? std::max<int64_t>(0, first - window + 1) : 0;
+    const at::Tensor stored =
+        Slots(cache).index_select(0, SlotsOf(plan, sequence, begin, end, qkv.device()));
     // [2, heads, keys, head_dim]
-    const at::Tensor kv = Slots(cache)
-                              .index_select(0, SlotsOf(plan, sequence, begin, end, qkv.device()))
+    const at::Tensor kv = (float8_kv_ ? FromCodes(stored) : stored)
                               .index_select(2, kv_head_of)
                               .permute({1, 2, 0, 3})
                               .to(at::kFloat);

@@ -9,8 +9,9 @@ namespace loraplex {
 // from it and overrides kernels one at a time. Results may vary in their last bits with the batch.
 class ReferenceKernels : public Kernels {
  public:
-  ReferenceKernels(at::Device device, at::ScalarType dtype)
-      : options_(at::TensorOptions(device).dtype(dtype)) {}
+  // With `float8_kv`, their caches hold the NearestFloat8 of keys and values.
+  ReferenceKernels(at::Device device, at::ScalarType dtype, bool float8_kv = false)
+      : options_(at::TensorOptions(device).dtype(dtype)), float8_kv_(float8_kv) {}
 
   std::string name() const override { return "reference"; }
   at::ScalarType dtype() const override { return options_.dtype().toScalarType(); }
@@ -41,6 +42,7 @@ class ReferenceKernels : public Kernels {
 
  private:
   at::TensorOptions options_;
+  bool float8_kv_;
 };
 
 }  // namespace loraplex

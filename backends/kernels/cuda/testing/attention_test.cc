@@ -1,5 +1,6 @@
 #include "backends/kernels/cuda/attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <string>
@@ -12,6 +13,12 @@ namespace {
 
 constexpr float kScale = 0.3f;
 
+// The nearest number with four significant bits, in steps of at least 2^-9, up to 448.
+double InFloat8(double value) {
+  const double step = std::exp2(std::max(std::logb(value) - 3, -9.0));
+  return std::clamp(std::nearbyint(value / step) * step, -448.0, 448.0);
+}
+
 // A sequence's last `fresh` tokens attend.
 struct Sequence {
   int length;
@@ -22,7 +29,7 @@ struct Sequence {
 class Step {
  public:
   Step(DType type, const HeadShape& shape, const std::vector<Sequence>& sequences,
-       Table::Layout layout)
+       Table::Layout layout, bool float8 = false)
       : shape_(shape), layout_(layout), qkv_(0, 0, type) {
     std::vector<int32_t> first_blocks, tables;
     for (const Sequence& sequence : sequences) {
@@ -37,8 +44,12 @@ class Step {
     }
     qkv_ = Table(rows(), (shape.heads + 2 * shape.kv_heads) * shape.head_dim, type, layout);
     const int64_t block_elements = 2 * shape.kv_heads * kKvBlockTokens * shape.head_dim;
-    kv_ = {shape, Poisoned(std::ssize(tables) * block_elements * ElementBytes(type)),
-           Upload(positions_), Upload(first_blocks), Upload(tables)};
+    kv_ = {shape,
+           Poisoned(std::ssize(tables) * block_elements * (float8 ? 1 : ElementBytes(type))),
+           Upload(positions_),
+           Upload(first_blocks),
+           Upload(tables),
+           float8};
   }
 
   void CheckRotation() {
@@ -66,7 +77,11 @@ class Step {
     Table out(rows(), width, qkv_.rows().type, layout_);
     // Rows outside the runs must stay as they are.
     std::vector<double> expected = out.Randomize(0.1).Values();
-    const std::vector<double> values = qkv_.Values();
+    std::vector<double> values = qkv_.Values();
+    for (size_t i = 0; kv_.float8 && i < values.size(); ++i) {
+      const auto column = static_cast<int64_t>(i % (values.size() / rows()));
+      if (column >= width) values[i] = InFloat8(values[i]);
+    }
     AttendArgs args{.kv = kv_,
                     .runs = every_row ? nullptr : Upload(runs_),
                     .num_runs = every_row ? rows() : static_cast<int32_t>(runs_.size()),
@@ -140,6 +155,33 @@ const Case kDecode("DecodeAttentionWithSplitKv",
 
 const Case kPrefill("PrefillChunksOverPagedKv",
                     [] { CheckShapes({{37, 37}, {2, 2}, {150, 19}}, {0, 5, 70}); });
+
+const Case kFloat8("AttentionOverAFloat8Cache", [] {
+  // The last two take the general kernel.
+  constexpr std::pair<DType, HeadShape> kCases[] = {{DType::kBFloat16, {4, 1, 128, 4, 0}},
+                                                    {DType::kFloat16, {5, 2, 48, 3, 1}},
+                                                    {DType::kFloat16, {2, 1, 80, 2, 0}},
+                                                    {DType::kBFloat16, {1, 1, 24, 1, 0}},
+                                                    {DType::kFloat32, {1, 1, 22, 1, 0}}};
+  for (const auto& [type, shape] : kCases) {
+    for (const int fresh : {1, 19}) {
+      Step step(type, shape, {{fresh, fresh}, {150, fresh}},
+                shape.head_dim == 48 ? Table::Layout::kOdd : Table::Layout::kAligned,
+                /*float8=*/true);
+      Describe("head_dim " + std::to_string(shape.head_dim) + ", rows " + std::to_string(fresh));
+      step.CheckRotation();
+      for (const int window : {0, 70}) step.CheckAttention(window);
+    }
+  }
+});
+
+const Case kEmptyRuns("EmptyRunsAttendToNothing", [] {
+  for (const DType type : {DType::kFloat32, DType::kFloat16}) {
+    Step step(type, {2, 1, 16, 2, 0}, {{5, 0}, {40, 12}}, Table::Layout::kAligned);
+    step.CheckRotation();
+    step.CheckAttention(/*window=*/0);
+  }
+});
 
 const Case kLongPrefill("LongPrefillRefillsThePipeline", [] {
   // With fewer tiles, no split would have more KV blocks than there are stages.

@@ -256,10 +256,14 @@ class Benchmark {
                             kHeadDim};
     Time("rotate and store", rows, 4.0 * rows * width,
          [&](int) { return RotateAndStore(rotate, ThreadStream()); });
-    Time("attend over " + std::to_string(length), rows, bytes, [&](int) {
-      args.kv.blocks = weights_.Take(bytes);
-      return Attend(args, ThreadStream());
-    });
+    for (const bool float8 : {false, true}) {
+      args.kv.float8 = float8;
+      const int64_t read = float8 ? bytes / 2 : bytes;
+      Time("attend over " + std::to_string(length) + (float8 ? ", fp8" : ""), rows, read, [&](int) {
+        args.kv.blocks = weights_.Take(read);
+        return Attend(args, ThreadStream());
+      });
+    }
   }
 
   void TimeRowwise(int rows) {
@@ -282,7 +286,10 @@ class Benchmark {
                           outputs_.Take<float>(4 * rows * m.top_k),
                           m.top_k};
     Time("route", rows, 4.0 * rows * m.experts, [&](int) { return Route(route, ThreadStream()); });
-    for (const SamplingParams& params : {SamplingParams{}, SamplingParams{0.01, 50, 0.9}}) {
+    for (const auto& [name, params] : {std::pair("sample, greedy", SamplingParams{}),
+                                       {"sample, no filter", {0.01}},
+                                       {"sample, top-p", {0.003, 0, 0.9}},
+                                       {"sample, top-k and top-p", {0.01, 50, 0.9}}}) {
       const int64_t bytes = int64_t{4} * rows * m.vocabulary;
       const SampleArgs args{.rows = rows,
                             .vocabulary = m.vocabulary,
@@ -292,8 +299,7 @@ class Benchmark {
                             .positions = Upload<int32_t>({0}),
                             .tokens = outputs_.Take<int32_t>(4 * rows),
                             .scores = outputs_.Take<RowScore>(rows * sizeof(RowScore))};
-      Time(params.top_k > 0 ? "sample, top-k and top-p" : "sample, greedy", rows, bytes,
-           [&](int) { return Sample(args, ThreadStream()); });
+      Time(name, rows, bytes, [&](int) { return Sample(args, ThreadStream()); });
     }
   }
 

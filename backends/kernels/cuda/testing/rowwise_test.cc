@@ -184,6 +184,31 @@ const Case kDraw("DrawsInvertTheFilteredDistribution", [] {
   }
 });
 
+const Case kShortlist("DrawsOfRowsThatOutgrowTheShortlist", [] {
+  constexpr int kSize = 9001;
+  float* const logits = NormalFloats(kSize, 2);
+  const auto check = [&](const std::vector<SamplingParams>& filters) {
+    std::vector<HeadRow> rows;
+    for (int turn = 0; turn < 4; ++turn) {
+      for (const SamplingParams& params : filters) rows.push_back({.sampling = params});
+    }
+    const SampleArgs out = RunSample(logits, kSize, 0, rows);
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      Check(out.tokens[i] >= 0 && out.tokens[i] < kSize &&
+                IsDrawn(out.tokens[i], logits, kSize, rows[i].sampling, i),
+            "row " + std::to_string(i) + " drew wrongly");
+    }
+  };
+  Describe("filters that keep most tokens");
+  check({{9, 0, 0.95}, {9, 1024, 0.9}, {9, 5000, 1}, {9, 0, 1, 0.1}});
+  Describe("one thread has the likeliest tokens");
+  for (int i = 0; i < 8; ++i) logits[5 + 1024 * i] = 10 + 0.1f * i;
+  check({{1, 6, 1}, {1, 0, 0.5}, {1, 20, 0.99, 0.01}});
+  Describe("most tokens tie at the k-th place");
+  std::transform(logits, logits + kSize, logits, [](float x) { return std::max(x, 6.0f); });
+  check({{3, 50, 1}, {3, 0, 0.5}});
+});
+
 const Case kTallies("TalliesChangeTheTokenButNotItsLogprob", [] {
   const float* const logits = Upload<float>({4, 3, -1, 2.5});
   const std::vector<TokenTally> tallies = {

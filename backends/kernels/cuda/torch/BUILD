@@ -20,13 +20,16 @@ cc_library(
         "cuda_weight.cc",
         "device_samples.cc",
         "linear.cc",
+        "prompt_attention.cc",
         "staging.cc",
     ],
     hdrs = [
         "arguments.h",
+        "attention_bands.h",
         "cuda_kernels.h",
         "cuda_weight.h",
         "device_samples.h",
+        "prompt_attention.h",
         "staging.h",
     ],
     deps = [
@@ -36,6 +39,7 @@ cc_library(
         "//backends/kernels/cuda:launch",
         "//engine:step",
         "@env//:absl",
+        "@env//:spdlog",
         "@env//:torch",
     ],
 )

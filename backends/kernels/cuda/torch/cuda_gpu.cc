@@ -1,11 +1,13 @@
 // Gpu on the CUDA runtime and LibTorch's CUDA libraries.
 
 #include <algorithm>
+#include <bit>
 #include <mutex>
 #include <utility>
 
 #include "ATen/Context.h"
 #include "ATen/cuda/CUDAGraph.h"
+#include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "ATen/ops/mm.h"
@@ -88,6 +90,30 @@ class CudaGpu final : public Gpu {
     } else {
       at::mm_out(result, x, weight.t(), out.scalar_type());
     }
+  }
+
+  int32_t AttentionRows(int64_t heads) const override {
+    // LibTorch itself prefers cuDNN on these generations alone.
+    int major = 0;
+    C10_CUDA_CHECK(
+        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, properties_.index));
+    if (major != 9 && major != 10) return 0;
+    // In tiles of 128, this many queries come to two tiles a multiprocessor.
+    constexpr int64_t kQueries = 32768;
+    return static_cast<int32_t>(
+        std::bit_floor<uint64_t>(std::clamp<int64_t>(kQueries / heads, 1024, 4096)));
+  }
+
+  Attended Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  bool causal, float scale) override {
+    // The strides are part of a plan's key, and these follow from the sizes.
+    const auto batch = [](const at::Tensor& rows) { return rows.unsqueeze(0).transpose(1, 2); };
+    const auto results = at::_scaled_dot_product_cudnn_attention(
+        batch(queries), batch(keys), batch(values), /*attn_bias=*/std::nullopt,
+        /*compute_log_sumexp=*/true, /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale);
+    // Neither is copied: the output has the layout of the queries.
+    return {std::get<0>(results)[0].transpose(0, 1).contiguous(),
+            std::get<1>(results).reshape({queries.size(1), queries.size(0)}).contiguous()};
   }
 
   void Order(Stream earlier, Stream later) override {

@@ -17,15 +17,17 @@ cuda::PagedKv KvOf(const KvCache& cache, const DevicePlan& plan) {
           .blocks = cache.blocks.data_ptr(),
           .positions = DataOf<int32_t>(plan.positions),
           .first_blocks = DataOf<int32_t>(plan.first_blocks),
-          .block_tables = DataOf<int32_t>(plan.block_tables)};
+          .block_tables = DataOf<int32_t>(plan.block_tables),
+          .float8 = cache.blocks.scalar_type() == at::kFloat8_e4m3fn};
 }
 
 }  // namespace
 
-CudaKernels::CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream)
+CudaKernels::CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream, bool float8_kv)
     : gpu_(gpu),
       dtype_(dtype),
       side_stream_(side_stream),
+      kv_dtype_(float8_kv ? at::kFloat8_e4m3fn : dtype),
       counters_(gpu.Empty({cuda::kCounters}, at::kInt).zero_()) {}
 
 std::unique_ptr<Weight> CudaKernels::PackWeight(std::span<const Matrix> matrices, int64_t parts) {
@@ -52,7 +54,8 @@ PackedLora CudaKernels::PackLora(std::span<const LoraMatrices> modules) const {
 }
 
 KvCache CudaKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
-  return {shape, gpu_.Empty({blocks, 2, shape.kv_heads, kKvBlockTokens, shape.head_dim}, dtype_)};
+  return {shape,
+          gpu_.Empty({blocks, 2, shape.kv_heads, kKvBlockTokens, shape.head_dim}, kv_dtype_)};
 }
 
 void CudaKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
@@ -80,7 +83,10 @@ void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
 
 void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
                          int64_t window, float scale, const at::Tensor& out) {
-  const DevicePlan staged = Staged(plan);
+  DevicePlan staged = Staged(plan);
+  if (window == 0 && !gpu_.capturing()) {
+    prompt_attention_.AttendToLongChunks(qkv, plan, KvOf(cache, staged), scale, out, staged);
+  }
   const auto attend = [&](int32_t first_run, int32_t count, int32_t longest) {
     if (count == 0) return;
     cuda::AttendArgs args{

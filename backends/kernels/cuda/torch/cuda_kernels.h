@@ -4,6 +4,7 @@
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/torch/cuda_weight.h"
 #include "backends/kernels/cuda/torch/gpu.h"
+#include "backends/kernels/cuda/torch/prompt_attention.h"
 #include "backends/kernels/cuda/torch/staging.h"
 #include "backends/kernels/kernels.h"
 
@@ -30,7 +31,8 @@ class CudaKernels final : public Kernels {
   };
 
   // With `side_stream`, LoRA's shrink runs beside the base product. `gpu` must outlive the kernels.
-  CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream);
+  // With `float8_kv`, their caches hold the NearestFloat8 of keys and values.
+  CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream, bool float8_kv = false);
 
   std::string name() const override { return "tuned (CUDA)"; }
   at::ScalarType dtype() const override { return dtype_; }
@@ -79,7 +81,9 @@ class CudaKernels final : public Kernels {
   Gpu& gpu_;
   const at::ScalarType dtype_;
   const bool side_stream_;
+  const at::ScalarType kv_dtype_;
   const at::Tensor counters_;
+  PromptAttention prompt_attention_{gpu_};
   const DevicePlan* plan_ = nullptr;
   // Of the last operation on experts.
   at::Tensor sorted_pairs_;

@@ -4,6 +4,7 @@
 // that they had then. So, as on a GPU, it sees nothing new but the contents of tensors.
 
 #include <chrono>
+#include <cmath>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -110,6 +111,24 @@ class EmulatedGpu final : public Gpu {
 
   void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) override {
     out.copy_(x.to(at::kFloat).mm(weight.to(at::kFloat).t()));
+  }
+
+  // So few that short prompts reach Attend.
+  int32_t AttentionRows(int64_t) const override { return 32; }
+
+  Attended Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  bool causal, float scale) override {
+    CheckNotCapturing("a library's attention");
+    const auto by_head = [&](const at::Tensor& rows) {
+      TORCH_CHECK(rows.is_contiguous(), "attention needs contiguous tensors");
+      return rows.to(at::kFloat)
+          .repeat_interleave(queries.size(1) / rows.size(1), 1)
+          .transpose(0, 1);
+    };
+    const at::Tensor scores = by_head(queries).bmm(by_head(keys).mT()).mul(scale);
+    if (causal) scores.add_(scores.new_full(scores.sizes().slice(1), -INFINITY).triu(1));
+    const at::Tensor attended = scores.softmax(2).bmm(by_head(values)).transpose(0, 1);
+    return {attended.to(queries.scalar_type()).contiguous(), scores.logsumexp(2).contiguous()};
   }
 
   void Order(Stream earlier, Stream later) override {

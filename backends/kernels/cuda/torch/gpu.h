@@ -58,6 +58,13 @@ class Gpu {
     std::array<char, 16> uuid{};
   };
 
+  struct Attended {
+    // It is contiguous, and shaped and typed as the queries.
+    at::Tensor values;
+    // The natural logarithm of each query's sum of e^score: contiguous float32 [heads, rows].
+    at::Tensor log_totals;
+  };
+
   using NcclId = std::array<char, 128>;
 
   // 0 if there is no driver.
@@ -76,6 +83,16 @@ class Gpu {
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
   // out = x weight^T, where `out` has their dtype or is float32.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
+
+  // Returns how many rows of `heads` queries keep the device busy in Attend, as a multiple of
+  // kKvBlockTokens. It is 0 on a device where Attend is not known to beat the paged kernel.
+  virtual int32_t AttentionRows(int64_t heads) const = 0;
+  // Runs a library's attention on contiguous 16-bit [rows, heads, head_dim] tensors, of which the
+  // keys and values may have fewer heads. If `causal`, row i sees keys 0 to i. A thread's first
+  // call with a shape is slow, since it makes a plan, and a shape that has thrown must not be tried
+  // again. It is not for a capture.
+  virtual Attended Attend(const at::Tensor& queries, const at::Tensor& keys,
+                          const at::Tensor& values, bool causal, float scale) = 0;
 
   // What `later` is given from now on runs after what `earlier` has been given.
   virtual void Order(Stream earlier, Stream later) = 0;

@@ -44,11 +44,11 @@ class Mirror {
 
 class MirroredKernels final : public Kernels {
  public:
-  MirroredKernels(at::ScalarType dtype, bool reference) : gpu_(Gpu::Open(0)) {
+  MirroredKernels(at::ScalarType dtype, bool reference, bool float8_kv) : gpu_(Gpu::Open(0)) {
     if (reference) {
-      inner_ = std::make_unique<ReferenceKernels>(gpu_->device(), dtype);
+      inner_ = std::make_unique<ReferenceKernels>(gpu_->device(), dtype, float8_kv);
     } else {
-      inner_ = std::make_unique<CudaKernels>(*gpu_, dtype, /*side_stream=*/true);
+      inner_ = std::make_unique<CudaKernels>(*gpu_, dtype, /*side_stream=*/true, float8_kv);
     }
   }
 
@@ -140,9 +140,9 @@ class MirroredKernels final : public Kernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference) {
+std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference, bool float8_kv) {
   if (Gpu::Count() == 0) return nullptr;
-  return std::make_unique<MirroredKernels>(dtype, reference);
+  return std::make_unique<MirroredKernels>(dtype, reference, float8_kv);
 }
 
 }  // namespace loraplex

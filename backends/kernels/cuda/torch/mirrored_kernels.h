@@ -11,7 +11,8 @@ namespace loraplex {
 
 // The CUDA kernels, or the reference ones, on the first GPU. Each call copies its tensors there and
 // back, with their strides, alignment and aliasing. Null if there is no GPU.
-std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference);
+std::unique_ptr<Kernels> NewMirroredKernels(at::ScalarType dtype, bool reference,
+                                            bool float8_kv = false);
 
 }  // namespace loraplex
 
