@@ -8,6 +8,7 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
+    "attention_parts.cc",
     "expand.cc",
     "finish.cc",
     "inputs.cc",
@@ -30,6 +31,7 @@ cc_library(
     ],
     hdrs = [
         "attention.h",
+        "attention_parts.h",
         "knob.h",
         "launch.h",
         "linear.h",

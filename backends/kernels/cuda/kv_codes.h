@@ -63,8 +63,8 @@ LORAPLEX_DEVICE Words<2> WidenKvCodes(uint32_t codes) {
 
 // Returns the NearestFloat8 of both values, with the first in the lowest byte.
 LORAPLEX_DEVICE uint32_t RoundToKvCodes(float first, float second) {
-  return static_cast<uint32_t>(NearestFloat8(first)) |
-         static_cast<uint32_t>(NearestFloat8(second)) << 8;
+  return static_cast<uint32_t>(NearestFloat8(first)) | static_cast<uint32_t>(NearestFloat8(second))
+                                                           << 8;
 }
 
 #endif

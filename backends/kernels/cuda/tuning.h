@@ -6,8 +6,6 @@
 
 namespace loraplex::cuda::tuning {
 
-inline constexpr int kMultiprocessors = 132;
-
 // The blocks of Shrink and Expand for each multiprocessor. With short runs they share it with the
 // base product, and with long ones they have it to themselves.
 inline constexpr int kShortShrinkBlocks = 2;
@@ -23,10 +21,10 @@ inline constexpr int kLeastSplitInputs = 256;
 // From this many pairs an expert, tiles have 64 rows and not 16.
 inline constexpr int kPairsForTallTiles = 24;
 
-// Attention launches splits for this many blocks. Those that a short context does not need end at
+// Attention launches splits for this many blocks on each multiprocessor. Those that a short context does not need end at
 // once.
-inline constexpr int kDecodeAttentionBlocks = 16 * kMultiprocessors;
-inline constexpr int kPrefillAttentionBlocks = 2 * kMultiprocessors;
+inline constexpr int kDecodeAttentionBlocks = 16;
+inline constexpr int kPrefillAttentionBlocks = 2;
 inline constexpr int kMostAttentionSplits = 64;
 // A split has at least one KV block for this many tiles of queries in the launch, within bounds.
 inline constexpr int kTilesPerKvBlock = 16;

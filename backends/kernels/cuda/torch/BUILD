@@ -22,13 +22,16 @@ cc_library(
         "linear.cc",
         "products.cc",
         "products.h",
+        "prompt_attention.cc",
         "staging.cc",
     ],
     hdrs = [
         "arguments.h",
+        "attention_bands.h",
         "cuda_kernels.h",
         "cuda_weight.h",
         "device_samples.h",
+        "prompt_attention.h",
         "staging.h",
     ],
     deps = [
@@ -38,6 +41,7 @@ cc_library(
         "//backends/kernels/cuda:launch",
         "//engine:step",
         "@env//:absl",
+        "@env//:spdlog",
         "@env//:torch",
     ],
 )
