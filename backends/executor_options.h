@@ -49,7 +49,7 @@ struct ExecutorOptions {
   // HOST or HOST:PORT of node 0.
   std::string leader_address;
 
-  // Empty, "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
+  // Empty, "fp8", "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
   std::string quantize;
   // The sample from which w8a8 works out its smoothing. Empty: random tokens.
   std::vector<int32_t> calibration_tokens;

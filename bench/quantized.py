@@ -24,7 +24,7 @@ from safetensors import safe_open
 sys.path.append(str(ROOT / "proto"))
 messages, services = grpc.protos_and_services("loraplex/v1/inference.proto")
 
-SCHEMES = ["bf16", "w8a16", "w8a8", "w4a16"]
+SCHEMES = ["bf16", "w8a16", "w8a8", "fp8", "w4a16"]
 WINDOW_TOKENS = 512
 CONCURRENCY = 16
 MB = 1e6
@@ -123,7 +123,7 @@ def report(figures: Figures) -> bool:
         print(f"{label:<34}" + "".join(f"{figures[scheme][name]:9.2f}" for scheme in SCHEMES))
 
     targets = []
-    for scheme, most in ("w8a16", 0.02), ("w8a8", 0.05):
+    for scheme, most in ("w8a16", 0.02), ("w8a8", 0.05), ("fp8", 0.02):
         rise = figures[scheme]["perplexity"] / figures["bf16"]["perplexity"] - 1
         targets.append((f"{scheme} perplexity", f"{rise:+.1%}", f"within {most:.0%}", rise <= most))
     for scheme, name, label, least in [

@@ -11,7 +11,8 @@
 #include "common/status_macros.h"
 #include "server/text/tokenizer.h"
 
-ABSL_FLAG(std::string, quantize, "", "Quantizes a float checkpoint at load: w8a8, w8a16 or w4a16.");
+ABSL_FLAG(std::string, quantize, "",
+          "Quantizes a float checkpoint at load: fp8, w8a8, w8a16 or w4a16.");
 ABSL_FLAG(std::string, calibration_text, "",
           "With --quantize=w8a8: a UTF-8 file like the prompts to come. Default: a built-in text.");
 ABSL_FLAG(std::string, original_model, "",

@@ -34,7 +34,7 @@ WEIGHT_ONLY = [
     *("gptq_v1", "gptq_v1_8bit", "gptq_v2_moe", "awq"),
 ]
 W8A8 = ["ct_w8a8", "ct_w8a8_static", "smoothquant_dense", "smoothquant_moe"]
-AT_LOAD = ["w8a8", "w8a16", "w4a16"]
+AT_LOAD = ["w8a8", "w8a16", "w4a16", "fp8"]
 ALL_TO_ALL = {"expert_parallel": True, "expert_dispatch": "all_to_all"}
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -199,7 +199,7 @@ def test_same_bits(name, quantize):
 @pytest.mark.parametrize(
     ("name", "scheme", "ranks", "flags"),
     [
-        *(("dense", scheme, ranks, {}) for scheme, ranks in zip(AT_LOAD, (2, 1, 2), strict=True)),
+        *(("dense", scheme, ranks, {}) for scheme, ranks in zip(AT_LOAD, (2, 1, 2, 2), strict=True)),
         *(("moe", scheme, 2, ALL_TO_ALL) for scheme in AT_LOAD),
     ],
     ids=str,
@@ -208,16 +208,34 @@ def test_quantize_errs_no_more_than_the_tools(name, scheme, ranks, flags):
     """Against the float model, under adapters that were trained on it. The yardstick is a tool's
     checkpoint with as many bits, on the base alone. It has a float head, hence the margin."""
     case, tokens = original_case(name), random_tokens(200)
-    yardstick = {"w4a16": {"dense": "ct_actorder", "moe": "ct_moe"}[name]}.get(scheme)
-    theirs = (
-        dequantized_case(yardstick).oracle.scores(tokens) - case.oracle.scores(tokens)
-        if yardstick
-        else int8_oracle("ct_w8a8", 1, False).scores(tokens)
-        - original_case("dense").oracle.scores(tokens)
-    )
+    if scheme == "w4a16":
+        rounded = dequantized_case({"dense": "ct_actorder", "moe": "ct_moe"}[name]).oracle
+    elif scheme == "fp8":
+        rounded = dequantized_case("ct_fp8").oracle
+    else:
+        rounded = int8_oracle("ct_w8a8", 1, False)
+    original = original_case(name if scheme == "w4a16" else "dense").oracle
+    theirs = rounded.scores(tokens) - original.scores(tokens)
     with serve_case(case.model, case, ranks, quantize=scheme, **flags) as server:
         for error in errors(server, case, case.oracle):
             assert TOLERANCE < error.mean() < 2 * theirs.abs().mean()
+
+
+@pytest.mark.parametrize("backend", ["tuned", "reference"])
+def test_fp8_has_a_scale_for_each_output_and_an_int8_head(backend):
+    def rounded(weight, largest_code, to_code):
+        scales = weight.float().abs().amax(1, keepdim=True) / largest_code
+        return to_code(weight.float() / scales).float() * scales
+
+    model = copy_of(DATA / "dense")
+    with edit_tensors(model / WEIGHTS) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[name] = rounded(tensors[name], 448, lambda x: x.to(torch.float8_e4m3fn))
+        head = "lm_head.weight" if "lm_head.weight" in tensors else "model.embed_tokens.weight"
+        tensors[head] = rounded(tensors[head], 127, torch.round)
+    case = add_adapters(Case(model), False)
+    with serve_case(DATA / "dense", case, quantize="fp8", backend=backend) as server:
+        assert_parity(server, case)
 
 
 def test_calibration_text():
@@ -405,5 +423,5 @@ def test_bad_tensors_are_refused_by_name(name, part, change):
 
 
 def test_bad_uses_of_quantize():
-    assert "w8a8, w8a16 or w4a16" in refusal(DATA / "dense", quantize="w2a16")
+    assert "fp8, w8a8, w8a16 or w4a16" in refusal(DATA / "dense", quantize="w2a16")
     assert "quantized already" in refusal(checkpoint("awq"), quantize="w8a16")

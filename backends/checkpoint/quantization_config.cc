@@ -101,9 +101,10 @@ void ReadInputs(const ConfigFields& group, Scheme& scheme) {
   const ConfigFields inputs = group.Object("input_activations");
   RefuseOthers(inputs, kArguments);
   if (inputs.Count("num_bits", 8) != 8) inputs.Fail("num_bits", "must be 8");
-  // FP8 activations are a way to go faster on some GPUs. Here they stay in the model's dtype.
+  // Kernels that round inputs to FP8 scale them by token, whatever the strategy.
   if (Choice(inputs, "type", "int", {"int", "float"}) == "float") {
     if (scheme.values != Values::kFloat8) inputs.Fail("type", "needs FP8 weights");
+    scheme.float8_inputs = true;
     return;
   }
   if (scheme.values != Values::kInt8 || scheme.block_columns > 0 || scheme.needs_zeros) {
@@ -224,7 +225,7 @@ void QuantizationConfig::ReadFp8(const ConfigFields& fields) {
                "activation_scheme dequantize fmt ignored_layers modules_to_convert "
                "modules_to_not_convert quant_method scale_fmt weight_block_size");
   Choice(fields, "fmt", "e4m3", {"e4m3"});
-  Scheme scheme{.values = Values::kFloat8, .block_rows = 0};
+  Scheme scheme{.values = Values::kFloat8, .block_rows = 0, .float8_inputs = true};
   if (fields.Has("weight_block_size")) ReadBlock(fields, "weight_block_size", scheme);
   otherwise_ = scheme;
 }

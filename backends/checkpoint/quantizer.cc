@@ -18,10 +18,20 @@ std::string WeightName(const std::string& module) {
   return module.substr(0, experts) + ".experts" + module.substr(module.rfind('.'));
 }
 
-// Symmetric, with a scale for each output.
+// A scale for each output, which takes its largest magnitude to `largest_code`.
+at::Tensor OutputScales(const at::Tensor& weight, int largest_code) {
+  return weight.abs().amax(1, /*keepdim=*/true).div_(largest_code).clamp_min_(kTiny);
+}
+
 Matrix ToInt8(const at::Tensor& weight) {
-  const at::Tensor scales = weight.abs().amax(1, /*keepdim=*/true).div_(127).clamp_min_(kTiny);
+  const at::Tensor scales = OutputScales(weight, 127);
   return {.values = weight.div(scales).round_().to(at::kChar), .scales = scales};
+}
+
+Matrix ToFloat8(const at::Tensor& weight) {
+  const at::Tensor scales = OutputScales(weight, 448);
+  return {
+      .values = weight.div(scales).to(at::kFloat8_e4m3fn), .scales = scales, .float8_inputs = true};
 }
 
 // The largest usual size that divides the inputs. If none does, the last group is short.
@@ -81,7 +91,8 @@ absl::StatusOr<Quantizer::Scheme> Quantizer::ParseScheme(std::string_view name) 
   if (name == "w8a8") return Scheme::kW8A8;
   if (name == "w8a16") return Scheme::kW8A16;
   if (name == "w4a16") return Scheme::kW4A16;
-  return Invalid("--quantize must be w8a8, w8a16 or w4a16");
+  if (name == "fp8") return Scheme::kFloat8;
+  return Invalid("--quantize must be fp8, w8a8, w8a16 or w4a16");
 }
 
 absl::Status Quantizer::Apply(const MatrixSlice& first, std::span<Matrix> matrices) const {
@@ -102,6 +113,8 @@ absl::Status Quantizer::Apply(const MatrixSlice& first, std::span<Matrix> matric
     if (scheme == Scheme::kW8A8) {
       matrix = ToInt8(weight.div(smooth));
       matrix.input = {.enabled = true, .smooth = smooth};
+    } else if (scheme == Scheme::kFloat8) {
+      matrix = ToFloat8(weight);
     } else {
       matrix = scheme == Scheme::kW8A16 ? ToInt8(weight) : ToUInt4(weight);
     }

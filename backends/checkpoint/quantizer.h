@@ -28,10 +28,11 @@ class InputPeaks {
 
 // Quantizes a float checkpoint's weights as they load, by rounding to the nearest code.
 //
-// The head, and an embedding that is tied to it, always get 8 bits. Routers stay as they are.
+// The head, and an embedding that is tied to it, always get int8 weights and float inputs. Routers
+// stay as they are.
 class Quantizer {
  public:
-  enum class Scheme { kNone, kW8A8, kW8A16, kW4A16 };
+  enum class Scheme { kNone, kW8A8, kW8A16, kW4A16, kFloat8 };
 
   // As --quantize spells it. Empty is kNone.
   static absl::StatusOr<Scheme> ParseScheme(std::string_view name);

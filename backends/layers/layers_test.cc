@@ -240,7 +240,8 @@ TEST_P(LayersTest, QuantizedMlpStaysCloseAndKeepsItsBitsAlone) {
   const at::Tensor expected = GatedMlp("alike", kWidth, x_).mul(0.5);
   using enum Quantizer::Scheme;
   // Three roundings in a row, each of a step over the square root of 12, at a few deviations.
-  for (const auto& [scheme, bound] : {std::pair(kW8A16, 0.02), {kW8A8, 0.04}, {kW4A16, 0.25}}) {
+  for (const auto& [scheme, bound] :
+       {std::pair(kW8A16, 0.02), {kW8A8, 0.04}, {kFloat8, 0.08}, {kW4A16, 0.25}}) {
     OnRanks([&](Rank& rank) {
       rank.loader.quantizer = {scheme, /*tied=*/false, &peaks};
       ASSERT_OK_AND_ASSIGN(const Mlp mlp, Mlp::Load(rank.loader, rank.group, "alike", kStream,
