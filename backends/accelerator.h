@@ -32,10 +32,13 @@ class Accelerator {
   virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype) = 0;
   virtual std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
                                                 const AdapterSites& sites,
-                                                ExpertPlacement placement) = 0;
+                                                ExpertPlacement placement,
+                                                int32_t max_step_tokens) = 0;
 
-  // Shares out the memory that `largest_step` leaves free. Every rank calls it.
-  virtual absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step) = 0;
+  // Shares out the memory that `largest_step` leaves free. By default, adapters get room for a few
+  // of `usual_adapter_bytes` each. Every rank calls it.
+  virtual absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step,
+                                              int64_t usual_adapter_bytes) = 0;
 };
 
 // The device that `options.device`, "auto" or "cuda", gives this rank of `host`: null for the CPU.

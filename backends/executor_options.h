@@ -29,7 +29,8 @@ struct ExecutorOptions {
   std::string dtype = "auto";
   // For all ranks of this process together. 0: as many as its CPU quota allows.
   int threads = 0;
-  int32_t max_step_tokens = 512;
+  // 0: the number that suits the device.
+  int32_t max_step_tokens = 0;
   // For all ranks of this process together. 0: a share of the free memory.
   int64_t kv_cache_bytes = 0;
   // Set for a rank whose kv_cache_bytes are that share of the host's memory. A GPU takes its own.

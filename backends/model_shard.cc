@@ -18,6 +18,10 @@ using NamedType = std::pair<std::string_view, at::ScalarType>;
 constexpr NamedType kTypes[] = {
     {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
 
+// A step of this many tokens fills the device, and a longer one would only pause the decodes more.
+constexpr int32_t kCpuStepTokens = 512;
+constexpr int32_t kGpuStepTokens = 4096;
+
 // "auto" is what the config says, or else how the weights are stored.
 absl::StatusOr<NamedType> ChooseType(std::string_view flag, const ModelConfig& config,
                                      const Checkpoint& checkpoint) {
@@ -56,12 +60,14 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
   RETURN_IF_ERROR(shard->LoadWeights(options, accelerator ? accelerator->group() : group));
 
   const bool staged = accelerator != nullptr && options.backend == "tuned";
-  shard->runner_ = staged ? accelerator->NewRunner(*shard->kernels_, shard->decoder_, shard->sites_,
-                                                   PlacementOf(options))
-                          : NewPlainRunner(*shard->kernels_, shard->decoder_);
+  shard->runner_ = staged
+                       ? accelerator->NewRunner(*shard->kernels_, shard->decoder_, shard->sites_,
+                                                PlacementOf(options), shard->info_.max_step_tokens)
+                       : NewPlainRunner(*shard->kernels_, shard->decoder_);
   Accelerator::Shares shares{.kv_bytes = options.kv_cache_bytes};
   if (accelerator != nullptr) {
-    ASSIGN_OR_RETURN(shares, accelerator->DivideMemory([&] { return shard->RunLargestStep(); }));
+    ASSIGN_OR_RETURN(shares, accelerator->DivideMemory([&] { return shard->RunLargestStep(); },
+                                                       shard->UsualAdapterBytes()));
   }
   // The reference kernels load adapters straight onto their device.
   if (staged) shard->info_.adapter_device_bytes = shares.adapter_bytes;
@@ -93,15 +99,17 @@ absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, Group& grou
   ASSIGN_OR_RETURN(original_,
                    OriginalModel::Open(options.original_model, options.model_folder, *checkpoint_,
                                        sites_.modules(), config.blocks[0].attention.head_dim));
-  info_ = {.architecture = config.architecture,
-           .dtype = std::string(type.first),
-           .backend = kernels_->name(),
-           .vocab_size = static_cast<int32_t>(config.vocabulary.tokens),
-           .max_positions = config.max_positions,
-           .eos_token_ids = config.eos_token_ids,
-           .max_step_tokens = options.max_step_tokens,
-           .kv_block_tokens = kKvBlockTokens,
-           .weight_bytes = loader.weight_bytes};
+  const int32_t suitable_tokens = accelerator_ ? kGpuStepTokens : kCpuStepTokens;
+  info_ = {
+      .architecture = config.architecture,
+      .dtype = std::string(type.first),
+      .backend = kernels_->name(),
+      .vocab_size = static_cast<int32_t>(config.vocabulary.tokens),
+      .max_positions = config.max_positions,
+      .eos_token_ids = config.eos_token_ids,
+      .max_step_tokens = options.max_step_tokens > 0 ? options.max_step_tokens : suitable_tokens,
+      .kv_block_tokens = kKvBlockTokens,
+      .weight_bytes = loader.weight_bytes};
   return absl::OkStatus();
 }
 
@@ -116,6 +124,17 @@ std::unique_ptr<Kernels> ModelShard::NewKernels(const ExecutorOptions& options,
                                               dtype);
   }
   return accelerator_ ? accelerator_->NewKernels(dtype) : NewCpuKernels(dtype, options.threads);
+}
+
+// This rank's share of an adapter of rank 16 on every matrix.
+int64_t ModelShard::UsualAdapterBytes() const {
+  constexpr int64_t kRank = 16;
+  int64_t values = 0;
+  for (const std::vector<MatrixSlice>& site : sites_.sites()) {
+    for (const MatrixSlice& slice : site)
+      values += kRank * (slice.rows.size() + slice.columns.size());
+  }
+  return values * static_cast<int64_t>(c10::elementSize(kernels_->dtype()));
 }
 
 // Sequences of one block each, with every row scored. Each layer is done with the cache when the

@@ -36,6 +36,7 @@ class ModelShard {
 
   absl::Status LoadWeights(const ExecutorOptions& options, Group& group);
   std::unique_ptr<Kernels> NewKernels(const ExecutorOptions& options, at::ScalarType dtype) const;
+  int64_t UsualAdapterBytes() const;
   absl::Status RunLargestStep();
   absl::Status AllocateKv(int64_t budget);
   void Bind() const;

@@ -95,6 +95,7 @@ cc_library(
         "//backends:executor_options",
         "//backends/checkpoint/hub",
         "//backends/parallel:create_executor",
+        "//backends/parallel:resources",
         "//common:status_macros",
         "//server",
         "//server:grpc_listener",

@@ -14,6 +14,7 @@
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
+#include "backends/parallel/resources.h"
 #include "cli/byte_size.h"
 #include "cli/gpu_flags.h"
 #include "cli/model_flags.h"
@@ -44,13 +45,14 @@ ABSL_FLAG(std::string, backend, ExecutorOptions().backend,
 ABSL_FLAG(int, threads, ExecutorOptions().threads,
           "Compute threads. 0 is as many as the CPU quota allows.");
 ABSL_FLAG(int32_t, max_step_tokens, ExecutorOptions().max_step_tokens,
-          "The most prompt and output tokens in one step.");
+          "The most prompt and output tokens in one step. 0 is 512 on the CPU and 4096 on a GPU.");
 ABSL_FLAG(ByteSize, kv_cache_bytes, {ExecutorOptions().kv_cache_bytes},
           "Memory for the KV cache, in bytes, KiB, MiB or GiB. 0 is a share of the free memory.");
 ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
           "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
-ABSL_FLAG(ByteSize, adapter_cache_bytes, {ServerOptions().adapter_cache_bytes},
-          "Memory for loaded adapters. Idle ones are evicted to stay under it.");
+ABSL_FLAG(std::optional<ByteSize>, adapter_cache_bytes, std::nullopt,
+          "Memory for loaded adapters. Idle ones are evicted to stay under it. Default: 4GiB, or "
+          "more to fill a GPU's room for them.");
 ABSL_FLAG(int32_t, max_queued_prompts, ServerOptions().max_queued_prompts,
           "The most prompts accepted and not yet finished. A call beyond it is refused.");
 ABSL_FLAG(std::string, http_address, "127.0.0.1:8000",
@@ -137,6 +139,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
     if (absl::GetFlag(*flag) >= absl::ZeroDuration()) continue;
     return Invalid("--", absl::GetFlagReflectionHandle(*flag).Name(), ": must be 0 or more");
   }
+  const std::optional<ByteSize> adapter_cache = absl::GetFlag(FLAGS_adapter_cache_bytes);
   return ServerOptions{
       .grpc_address = absl::GetFlag(FLAGS_grpc_address),
       .http_address = absl::GetFlag(FLAGS_http_address),
@@ -144,7 +147,9 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .model_name = absl::GetFlag(FLAGS_model),
       .served_model_name = absl::GetFlag(FLAGS_served_model_name),
       .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
-      .adapter_cache_bytes = absl::GetFlag(FLAGS_adapter_cache_bytes).bytes,
+      .adapter_cache_bytes =
+          adapter_cache ? adapter_cache->bytes : ServerOptions().adapter_cache_bytes,
+      .most_adapter_cache_bytes = adapter_cache ? 0 : AvailableMemory() / 2,
       .expert_layout = expert_layout,
       .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
       .resolve_hub_id = absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,

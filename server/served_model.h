@@ -1,6 +1,7 @@
 #ifndef LORAPLEX_SERVER_SERVED_MODEL_H_
 #define LORAPLEX_SERVER_SERVED_MODEL_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -24,7 +25,9 @@ struct ServedModel {
               ModelText text, EngineOptions engine_options)
       : name(options.model_name),
         served_name(options.served_model_name.empty() ? name : options.served_model_name),
-        adapter_cache_bytes(options.adapter_cache_bytes),
+        adapter_cache_bytes(std::max(options.adapter_cache_bytes,
+                                     std::min(loaded_executor->info().adapter_device_bytes,
+                                              options.most_adapter_cache_bytes))),
         executor(std::move(loaded_executor)),
         tokenizer(std::move(text.tokenizer)),
         chat_template(std::move(text.chat_template)),
@@ -33,7 +36,7 @@ struct ServedModel {
         adapters(*executor,
                  {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
                   [this](const auto& folder) { return adapter_tokenizers.Read(folder); }},
-                 options.adapter_cache_bytes),
+                 adapter_cache_bytes),
         engine(*executor, std::move(engine_options)) {}
 
   // Where to check and tokenize a request, so that a long one holds up no short one.

@@ -42,6 +42,9 @@ struct ServerOptions {
   std::filesystem::path adapter_dir;
   // Loaded adapters that no request uses are evicted to stay under this.
   int64_t adapter_cache_bytes = int64_t{4} << 30;
+  // A device can use only adapters that are loaded. So where its own room for them is larger than
+  // `adapter_cache_bytes`, the budget grows to that room, but not beyond this.
+  int64_t most_adapter_cache_bytes = 0;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
   // A file of ids, paths, pins and settings, read again when it changes. May be empty.
   std::filesystem::path adapter_manifest;

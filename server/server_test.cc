@@ -316,6 +316,14 @@ TEST_F(ServerTest, AnAdapterMakesRoomAsSoonAsItsCallHasEnded) {
   }
 }
 
+TEST_F(ServerTest, TheAdapterCacheGrowsTowardsTheDevicesRoom) {
+  options_.adapter_cache_bytes = 1;
+  options_.most_adapter_cache_bytes = FakeExecutor::kAdapterBytes - 1;
+  Serve({.adapter_device_bytes = FakeExecutor::kAdapterBytes});
+  EXPECT_THAT(Generate(Prompt("a", 1)),
+              FailsWith(StatusCode::kResourceExhausted, "--adapter_cache_bytes is 99"));
+}
+
 TEST_F(ServerTest, ACallWithMoreAdaptersThanFitIsCheckedWholeAndFinishes) {
   options_.adapter_cache_bytes = 2 * FakeExecutor::kAdapterBytes;
   Serve({.adapter_device_bytes = FakeExecutor::kAdapterBytes});

@@ -72,7 +72,7 @@ def test_missing_shard(tmp_path):
         ("device", "abacus"),
         ("threads", -1),
         ("threads", 1_000_000),
-        ("max_step_tokens", 0),
+        ("max_step_tokens", -1),
         ("kv_cache_bytes", 100),
         ("kv_cache_bytes", "lots"),
     ],

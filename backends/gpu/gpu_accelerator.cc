@@ -14,6 +14,8 @@ namespace {
 
 // Left free for the graphs, for LoRA's scratch, and for kernels that load later.
 constexpr int64_t kReservedBytes = int64_t{3} << 29;
+// The default share of adapters has room for so many usual ones, within its bounds.
+constexpr int64_t kUsualAdapters = 8;
 
 class GpuAccelerator final : public Accelerator {
  public:
@@ -29,16 +31,16 @@ class GpuAccelerator final : public Accelerator {
   }
 
   std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
-                                        const AdapterSites& sites,
-                                        ExpertPlacement placement) override {
+                                        const AdapterSites& sites, ExpertPlacement placement,
+                                        int32_t max_step_tokens) override {
     // The sizes of an all-to-all depend on the routing.
     const bool graphs = group_->can_be_captured() && placement != ExpertPlacement::kAllToAll;
-    return NewGpuRunner(
-        {*gpu_, *group_, static_cast<CudaKernels&>(kernels), decoder, sites},
-        graphs ? std::min(options_.gpu.max_graph_batch, options_.max_step_tokens) : 0);
+    return NewGpuRunner({*gpu_, *group_, static_cast<CudaKernels&>(kernels), decoder, sites},
+                        graphs ? std::min(options_.gpu.max_graph_batch, max_step_tokens) : 0);
   }
 
-  absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step) override {
+  absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step,
+                                      int64_t usual_adapter_bytes) override {
     // Ranks take each stage together: freeing waits for the devices, which they may share.
     gpu_->EmptyCache();
     RETURN_IF_ERROR(group_->Meet());
@@ -50,8 +52,12 @@ class GpuAccelerator final : public Accelerator {
     const int64_t room = free - std::min(kReservedBytes, free / 2);
     Shares shares{options_.kv_cache_is_default ? 0 : options_.kv_cache_bytes,
                   options_.gpu.adapter_bytes};
-    if (shares.adapter_bytes == 0)
-      shares.adapter_bytes = std::min(room / 4, room - shares.kv_bytes);
+    if (shares.adapter_bytes == 0) {
+      // Adapters on the experts of a mixture take gigabytes each.
+      const int64_t wanted =
+          std::clamp(kUsualAdapters * usual_adapter_bytes, room / 4, room - room / 4);
+      shares.adapter_bytes = std::min(wanted, room - shares.kv_bytes);
+    }
     if (shares.kv_bytes == 0) shares.kv_bytes = room - shares.adapter_bytes;
     if (shares.kv_bytes <= 0 || shares.adapter_bytes <= 0 ||
         shares.kv_bytes > room - shares.adapter_bytes) {

@@ -38,7 +38,10 @@ cc_library(
     name = "resources",
     srcs = ["resources.cc"],
     hdrs = ["resources.h"],
-    visibility = ["//bench/kernels:__pkg__"],
+    visibility = [
+        "//bench/kernels:__pkg__",
+        "//cli:__pkg__",
+    ],
     deps = ["@env//:absl"],
 )
 

@@ -82,7 +82,7 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
   if (options.expert_dispatch == "all_to_all" && !options.expert_parallel) {
     return Invalid("--expert_dispatch=all_to_all needs --expert_parallel");
   }
-  if (options.max_step_tokens < 1) return Invalid("--max_step_tokens must be at least 1");
+  if (options.max_step_tokens < 0) return Invalid("--max_step_tokens must not be negative");
   if (options.threads < 0 || options.threads > kMaxThreads) {
     return Invalid("--threads must be from 0 to ", kMaxThreads, ", not ", options.threads);
   }

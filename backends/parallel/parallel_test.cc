@@ -110,6 +110,7 @@ TEST(LayoutTest, RefusalsNameTheFlag) {
            {{.nodes = 0}, "--nodes"},
            {{.node_rank = 1}, "--node_rank"},
            {{.threads = -1}, "--threads"},
+           {{.max_step_tokens = -1}, "--max_step_tokens"},
            {{.kv_cache_bytes = -1}, "--kv_cache_bytes"},
            {{.gpu = {.max_graph_batch = -1}}, "--cuda_graph_batch"},
            {{.reduce = "ring\n"}, "or c10d, not \"ring\\n\""},
