@@ -192,10 +192,10 @@ absl::StatusOr<PendingStep> ModelShard::Start(const StepPlan& plan,
   return runner_->Start(plan, adapters, caches_);
 }
 
-void ModelShard::MoveAdapters(std::span<const AdapterHandle> off,
-                              std::span<const NamedAdapter> on) {
+PendingCopies ModelShard::MoveAdapters(std::span<const AdapterHandle> off,
+                                       std::span<const NamedAdapter> on) {
   Bind();
-  runner_->MoveAdapters(off, on);
+  return runner_->MoveAdapters(off, on);
 }
 
 void ModelShard::Bind() const {

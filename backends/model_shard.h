@@ -29,7 +29,7 @@ class ModelShard {
   // As in StepRunner.
   bool asynchronous() const { return runner_->asynchronous(); }
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const> adapters);
-  void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
+  PendingCopies MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
 
  private:
   ModelShard() = default;

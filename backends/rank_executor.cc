@@ -1,6 +1,7 @@
 #include "backends/rank_executor.h"
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -66,7 +67,9 @@ class RankExecutor final : public Executor {
  public:
   RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard)
       : group_(std::move(group)), shard_(std::move(shard)) {
-    if (shard_->asynchronous()) results_.emplace();
+    if (!shard_->asynchronous()) return;
+    results_.emplace();
+    arrivals_.emplace();
   }
 
   const ModelInfo& info() const override { return shard_->info(); }
@@ -106,8 +109,8 @@ class RankExecutor final : public Executor {
     unloaded = adapters_.extract(handle);
   }
 
-  void MoveAdapters(const std::vector<AdapterHandle>& off,
-                    const std::vector<AdapterHandle>& on) override {
+  void MoveAdapters(const std::vector<AdapterHandle>& off, const std::vector<AdapterHandle>& on,
+                    const std::function<void()>& arrived) override {
     std::vector<NamedAdapter> loaded;
     {
       const absl::MutexLock lock(mutex_);
@@ -117,11 +120,14 @@ class RankExecutor final : public Executor {
         if (found != adapters_.end()) loaded.emplace_back(*found);
       }
     }
-    steps_.Add([this, off, loaded = std::move(loaded)] {
-      BreakOn(WithoutExceptions([&] {
-        shard_->MoveAdapters(off, loaded);
-        return absl::OkStatus();
-      }));
+    steps_.Add([this, off, loaded = std::move(loaded), arrived]() mutable {
+      PendingCopies copies;
+      if (!Attempt([&] { copies = shard_->MoveAdapters(off, loaded); })) return;
+      // It keeps the copies' sources, since freeing one that was unloaded waits for the device.
+      TaskThread::Task finish = [this, copies, loaded = std::move(loaded), arrived] {
+        if (Attempt(copies)) arrived();
+      };
+      arrivals_ ? arrivals_->Add(std::move(finish)) : finish();
     });
   }
 
@@ -145,6 +151,16 @@ class RankExecutor final : public Executor {
     return step;
   }
 
+  // Returns whether `work` ended without an exception, which breaks the executor.
+  bool Attempt(const std::function<void()>& work) {
+    const absl::Status status = WithoutExceptions([&] {
+      work();
+      return absl::OkStatus();
+    });
+    BreakOn(status);
+    return status.ok();
+  }
+
   void BreakOn(const absl::Status& status) {
     if (status.ok()) return;
     group_->Abort(status);
@@ -159,6 +175,8 @@ class RankExecutor final : public Executor {
   absl::Status health_;
   // Waits for a device's results, so that the step thread can prepare the next step meanwhile.
   std::optional<TaskThread> results_;
+  // Waits for the copies of adapters, which must hold up no result.
+  std::optional<TaskThread> arrivals_;
   // Last, so that it is joined first.
   TaskThread steps_;
 };

@@ -17,6 +17,9 @@ namespace loraplex {
 // A step that has been started. Calling it, once and from any thread, waits for its result.
 using PendingStep = std::function<absl::StatusOr<StepResult>()>;
 
+// Copies of adapters that have been started. Calling it, from any thread, waits for them.
+using PendingCopies = std::function<void()>;
+
 using NamedAdapter = std::pair<AdapterHandle, std::shared_ptr<const Adapter>>;
 
 // Turns plans into passes through one rank's decoder. One thread at a time calls it. It and its
@@ -25,7 +28,7 @@ class StepRunner {
  public:
   virtual ~StepRunner() = default;
 
-  // Whether a step goes on after Start has returned.
+  // Whether steps and copies go on after the calls that start them have returned.
   virtual bool asynchronous() const { return false; }
 
   // Is told the caches that all later steps use, and the room that adapters have on the device.
@@ -40,7 +43,10 @@ class StepRunner {
                                             std::span<const KvCache> caches) = 0;
 
   // As Executor::MoveAdapters.
-  virtual void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on) {}
+  virtual PendingCopies MoveAdapters(std::span<const AdapterHandle> off,
+                                     std::span<const NamedAdapter> on) {
+    return [] {};
+  }
 };
 
 // Runs each step to its end, on any kernels. They and the decoder must outlive it.

@@ -17,14 +17,15 @@ void AdmissionQueue::Remove(const Place& place) {
 }
 
 std::optional<SequenceId> AdmissionQueue::Next(
-    absl::FunctionRef<bool(SequenceId)> adapters_fit) const {
+    absl::FunctionRef<Standing(SequenceId)> standing_of) const {
   bool draining = false;
   for (const Lane& lane : lanes_) {
     // The base model takes no room from the lane that waits.
     if (draining && !lane.name.empty()) continue;
     const SequenceId oldest = lane.waiting.begin()->second;
-    if (adapters_fit(oldest)) return oldest;
-    draining = lane.passed >= kPatience;
+    const Standing standing = standing_of(oldest);
+    if (standing == Standing::kReady) return oldest;
+    draining = standing == Standing::kNoRoom && lane.passed >= kPatience;
   }
   return std::nullopt;
 }

@@ -32,11 +32,15 @@ class AdmissionQueue {
     SequenceId id = 0;
   };
 
+  // Where the adapters of a sequence stand with the device.
+  enum class Standing { kReady, kArriving, kNoRoom };
+
   void Add(const Place& place);
   void Remove(const Place& place);
 
-  // The first, in turn, of the lanes' oldest sequences whose adapters fit.
-  std::optional<SequenceId> Next(absl::FunctionRef<bool(SequenceId)> adapters_fit) const;
+  // The first, in turn, of the lanes' oldest sequences that is ready. Lanes are asked about in
+  // turn, and those that are passed keep their places.
+  std::optional<SequenceId> Next(absl::FunctionRef<Standing(SequenceId)> standing_of) const;
 
   // Removes what Next() gave, and ends its lane's turn.
   void Admit(const Place& place);

@@ -67,7 +67,7 @@ std::span<const BlockKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) co
   return sequence.keys.Of(settled.first(std::min(tokens, Size(settled))));
 }
 
-std::optional<PlannedStep> Batcher::Plan() {
+std::optional<StepPlan> Batcher::Plan() {
   if (Size(in_flight_) == kMaxStepsInFlight) return std::nullopt;
   const std::vector<Chunk> chunks = scheduler_.Schedule([this](SequenceId id) {
     // A position that still needs its head row must be computed.
@@ -95,7 +95,7 @@ std::optional<PlannedStep> Batcher::Plan() {
   }
   step.only_decodes = plan.tokens.size() == plan.sequences.size();
   Count(plan);
-  return PlannedStep{scheduler_.TakeAdapterMoves(), std::move(plan)};
+  return plan;
 }
 
 void Batcher::Count(const StepPlan& plan) {

@@ -36,12 +36,6 @@ struct EngineStats {
   int32_t kv_blocks_cached = 0;
 };
 
-struct PlannedStep {
-  // To be done first.
-  AdapterMoves moves;
-  StepPlan plan;
-};
-
 // Turns calls into step plans, and step results into their tokens. It is all of the engine that
 // needs no thread, executor or clock. Not thread-safe.
 class Batcher {
@@ -61,7 +55,10 @@ class Batcher {
 
   // The next step, unless there is nothing to compute or kMaxStepsInFlight are not yet committed.
   // Plans must run in this order.
-  std::optional<PlannedStep> Plan();
+  std::optional<StepPlan> Plan();
+
+  // To be done after each Plan(), in order, and before its step if it gave one.
+  std::vector<AdapterMoves> TakeAdapterMoves() { return scheduler_.TakeAdapterMoves(); }
 
   // Takes the result of the oldest plan that is not yet committed.
   absl::Status Commit(StepResult result);

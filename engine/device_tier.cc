@@ -17,15 +17,22 @@ bool DeviceTier::Fits(const AdapterMix& mix) const {
 
 void DeviceTier::Hold(const AdapterMix& mix) {
   if (budget_ == 0) return;
+  AdapterMoves moves;
+  std::shared_ptr<std::atomic<bool>> arrived;
   for (const auto& [version, weight] : mix) {
     const auto [copy, is_new] = copies_.try_emplace(version->handle, version, version->info.bytes);
     if (copy->second.holders++ == 0) held_bytes_ += version->info.bytes;
     if (!is_new) continue;
     placed_bytes_ += version->info.bytes;
-    moves_.on.push_back(version->handle);
+    if (!arrived) arrived = std::make_shared<std::atomic<bool>>(false);
+    copy->second.arrived = arrived;
+    moves.on.push_back(version->handle);
     version->on_device = true;
   }
-  while (placed_bytes_ > budget_) EvictLeastRecentlyUsed();
+  if (!arrived) return;
+  while (placed_bytes_ > budget_) moves.off.push_back(EvictLeastRecentlyUsed());
+  moves.arrived = [arrived] { *arrived = true; };
+  moves_.push_back(std::move(moves));
 }
 
 void DeviceTier::Release(const AdapterMix& mix) {
@@ -37,15 +44,26 @@ void DeviceTier::Release(const AdapterMix& mix) {
   }
 }
 
-void DeviceTier::EvictLeastRecentlyUsed() {
+bool DeviceTier::HasArrived(const AdapterMix& mix) const {
+  return budget_ == 0 || std::ranges::all_of(mix, [this](const WeightedAdapter& part) {
+           const auto copy = copies_.find(part.version->handle);
+           return copy != copies_.end() && (copy->second.awaited || *copy->second.arrived);
+         });
+}
+
+void DeviceTier::Await(const AdapterMix& mix) {
+  if (budget_ == 0) return;
+  for (const auto& [version, weight] : mix) copies_.at(version->handle).awaited = true;
+}
+
+AdapterHandle DeviceTier::EvictLeastRecentlyUsed() {
   const auto victim = std::ranges::min_element(copies_, {}, [](const auto& entry) {
     const Copy& copy = entry.second;
     return std::tuple(copy.holders > 0, !copy.version.expired(), copy.last_use);
   });
   if (const AdapterRef version = victim->second.version.lock()) version->on_device = false;
   placed_bytes_ -= victim->second.bytes;
-  moves_.off.push_back(victim->first);
-  copies_.erase(victim);
+  return copies_.extract(victim).key();
 }
 
 }  // namespace loraplex

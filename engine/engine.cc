@@ -72,10 +72,7 @@ absl::Status Engine::RunSteps() {
   while (TakeArrivals()) {
     RETURN_IF_ERROR(executor_.Health());
     batcher_.Sweep(options_.now());
-    while (std::optional<PlannedStep> step = batcher_.Plan()) {
-      if (!step->moves.on.empty()) executor_.MoveAdapters(step->moves.off, step->moves.on);
-      in_flight_.push_back(executor_.Submit(std::move(step->plan)));
-    }
+    SubmitSteps();
     PublishAndDeliver();
 
     if (in_flight_.empty()) {
@@ -91,6 +88,19 @@ absl::Status Engine::RunSteps() {
     progressed_.store(std::chrono::steady_clock::now(), std::memory_order_relaxed);
   }
   return absl::OkStatus();
+}
+
+// An adapter's arrival need not wake this thread. A sequence waits for one only while a step is in
+// flight, and the end of that step brings the thread back here.
+void Engine::SubmitSteps() {
+  while (true) {
+    std::optional<StepPlan> plan = batcher_.Plan();
+    for (const auto& [off, on, arrived] : batcher_.TakeAdapterMoves()) {
+      executor_.MoveAdapters(off, on, arrived);
+    }
+    if (!plan) return;
+    in_flight_.push_back(executor_.Submit(*std::move(plan)));
+  }
 }
 
 bool Engine::TakeArrivals() {

@@ -54,6 +54,7 @@ class Engine {
   void StepThread();
   // Returns OK when told to stop.
   absl::Status RunSteps();
+  void SubmitSteps();
   // False when told to stop.
   bool TakeArrivals();
   void WaitForArrivals();

@@ -104,14 +104,72 @@ TEST(Scheduler, AFloodPassesAnAdapterThatTheDeviceHasNoRoomForOnlySoOften) {
   for (SequenceId id = 0; id < 50; ++id) scheduler.Add(id, 1, {{a}}, {});
   scheduler.Add(50, 1, {{b}}, {});
   EXPECT_EQ(scheduler.Schedule(NoKeys).size(), 1 + AdmissionQueue::kPatience);
-  EXPECT_EQ(scheduler.TakeAdapterMoves().on, std::vector{a->handle});
+  EXPECT_EQ(scheduler.TakeAdapterMoves().at(0).on, std::vector{a->handle});
   scheduler.Add(51, 1, {}, {});
   for (SequenceId id = 1; id <= AdmissionQueue::kPatience; ++id) scheduler.Remove(id);
   EXPECT_EQ(NextStep(scheduler), "0:1+1 51:0+1");
   scheduler.Remove(0);
-  EXPECT_EQ(NextStep(scheduler), "51:1+1 50:0+1");
-  EXPECT_EQ(scheduler.TakeAdapterMoves().off, std::vector{a->handle});
+  EXPECT_EQ(NextStep(scheduler), "51:1+1");
+  const AdapterMoves moves = scheduler.TakeAdapterMoves().at(0);
+  EXPECT_EQ(moves.off, std::vector{a->handle});
   EXPECT_TRUE(b->on_device && !a->on_device);
+  moves.arrived();
+  EXPECT_EQ(NextStep(scheduler), "51:2+1 50:0+1");
+}
+
+TEST(Scheduler, ASequenceIsPassedUntilItsAdapterHasArrived) {
+  Rig rig;
+  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/2 * FakeExecutor::kAdapterBytes);
+  scheduler.Add(1, 1, {{rig.Version("a")}}, {});
+  EXPECT_EQ(NextStep(scheduler), "1:0+1");
+  EXPECT_EQ(scheduler.TakeAdapterMoves().size(), 1);
+
+  scheduler.Add(2, 1, {{rig.Version("b")}}, {});
+  // It must not take the room of b. The steps wait for a as it is.
+  scheduler.Add(3, 1, {{rig.Version("c")}}, {});
+  scheduler.Add(4, 1, {{rig.Version("a")}}, {});
+  EXPECT_EQ(NextStep(scheduler), "1:1+1 4:0+1");
+  EXPECT_EQ(NextStep(scheduler), "1:2+1 4:1+1");
+  const std::vector<AdapterMoves> moves = scheduler.TakeAdapterMoves();
+  ASSERT_EQ(moves.size(), 1);
+  EXPECT_EQ(moves[0].on, std::vector{rig.Version("b")->handle});
+  moves[0].arrived();
+  EXPECT_EQ(NextStep(scheduler), "1:3+1 4:2+1 2:0+1");
+}
+
+TEST(Scheduler, ASequenceThatLeavesDuringItsCopyHoldsNothing) {
+  Rig rig;
+  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/FakeExecutor::kAdapterBytes);
+  scheduler.Add(1, 1, {}, {});
+  NextStep(scheduler);
+  scheduler.Add(2, 1, {{rig.Version("a")}}, {});
+  scheduler.Add(3, 1, {{rig.Version("b")}}, {});
+  EXPECT_EQ(NextStep(scheduler), "1:1+1");
+  scheduler.Remove(2);
+  EXPECT_EQ(scheduler.device().held_bytes(), 0);
+  EXPECT_EQ(NextStep(scheduler), "1:2+1");
+  const std::vector<AdapterMoves> moves = scheduler.TakeAdapterMoves();
+  ASSERT_EQ(moves.size(), 2);
+  EXPECT_EQ(moves[1].off, moves[0].on);
+  moves[0].arrived();
+  EXPECT_EQ(NextStep(scheduler), "1:3+1");
+  // With nothing to hold up, the step may wait.
+  scheduler.Remove(1);
+  EXPECT_EQ(NextStep(scheduler), "3:0+1");
+}
+
+TEST(Scheduler, StartsOnlySoManyCopiesAhead) {
+  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/1000);
+  scheduler.Add(0, 1, {}, {});
+  NextStep(scheduler);
+  for (SequenceId id = 1; id <= 40; ++id) {
+    const auto version =
+        std::make_shared<AdapterVersion>(std::to_string(id), id, AdapterInfo{.bytes = 1});
+    scheduler.Add(id, 1, {{version}}, {});
+  }
+  NextStep(scheduler);
+  EXPECT_EQ(NextStep(scheduler), "0:2+1");
+  EXPECT_EQ(scheduler.TakeAdapterMoves().size(), Scheduler::kMaxArriving);
 }
 
 // Keeps what a call was told. Read it after Wait(), or on the thread that drives the batcher.
@@ -198,7 +256,8 @@ class RandomTraffic {
               .kv_blocks = Draw(4, 16),
               .kv_block_tokens = Draw(1, 5),
               .adapter_device_bytes = Draw(0, 1) * 2 * FakeExecutor::kAdapterBytes,
-              .paused = true}),
+              .paused = true,
+              .slow_copies = true}),
         host_bytes_(Draw(2, 4) * FakeExecutor::kAdapterBytes),
         host_(host_bytes_),
         batcher_(rig_.executor.info(), /*cache_prefixes=*/seed % 8 != 0) {
@@ -216,11 +275,18 @@ class RandomTraffic {
       batcher_.Sweep(absl::UnixEpoch());
       // Sometimes the host is too slow to have a second step ready.
       for (int plans = Draw(1, 3); plans > 0; --plans) {
-        std::optional<PlannedStep> step = batcher_.Plan();
-        if (!step) break;
-        rig_.executor.MoveAdapters(step->moves.off, step->moves.on);
-        steps_.push_back(rig_.executor.Submit(std::move(step->plan)));
+        std::optional<StepPlan> plan = batcher_.Plan();
+        for (const auto& [off, on, arrived] : batcher_.TakeAdapterMoves()) {
+          rig_.executor.MoveAdapters(off, on, arrived);
+        }
+        if (!plan) break;
+        steps_.push_back(rig_.executor.Submit(*std::move(plan)));
       }
+      // Nothing would wake the engine for a sequence that waited now.
+      if (steps_.empty()) {
+        EXPECT_OK(batcher_.CheckIdle());
+      }
+      if (Draw(0, 2) == 0) rig_.executor.FinishCopy();
       batcher_.Deliver();
       Collect();
       if (testing::Test::HasFailure()) return;
@@ -394,7 +460,7 @@ TEST(Batcher, GivesEachAdapterOrMixOneRun) {
                                                   rig.Request("", {1}, 1)};
   batcher.Add({.sequences = Numbered(sequences), .sink = std::make_shared<Recorder>(8)});
   std::string runs;
-  const StepPlan plan = batcher.Plan().value().plan;
+  const StepPlan plan = batcher.Plan().value();
   for (const AdapterSegment& segment : plan.segments) {
     absl::StrAppend(&runs, segment.first_row, "+", segment.num_rows, "*", segment.weight, " ");
   }
@@ -406,7 +472,7 @@ TEST(Batcher, AnEvictedAdapterStaysUntilItsStepsHaveFinished) {
   Batcher batcher(rig.executor.info());
   const auto recorder = std::make_shared<Recorder>(1);
   batcher.Add({.sequences = {rig.Request("a", Prompt(4), 5)}, .sink = recorder});
-  auto step = rig.executor.Submit(batcher.Plan().value().plan);
+  auto step = rig.executor.Submit(batcher.Plan().value());
   recorder->wanted = false;
   batcher.Sweep(absl::UnixEpoch());
   // Unloads happen in order, so a's would have come before b's.
@@ -510,6 +576,42 @@ TEST(Engine, AnswersOneCallForThreeAdaptersAndTheBaseFromOneBatch) {
   EXPECT_EQ(stats.decode_experts_touched, 5 * FakeExecutor::kExpertsTouched);
   EXPECT_EQ(stats.computed_tokens, stats.max_step_tokens + 5 * 5);
   EXPECT_EQ(stats.kv_blocks_used, 0);
+}
+
+TEST(Engine, RunningSequencesGoOnWhileANewAdapterIsCopied) {
+  Rig rig(
+      {.adapter_device_bytes = FakeExecutor::kAdapterBytes, .paused = true, .slow_copies = true});
+  Engine engine(rig.executor, {});
+  const auto finish_steps = [&](int count) {
+    for (int step = 0; step < count; ++step) rig.executor.FinishStep();
+    rig.executor.AwaitQueuedSteps(2);
+  };
+  const auto running = Submit(engine, {rig.Request("", Prompt(1), 100)});
+  finish_steps(0);
+  const SequenceRequest request = rig.Request("a", Prompt(2), 3);
+  const auto adapted = Submit(engine, {request});
+  finish_steps(10);
+  EXPECT_EQ(engine.stats().waiting_sequences, 1);
+
+  rig.executor.FinishCopy();
+  finish_steps(10);
+  ASSERT_OK(adapted->Wait());
+  EXPECT_EQ(adapted->outputs[0].tokens, Expected(request, 3).tokens);
+  EXPECT_EQ(rig.executor.steps_that_waited(), 0);
+  rig.executor.Resume();
+  EXPECT_OK(running->Wait());
+}
+
+TEST(Engine, DoesNotWaitForACopyOnceNothingElseRuns) {
+  Rig rig(
+      {.adapter_device_bytes = FakeExecutor::kAdapterBytes, .paused = true, .slow_copies = true});
+  Engine engine(rig.executor, {});
+  Submit(engine, {rig.Request("", Prompt(1), 5)});
+  rig.executor.AwaitQueuedSteps(2);
+  const auto adapted = Submit(engine, {rig.Request("a", Prompt(2), 1)});
+  rig.executor.Resume();
+  ASSERT_OK(adapted->Wait());
+  EXPECT_EQ(rig.executor.steps_that_waited(), 1);
 }
 
 TEST(Engine, ServesASequenceAsLongAsTheCache) {

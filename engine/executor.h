@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <future>
 #include <string>
 #include <vector>
@@ -88,8 +89,14 @@ class Executor {
   // Only with adapter_device_bytes. Queues, in order with the steps, the freeing of the device
   // copies of `off` and then the copying of `on` to the device, and returns at once. A plan names
   // only adapters that are on it, and their bytes fit. `off` may name one that was unloaded.
+  //
+  // A step that names an adapter waits for its copy. `arrived` is called once, on any thread, when
+  // no step would have to wait for these. An executor that breaks or ends may never call it.
   virtual void MoveAdapters(const std::vector<AdapterHandle>& off,
-                            const std::vector<AdapterHandle>& on) {}
+                            const std::vector<AdapterHandle>& on,
+                            const std::function<void()>& arrived) {
+    arrived();
+  }
 };
 
 }  // namespace loraplex

@@ -66,11 +66,17 @@ FakeExecutor::FakeExecutor(const Options& options)
             .kv_blocks = options.kv_blocks,
             .kv_block_tokens = options.kv_block_tokens,
             .adapter_device_bytes = options.adapter_device_bytes},
+      slow_copies_(options.slow_copies),
       paused_(options.paused),
       kv_(static_cast<size_t>(options.kv_blocks) * options.kv_block_tokens) {}
 
 std::future<absl::StatusOr<StepResult>> FakeExecutor::Submit(StepPlan plan) {
   const std::lock_guard lock(mutex_);
+  steps_that_waited_ += std::ranges::any_of(plan.segments, [this](const AdapterSegment& segment) {
+    return std::ranges::any_of(copies_, [&](const Copy& copy) {
+      return std::ranges::count(copy.adapters, segment.adapter) > 0;
+    });
+  });
   auto result = queue_.emplace_back(std::move(plan), on_device_).result.get_future();
   if (!paused_) RunOldest();
   changed_.notify_all();
@@ -194,10 +200,28 @@ void FakeExecutor::UnloadAdapter(AdapterHandle handle) {
 }
 
 void FakeExecutor::MoveAdapters(const std::vector<AdapterHandle>& off,
-                                const std::vector<AdapterHandle>& on) {
+                                const std::vector<AdapterHandle>& on,
+                                const std::function<void()>& arrived) {
   const std::lock_guard lock(mutex_);
   for (const AdapterHandle handle : off) on_device_.erase(handle);
   on_device_.insert(on.begin(), on.end());
+  if (slow_copies_) {
+    copies_.push_back({on, arrived});
+  } else {
+    arrived();
+  }
+}
+
+void FakeExecutor::FinishCopy() {
+  const std::lock_guard lock(mutex_);
+  if (copies_.empty()) return;
+  copies_.front().arrived();
+  copies_.pop_front();
+}
+
+int FakeExecutor::steps_that_waited() const {
+  const std::lock_guard lock(mutex_);
+  return steps_that_waited_;
 }
 
 void FakeExecutor::AwaitQueuedSteps(int count) {

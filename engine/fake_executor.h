@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
@@ -37,6 +38,8 @@ class FakeExecutor final : public Executor {
     int64_t adapter_device_bytes = 0;
     // Steps wait for FinishStep() or Resume(). Otherwise they run within Submit().
     bool paused = false;
+    // Copies to the device arrive in FinishCopy(). Otherwise they do within MoveAdapters().
+    bool slow_copies = false;
   };
 
   // The `count` tokens that follow `prompt`, worked out with no cache. "" is the base model,
@@ -58,8 +61,8 @@ class FakeExecutor final : public Executor {
   absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                           const AdapterSource& source) override;
   void UnloadAdapter(AdapterHandle handle) override;
-  void MoveAdapters(const std::vector<AdapterHandle>& off,
-                    const std::vector<AdapterHandle>& on) override;
+  void MoveAdapters(const std::vector<AdapterHandle>& off, const std::vector<AdapterHandle>& on,
+                    const std::function<void()>& arrived) override;
 
   // Blocks until `count` steps wait to run.
   void AwaitQueuedSteps(int count);
@@ -68,6 +71,11 @@ class FakeExecutor final : public Executor {
   void Resume();
   // Fails Health() and every step from now on.
   void Break(absl::Status cause);
+
+  // Lets the oldest move arrive, if one is under way.
+  void FinishCopy();
+  // The steps that were submitted with an adapter whose copy was under way.
+  int steps_that_waited() const;
 
   void AllowSlowLoads();
   // Blocks until the loaded adapters are `names`, sorted.
@@ -82,12 +90,18 @@ class FakeExecutor final : public Executor {
     std::promise<absl::StatusOr<StepResult>> result;
   };
 
+  struct Copy {
+    std::vector<AdapterHandle> adapters;
+    std::function<void()> arrived;
+  };
+
   void RunOldest();
   absl::Status CheckMemory(const Step& step) const;
   absl::StatusOr<StepResult> Run(const StepPlan& plan);
   absl::StatusOr<std::vector<std::string>> AdapterOfEachRow(const StepPlan& plan) const;
 
   const ModelInfo info_;
+  const bool slow_copies_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   bool paused_;
@@ -97,6 +111,8 @@ class FakeExecutor final : public Executor {
   std::deque<Step> queue_;
   // As the next step to be submitted will find it.
   std::set<AdapterHandle> on_device_;
+  std::deque<Copy> copies_;
+  int steps_that_waited_ = 0;
   std::map<AdapterHandle, std::string> adapters_;
   std::vector<uint64_t> kv_;
   StepResult previous_;

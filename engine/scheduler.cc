@@ -50,9 +50,10 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
   int32_t budget = step_tokens_;
+  Round round{.busy = !running_.empty() || !finished_.empty()};
   for (auto sequence = running_.begin(); budget > 0; ++sequence) {
     if (sequence == running_.end()) {
-      if (!Admit(reusable)) break;
+      if (!Admit(reusable, round)) break;
       sequence = std::prev(running_.end());
     }
     if (!Grow(*sequence)) break;
@@ -64,20 +65,34 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
     sequence->computed += count;
     if (sequence->computed == sequence->known) ++sequence->known;
   }
+  for (const Sequence* sequence : round.arriving) device_.Release(sequence->adapters);
   return chunks;
 }
 
-Scheduler::Sequence* Scheduler::NextToStart() {
+AdmissionQueue::Standing Scheduler::StandingOf(const Sequence& sequence, Round& round) {
+  using enum AdmissionQueue::Standing;
+  if (!device_.Fits(sequence.adapters)) return kNoRoom;
+  if (!round.busy || device_.HasArrived(sequence.adapters)) return kReady;
+  if (std::ssize(round.arriving) < kMaxArriving &&
+      std::ranges::count(round.arriving, &sequence) == 0) {
+    round.arriving.push_back(&sequence);
+    device_.Hold(sequence.adapters);
+  }
+  return kArriving;
+}
+
+Scheduler::Sequence* Scheduler::NextToStart(Round& round) {
   if (!preempted_.empty()) {
-    return device_.Fits(preempted_.front().adapters) ? &preempted_.front() : nullptr;
+    const bool ready = StandingOf(preempted_.front(), round) == AdmissionQueue::Standing::kReady;
+    return ready ? &preempted_.front() : nullptr;
   }
   const std::optional<SequenceId> next =
-      queue_.Next([this](SequenceId id) { return device_.Fits(sequences_.at(id)->adapters); });
+      queue_.Next([&](SequenceId id) { return StandingOf(*sequences_.at(id), round); });
   return next ? &*sequences_.at(*next) : nullptr;
 }
 
-bool Scheduler::Admit(ReusableKeys reusable) {
-  Sequence* const sequence = NextToStart();
+bool Scheduler::Admit(ReusableKeys reusable, Round& round) {
+  Sequence* const sequence = NextToStart(round);
   if (sequence == nullptr) return false;
   std::vector<int32_t> hits = pool_.Find(reusable(sequence->place.id));
   const auto shared = std::ranges::count_if(hits, [this](int32_t b) { return pool_.IsUsed(b); });
@@ -117,10 +132,13 @@ void Scheduler::ReleaseBlocks(Sequence& sequence) {
   sequence.computed = 0;
 }
 
-// Only running sequences hold their adapters on the device.
+// Between rounds, only running sequences hold their adapters on the device.
 void Scheduler::MoveTo(Sequence& sequence, List& list, List::iterator before) {
   if (sequence.list == &running_) device_.Release(sequence.adapters);
-  if (&list == &running_) device_.Hold(sequence.adapters);
+  if (&list == &running_) {
+    device_.Hold(sequence.adapters);
+    device_.Await(sequence.adapters);
+  }
   list.splice(before, *std::exchange(sequence.list, &list), sequences_.at(sequence.place.id));
 }
 

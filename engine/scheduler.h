@@ -30,9 +30,17 @@ struct Chunk {
 // Decides which tokens each step computes, and in which KV blocks. It sees no token.
 //
 // A step counts as done once it is scheduled: steps run in order, so a later one may read what it
-// writes or reuse the memory that it reads. Not thread-safe.
+// writes or reuse the memory that it reads.
+//
+// A step waits for the copies of its adapters to the device. So while other sequences are under
+// way, one whose adapters are not there only has their copies started, and is passed until they
+// have arrived. Not thread-safe.
 class Scheduler {
  public:
+  // The most waiting sequences that have copies on their way. More would only queue behind those,
+  // and push adapters off the device early.
+  static constexpr int kMaxArriving = 16;
+
   // The keys of the leading blocks that a sequence may take from the cache. They end before its
   // last known token.
   using ReusableKeys = absl::FunctionRef<std::span<const BlockKey>(SequenceId)>;
@@ -57,8 +65,8 @@ class Scheduler {
   // whose chunk reaches its end grows by the token that the step samples.
   std::vector<Chunk> Schedule(ReusableKeys reusable);
 
-  // To be done before the step that was last scheduled.
-  AdapterMoves TakeAdapterMoves() { return device_.TakeMoves(); }
+  // To be done after each Schedule(), in order, and before its step if it gave one.
+  std::vector<AdapterMoves> TakeAdapterMoves() { return device_.TakeMoves(); }
 
   // Of a sequence that has not started: whether fewer than `count` of its adapter's wait before it.
   bool IsAmongFirst(SequenceId id, int count) const;
@@ -82,10 +90,21 @@ class Scheduler {
   };
   using List = std::list<Sequence>;
 
+  // The state of one call of Schedule().
+  struct Round {
+    // Whether a step that waited for a copy would hold up other sequences.
+    bool busy = false;
+    // These waiting sequences hold their adapters until the round ends, so that none that is later
+    // in turn takes their room. They hold nothing between rounds.
+    std::vector<const Sequence*> arriving;
+  };
+
   int32_t BlocksFor(int32_t tokens) const { return (tokens - 1) / block_tokens_ + 1; }
-  Sequence* NextToStart();
+  // It starts the copies of a sequence that is to wait for them.
+  AdmissionQueue::Standing StandingOf(const Sequence& sequence, Round& round);
+  Sequence* NextToStart(Round& round);
   // Starts the next waiting sequence, if there is room for it.
-  bool Admit(ReusableKeys reusable);
+  bool Admit(ReusableKeys reusable, Round& round);
   // Gives it blocks for all its known tokens. False if it was itself preempted to make room.
   bool Grow(Sequence& sequence);
   void ReleaseBlocks(Sequence& sequence);

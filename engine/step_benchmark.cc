@@ -36,7 +36,7 @@ void DecodeStep(benchmark::State& state) {
   }
   const auto step = [&] {
     batcher.Sweep(absl::UnixEpoch());
-    const size_t heads = batcher.Plan()->plan.head_rows.size();
+    const size_t heads = batcher.Plan()->head_rows.size();
     if (!batcher.Commit({std::vector<HeadResult>(heads)}).ok()) state.SkipWithError("commit");
     batcher.Deliver();
     return heads;

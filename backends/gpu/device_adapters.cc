@@ -24,12 +24,14 @@ void DeviceAdapters::Reserve(int64_t bytes) {
   gpu_.ForAdapter({bytes}, at::kByte);
 }
 
-void DeviceAdapters::Move(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on) {
+PendingCopies DeviceAdapters::Move(std::span<const AdapterHandle> off,
+                                   std::span<const NamedAdapter> on) {
   const Gpu::OnStream copying(gpu_, Gpu::Stream::kCopy);
   for (const AdapterHandle handle : off) Remove(handle);
   for (const auto& [handle, loaded] : on) {
     if (!copies_.contains(handle)) Add(handle, *loaded);
   }
+  return [end = gpu_.Record()] { end->Wait(); };
 }
 
 void DeviceAdapters::Add(AdapterHandle handle, const Adapter& loaded) {

@@ -32,8 +32,8 @@ class DeviceAdapters {
   // Takes the memory from the device at once, so that nothing else can.
   void Reserve(int64_t bytes);
 
-  // As Executor::MoveAdapters.
-  void Move(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
+  // As StepRunner::MoveAdapters.
+  PendingCopies Move(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
 
   // The copy for each segment. The current stream waits for those that are still on their way.
   absl::StatusOr<std::vector<const Adapter*>> Use(std::span<const AdapterSegment> segments);

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/notification.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/parallel/create_executor.h"
 #include "common/status_testing.h"
@@ -221,19 +222,19 @@ class ExecutorTest : public testing::Test {
                              {{{kSmall, 0.5}, {kOther, -1}}, 3},
                              {{{kLarge, 1}}, 2},
                              {{{kPatched, 1}}, 4}});
-    executor.MoveAdapters({}, {kSmall, kOther});
+    executor.MoveAdapters({}, {kSmall, kOther}, [] {});
     driver.Step({0, 1, 2});
     driver.Step({0, 1, 2});  // Padded to four rows.
     driver.Step({2, 1, 0});  // The same graph, with the adapters' places swapped.
     driver.Step({0, 1, 3});  // Decodes beside a prompt.
     driver.Step({3, 2, 1, 0});
     driver.Step({0});
-    executor.MoveAdapters({kSmall}, {kLarge, kPatched});
+    executor.MoveAdapters({kSmall}, {kLarge, kPatched}, [] {});
     driver.Step({2, 4, 5});
     driver.Step({2, 4});
     driver.Step({0, 5});
     driver.Step({2, 0});
-    executor.MoveAdapters({kLarge, kPatched}, {kSmall});
+    executor.MoveAdapters({kLarge, kPatched}, {kSmall}, [] {});
     driver.Step({1});
     return driver.Finish();
   }
@@ -325,6 +326,24 @@ TEST_F(ExecutorTest, RanksOnSeveralGpusReduceThroughNccl) {
       EXPECT_THAT(log, testing::AllOf(HasSubstr("through NCCL"), HasSubstr("] 6 steps replayed")));
     }
   }
+}
+
+TEST_F(ExecutorTest, TellsWhenCopiesHaveArrivedWithoutAStep) {
+  ExecutorOptions options = Options(dense_);
+  options.tensor_parallel = 2;
+  options.gpu.max_graph_batch = 0;
+  absl::Notification arrived, replaced;
+  ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
+  for (const AdapterHandle handle : {kSmall, kOther}) {
+    ASSERT_OK(executor->LoadAdapter(handle, {dense_.adapters.at(handle)}).status());
+  }
+  executor->MoveAdapters({}, {kSmall}, [&] { arrived.Notify(); });
+  // As when its only request is cancelled while the copy is under way.
+  executor->UnloadAdapter(kSmall);
+  executor->MoveAdapters({kSmall}, {kOther}, [&] { replaced.Notify(); });
+  EXPECT_TRUE(arrived.WaitForNotificationWithTimeout(absl::Seconds(30)));
+  EXPECT_TRUE(replaced.WaitForNotificationWithTimeout(absl::Seconds(30)));
+  EXPECT_OK(executor->Submit({{1}, {0}, {{0, 1, 0}}, {0}, {{kOther, 0, 1}}}).get().status());
 }
 
 TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {

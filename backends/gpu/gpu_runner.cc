@@ -41,8 +41,9 @@ class GpuRunner final : public StepRunner {
     return shard_.group.Health();
   }
 
-  void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on) override {
-    adapters_.Move(off, on);
+  PendingCopies MoveAdapters(std::span<const AdapterHandle> off,
+                             std::span<const NamedAdapter> on) override {
+    return adapters_.Move(off, on);
   }
 
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const>,

@@ -52,12 +52,12 @@ class RemoteNode final : public Executor {
     links_->Call(node_, std::move(command)).IgnoreError();
   }
 
-  void MoveAdapters(const std::vector<AdapterHandle>& off,
-                    const std::vector<AdapterHandle>& on) override {
+  void MoveAdapters(const std::vector<AdapterHandle>& off, const std::vector<AdapterHandle>& on,
+                    const std::function<void()>& arrived) override {
     control::Command command;
     command.mutable_moves()->mutable_off()->Assign(off.begin(), off.end());
     command.mutable_moves()->mutable_on()->Assign(on.begin(), on.end());
-    links_->Send(node_, command);
+    links_->Post(node_, std::move(command), arrived);
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "backends/parallel/lockstep.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <span>
 #include <string_view>
@@ -92,10 +93,14 @@ class Lockstep final : public Executor {
     for (const Member& member : members_) member.executor->UnloadAdapter(handle);
   }
 
-  void MoveAdapters(const std::vector<AdapterHandle>& off,
-                    const std::vector<AdapterHandle>& on) override {
+  void MoveAdapters(const std::vector<AdapterHandle>& off, const std::vector<AdapterHandle>& on,
+                    const std::function<void()>& arrived) override {
+    const auto missing = std::make_shared<std::atomic<size_t>>(members_.size());
+    const std::function<void()> arrived_at_one = [missing, arrived] {
+      if (--*missing == 0) arrived();
+    };
     const std::lock_guard lock(submit_mutex_);
-    for (const Member& member : members_) member.executor->MoveAdapters(off, on);
+    for (const Member& member : members_) member.executor->MoveAdapters(off, on, arrived_at_one);
   }
 
  private:

@@ -167,6 +167,8 @@ struct World {
   };
   std::function<absl::Status(int rank)> before_reduce = [](int) { return absl::OkStatus(); };
   std::function<void(int rank)> after_reduce = [](int) {};
+  std::function<void(int rank, const std::function<void()>& arrived)> on_move =
+      [](int, const std::function<void()>& arrived) { arrived(); };
   std::atomic<int> adapters = 0;
   std::atomic<bool> fused = false;
   // The handles moved on, less those moved off, summed over the ranks.
@@ -215,10 +217,11 @@ class FakeRank final : public Executor {
     --world_.adapters;
   }
 
-  void MoveAdapters(const std::vector<AdapterHandle>& off,
-                    const std::vector<AdapterHandle>& on) override {
+  void MoveAdapters(const std::vector<AdapterHandle>& off, const std::vector<AdapterHandle>& on,
+                    const std::function<void()>& arrived) override {
     for (const AdapterHandle handle : off) world_.moved -= handle;
     for (const AdapterHandle handle : on) world_.moved += handle;
+    world_.on_move(group_->rank(), arrived);
   }
 
  private:
@@ -367,9 +370,24 @@ TEST_F(NodesTest, EveryRankMovesAdaptersBeforeTheNextStep) {
   };
   ASSERT_OK(Start());
   EXPECT_EQ(executor_->info().adapter_device_bytes, 40);
-  executor_->MoveAdapters({1}, {20, 300});
+  executor_->MoveAdapters({1}, {20, 300}, [] {});
   ExpectStepsWork();
   EXPECT_EQ(world_.moved, 4 * 319);
+}
+
+TEST_F(NodesTest, AdaptersHaveArrivedOnceTheLastRankHasThem) {
+  options_.tensor_parallel = 4;
+  std::promise<std::function<void()>> last;
+  world_.on_move = [&](int rank, const std::function<void()>& arrived) {
+    rank == 3 ? last.set_value(arrived) : arrived();
+  };
+  ASSERT_OK(Start());
+  const auto everywhere = std::make_shared<absl::Notification>();
+  executor_->MoveAdapters({}, {1}, [everywhere] { everywhere->Notify(); });
+  ExpectStepsWork();
+  EXPECT_FALSE(everywhere->HasBeenNotified());
+  last.get_future().get()();
+  EXPECT_TRUE(everywhere->WaitForNotificationWithTimeout(absl::Seconds(30)));
 }
 
 TEST_F(NodesTest, SeparateHostsFallBackOnC10d) {

@@ -69,6 +69,8 @@ class Worker {
     // No result is wanted any more, and a step may be waiting for a rank that is gone.
     if (started_) abort_(outcome.ok() ? absl::UnavailableError("shutting down") : outcome);
     tasks_.clear();
+    const std::lock_guard lock(write_mutex_);
+    finished_ = true;
     stream_->Finish();
     return outcome;
   }
@@ -89,7 +91,8 @@ class Worker {
       } else if (command.has_moves() && started_) {
         const control::Moves& moves = command.moves();
         executor_->MoveAdapters({moves.off().begin(), moves.off().end()},
-                                {moves.on().begin(), moves.on().end()});
+                                {moves.on().begin(), moves.on().end()},
+                                [this, id = command.id()] { Answer(id, control::Report()); });
       } else if (command.has_load() && started_) {
         Spawn([this, command] { Answer(command.id(), Load(command.load())); });
       } else if (command.has_unload() && started_) {
@@ -161,7 +164,7 @@ class Worker {
   void Send(const control::Report& report) {
     const std::lock_guard lock(write_mutex_);
     // When a write fails, so does the read in Follow.
-    stream_->Write(report);
+    if (!finished_) stream_->Write(report);
   }
 
   const Layout& layout_;
@@ -170,6 +173,8 @@ class Worker {
   grpc::ClientContext context_;
   const std::unique_ptr<grpc::ClientReaderWriter<control::Report, control::Command>> stream_;
   std::mutex write_mutex_;
+  // Copies of adapters may arrive after the stream has finished.
+  bool finished_ = false;
 
   std::shared_ptr<SharedBoard> board_;
   // Set once the next two are.

@@ -88,6 +88,15 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
     return std::move(answer.mapped());
   }
 
+  void Post(int node, control::Command command, std::function<void()> answered) override {
+    command.set_id(++last_id_);
+    {
+      const std::lock_guard lock(mutex_);
+      posted_[command.id()] = std::move(answered);
+    }
+    Send(node, command);
+  }
+
   void End(const absl::Status& outcome) override {
     {
       const std::lock_guard lock(mutex_);
@@ -165,7 +174,12 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
           absl::StrCat("node ", node, " failed: ", report.status().message())));
       return;
     }
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    if (const auto posted = posted_.extract(report.id())) {
+      lock.unlock();
+      posted.mapped()();
+      return;
+    }
     answers_[report.id()] = report;
     changed_.notify_all();
   }
@@ -174,10 +188,11 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
   std::vector<Link> links_;  // By node.
   std::atomic<int64_t> last_id_ = 0;
 
-  // Guards the next four. Never held while writing to a stream.
+  // Guards the next five. Never held while writing to a stream.
   mutable std::mutex mutex_;
   std::vector<int> missing_;
   std::map<int64_t, control::Report> answers_;
+  std::map<int64_t, std::function<void()>> posted_;
   std::optional<absl::Status> outcome_;
   std::function<void(const absl::Status&)> abort_;
   std::condition_variable changed_;

@@ -32,6 +32,10 @@ class WorkerLinks {
   // Sends a command and waits for its answer, whose status is the result's. Holds up no other.
   virtual absl::StatusOr<control::Report> Call(int node, control::Command command) = 0;
 
+  // Sends a command and returns at once. `answered` must not block. It is called on another thread
+  // when the answer comes, and never if the node is lost first.
+  virtual void Post(int node, control::Command command, std::function<void()> answered) = 0;
+
   // Makes the workers return `outcome`, unless the links have ended already.
   virtual void End(const absl::Status& outcome) = 0;
 
