@@ -44,6 +44,7 @@ cc_library(
     ],
     visibility = [
         "//backends:__pkg__",
+        "//backends/gpu:__pkg__",
         "//backends/models:__pkg__",
     ],
     deps = [

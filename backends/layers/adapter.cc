@@ -8,6 +8,7 @@ namespace loraplex {
 Adapter Adapter::Mix(std::span<const Share> shares) {
   Adapter mix;
   mix.tokens_ = shares[0].adapter->tokens_;
+  for (const Share& share : shares) mix.max_ranks_.push_back(share.adapter->max_ranks_[0]);
   const size_t sites = shares[0].adapter->first_record_.size() - 1;
   mix.first_record_.push_back(0);
   for (size_t site = 0; site < sites; ++site) {
@@ -56,6 +57,7 @@ Adapter Adapter::Copy(const Mover& mover) const {
   }
   for (const auto& [module, weight] : norms_) copy.norms_[module] = mover.tensor(weight);
   copy.tokens_ = tokens_;
+  copy.max_ranks_ = max_ranks_;
   return copy;
 }
 

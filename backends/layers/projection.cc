@@ -16,8 +16,12 @@ using Table = absl::InlinedVector<const LoraRecord*, 64>;
 Adapters AdaptersAt(const Pass& pass, int site, bool by_index, Table& table) {
   if (!pass.device_tables.empty()) {
     if (pass.device_tables[site].entries == nullptr) return {};
+    // A graph's pass knows no segments, and any one tells the kernels that runs are long.
+    static constexpr RowSegment kAny[1] = {};
+    std::span<const RowSegment> segments = pass.segments;
+    if (segments.empty()) segments = kAny;
     return {.indices = pass.indices,
-            .segments = std::span(pass.segments).first(pass.long_runs ? pass.segments.size() : 0),
+            .segments = segments.first(pass.long_runs ? segments.size() : 0),
             .device_table = pass.device_tables[site]};
   }
   for (const Adapter* adapter : pass.adapters) table.push_back(adapter->records(site));
