@@ -13,7 +13,7 @@ struct GpuOptions {
   // Room for the adapters in use, for all ranks of this process together. 0: a share of the free
   // memory.
   int64_t adapter_bytes = 0;
-  // The most sequences in a step that replays a graph. 0: none does.
+  // The most decoding sequences in a step that replays a graph. 0: none does.
   int32_t max_graph_batch = 256;
   // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
   bool side_stream = true;
@@ -31,7 +31,8 @@ struct ExecutorOptions {
   std::string kv_cache_dtype = "auto";
   // For all ranks of this process together. 0: as many as its CPU quota allows.
   int threads = 0;
-  int32_t max_step_tokens = 512;
+  // 0: the number that suits the device.
+  int32_t max_step_tokens = 0;
   // For all ranks of this process together. 0: a share of the free memory.
   int64_t kv_cache_bytes = 0;
   // Set for a rank whose kv_cache_bytes are that share of the host's memory. A GPU takes its own.
@@ -51,7 +52,7 @@ struct ExecutorOptions {
   // HOST or HOST:PORT of node 0.
   std::string leader_address;
 
-  // Empty, "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
+  // Empty, "fp8", "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
   std::string quantize;
   // The sample from which w8a8 works out its smoothing. Empty: random tokens.
   std::vector<int32_t> calibration_tokens;

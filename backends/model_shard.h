@@ -30,13 +30,14 @@ class ModelShard {
   // As in StepRunner.
   bool asynchronous() const { return runner_->asynchronous(); }
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const> adapters);
-  void MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
+  PendingCopies MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
 
  private:
   ModelShard() = default;
 
   absl::Status LoadWeights(const ExecutorOptions& options, Group& group);
   std::unique_ptr<Kernels> NewKernels(const ExecutorOptions& options, at::ScalarType dtype) const;
+  int64_t UsualAdapterBytes() const;
   absl::Status RunLargestStep();
   absl::Status AllocateKv(int64_t budget);
   void Bind() const;
