@@ -141,9 +141,10 @@ def test_activated_lora_starts_at_the_last_invocation(server_of, flags):
             assert_numbers_match(case, name, request, output)
 
         plain = server.generate(scored_prompt(twice), scored_prompt(never))
-        assert outputs[1].logprobs == plain[1].logprobs
+        assert list(outputs[1].logprobs) == same_bits.as_promised(server, plain[1].logprobs)
         before = len(twice) - len(end) - len(INVOCATION)
-        assert outputs[0].prompt_logprobs[:before] == plain[0].prompt_logprobs[:before]
+        unadapted = same_bits.as_promised(server, plain[0].prompt_logprobs[:before])
+        assert outputs[0].prompt_logprobs[:before] == unadapted
         assert moved(case, twice, name, "") > LEAST_EFFECT
 
 
@@ -165,9 +166,8 @@ def assert_mixes_match(server, case, mixes, combine):
         assert_numbers_match(case, str(weights), request, output)
         for name in weights:
             assert moved(case, tokens, str(weights), name) > LEAST_EFFECT
-        # Only the CPU's kernels give the same bits alone and batched.
-        if "CUDA" not in server.info().backend:
-            assert server.generate(request)[0].logprobs == output.logprobs
+        (alone,) = server.generate(request)
+        assert list(alone.logprobs) == same_bits.as_promised(server, output.logprobs)
 
 
 def concatenated(case, weights):

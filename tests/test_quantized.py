@@ -233,11 +233,15 @@ def test_calibration_text():
 
     def answer(nodes=1, **flags):
         with serve_ranks(model, 2, nodes, **flags) as server:
-            return server.generate(scored_prompt(random_tokens(20)))
+            (output,) = server.generate(scored_prompt(random_tokens(20)))
+            return output, same_bits.promised(server)
 
-    own = answer(**flags)
-    assert own == answer(nodes=2, **flags)
-    assert own != answer(quantize="w8a8")
+    own, exact = answer(**flags)
+    on_nodes, _ = answer(nodes=2, **flags)
+    if exact:
+        assert own == on_nodes
+    assert list(own.prompt_logprobs) == pytest.approx(list(on_nodes.prompt_logprobs), abs=TOLERANCE)
+    assert own != answer(quantize="w8a8")[0]
     assert "--quantize=w8a8" in refusal(model, calibration_text=text)
     for content, phrase in [(b"", "empty"), (b"\xff", "UTF-8")]:
         text.write_bytes(content)

@@ -3,11 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pytest
+
 from support.api import random_tokens, scored_prompt
+from support.parity import TOLERANCE
 from support.server import Server
 
 # Admits the first three prompts below, whose outputs then outgrow it.
 TIGHT_KV_BLOCKS = 8
+
+
+def promised(server: Server) -> bool:
+    """Only the CPU's tuned kernels give the same bits in any batch and on any layout of nodes."""
+    backend: str = server.info().backend
+    return backend.startswith("tuned") and "CUDA" not in backend
+
+
+def as_promised(server: Server, logprobs: Sequence[float]) -> Any:
+    """Equals the same bits where they are promised, and elsewhere what parity allows in float32."""
+    return list(logprobs) if promised(server) else pytest.approx(list(logprobs), abs=TOLERANCE)
 
 
 def batch(first: str, second: str) -> list[Any]:
