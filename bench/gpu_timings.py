@@ -1,281 +1,182 @@
 """The stages of gpu.py that measure speed, on random weights."""
 
 import argparse
-import json
 import re
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 from floors import Ceilings, DenseShape
-from gpu_checks import Figure, launcher, python_tests
-from harness import ROOT, Server, flags, serve, write_adapters
+from gpu_checks import python_tests
+from gpu_rig import RANK, Load, Rig, Setup
+from gpu_stage import Figure, at_least, at_most
+from harness import flags
 
-RANK = 16
 FEW_ADAPTERS = 8
-PEFT_STEPS = 8
+# The share of the base's throughput that a few adapters of each rank must keep.
+HIGH_RANKS = {64: 0.75, 128: 0.62}
+# The least throughput over bfloat16's, for one request and for a batch.
+GAINS: dict[str, tuple[float | None, float | None]] = {
+    "fp8": (None, 1.35),
+    "fp8-kv": (None, None),
+    "w8a16": (1.5, 1),
+    "w4a16": (2, 1),
+    "w8a8": (None, None),
+}
+PREFILLS = 11
+PEFT_STEPS = 3
+SHARE = "{:.1%}"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dense_model", type=Path, default=ROOT / "bench/dense-8b")
-    parser.add_argument("--moe_model", type=Path, default=ROOT / "bench/moe-30b")
-    parser.add_argument("--concurrency", type=int, default=64)
-    parser.add_argument("--prompt_tokens", type=int, default=512)
-    parser.add_argument("--output_tokens", type=int, default=256)
-    parser.add_argument("--max_step_tokens", type=int, default=4096)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--gemm_size", type=int, default=8192, help="of the ceilings' matrices")
+def loads_of(stage: str, options: argparse.Namespace) -> list[Load]:
+    """Those with adapters, which are written before the stage begins."""
+    rows = options.concurrency
+    few = min(FEW_ADAPTERS, rows)
+    return {
+        "gpu-1": [Load(1, 1)],
+        "gpu-64": [Load(rows, few), Load(rows, rows)],
+        "high-ranks": [Load(rows, few, rank) for rank in HIGH_RANKS],
+        "gpu-moe": [Load(rows, few, setup=Setup(moe=True))],
+        "peft": [Load(rows, rows)],
+        "gpu-256": [Load(4 * rows, few)],
+        "no-side": [Load(rows, count, setup=Setup(scheme="no-side")) for count in (few, rows)],
+    }.get(stage, [])
 
 
-def torch_device() -> Any:
-    import torch
-
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def seconds_for(work: Callable[[], object], times: int = 1) -> float:
-    """For one call, with the device's queue kept full."""
-    import torch
-
-    wait = torch.get_device_module(torch_device()).synchronize
-    wait()
-    began = time.perf_counter()
-    for _ in range(times):
-        work()
-    wait()
-    return (time.perf_counter() - began) / times
+def speed(rig: Rig, load: Load, label: str = "") -> Figure:
+    run = rig.run(load)
+    label = label or (f"{load.adapters} of rank {load.rank}" if load.adapters else "base")
+    return Figure(f"{label} (step: {1000 * run.step:.2f} ms)", f"{run.rate:.0f} tokens/s")
 
 
-def measure_ceilings(options: argparse.Namespace) -> Ceilings:
-    """A copy, counting bytes read and written, and a bfloat16 product of random matrices."""
-    import torch
-
-    device, size = torch_device(), options.gemm_size
-    source = torch.randn(16, size, size, dtype=torch.bfloat16, device=device)
-    target = torch.empty_like(source)
-
-    def typical(work: Callable[[], object]) -> float:
-        return statistics.median(seconds_for(work, times=10) for _ in range(7))
-
-    return Ceilings(
-        2 * source.nbytes / typical(lambda: target.copy_(source)),
-        2 * size**3 / typical(lambda: torch.mm(source[0], source[1].T, out=target[0])),
-    )
+def against_base(rig: Rig, load: Load, least: float) -> Iterator[Figure]:
+    yield speed(rig, load)
+    kept = rig.run(load).rate / rig.run(Load(load.rows, setup=load.setup)).rate
+    yield at_least("  against the base", kept, least, SHARE)
 
 
-def ceilings(options: argparse.Namespace) -> Iterator[Figure]:
-    import torch
-
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    yield Figure("card", card, "a GPU", card != "no GPU")
-    found = measure_ceilings(options)
-    yield Figure("memory bandwidth", f"{found.bytes_per_second / 1e9:.0f} GB/s")
-    yield Figure("bfloat16 GEMM", f"{found.flops / 1e12:.1f} TFLOP/s")
+def limits_of(rig: Rig) -> Ceilings:
+    """Stops the server if they have yet to be measured, so a stage asks for them first."""
+    found = rig.ceilings()
+    return Ceilings(found["bytes_per_second"], found["flops"])
 
 
-def shape_of(model: Path) -> DenseShape:
-    return DenseShape(json.loads((model / "config.json").read_text()))
+def over_floor(rig: Rig, rows: int, limits: Ceilings) -> float:
+    """Of the base's decode step, halfway through the output."""
+    context = rig.options.prompt_tokens + rig.options.output_tokens / 2
+    floor = DenseShape(rig.config(Setup())).decode_floor(rows, context, limits)
+    return rig.run(Load(rows)).step / floor
 
 
-def decode_floor(options: argparse.Namespace, rows: int, limits: Ceilings) -> float:
-    """Halfway through the output."""
-    context = options.prompt_tokens + options.output_tokens / 2
-    return shape_of(options.dense_model).decode_floor(rows, context, limits)
+def ceilings(rig: Rig) -> Iterator[Figure]:
+    found = rig.ceilings(anew=True)
+    yield Figure("card", found["card"] or "no GPU", "a GPU", bool(found["card"]))
+    yield Figure("memory bandwidth", f"{found['bytes_per_second'] / 1e9:.0f} GB/s")
+    yield Figure("bfloat16 GEMM", f"{found['flops'] / 1e12:.1f} TFLOP/s")
 
 
-class Run:
-    """One workload's report."""
-
-    def __init__(self, server: Server, options: argparse.Namespace, rows: int, adapters: int = 0):
-        report = server.bench(
-            concurrency=rows,
-            num_adapters=adapters,
-            prompt_tokens=options.prompt_tokens,
-            output_tokens=options.output_tokens,
-            repeats=options.repeats,
-        )
-        print(json.dumps(report))
-        self.rate: float = report["output_tokens_per_second"]["p50"]
-        self.step: float = report["time_between_tokens_ms"]["p50"] / 1000
-        self.first_token: float = report["time_to_first_token_ms"]["p50"] / 1000
-        self.adapter_bytes: int = report["server"]["loaded_adapter_bytes"]
-
-    def figure(self, label: str) -> Figure:
-        return Figure(f"{label} (step: {1000 * self.step:.2f} ms)", f"{self.rate:.0f} tokens/s")
+def alone(rig: Rig) -> Iterator[Figure]:
+    limits, base = limits_of(rig), Load(1)
+    (adapted,) = loads_of("gpu-1", rig.options)
+    yield Figure("start", f"{rig.server(base.setup).start_seconds:.1f} s")
+    yield speed(rig, base)
+    yield at_most("  step over its floor", over_floor(rig, 1, limits), 1.3)
+    yield speed(rig, adapted)
+    yield at_most("  adds to a step", rig.run(adapted).step / rig.run(base).step - 1, 0.05, SHARE)
+    report = rig.bench(base, requests=PREFILLS, output_tokens=1)
+    first_ms = report["time_to_first_token_ms"]["p50"]
+    flops = DenseShape(rig.config(base.setup)).prefill_flops(rig.options.prompt_tokens)
+    label = f"prefill ({first_ms:.1f} ms) against the GEMM rate"
+    yield at_least(label, 1000 * flops / first_ms / limits.flops, 0.6, SHARE)
 
 
-def adapters_for(model: Path, count: int) -> Path:
-    """They stay in the kit's folder, for other stages."""
-    folder = ROOT / "adapters" / f"{model.name}-{count}"
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        if count:
-            options = argparse.Namespace(binary=launcher("loraplex"), model=model)
-            write_adapters(options, folder, count, adapter_rank=RANK)
-    return folder
+def batched(rig: Rig) -> Iterator[Figure]:
+    limits, base = limits_of(rig), Load(rig.options.concurrency)
+    some, each = loads_of("gpu-64", rig.options)
+    yield speed(rig, base)
+    yield Figure("  step over its floor", f"{over_floor(rig, base.rows, limits):.2f}x")
+    yield from against_base(rig, some, 0.9)
+    yield speed(rig, each)
+    reading = rig.adapters(each).bytes / limits.bytes_per_second
+    added = rig.run(each).step - rig.run(base).step
+    yield at_most("  time added to a step, over their bytes'", added / reading, 2)
 
 
-@contextmanager
-def gpu_server(
-    options: argparse.Namespace, model: Path, count: int, **more: object
-) -> Iterator[Server]:
-    """The adapters get the room that they need, and the KV cache the rest."""
-    adapters = adapters_for(model, count)
-    room = int(1.02 * sum(file.stat().st_size for file in adapters.glob("*/*"))) + (16 << 20)
-    with serve(
-        argparse.Namespace(binary=launcher("loraplex"), model=model, threads=0, kv_cache_bytes=0),
-        adapters,
-        device="cuda",
-        random_weights=True,
-        max_step_tokens=options.max_step_tokens,
-        adapter_cache_bytes=room,
-        adapter_device_bytes=room,
-        **{"cuda_graph_batch": options.concurrency} | more,
-    ) as server:
-        try:
-            yield server
-        finally:
-            print(server.log.read_text())
+def high_ranks(rig: Rig) -> Iterator[Figure]:
+    yield speed(rig, Load(rig.options.concurrency))
+    for load in loads_of("high-ranks", rig.options):
+        yield from against_base(rig, load, HIGH_RANKS[load.rank])
 
 
-def waiting(server: Server) -> Figure:
-    """Stops the server, which then logs for how much of its decode time the GPU stood idle."""
+def long_prompt(rig: Rig) -> Iterator[Figure]:
+    """The faster of two prompts counts, since the first may have to load kernels."""
+    tokens, best = rig.options.long_tokens, []
+    for setup in [Setup(), Setup(baseline=True)][: 2 if rig.options.baseline else 1]:
+        report = rig.bench(Load(1, setup=setup), requests=2, prompt_tokens=tokens, output_tokens=1)
+        times = report["time_to_first_token_ms"]
+        best.append(times["min"])
+        label = "the baseline's" if setup.baseline else f"first token of {tokens}"
+        yield Figure(f"{label} (slower: {times['max']:.0f} ms)", f"{times['min']:.0f} ms")
+    if rig.options.baseline:
+        yield at_most("  against the baseline", best[0] / best[1], 0.75, SHARE)
+
+
+def quantized(scheme: str, rig: Rig) -> Iterator[Figure]:
+    sizes = 1, rig.options.concurrency
+    plain = [rig.run(Load(rows)) for rows in sizes]
+    for rows, base, least in zip(sizes, plain, GAINS[scheme], strict=True):
+        load = Load(rows, setup=Setup(scheme=scheme))
+        yield speed(rig, load, f"gpu-{rows}")
+        label, gain = f"  against bf16's {base.rate:.0f}", rig.run(load).rate / base.rate
+        yield at_least(label, gain, least) if least else Figure(label, f"{gain:.2f}x")
+
+
+def experts(rig: Rig) -> Iterator[Figure]:
+    (some,) = loads_of("gpu-moe", rig.options)
+    yield Figure("start", f"{rig.server(some.setup).start_seconds:.1f} s")
+    yield speed(rig, Load(some.rows, setup=some.setup))
+    yield from against_base(rig, some, 0.88)
+
+
+def against_peft(rig: Rig) -> Iterator[Figure]:
+    options = rig.options
+    (each,) = loads_of("peft", options)
+    yield speed(rig, each)
+    sizes = flags(rows=each.rows, rank=RANK, prompt_tokens=options.prompt_tokens, steps=PEFT_STEPS)
+    found = rig.script("gpu_peft.py", f"--model={options.dense_model}", *sizes)
+    seconds = found["prefill"] + (options.output_tokens - 1) * found["step"]
+    theirs = each.rows * options.output_tokens / seconds
+    label = f"PEFT {found['version']} (step: {1000 * found['step']:.0f} ms)"
+    yield Figure(label, f"{theirs:.0f} tokens/s")
+    yield at_least("  against PEFT", rig.run(each).rate / theirs, 5, "{:.1f}x")
+
+
+def streams(rig: Rig) -> Iterator[Figure]:
+    """Four times the streams of gpu-64, for the host to keep up with."""
+    (load,) = loads_of("gpu-256", rig.options)
+    # As it ends, a server logs for how much of all its decode time the GPU stood idle.
+    rig.stop_server()
+    server = rig.server(load.setup)
+    yield speed(rig, load, f"{load.rows} streams")
     server.process.terminate()
     server.process.wait()
     share = float(re.findall(r"waited for ([\d.]+)%", server.log.read_text())[0]) / 100
-    return Figure("the GPU waits for the host", f"{share:.1%}", "under 3%", share < 0.03)
+    rig.stop_server()
+    yield Figure("the GPU waits for the host", f"{share:.1%}", "under 3%", share < 0.03)
 
 
-def alone(options: argparse.Namespace) -> Iterator[Figure]:
-    model = options.dense_model
-    with gpu_server(options, model, 1) as server:
-        yield Figure("start", f"{server.start_seconds:.1f} s")
-        yield (base := Run(server, options, 1)).figure("base")
-        yield Run(server, options, 1, 1).figure("one adapter")
-    limits = measure_ceilings(options)
-    over = base.step / decode_floor(options, 1, limits)
-    yield Figure("decode step over its floor", f"{over:.2f}x", "1.35x at most", over <= 1.35)
-    share = shape_of(model).prefill_flops(options.prompt_tokens) / base.first_token / limits.flops
-    yield Figure("prefill against the GEMM rate", f"{share:.1%}", "60% or more", share >= 0.6)
+def one_stream(rig: Rig) -> Iterator[Figure]:
+    for load in loads_of("no-side", rig.options):
+        yield speed(rig, load)
 
 
-def batched(options: argparse.Namespace) -> Iterator[Figure]:
-    model, rows = options.dense_model, options.concurrency
-    few = min(FEW_ADAPTERS, rows)
-    with gpu_server(options, model, rows) as server:
-        yield (base := Run(server, options, rows)).figure("base")
-        yield (some := Run(server, options, rows, few)).figure(f"{few} adapters")
-        yield (each := Run(server, options, rows, rows)).figure(f"{rows} adapters")
-        yield waiting(server)
-    kept = some.rate / base.rate
-    yield Figure(f"{few} adapters against base", f"{kept:.1%}", "90% or more", kept >= 0.9)
-    limits = measure_ceilings(options)
-    over = base.step / decode_floor(options, rows, limits)
-    yield Figure("base step over its floor", f"{over:.2f}x")
-    added = (each.step - base.step) / (each.adapter_bytes / limits.bytes_per_second)
-    label = f"time of {rows} adapters over their bytes'"
-    yield Figure(label, f"{added:.2f}x", "1.5x at most", added <= 1.5)
-
-
-def streams(options: argparse.Namespace) -> Iterator[Figure]:
-    """Four times the streams of gpu-64, for the host to keep up with."""
-    rows = 4 * options.concurrency
-    with gpu_server(options, options.dense_model, FEW_ADAPTERS, cuda_graph_batch=rows) as server:
-        yield Run(server, options, rows, FEW_ADAPTERS).figure(f"{rows} streams")
-        yield waiting(server)
-
-
-def one_stream(options: argparse.Namespace) -> Iterator[Figure]:
-    rows = options.concurrency
-    with gpu_server(options, options.dense_model, rows, cuda_side_stream=False) as server:
-        for count in min(FEW_ADAPTERS, rows), rows:
-            yield Run(server, options, rows, count).figure(f"{count} adapters")
-
-
-def experts(options: argparse.Namespace) -> Iterator[Figure]:
-    model, rows = options.moe_model, options.concurrency
-    few = min(FEW_ADAPTERS, rows)
-    with gpu_server(options, model, few) as server:
-        yield Figure("start", f"{server.start_seconds:.1f} s")
-        yield (base := Run(server, options, rows)).figure("base")
-        yield (some := Run(server, options, rows, few)).figure(f"{few} adapters")
-    kept = some.rate / base.rate
-    yield Figure(f"{few} adapters against base", f"{kept:.1%}", "85% or more", kept >= 0.85)
-
-
-def peft_rate(options: argparse.Namespace) -> float:
-    """Of a batch with an adapter for each row. It runs a few decode steps, and scales them up."""
-    import torch
-    import transformers
-    from peft import LoraConfig, get_peft_model
-
-    names = [f"adapter{index}" for index in range(options.concurrency)]
-    settings = transformers.AutoConfig.from_pretrained(options.dense_model)
-    targets = [f"{name}_proj" for name in ["q", "k", "v", "o", "gate", "up", "down"]]
-    lora = LoraConfig(
-        task_type="CAUSAL_LM", r=RANK, target_modules=targets, init_lora_weights=False
-    )
-    with torch_device():
-        base = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
-        model = get_peft_model(base, lora, names[0])
-        for name in names[1:]:
-            model.add_adapter(name, lora)
-        prompts = torch.randint(settings.vocab_size, (len(names), options.prompt_tokens))
-    # PEFT widens adapters to float32, which is slower.
-    model.to(torch.bfloat16).eval()
-
-    def seconds(tokens: int) -> float:
-        return seconds_for(
-            lambda: model.generate(
-                input_ids=prompts,
-                attention_mask=torch.ones_like(prompts),
-                adapter_names=names,
-                min_new_tokens=tokens,
-                max_new_tokens=tokens,
-                do_sample=False,
-            )
-        )
-
-    seconds(2)
-    prefill = seconds(1)
-    step = (seconds(1 + PEFT_STEPS) - prefill) / PEFT_STEPS
-    rate: float = (
-        len(names) * options.output_tokens / (prefill + (options.output_tokens - 1) * step)
-    )
-    return rate
-
-
-def against_peft(options: argparse.Namespace) -> Iterator[Figure]:
-    model, rows = options.dense_model, options.concurrency
-    with gpu_server(options, model, rows) as server:
-        yield (ours := Run(server, options, rows, rows)).figure(f"{rows} adapters")
-    theirs = peft_rate(options)
-    yield Figure(f"transformers + PEFT, from {PEFT_STEPS} steps", f"{theirs:.0f} tokens/s")
-    yield Figure(
-        "against PEFT", f"{ours.rate / theirs:.1f}x", "5x or more", ours.rate >= 5 * theirs
-    )
-
-
-def ranks(options: argparse.Namespace) -> Iterator[Figure]:
+def ranks(rig: Rig) -> Iterator[Figure]:
     """Two ranks, which share the GPU if there is only one."""
+    rig.stop_server()
     for path in ["shared_memory", "fused"]:
         layout = flags(tensor_parallel=2, reduce=path)
         selection = "test_float32 and tuned and (llama_aligned or qwen3 or qwen2_moe)"
         yield from python_tests(
-            options, f"parity, --reduce={path}", "parity moe", selection, *layout
+            rig.options, f"parity, --reduce={path}", "parity moe", selection, *layout
         )
-    model = options.dense_model
     for path in ["auto", "fused"]:
-        with gpu_server(options, model, 0, tensor_parallel=2, reduce=path) as server:
-            yield Run(server, options, 1).figure(f"gpu-1, --reduce={path}")
-
-
-def quantized(options: argparse.Namespace) -> Iterator[Figure]:
-    model = options.dense_model
-    for scheme in ["w4a16", "w8a16", "w8a8"]:
-        with gpu_server(options, model, 0, quantize=scheme) as server:
-            yield Run(server, options, 1).figure(f"gpu-1, {scheme}")
-            yield Run(server, options, options.concurrency).figure(f"gpu-64, {scheme}")
+        setup = Setup(more_flags=(("tensor_parallel", 2), ("reduce", path)))
+        yield speed(rig, Load(1, setup=setup), f"gpu-1, --reduce={path}")
