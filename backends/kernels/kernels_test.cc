@@ -182,6 +182,7 @@ class KernelsTest : public testing::TestWithParam<Variant> {
   }
 
   void ExpectGroupedLinear(int64_t inputs, int64_t outputs);
+  void ExpectFloat8(int64_t inputs, const std::vector<int64_t>& widths, int64_t block);
   void ExpectExactInt8(int64_t inputs, int64_t outputs, int64_t rows);
 
   // Runs of 1 to 60 rows, with and without adapters, in both forms.
@@ -333,32 +334,40 @@ TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
   ExpectGroupedLinear(24, 40);
 }
 
-// With a scale for each output, and enough rows, a GPU rounds the inputs too. LoRA reads them whole.
-TEST_P(KernelsTest, Float8InputsAreRoundedByRowOrNotAtAll) {
-  constexpr int64_t kInputs = 96;
+// `block` is the side of the weight's blocks of one scale, or 0 for a scale for each output. With
+// enough rows, a GPU rounds the inputs too. LoRA reads them whole.
+void KernelsTest::ExpectFloat8(int64_t inputs, const std::vector<int64_t>& widths, int64_t block) {
   const Batch batch = MixedBatch();
-  const int64_t rows = std::ssize(batch.indices);
-  Layer layer = NewLayer(1, kInputs, {144, 16, 32}, {{1, 0, 5}, {4, 4, 4}, {0, 0, 3}});
+  const int64_t rows = std::ssize(batch.indices), groups = block > 0 ? inputs / block : 1;
+  const at::Tensor of_inputs = at::arange(inputs, at::kInt).floor_divide(inputs / groups);
+  Layer layer = NewLayer(1, inputs, widths, {{1, 0, 5}, {4, 4, 4}, {0, 0, 3}});
   std::vector<Matrix> matrices;
   for (at::Tensor& exact : layer.matrices) {
-    const Matrix& matrix = matrices.emplace_back(
-        Matrix{.values = Normal(exact.sizes(), at::kFloat8_e4m3fn, 80),
-               .scales = Normal({exact.size(0), 1}, at::kFloat, 1e-3)});
-    exact = Exact(matrix.values).mul(matrix.scales);
+    const int64_t alike = std::max<int64_t>(block, 1);
+    const Matrix& matrix = matrices.emplace_back(Matrix{
+        .values = Normal(exact.sizes(), at::kFloat8_e4m3fn, 80),
+        .scales = Normal({exact.size(0) / alike, groups}, at::kFloat, 1e-3).repeat_interleave(alike, 0),
+        .groups = block > 0 ? of_inputs : at::Tensor()});
+    exact = Exact(matrix.values).mul(matrix.scales.index_select(1, of_inputs));
   }
-  // Each row peaks at the largest float8 times a power of two, so that its scale is exact.
-  const at::Tensor scales = at::arange(rows).remainder(5).sub(9).exp2().unsqueeze(1);
-  const at::Tensor x = Activations(rows, kInputs).mul_(60);
-  x.select(1, 7).fill_(-448);
+  // Each group peaks at the largest float8 times a power of two, so that its scale is exact.
+  const at::Tensor scales =
+      at::randint(-9, -6, {rows, groups}, generator_).exp2().index_select(1, of_inputs);
+  const at::Tensor x = Activations(rows, inputs).mul_(60);
+  x.slice(1, 7, inputs, inputs / groups).fill_(-448);
   const at::Tensor rounded = Exact(x.to(at::kFloat8_e4m3fn)).mul(scales);
   x.mul_(scales);
 
   for (const bool allowed : {false, true}) {
     for (Matrix& matrix : matrices) matrix.float8_inputs = allowed;
     layer.weight = kernels_->PackWeight(matrices, 3);
+    const auto has_hardware = [&](const Gpu::Properties& card) {
+      return block > 0 ? card.scales_blocks : card.multiplies_float8;
+    };
     const bool rounds = allowed && GetParam().target == kCuda && dtype() != at::kFloat &&
-                        Gpu::Open(0)->properties().multiplies_float8;
-    const at::Tensor out = Poisoned(rows, 192), expected = at::zeros(out.sizes(), at::kDouble);
+                        has_hardware(Gpu::Open(0)->properties());
+    const at::Tensor out = Poisoned(rows, widths[0] + widths[1] + widths[2]);
+    const at::Tensor expected = at::zeros(out.sizes(), at::kDouble);
     kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
                      {}, out);
     for (int64_t row = 0; row < rows; ++row) {
@@ -367,6 +376,11 @@ TEST_P(KernelsTest, Float8InputsAreRoundedByRowOrNotAtAll) {
     }
     ExpectClose(out, expected);
   }
+}
+
+TEST_P(KernelsTest, Float8InputsAreRoundedOnlyWhereAllowed) {
+  ExpectFloat8(96, {144, 16, 32}, /*block=*/0);
+  ExpectFloat8(512, {256, 128, 128}, /*block=*/128);
 }
 
 TEST_P(KernelsTest, WeightOnlyQuantizationUnderLora) {

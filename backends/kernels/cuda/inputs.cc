@@ -7,6 +7,38 @@
 namespace loraplex::cuda {
 namespace {
 
+// The bits of the largest magnitude. As integers, magnitudes keep their order, and NaN is above all.
+LORAPLEX_DEVICE uint32_t PeakOf(const Octet& x) {
+  uint32_t peak = 0;
+  LORAPLEX_UNROLL
+  for (const float value : x.at) peak = Max(peak, BitsOf(value) & 0x7fffffffu);
+  return peak;
+}
+
+LORAPLEX_DEVICE float ScaleFor(uint32_t peak, float largest_code) {
+  return Max(FloatOf(peak) / largest_code, kLeastInt8Scale);
+}
+
+LORAPLEX_DEVICE Words<2> ToInt8(const Octet& x, float scale, float zero) {
+  Words<2> codes = {};
+  LORAPLEX_UNROLL
+  for (int i = 0; i < kOctet; ++i) {
+    const float code = fminf(fmaxf(rintf(x.at[i] / scale) + zero, -128), 127);
+    codes.word[i / 4] |= (static_cast<int32_t>(code) & 0xffu) << (i % 4 * 8);
+  }
+  return codes;
+}
+
+LORAPLEX_DEVICE Words<2> ToFloat8(Octet x, float scale) {
+  Scale(x, 1 / scale);
+  Words<2> codes = {};
+  LORAPLEX_UNROLL
+  for (int i = 0; i < kOctet; i += 2) {
+    codes.word[i / 4] |= RoundToKvCodes(x.at[i], x.at[i + 1]) << (i % 4 * 8);
+  }
+  return codes;
+}
+
 struct RoundArgs {
   QuantizeArgs rows;
   Pairs pairs;
@@ -28,24 +60,6 @@ struct QuantizeKernel : Kernel {
     return {};
   }
 
-  static LORAPLEX_DEVICE Words<2> Round(const Octet& x, float scale, float zero) {
-    Words<2> codes = {};
-    if constexpr (kInt8) {
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kOctet; ++i) {
-        const float code = fminf(fmaxf(rintf(x.at[i] / scale) + zero, -128), 127);
-        codes.word[i / 4] |= (static_cast<int32_t>(code) & 0xffu) << (i % 4 * 8);
-      }
-    } else {
-      const float inverse = 1 / scale;
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kOctet; i += 2) {
-        codes.word[i / 4] |= RoundToKvCodes(x.at[i] * inverse, x.at[i + 1] * inverse) << (i % 4 * 8);
-      }
-    }
-    return codes;
-  }
-
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const QuantizeArgs& own = args.rows;
     const DeviceWeight& weight = own.weight;
@@ -62,23 +76,20 @@ struct QuantizeKernel : Kernel {
       return x;
     };
 
-    // As integers, magnitudes keep their order, and NaN is above them all.
     uint32_t peak = 0;
     for (int i = ThreadIndex() * kOctet; i < inputs; i += kThreads * kOctet) {
-      const Octet x = smoothed(i);
-      LORAPLEX_UNROLL
-      for (const float value : x.at) peak = Max(peak, BitsOf(value) & 0x7fffffffu);
+      peak = Max(peak, PeakOf(smoothed(i)));
     }
     peak = ReduceBlock<kThreads>(peak, Larger(), shared);
     float scale = kInt8 ? weight.static_scales[matrix] : 0;
-    if (scale <= 0) scale = Max(FloatOf(peak) / (kInt8 ? 127 : kLargestFloat8), kLeastInt8Scale);
+    if (scale <= 0) scale = ScaleFor(peak, kInt8 ? 127 : kLargestFloat8);
     const int64_t out_row = int64_t{part} * own.rows + row;
     if (ThreadIndex() == 0) own.scales[out_row] = peak < BitsOf(INFINITY) ? scale : NAN;
 
     const auto zero = static_cast<float>(kInt8 ? weight.static_zeros[matrix] : 0);
     for (int i = ThreadIndex() * kOctet; i < args.width; i += kThreads * kOctet) {
       StoreWords(own.codes + (out_row * own.codes_stride + i), Left(args.width - i),
-                 Round(smoothed(i), scale, zero));
+                 kInt8 ? ToInt8(smoothed(i), scale, zero) : ToFloat8(smoothed(i), scale));
     }
   }
 };
@@ -91,6 +102,26 @@ LaunchStatus LaunchQuantize(int parts, const RoundArgs& args, Stream stream) {
   return whole ? Launch<QuantizeKernel<kCoding, Whole>>({own.rows, parts}, args, stream)
                : Launch<QuantizeKernel<kCoding, int>>({own.rows, parts}, args, stream);
 }
+
+// A thread for each octet of each row.
+struct QuantizeBlocksKernel : Kernel {
+  using Args = QuantizeBlocksArgs;
+  static constexpr int kThreads = 256;
+  static constexpr int kMinBlocks = 8;
+  static constexpr int kLanes = kScaleBlock / kOctet;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const int row = BlockIndex().x, column = (BlockIndex().y * kThreads + ThreadIndex()) * kOctet;
+    const int width = args.blocks * kScaleBlock;
+    const Octet x = Read(args.x, row, column, width - column);
+    const uint32_t peak = ReduceLanes<kLanes>(PeakOf(x), Larger());
+    if (column >= width) return;
+    const float scale = ScaleFor(peak, kLargestFloat8);
+    Store(args.codes + (int64_t{row} * width + column), ToFloat8(x, scale));
+    if (Lane() % kLanes != 0) return;
+    args.scales[column / kScaleBlock * args.scales_stride + row] = peak < BitsOf(INFINITY) ? scale : NAN;
+  }
+};
 
 struct GatherArgs {
   MultiplyArgs multiply;
@@ -138,6 +169,11 @@ LaunchStatus Quantize(const QuantizeArgs& args, Stream stream) {
   if (args.weight.coding == Coding::kFloat8) return LaunchQuantize<Coding::kFloat8>(1, own, stream);
   if (args.weight.coding != Coding::kInt8Inputs) return {"Quantize: the weight takes no codes"};
   return LaunchQuantize<Coding::kInt8Inputs>(1, own, stream);
+}
+
+LaunchStatus QuantizeBlocks(const QuantizeBlocksArgs& args, Stream stream) {
+  constexpr int kAtOnce = QuantizeBlocksKernel::kThreads / QuantizeBlocksKernel::kLanes;
+  return Launch<QuantizeBlocksKernel>({args.rows, Pieces(args.blocks, kAtOnce)}, args, stream);
 }
 
 LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales, Stream stream) {

@@ -99,6 +99,22 @@ struct QuantizeArgs {
 
 LaunchStatus Quantize(const QuantizeArgs& args, Stream stream);
 
+// The side of the square blocks in which some float8 weights have their scales.
+inline constexpr int kScaleBlock = 128;
+
+// Rounds rows of `x` to float8, with a scale for each kScaleBlock columns. `codes` is contiguous, and
+// `scales` has a row for each block of columns.
+struct QuantizeBlocksArgs {
+  int32_t rows = 0;
+  int32_t blocks = 0;
+  Rows x;
+  int8_t* codes = nullptr;
+  float* scales = nullptr;
+  int64_t scales_stride = 0;
+};
+
+LaunchStatus QuantizeBlocks(const QuantizeBlocksArgs& args, Stream stream);
+
 // Writes a weight-only weight without experts as [outputs, inputs].
 LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stream);
 

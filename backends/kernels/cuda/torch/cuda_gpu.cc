@@ -61,6 +61,7 @@ class CudaGpu final : public Gpu {
     properties_ = {.name = found.name,
                    .index = index,
                    .multiplies_float8 = 10 * found.major + found.minor >= 89,
+                   .scales_blocks = found.major == 9,
                    // On other cards, LibTorch reads the ends back to the host.
                    .multiplies_groups = found.major == 9 || found.major == 10};
     std::ranges::copy(found.uuid.bytes, properties_.uuid.begin());
@@ -93,14 +94,20 @@ class CudaGpu final : public Gpu {
 
   void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) override {
     at::Tensor result = out;
-    if (x.scalar_type() == at::kFloat8_e4m3fn) {
-      at::_scaled_mm_out(result, x, weight.t(), one_, one_, /*bias=*/{}, /*scale_result=*/{},
-                         out.scalar_type(), /*use_fast_accum=*/cuda::Knob("LX_FAST_ACCUM", 0));
-    } else if (out.scalar_type() == x.scalar_type()) {
+    if (out.scalar_type() == x.scalar_type()) {
       at::mm_out(result, x, weight.t());
     } else {
       at::mm_out(result, x, weight.t(), out.scalar_type());
     }
+  }
+
+  void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
+                      const at::Tensor& x_scales, const at::Tensor& weight_scales) override {
+    at::Tensor result = out;
+    const bool scaled = x_scales.defined();
+    at::_scaled_mm_out(result, x, weight.t(), scaled ? x_scales.t() : one_,
+                       scaled ? weight_scales.t() : one_, /*bias=*/{}, /*scale_result=*/{},
+                       out.scalar_type(), /*use_fast_accum=*/!scaled && cuda::Knob("LX_FAST_ACCUM", 0));
   }
 
   at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
@@ -231,7 +238,7 @@ class CudaGpu final : public Gpu {
 
   const std::array<c10::cuda::CUDAStream, 3> streams_;
   Properties properties_;
-  // The scale of float8 products.
+  // The scale of float8 products that have none.
   at::Tensor one_;
   c10::cuda::CUDAEvent order_;
   cudaMemPool_t adapter_pool_ = nullptr;

@@ -115,6 +115,17 @@ class EmulatedGpu final : public Gpu {
     out.copy_(x.to(at::kFloat).mm(weight.to(at::kFloat).t()));
   }
 
+  void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
+                      const at::Tensor& x_scales, const at::Tensor& weight_scales) override {
+    if (!x_scales.defined()) return Multiply(x, weight, out);
+    TORCH_CHECK(x_scales.size(1) % 4 == 0 && weight_scales.size(1) % 4 == 0, "misaligned scales");
+    const auto spread = [](const at::Tensor& scales, int64_t rows) {
+      return scales.unsqueeze(1).unsqueeze(3).expand({-1, rows, -1, 128}).flatten(2).flatten(0, 1);
+    };
+    Multiply(x.to(at::kFloat).mul(spread(x_scales.t(), 1)),
+             weight.to(at::kFloat).mul(spread(weight_scales, 128)), out);
+  }
+
   at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
                             const at::Tensor& ends) override {
     const at::Tensor groups =
@@ -197,7 +208,7 @@ class EmulatedGpu final : public Gpu {
     return at::from_blob(memory.data_ptr(), sizes, release, memory.options());
   }
 
-  const Properties properties_{.name = "emulated", .multiplies_float8 = true, .multiplies_groups = true};
+  const Properties properties_{.name = "emulated", .multiplies_float8 = true, .scales_blocks = true, .multiplies_groups = true};
   bool forked_ = false;
 };
 

@@ -56,8 +56,10 @@ class Gpu {
     // Its number in this process, and what tells it from any other on any host.
     int index = 0;
     std::array<char, 16> uuid{};
-    // Whether Multiply takes float8, and whether MultiplyGroups may be called.
+    // Whether MultiplyFloat8 may be called, whether it takes scales, and whether MultiplyGroups may
+    // be called.
     bool multiplies_float8 = false;
+    bool scales_blocks = false;
     bool multiplies_groups = false;
   };
 
@@ -84,8 +86,12 @@ class Gpu {
   // Calls `launch` with the current cudaStream_t. It may be called again at each replay of a graph,
   // so it captures by value.
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
-  // out = x weight^T, where `out` has their dtype or is float32. For float8 it is bfloat16.
+  // out = x weight^T, where `out` has their dtype or is float32.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
+  // The same for float8, into 16 bits. With scales, `x_scales` is [inputs / 128, rows], and
+  // `weight_scales` is [outputs / 128, inputs / 128]. Each is then a multiple of 4 wide.
+  virtual void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
+                              const at::Tensor& x_scales, const at::Tensor& weight_scales) = 0;
   // Returns the rows of `x` from ends[i - 1] to ends[i] times weights[i]^T, in bfloat16. Rows past
   // the last end hold anything.
   virtual at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,

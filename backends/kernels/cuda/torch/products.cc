@@ -49,9 +49,10 @@ cuda::Product BaseProduct::Choose(const at::Tensor& ends, const at::Tensor& spar
   }
   // A head would take a gigabyte as floats, for few more rows.
   if (wants_float32()) return WithOwnKernel();
-  if (weight_.takes_float8() && gpu_.properties().multiplies_float8 && aligned(16) &&
-      rows > cuda::Knob("LX_FEW_FP8", kFewFloat8Rows)) {
-    return OfCodes();
+  if (weight_.takes_float8() && aligned(16) && rows > cuda::Knob("LX_FEW_FP8", kFewFloat8Rows)) {
+    const bool blocks = weight_.block_scales().defined();
+    if (blocks && gpu_.properties().scales_blocks) return OfBlocks();
+    if (!blocks && gpu_.properties().multiplies_float8) return OfCodes();
   }
   return rows > cuda::Knob("LX_FEW_CODED", kFewWeightOnlyRows) ? OfFloats(Dequantized(), spare) : WithOwnKernel();
 }
@@ -94,9 +95,22 @@ cuda::Product BaseProduct::OfCodes() {
   if (int8) {
     at::_int_mm_out(sums, codes, matrix.t());
   } else {
-    gpu_.Multiply(codes, matrix, sums);
+    gpu_.MultiplyFloat8(codes, matrix, sums, /*x_scales=*/{}, /*weight_scales=*/{});
   }
   return {.values = RowsOf(sums), .input_scales = DataOf<float>(scales)};
+}
+
+cuda::Product BaseProduct::OfBlocks() {
+  const at::Tensor &matrix = weight_.matrix(), &weight_scales = weight_.block_scales();
+  // The rows that are added hold anything, and reach only products that are not read.
+  const int64_t padded = CeilDiv(args_.rows, 4) * 4;
+  const at::Tensor codes = Empty({padded, matrix.size(1)}, matrix.scalar_type());
+  const at::Tensor scales = Empty({weight_scales.size(1), padded}, at::kFloat);
+  Launch(gpu_, cuda::QuantizeBlocks,
+         {args_.rows, Size(scales, 0), args_.x, DataOf<int8_t>(codes), DataOf<float>(scales), padded});
+  const at::Tensor product = Empty({padded, matrix.size(0)}, input_.x.scalar_type());
+  gpu_.MultiplyFloat8(codes, matrix, product, scales, weight_scales);
+  return {.values = RowsOf(product)};
 }
 
 cuda::Product BaseProduct::OfGroups(const at::Tensor& ends) {

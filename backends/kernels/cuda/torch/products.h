@@ -25,6 +25,7 @@ class BaseProduct {
   cuda::Product WithOwnKernel();
   cuda::Product OfFloats(const at::Tensor& matrix, const at::Tensor& spare);
   cuda::Product OfCodes();
+  cuda::Product OfBlocks();
   cuda::Product OfGroups(const at::Tensor& ends);
   at::Tensor Dequantized();
   at::Tensor Empty(at::IntArrayRef sizes, at::ScalarType dtype);
