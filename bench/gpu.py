@@ -22,7 +22,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import gpu_checks
@@ -68,24 +68,29 @@ GROUPS = {
 MARK = "to gpu.py: "
 
 
+def send(message: Figure | str) -> None:
+    # In one write, since a stage's threads print too.
+    print(f"{MARK}{json.dumps(message)}\n", end="")
+
+
 def work(names: Sequence[str], options: argparse.Namespace) -> None:
-    """Sends each figure, and a null at the end of each stage."""
+    """Sends each figure, and how each stage ended."""
     loads = [load for name in names for load in gpu_timings.loads_of(name, options)]
     loads += [each.load(options) for each in options.profile if "profile" in names]
-    rig = gpu_rig.Rig(options, loads)
-    try:
+    with closing(gpu_rig.Rig(options, loads)) as rig:
         for name in names:
-            if name in CHECKS:
+            try:
+                if name in CHECKS:
+                    rig.stop_server()
+                for figure in CHECKS[name](options) if name in CHECKS else MEASUREMENTS[name](rig):
+                    send(figure)
+                send("finished")
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                # Prints the server's log, which usually says why.
                 rig.stop_server()
-            for figure in CHECKS[name](options) if name in CHECKS else MEASUREMENTS[name](rig):
-                print(f"{MARK}{json.dumps(figure)}\n", end="")
-            print(f"{MARK}null\n", end="")
-    except Exception as error:
-        # So that the server's log, which usually says why, comes after the traceback.
-        traceback.print_exc()
-        sys.exit(repr(error))
-    finally:
-        rig.close()
+                print(error)
+                send("failed")
 
 
 class Supervisor:
@@ -112,7 +117,7 @@ class Supervisor:
         self.say(f"{stage:<11}{label:<42}{value:>16}{verdict}" if value else label)
 
     def run(self, names: Sequence[str]) -> None:
-        """One worker runs them in turn, so that they can share a server, until one fails."""
+        """In one worker, so that they share a server, and in a new one if that hangs or dies."""
         left = deque(names)
         while left:
             python_path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
@@ -154,28 +159,29 @@ class Supervisor:
             limit.cancel()
 
     def _follow(self, stage: str, worker: subprocess.Popen[str]) -> bool:
-        """Returns whether the stage finished."""
-        began, finished = time.monotonic(), False
+        """Returns whether the worker goes on to the next stage."""
+        began, ending = time.monotonic(), ""
         tail: deque[str] = deque(maxlen=12)
         for line in self._lines(stage, worker):
-            text, marked, message = line.partition(MARK)
+            text, marked, encoded = line.partition(MARK)
             if text:
                 tail.append(f"    {text[:200]}")
-            if finished := message == "null":
+            if not marked:
+                continue
+            if isinstance(message := json.loads(encoded), str):
+                ending = message
                 break
-            if marked:
-                figure = Figure(*json.loads(message))
-                self._note(stage, figure)
-                if figure.target == gpu_checks.ALL_PASS and not figure.met:
-                    self.say(*tail)
+            self._note(stage, figure := Figure(*message))
+            if figure.target == gpu_checks.ALL_PASS and not figure.met:
+                self.say(*tail)
         seconds = time.monotonic() - began
-        if finished:
+        if ending == "finished":
             self.say(f"{stage:<11}finished after {seconds:.0f} s")
         else:
-            ending = "timed out" if seconds >= self._seconds else "failed"
-            self._note(stage, Figure(f"after {seconds:.0f} s", ending, "finished", False))
+            outcome = "timed out" if seconds >= self._seconds else "failed"
+            self._note(stage, Figure(f"after {seconds:.0f} s", outcome, "finished", False))
             self.say(*tail)
-        return finished
+        return bool(ending)
 
     def _follow_to_end(self, worker: subprocess.Popen[str]) -> None:
         for _ in self._lines("end", worker):

@@ -161,7 +161,8 @@ class Rig:
     def stop_server(self) -> None:
         if self._running:
             server = self._running[1]
-            print(server.log.read_text(), end="")
+            lines = server.log.read_text(errors="replace").splitlines()
+            print(*(line for line in lines if " code=OK " not in line), sep="\n")
             # Quicker than letting it free its memory piece by piece.
             server.process.kill()
         self._stack.close()

@@ -50,7 +50,7 @@ def speed(rig: Rig, load: Load, label: str = "") -> Figure:
 def against_base(rig: Rig, load: Load, least: float) -> Iterator[Figure]:
     yield speed(rig, load)
     kept = rig.run(load).rate / rig.run(Load(load.rows, setup=load.setup)).rate
-    yield at_least("  against the base", kept, least, SHARE)
+    yield at_least(f"  {load.adapters} of rank {load.rank} against the base", kept, least, SHARE)
 
 
 def limits_of(rig: Rig) -> Ceilings:
@@ -80,7 +80,9 @@ def alone(rig: Rig) -> Iterator[Figure]:
     yield speed(rig, base)
     yield at_most("  step over its floor", over_floor(rig, 1, limits), 1.3)
     yield speed(rig, adapted)
-    yield at_most("  adds to a step", rig.run(adapted).step / rig.run(base).step - 1, 0.05, SHARE)
+    yield at_most(
+        "  the adapter adds to a step", rig.run(adapted).step / rig.run(base).step - 1, 0.05, SHARE
+    )
     report = rig.bench(base, requests=PREFILLS, output_tokens=1)
     first_ms = report["time_to_first_token_ms"]["p50"]
     flops = DenseShape(rig.config(base.setup)).prefill_flops(rig.options.prompt_tokens)
@@ -125,7 +127,7 @@ def quantized(scheme: str, rig: Rig) -> Iterator[Figure]:
     for rows, base, least in zip(sizes, plain, GAINS[scheme], strict=True):
         load = Load(rows, setup=Setup(scheme=scheme))
         yield speed(rig, load, f"gpu-{rows}")
-        label, gain = f"  against bf16's {base.rate:.0f}", rig.run(load).rate / base.rate
+        label, gain = f"  gpu-{rows} against bf16's {base.rate:.0f}", rig.run(load).rate / base.rate
         yield at_least(label, gain, least) if least else Figure(label, f"{gain:.2f}x")
 
 
