@@ -27,12 +27,12 @@ struct FloatCodes<Float8> {
     const hn::Rebind<int16_t, Floats> shorts;
     const auto codes =
         hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from));
-    const auto top = hn::Set(shorts, 0x4000);
-    const auto bits = hn::AndNot(top, hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes)));
-    // Only NaN's code carries into the exponent's top bit.
-    const auto with_nan = hn::OrAnd(bits, top, hn::Add(bits, hn::Set(shorts, 0x80)));
-    const auto halves = hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), with_nan);
-    return hn::Mul(hn::PromoteTo(Floats(), halves), Splat(256));
+    const auto bits =
+        hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes)));
+    const auto halves = hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits);
+    const Vector values = hn::Mul(hn::PromoteTo(Floats(), halves), Splat(256));
+    // NaN's code has come out as 480.
+    return hn::IfThenElse(hn::Gt(hn::Abs(values), Splat(kLargestFloat8)), Splat(NAN), values);
   }
   static HWY_INLINE void Load(const std::byte* row, Vector& low, Vector& high) {
     low = Widen(row);
