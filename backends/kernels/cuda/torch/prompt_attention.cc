@@ -164,6 +164,8 @@ struct Chunk {
 void PromptAttention::AttendToLongChunks(const at::Tensor& qkv, const StepPlan& plan,
                                          const cuda::PagedKv& kv, float scale,
                                          const at::Tensor& out, DevicePlan& staged) {
+  // A graph's runs are cut or padded, and its trial run must take the kernels that it will capture.
+  if (staged.single_runs + staged.long_runs != std::ssize(plan.sequences)) return;
   const int32_t unit = gpu_.AttentionRows(kv.shape.heads);
   if (unit == 0 || 2 * qkv.size(0) <= unit || !SuitsLibrary(kv.shape, qkv.scalar_type()) ||
       !ShapesArePlanned(gpu_, kv.shape, qkv.scalar_type(), unit)) {

@@ -24,7 +24,8 @@ class PromptAttention {
   explicit PromptAttention(Gpu& gpu) : gpu_(gpu) {}
 
   // Does what Kernels::Attend does without a window, for the rows that it takes. If it takes any,
-  // it replaces the runs of `staged` with those of the other rows. It cannot be captured.
+  // it replaces the runs of `staged` with those of the other rows. It cannot be captured, and it
+  // takes no rows unless `staged` has one run for each sequence.
   void AttendToLongChunks(const at::Tensor& qkv, const StepPlan& plan, const cuda::PagedKv& kv,
                           float scale, const at::Tensor& out, DevicePlan& staged);
 
