@@ -100,7 +100,7 @@ TilePlan PlanTiles(const AttendArgs& args) {
           grid,
           {.attend = args,
            .least_split_blocks = Max(tuning::kLeastSplitKvBlocks, static_cast<int>(least)),
-           .partial_queries = Min(queries, warps * kWarpQueries)}};
+           .partial_queries = Min(queries, warps * kWarpQueries), .ahead = warps == 1 ? Knob("LX_KV_AHEAD", 2) : 0}};
 }
 
 template <typename T, int kDim>

@@ -71,6 +71,7 @@ struct DequantizeKernel : Kernel {
 // of A as t, and a row scale of 0 for tokens outside the table.
 struct EmbedKernel : Kernel {
   static constexpr int kThreads = kLookUpThreads;
+  static constexpr NextStarts kNextStarts = NextStarts::kAfterWait;
 
   struct Args {
     EmbedArgs embed;

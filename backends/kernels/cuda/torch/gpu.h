@@ -88,7 +88,7 @@ class Gpu {
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
   // out = x weight^T, where `out` has their dtype or is float32.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
-  // The same for float8, into 16 bits. With scales, `x_scales` is [inputs / 128, rows], and
+  // The same for float8, into any float type. With scales, `x_scales` is [inputs / 128, rows], and
   // `weight_scales` is [outputs / 128, inputs / 128]. Each is then a multiple of 4 wide.
   virtual void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
                               const at::Tensor& x_scales, const at::Tensor& weight_scales) = 0;

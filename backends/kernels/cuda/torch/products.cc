@@ -89,9 +89,10 @@ cuda::Product BaseProduct::OfCodes() {
     scales = Empty({args_.rows}, at::kFloat);
     QuantizeRows(gpu_, input_.x, weight_, codes, scales);
   }
-  // Sums of float8 codes pass the range of float16.
   const bool int8 = matrix.scalar_type() == at::kChar;
-  at::Tensor sums = Empty({args_.rows, matrix.size(0)}, int8 ? at::kInt : at::kBFloat16);
+  // Sums of float8 codes pass the range of float16.
+  const at::ScalarType floats = input_.x.scalar_type() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  at::Tensor sums = Empty({args_.rows, matrix.size(0)}, int8 ? at::kInt : floats);
   if (int8) {
     at::_int_mm_out(sums, codes, matrix.t());
   } else {
