@@ -199,7 +199,10 @@ def test_same_bits(name, quantize):
 @pytest.mark.parametrize(
     ("name", "scheme", "ranks", "flags"),
     [
-        *(("dense", scheme, ranks, {}) for scheme, ranks in zip(AT_LOAD, (2, 1, 2, 2), strict=True)),
+        *(
+            ("dense", scheme, ranks, {})
+            for scheme, ranks in zip(AT_LOAD, (2, 1, 2, 2), strict=True)
+        ),
         *(("moe", scheme, 2, ALL_TO_ALL) for scheme in AT_LOAD),
     ],
     ids=str,

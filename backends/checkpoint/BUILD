@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "slices",
@@ -182,6 +182,21 @@ cc_library(
         "//common:status_macros",
         "@env//:absl",
         "@env//:spdlog",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "float8_inputs_test",
+    size = "small",
+    srcs = ["float8_inputs_test.cc"],
+    deps = [
+        ":module_names",
+        ":quantization_config",
+        ":quantizer",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
         "@env//:torch",
     ],
 )

@@ -406,6 +406,17 @@ TEST_F(ExecutorTest, TellsWhenCopiesHaveArrivedWithoutAStep) {
   EXPECT_OK(executor->Submit({{1}, {0}, {{0, 1, 0}}, {0}, {{kOther, 0, 1}}}).get().status());
 }
 
+TEST_F(ExecutorTest, EachDeviceHasItsOwnStepTokens) {
+  ExecutorOptions options = Options(dense_);
+  options.max_step_tokens = 0;
+  options.backend = "reference";
+  for (const auto& [device, tokens] : {std::pair("cpu", 512), {"cuda", 4096}}) {
+    options.device = device;
+    ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
+    EXPECT_EQ(executor->info().max_step_tokens, tokens);
+  }
+}
+
 TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {
   ExecutorOptions options = Options(dense_);
   options.max_step_tokens = 1;
