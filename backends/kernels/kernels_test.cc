@@ -346,7 +346,8 @@ void KernelsTest::ExpectFloat8(int64_t inputs, const std::vector<int64_t>& width
     const int64_t alike = std::max<int64_t>(block, 1);
     const Matrix& matrix = matrices.emplace_back(Matrix{
         .values = Normal(exact.sizes(), at::kFloat8_e4m3fn, 80),
-        .scales = Normal({exact.size(0) / alike, groups}, at::kFloat, 1e-3).repeat_interleave(alike, 0),
+        .scales =
+            Normal({exact.size(0) / alike, groups}, at::kFloat, 1e-3).repeat_interleave(alike, 0),
         .groups = block > 0 ? of_inputs : at::Tensor()});
     exact = Exact(matrix.values).mul(matrix.scales.index_select(1, of_inputs));
   }

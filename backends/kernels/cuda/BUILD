@@ -32,7 +32,6 @@ cc_library(
     hdrs = [
         "attention.h",
         "attention_parts.h",
-        "knob.h",
         "launch.h",
         "linear.h",
         "peer_exchange.h",

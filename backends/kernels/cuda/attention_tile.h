@@ -23,7 +23,6 @@ struct AttentionTileArgs {
   int least_split_blocks;
   // The scratch is [tiles, splits, partial_queries, head_dim + kPartialTail].
   int partial_queries;
-  int ahead;
 };
 
 // A query is one head of one row. A tile is 16 queries for each warp, all of one run and one KV
@@ -336,7 +335,8 @@ struct AttentionKernel : Kernel {
 
     // The table is read a turn before it is needed.
     int block = table[first];
-    for (int i = 0; i < Min(count, args.ahead); ++i) PrefetchBlock(attend.kv, tile, table[first + i]);
+    for (int i = 0; kWarps == 1 && i < Min(count, kStages); ++i)
+      PrefetchBlock(attend.kv, tile, table[first + i]);
     WaitForEarlierKernels<AttentionKernel>();
     State state = {};
     LoadQueries(attend, tile, state);

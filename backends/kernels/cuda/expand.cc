@@ -22,7 +22,7 @@ constexpr int kSlice = 8 * kOctet;
 // change of type T.
 template <typename T, bool kWhole, int kRunRows>
 struct ExpandKernel : Kernel {
-  struct Args { LinearArgs linear; LoraScratch scratch; int ahead; };
+  using Args = LoraArgs;
   static constexpr int kThreads = kExpandWarps * kWarp;
   static constexpr int kMinBlocks = !kWhole ? 2 : kRunRows == kShortRun ? 6 : 3;
   static constexpr bool kWaitsItself = true;
@@ -136,11 +136,12 @@ struct ExpandKernel : Kernel {
     const WindowPlace own = WindowPlace::Find<kRunRows>(args.linear, BlockIndex().x);
     const uint32_t starts = Ballot(own.run_rows > 0);
     const int runs = CountBits(starts), through = CountBits(starts << (kWarp - 1 - Lane()));
-    const int warps = GridSize().y * kExpandWarps, warp = BlockIndex().y * kExpandWarps + WarpIndex();
+    const int warps = GridSize().y * kExpandWarps,
+              warp = BlockIndex().y * kExpandWarps + WarpIndex();
     const int slices = TilesBefore(shape, shape.parts, kSlice);
     const int sharers = Max(1, Min(slices, warps / Max(1, runs)));
     // The B of a long run is in the cache for all its windows but the first.
-    const int ahead = kRunRows == kShortRun ? args.ahead * sharers : 0;
+    const int ahead = kRunRows == kShortRun ? tuning::kSlicesAhead * sharers : 0;
 
     LORAPLEX_ROLLED
     for (int unit = warp; unit < runs * sharers; unit += warps) {
@@ -164,22 +165,22 @@ LaunchStatus Expand(const LinearArgs& args, Stream stream) {
   const LoraArgs own{args, LoraScratch(args)};
   const WeightShape& shape = args.weight.shape;
   const int windows = Pieces(args.rows, kWindow);
-  const int wanted = Multiprocessors() * (args.lora.long_runs ? Knob("LX_EXPAND_LONG", tuning::kLongExpandBlocks)
-                                                              : Knob("LX_EXPAND", tuning::kShortExpandBlocks));
-  const int most = Pieces(Min(args.rows, kWindow) * TilesBefore(shape, shape.parts, kSlice), kExpandWarps);
+  const int wanted = Multiprocessors() *
+                     (args.lora.long_runs ? tuning::kLongExpandBlocks : tuning::kShortExpandBlocks);
+  const int most =
+      Pieces(Min(args.rows, kWindow) * TilesBefore(shape, shape.parts, kSlice), kExpandWarps);
   const Dim grid{windows, Max(1, Min(most, wanted / windows))};
-  const int ahead = Knob("LX_AHEAD", 2);
   return WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
     // float32 is for checking, and not worth more kernels.
     if constexpr (sizeof(T) == 2) {
       const auto whole = [](int outputs) { return outputs % kSlice == 0; };
       if (std::ranges::all_of(shape.part_outputs, whole) && args.out.type == args.weight.type) {
-        return args.lora.long_runs ? Launch<ExpandKernel<T, true, kWindow>>(grid, {own.linear, own.scratch, ahead}, stream)
-                                   : Launch<ExpandKernel<T, true, kShortRun>>(grid, {own.linear, own.scratch, ahead}, stream);
+        return args.lora.long_runs ? Launch<ExpandKernel<T, true, kWindow>>(grid, own, stream)
+                                   : Launch<ExpandKernel<T, true, kShortRun>>(grid, own, stream);
       }
     }
-    return Launch<ExpandKernel<T, false, kShortRun>>(grid, {own.linear, own.scratch, ahead}, stream);
+    return Launch<ExpandKernel<T, false, kShortRun>>(grid, own, stream);
   });
 }
 

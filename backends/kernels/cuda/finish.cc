@@ -111,7 +111,8 @@ struct FinishKernel : Kernel {
 
   static LORAPLEX_DEVICE Spot SpotAt(const Args& args, int octet) {
     const WeightShape& shape = args.linear.weight.shape;
-    const OutputTile tile = kSlices == 2 ? OutputTile{0, octet * kOctet} : FindTile(shape, octet, kOctet);
+    const OutputTile tile =
+        kSlices == 2 ? OutputTile{0, octet * kOctet} : FindTile(shape, octet, kOctet);
     Spot spot{tile, shape.FirstOutput(tile.part) + tile.first};
     if constexpr (!kLean) spot.count = shape.part_outputs[tile.part] - tile.first;
     return spot;
@@ -148,7 +149,8 @@ struct FinishKernel : Kernel {
               ? ScaleCodes(linear, row, spot.tile, spot.count, terms.product)
               : Decode(terms.product, product.values.type);
     }
-    if ((terms.effects & kAddsChange) != 0) Add(y, Decode(terms.change, Typed(args.lora.change).type));
+    if ((terms.effects & kAddsChange) != 0)
+      Add(y, Decode(terms.change, Typed(args.lora.change).type));
     if ((terms.effects & kAdjusts) != 0) {
       Adjust(FindRecords(linear, row) + spot.tile.part, spot.tile.first, spot.count, y);
     }
@@ -209,8 +211,9 @@ struct FinishKernel : Kernel {
     LORAPLEX_ROLLED
     for (int octet = ThreadIndex(); octet < args.octets; octet += kThreads) {
       const Spot spot = SpotAt(args, octet);
-      Octet values = Decode(
-          octet + kThreads < args.octets ? Fetch(out, row, spot.column, spot.count) : last, out.type);
+      Octet values =
+          Decode(octet + kThreads < args.octets ? Fetch(out, row, spot.column, spot.count) : last,
+                 out.type);
       Scale(values, inverse);
       Scale(values, Read(norm.weight + spot.column, spot.count));
       Write(Typed(norm.out), row, spot.column, spot.count, values);
@@ -274,9 +277,9 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
   }
   const bool only_adapters =
       args.product.values.data == args.out.data && args.product.input_scales == nullptr &&
-      args.pairs.experts == nullptr && args.bias == nullptr && args.activation == Activation::kNone &&
-      args.row_scale == nullptr && args.scale == 1 && args.residual.data == nullptr &&
-      args.norm.weight == nullptr;
+      args.pairs.experts == nullptr && args.bias == nullptr &&
+      args.activation == Activation::kNone && args.row_scale == nullptr && args.scale == 1 &&
+      args.residual.data == nullptr && args.norm.weight == nullptr;
   if (only_adapters && args.lora.table == nullptr) return {};
   const int parts = merged ? 1 : shape.parts;
   const FinishArgs own{args, LoraScratch(args), shape.FirstOutput(parts),

@@ -7,7 +7,8 @@
 namespace loraplex::cuda {
 namespace {
 
-// The bits of the largest magnitude. As integers, magnitudes keep their order, and NaN is above all.
+// The bits of the largest magnitude. As integers, magnitudes keep their order, and NaN is above
+// all.
 LORAPLEX_DEVICE uint32_t PeakOf(const Octet& x) {
   uint32_t peak = 0;
   LORAPLEX_UNROLL
@@ -119,7 +120,8 @@ struct QuantizeBlocksKernel : Kernel {
     const float scale = ScaleFor(peak, kLargestFloat8);
     Store(args.codes + (int64_t{row} * width + column), ToFloat8(x, scale));
     if (Lane() % kLanes != 0) return;
-    args.scales[column / kScaleBlock * args.scales_stride + row] = peak < BitsOf(INFINITY) ? scale : NAN;
+    args.scales[column / kScaleBlock * args.scales_stride + row] =
+        peak < BitsOf(INFINITY) ? scale : NAN;
   }
 };
 
@@ -188,7 +190,8 @@ LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales
   }
   const QuantizeArgs rows{weight,       args.rows, args.x, static_cast<int8_t*>(inputs),
                           weight.depth, scales};
-  return LaunchQuantize<Coding::kInt8Inputs>(weight.shape.parts, {rows, args.pairs, weight.depth}, stream);
+  return LaunchQuantize<Coding::kInt8Inputs>(weight.shape.parts, {rows, args.pairs, weight.depth},
+                                             stream);
 }
 
 }  // namespace loraplex::cuda

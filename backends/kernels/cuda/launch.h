@@ -18,8 +18,6 @@
 
 #include <cstdint>
 
-#include "backends/kernels/cuda/knob.h"
-
 namespace loraplex::cuda {
 
 // A cudaStream_t of the calling thread's current device.

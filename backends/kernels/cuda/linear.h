@@ -102,8 +102,8 @@ LaunchStatus Quantize(const QuantizeArgs& args, Stream stream);
 // The side of the square blocks in which some float8 weights have their scales.
 inline constexpr int kScaleBlock = 128;
 
-// Rounds rows of `x` to float8, with a scale for each kScaleBlock columns. `codes` is contiguous, and
-// `scales` has a row for each block of columns.
+// Rounds rows of `x` to float8, with a scale for each kScaleBlock columns. `codes` is contiguous,
+// and `scales` has a row for each block of columns.
 struct QuantizeBlocksArgs {
   int32_t rows = 0;
   int32_t blocks = 0;
@@ -126,8 +126,8 @@ inline constexpr int kRankStep = 16;
 // Both forms read `indices`, and multiply runs of rows that share an adapter on tensor cores. They
 // differ in how many rows of a run they take at once, so only in speed.
 struct Lora {
-  // For each adapter, its records indexed as the weight's matrices are, or null. B is transposed, to
-  // row-major [rank, outputs]. Arrays start at multiples of 16 bytes.
+  // For each adapter, its records indexed as the weight's matrices are, or null. B is transposed,
+  // to row-major [rank, outputs]. Arrays start at multiples of 16 bytes.
   const LoraRecord* const* table = nullptr;
   // For each token, an index into `table` or -1. Null: 0 for all.
   const int32_t* indices = nullptr;

@@ -67,8 +67,8 @@ struct DequantizeKernel : Kernel {
   }
 };
 
-// With adapters, it prepares what Expand and Finish take: the table's rows as the product, the tokens' rows
-// of A as t, and a row scale of 0 for tokens outside the table.
+// With adapters, it prepares what Expand and Finish take: the table's rows as the product, the
+// tokens' rows of A as t, and a row scale of 0 for tokens outside the table.
 struct EmbedKernel : Kernel {
   static constexpr int kThreads = kLookUpThreads;
   static constexpr NextStarts kNextStarts = NextStarts::kAfterWait;
@@ -101,7 +101,8 @@ struct EmbedKernel : Kernel {
       const Rows a{const_cast<void*>(step.record->a), step.record->rank, embed.table.type};
       const int rank = i % kRankStep;
       args.scratch.Shrunk(i / kRankStep, 0, row)[rank] =
-          token >= 0 && rank < step.count ? Read(a, token, step.first + rank, 1).at[0] * step.scale : 0;
+          token >= 0 && rank < step.count ? Read(a, token, step.first + rank, 1).at[0] * step.scale
+                                          : 0;
     }
   }
 };

@@ -110,9 +110,10 @@ struct LoraScratch {
         most_steps(Max(1, Pieces(args.lora.max_rank, kRankStep))),
         change{.stride = RoundUp(args.weight.shape.outputs(), kOctet), .type = args.out.type} {
     const int groups = Pieces(rows, kWindow) * parts;
-    const int wanted = Multiprocessors() * (args.lora.long_runs ? Knob("LX_SHRINK_LONG", tuning::kLongShrinkBlocks)
-                                                                : Knob("LX_SHRINK", tuning::kShortShrinkBlocks));
-    shrink_blocks = Min(Min(wanted, kCounters) / Max(1, groups), rows * tuning::kMostShrinkBlocksForRow);
+    const int wanted = Multiprocessors() * (args.lora.long_runs ? tuning::kLongShrinkBlocks
+                                                                : tuning::kShortShrinkBlocks);
+    shrink_blocks =
+        Min(Min(wanted, kCounters) / Max(1, groups), rows * tuning::kMostShrinkBlocksForRow);
     shrink_blocks = Max(1, shrink_blocks);
     const auto take = [&]<typename T>(T*& array, int64_t size) {
       if (args.lora.scratch != nullptr) {

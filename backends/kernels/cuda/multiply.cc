@@ -33,8 +33,8 @@ void PlanGrid(const MultiplyArgs& args, Plan& plan) {
   plan.grid.x = TilesBefore(shape, shape.parts, GroupTile::kOutputs);
   const int stages = Pieces(static_cast<int>(RowBytes(args.weight)),
                             StageRowBytes(args.weight.coding, args.weight.type, plan.tile_rows));
-  const int most = Min(Knob("LX_SPLITS", tuning::kMostMultiplySplits), shape.inputs / tuning::kLeastSplitInputs);
-  const int wanted = Knob(plan.tile_rows == kShortTile ? "LX_SHORT_BLOCKS" : "LX_TALL_BLOCKS", tuning::kMultiplyBlocks) * Multiprocessors();
+  const int most = Min(tuning::kMostMultiplySplits, shape.inputs / tuning::kLeastSplitInputs);
+  const int wanted = tuning::kMultiplyBlocks * Multiprocessors();
   const int splits = Max(1, Min(most, wanted / Max(1, plan.grid.x * plan.grid.y)));
   plan.stages_per_split = Pieces(stages, splits);
   plan.grid.z = Pieces(stages, plan.stages_per_split);
@@ -81,20 +81,9 @@ T* InScratch(const MultiplyArgs& args, int64_t offset) {
 
 template <typename T, Coding kCoding>
 LaunchStatus LaunchTiles(const Plan& plan, const TileArgs& args, Stream stream) {
-#ifdef __CUDACC__
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const int budget = Knob(plan.tile_rows == kShortTile ? "LX_SHORT_KB" : "LX_TALL_KB", 74);
-    if (budget == 55) return plan.tile_rows == kShortTile
-             ? Launch<TileKernel<T, kCoding, kShortTile, 55>>(plan.grid, args, stream)
-             : Launch<TileKernel<T, kCoding, kTallTile, 55>>(plan.grid, args, stream);
-    if (budget == 97) return plan.tile_rows == kShortTile
-             ? Launch<TileKernel<T, kCoding, kShortTile, 97>>(plan.grid, args, stream)
-             : Launch<TileKernel<T, kCoding, kTallTile, 97>>(plan.grid, args, stream);
-  }
-#endif
   return plan.tile_rows == kShortTile
-             ? Launch<TileKernel<T, kCoding, kShortTile, 74>>(plan.grid, args, stream)
-             : Launch<TileKernel<T, kCoding, kTallTile, 74>>(plan.grid, args, stream);
+             ? Launch<TileKernel<T, kCoding, kShortTile>>(plan.grid, args, stream)
+             : Launch<TileKernel<T, kCoding, kTallTile>>(plan.grid, args, stream);
 }
 
 }  // namespace
@@ -142,7 +131,8 @@ LaunchStatus Multiply(const MultiplyArgs& args, Stream stream) {
     tile.part_bytes = args.rows * plan.stride_bytes;
     tile.input_bytes = static_cast<int>(plan.stride_bytes);
   }
-  if (weight.coding == Coding::kInt8Inputs) return LaunchTiles<int8_t, Coding::kInt8Inputs>(plan, tile, stream);
+  if (weight.coding == Coding::kInt8Inputs)
+    return LaunchTiles<int8_t, Coding::kInt8Inputs>(plan, tile, stream);
   return WithFloatType(weight.type, [&](auto element) {
     using T = decltype(element);
     if (weight.coding == Coding::kPlain) return LaunchTiles<T, Coding::kPlain>(plan, tile, stream);

@@ -51,7 +51,7 @@ struct TileArgs {
 
 // A block multiplies `kRows` rows by 128 outputs, over one split of the inputs. The weight is the
 // tensor cores' 16-row operand, so that few rows waste little. T is the type of the inputs.
-template <typename T, Coding kCoding, int kRows, int kBudget>
+template <typename T, Coding kCoding, int kRows>
 struct TileKernel : Kernel {
   using Args = TileArgs;
   using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
@@ -78,7 +78,7 @@ struct TileKernel : Kernel {
     alignas(Pack) GroupTile groups[kChunks];
   };
   using Stage = std::conditional_t<kCoded, CodedStage, PlainStage>;
-  static constexpr int kStages = Max<int>(2, kBudget * 1024 / sizeof(Stage));
+  static constexpr int kStages = Max<int>(2, tuning::kMultiplySharedBytes / sizeof(Stage));
 
   struct Shared {
     Stage stages[kStages];
@@ -138,7 +138,8 @@ struct TileKernel : Kernel {
     for (int i = 0; i < kRows; i += kThreads / kPacks) {
       const int row = i + ThreadIndex() / kPacks;
       if (row >= source.rows) break;
-      CopyAsync(stage.inputs.At(row, at), first + shared.input_rows[row] * args.stride_bytes, valid);
+      CopyAsync(stage.inputs.At(row, at), first + shared.input_rows[row] * args.stride_bytes,
+                valid);
     }
   }
 
@@ -192,7 +193,8 @@ struct TileKernel : Kernel {
       float unscaled[2][4] = {};
       LORAPLEX_UNROLL
       for (int i = 0; i < kSpan; ++i) {
-        const std::byte* const x = stage.inputs.At(8 * n + Quad(), (place + i * kChunk) * sizeof(T));
+        const std::byte* const x =
+            stage.inputs.At(8 * n + Quad(), (place + i * kChunk) * sizeof(T));
         const Pack low = Load<Pack>(x);
         LORAPLEX_UNROLL
         for (int m = 0; m < 2; ++m) {
@@ -205,7 +207,8 @@ struct TileKernel : Kernel {
       }
       LORAPLEX_UNROLL
       for (int i = 0; i < 8; ++i) {
-        sums[i / 4][n][i % 4] = fmaf(unscaled[i / 4][i % 4], FloatOf(scales.word[i / 2]), sums[i / 4][n][i % 4]);
+        sums[i / 4][n][i % 4] =
+            fmaf(unscaled[i / 4][i % 4], FloatOf(scales.word[i / 2]), sums[i / 4][n][i % 4]);
       }
     }
   }
@@ -215,7 +218,8 @@ struct TileKernel : Kernel {
   static LORAPLEX_DEVICE void MultiplyWhole(const Args& args, const Stage& stage, Sums& sums) {
     if constexpr (kCoded) {
       LORAPLEX_UNROLL
-      for (int chunk = 0; chunk < kChunks; chunk += 2) MultiplyCodes<kTiles, 2>(args, stage, chunk, sums);
+      for (int chunk = 0; chunk < kChunks; chunk += 2)
+        MultiplyCodes<kTiles, 2>(args, stage, chunk, sums);
     } else {
       MultiplyPlain<kTiles>(stage, sums);
     }
@@ -227,7 +231,8 @@ struct TileKernel : Kernel {
       const int chunks = Min(kChunks, (args.weight.depth - index * kStageInputs) / kChunk);
       if (sizeof(T) == 4 || chunks < kChunks || args.weight.group_shift == kChunkShift) {
         LORAPLEX_ROLLED
-        for (int chunk = 0; chunk < chunks; ++chunk) MultiplyCodes<kRowTiles, 1>(args, stage, chunk, sums);
+        for (int chunk = 0; chunk < chunks; ++chunk)
+          MultiplyCodes<kRowTiles, 1>(args, stage, chunk, sums);
         return;
       }
     }
@@ -284,8 +289,9 @@ struct TileKernel : Kernel {
     const Source source{
         .weights = static_cast<const std::byte*>(weight.values) +
                    (int64_t{rows.expert} * shape.outputs() + first_column) * RowBytes(weight),
-        .groups = kCoded ? weight.groups + FirstGroupTile(weight, rows.expert, tile.part, tile.first)
-                         : nullptr,
+        .groups = kCoded
+                      ? weight.groups + FirstGroupTile(weight, rows.expert, tile.part, tile.first)
+                      : nullptr,
         .inputs = args.inputs + tile.part * args.part_bytes,
         .row_bytes = static_cast<int>(RowBytes(weight)),
         .outputs = shape.part_outputs[tile.part] - tile.first,
@@ -296,7 +302,8 @@ struct TileKernel : Kernel {
     // The weights of all stages are on their way while the kernel before makes the inputs. They
     // belong to the first group of copies.
     LORAPLEX_ROLLED
-    for (int i = 0; i < Min(count, kStages); ++i) StartWeights(args, source, begin + i, shared.stages[i]);
+    for (int i = 0; i < Min(count, kStages); ++i)
+      StartWeights(args, source, begin + i, shared.stages[i]);
     if (ThreadIndex() < rows.count) {
       const int row = RowAt(args.pairs, args.rows, shape.experts, rows.first + ThreadIndex());
       shared.rows[ThreadIndex()] = row;

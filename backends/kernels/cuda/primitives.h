@@ -1,7 +1,7 @@
 // All that kernels ask of the device. Any compiler but nvcc gets a twin that runs them on the host.
 //
-// Shuffle, Ballot, Mma and the loads of matrices need all 32 lanes of a warp. Below, lane 4g + t is member
-// t of quad g.
+// Shuffle, Ballot, Mma and the loads of matrices need all 32 lanes of a warp. Below, lane 4g + t is
+// member t of quad g.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_PRIMITIVES_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_PRIMITIVES_H_
@@ -42,9 +42,9 @@ LORAPLEX_DEVICE void WaitForEarlierKernels() {
 
 template <typename K>
 __global__ void __launch_bounds__(K::kThreads, K::kMinBlocks)
-    RunKernel(const __grid_constant__ typename K::Args args, int early) {
+    RunKernel(const __grid_constant__ typename K::Args args) {
   extern __shared__ Pack shared_memory[];
-  if (K::kNextStarts == NextStarts::kAtOnce && early) LetNextKernelStart();
+  if (K::kNextStarts == NextStarts::kAtOnce) LetNextKernelStart();
   if (!K::kWaitsItself) WaitForEarlierKernels<K>();
   K::Run(args, *reinterpret_cast<typename K::Shared*>(shared_memory));
 }
@@ -69,9 +69,8 @@ LaunchStatus Launch(Dim grid, const typename K::Args& args, Stream stream) {
   if (kBytes > 48 * 1024) {
     error = cudaFuncSetAttribute(RunKernel<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   }
-  if (Knob("LX_CARVE", -2) > -2) cudaFuncSetAttribute(RunKernel<K>, cudaFuncAttributePreferredSharedMemoryCarveout, Knob("LX_CARVE", -2));
   // Code for older devices cannot wait, even where a newer one runs it.
-  const bool overlaps = std::max({__CUDA_ARCH_LIST__}) >= 900 && Knob("LX_PDL", 1) &&
+  const bool overlaps = std::max({__CUDA_ARCH_LIST__}) >= 900 &&
                         DeviceAttribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -81,7 +80,7 @@ LaunchStatus Launch(Dim grid, const typename K::Args& args, Stream stream) {
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = &overlap,
                                   .numAttrs = overlaps ? 1u : 0u};
-  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, RunKernel<K>, args, Knob("LX_EARLY", 1));
+  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, RunKernel<K>, args);
   return {error == cudaSuccess ? nullptr : cudaGetErrorString(error)};
 }
 

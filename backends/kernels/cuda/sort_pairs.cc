@@ -70,7 +70,8 @@ struct SortKernel : Kernel {
 
     const bool held = own < args.experts;
     const int count = held ? static_cast<int>(shared.counts[own]) : 0;
-    if (held && ThreadIndex() == 0 && args.pairs.ends != nullptr) args.pairs.ends[own] = first + count;
+    if (held && ThreadIndex() == 0 && args.pairs.ends != nullptr)
+      args.pairs.ends[own] = first + count;
     const int tiles =
         held ? Pieces(count, tile_rows) : MostPairTiles(args.rows, args.experts) - first_tile;
     for (int i = ThreadIndex(); i < tiles; i += kThreads) {

@@ -13,16 +13,20 @@ inline constexpr int kLongShrinkBlocks = 4;
 inline constexpr int kShortExpandBlocks = 2;
 inline constexpr int kLongExpandBlocks = 12;
 inline constexpr int kMostShrinkBlocksForRow = 32;
+// While a warp of Expand works on one slice of B, this many more are on their way to L2.
+inline constexpr int kSlicesAhead = 2;
 
 // Multiply splits its inputs until it has this many blocks for each multiprocessor.
 inline constexpr int kMultiplyBlocks = 2;
 inline constexpr int kMostMultiplySplits = 8;
 inline constexpr int kLeastSplitInputs = 256;
+// Its pipeline is as deep as fits this.
+inline constexpr int kMultiplySharedBytes = 74 * 1024;
 // From this many pairs an expert, tiles have 64 rows and not 16.
 inline constexpr int kPairsForTallTiles = 24;
 
-// Attention launches splits for this many blocks on each multiprocessor. Those that a short context does not need end at
-// once.
+// Attention launches splits for this many blocks on each multiprocessor. Those that a short context
+// does not need end at once.
 inline constexpr int kDecodeAttentionBlocks = 16;
 inline constexpr int kPrefillAttentionBlocks = 2;
 inline constexpr int kMostAttentionSplits = 64;

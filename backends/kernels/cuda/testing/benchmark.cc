@@ -77,63 +77,6 @@ class Benchmark {
  public:
   explicit Benchmark(const Model& model) : model_(model) {}
 
-  // TEMPORARY
-  void Sweep(int argc, char** argv) {
-    const Model& m = model_;
-    quiet_ = true;
-    std::vector<std::pair<std::string, std::function<LaunchStatus(int)>>> columns;
-    const auto add = [&](const std::string& name, const std::vector<Operation>& ops, Coding coding, int adapters, int rank = kRank, bool product = true) {
-      auto steps = std::make_shared<std::vector<Step>>();
-      for (const Operation& op : ops) steps->push_back(NewStep(op, adapters, rank));
-      columns.emplace_back(name, [=, this](int layer) {
-        LaunchStatus status;
-        for (Step& step : *steps) {
-          if (!product) {
-            step.linear.lora.table = step.tables[layer];
-            status = Shrink(step.linear, ThreadStream());
-            if (status.ok()) status = Expand(step.linear, ThreadStream());
-            if (status.ok()) status = Finish(step.linear, ThreadStream());
-          } else if (status.ok()) status = RunStep(step, coding, layer);
-        }
-        return status;
-      });
-    };
-    for (int rows : {1, 64}) {
-      const std::string r = std::to_string(rows);
-      add(r + "bf", DenseLayer(rows), Coding::kPlain, 0);
-      add(r + "i8", DenseLayer(rows), Coding::kInt8, 0);
-      add(r + "f8", DenseLayer(rows), Coding::kFloat8, 0);
-      add(r + "u4", DenseLayer(rows), Coding::kUInt4, 0);
-    }
-    add("1:1", DenseLayer(1), Coding::kPlain, 1);
-    add("64:8", DenseLayer(64), Coding::kPlain, 8);
-    add("64:64", DenseLayer(64), Coding::kPlain, 64);
-    add("r128", DenseLayer(64), Coding::kPlain, 8, 128);
-    add("e1", RoutedLayer(1), Coding::kPlain, 0);
-    add("e64", RoutedLayer(64), Coding::kPlain, 0);
-    add("e64:8", RoutedLayer(64), Coding::kPlain, 8);
-    add("p:0", DenseLayer(m.step_tokens), Coding::kPlain, 0, kRank, false);
-    add("p:4", DenseLayer(m.step_tokens), Coding::kPlain, 4, kRank, false);
-    for (auto& column : columns) std::printf("%7s", column.first.c_str());
-    std::printf("\n");
-    for (int i = 2; i < argc; ++i) {
-      std::vector<std::string> names;
-      std::string all = argv[i];
-      for (size_t at = 0; at < all.size();) {
-        const size_t end = std::min(all.find(',', at), all.size()), equal = all.find('=', at);
-        names.push_back("LX_" + all.substr(at, equal - at));
-        setenv(names.back().c_str(), all.substr(equal + 1, end - equal - 1).c_str(), 1);
-        at = end + 1;
-      }
-      model_.layers = 8;
-      for (auto& column : columns) Time(column.first, 0, 0, column.second);
-      std::printf("  %s\n", argv[i]);
-      std::fflush(stdout);
-      for (auto& name : names) unsetenv(name.c_str());
-    }
-  }
-  bool quiet_ = false;
-
   void Run() {
     const Model& m = model_;
     for (const int rows : {1, m.batch}) {
@@ -142,7 +85,8 @@ class Benchmark {
       }
     }
     for (const int tokens : {1, m.batch, m.step_tokens}) {
-      for (const Operation& operation : DenseLayer(tokens)) TimeLora(operation, std::min(tokens, 8));
+      for (const Operation& operation : DenseLayer(tokens))
+        TimeLora(operation, std::min(tokens, 8));
       for (const Operation& operation : RoutedLayer(tokens)) {
         TimeProduct(operation, Coding::kPlain, "bfloat16");
         TimeLora(operation, std::min(tokens, 8));
@@ -192,7 +136,6 @@ class Benchmark {
       }
     });
     const double each = seconds / model_.layers;
-    if (quiet_) { std::printf("%7.1f", each * 1e6); return; }
     std::printf("%-42s %6d rows %9.1f us %7.0f GB/s\n", name.c_str(), rows, each * 1e6,
                 bytes / each * 1e-9);
   }
@@ -221,16 +164,21 @@ class Benchmark {
     by_token.input_by_token = true;
     Time("sort pairs", rows, 8.0 * rows,
          [&](int) { return SortPairs(by_pair, rows, m.experts, ThreadStream()); });
-    return {{"experts gate_up", {m.experts, m.moe_hidden, 2, {m.expert_width, m.expert_width}}, tokens, by_token, experts},
-            {"experts down", {m.experts, m.expert_width, 1, {m.moe_hidden}}, tokens, by_pair, experts}};
+    return {
+        {"experts gate_up",
+         {m.experts, m.moe_hidden, 2, {m.expert_width, m.expert_width}},
+         tokens,
+         by_token,
+         experts},
+        {"experts down", {m.experts, m.expert_width, 1, {m.moe_hidden}}, tokens, by_pair, experts}};
   }
 
-  const LoraRecord* const* NewTable(const WeightShape& shape, int adapters, int rank) {
+  const LoraRecord* const* NewTable(const WeightShape& shape, int adapters) {
     const int matrices = shape.experts * shape.parts;
     std::vector<LoraRecord> records(static_cast<size_t>(adapters) * matrices);
     for (size_t i = 0; i < records.size(); ++i) {
-      records[i] = {adapters_.Take(2 * rank * shape.inputs),
-                    adapters_.Take(2 * rank * shape.part_outputs[i % shape.parts]), rank, 1};
+      records[i] = {adapters_.Take(2 * kRank * shape.inputs),
+                    adapters_.Take(2 * kRank * shape.part_outputs[i % shape.parts]), kRank, 1};
     }
     std::vector<const LoraRecord*> table(adapters, Upload(records));
     for (int i = 0; i < adapters; ++i) table[i] += i * matrices;
@@ -238,7 +186,7 @@ class Benchmark {
   }
 
   // Two parts end in SwiGLU, and one dense part in the residual and the norm.
-  Step NewStep(const Operation& operation, int adapters, int rank = kRank) {
+  Step NewStep(const Operation& operation, int adapters) {
     const WeightShape& shape = operation.shape;
     const int rows = std::ssize(operation.experts), tokens = operation.tokens;
     const int width = shape.parts == 2 ? shape.outputs() / 2 : shape.outputs();
@@ -253,7 +201,9 @@ class Benchmark {
                    .rows = rows,
                    .x = weights_.TakeRows(rows, shape.inputs),
                    .pairs = operation.pairs,
-                   .lora = {.indices = Upload(indices), .long_runs = tokens > model_.batch, .max_rank = rank},
+                   .lora = {.indices = Upload(indices),
+                            .long_runs = tokens > model_.batch,
+                            .max_rank = kRank},
                    .counters = counters_,
                    .product = {weights_.TakeRows(rows, shape.outputs())},
                    .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
@@ -266,10 +216,14 @@ class Benchmark {
       args.norm = {weights_.Take<float>(4 * width), 1e-5, outputs_.TakeRows(rows, width)};
     }
     for (int layer = 0; layer < model_.layers; ++layer) {
-      args.lora.table = step.tables.emplace_back(NewTable(shape, adapters, rank));
+      args.lora.table = step.tables.emplace_back(NewTable(shape, adapters));
     }
-    args.lora.scratch = outputs_.Take(ScratchBytes(args) + (16<<20));
-    step.product_scratch = outputs_.Take(ScratchBytes(NewProduct(step, Coding::kPlain)) + (32<<20));
+    args.lora.scratch = outputs_.Take(ScratchBytes(args));
+    int64_t product_bytes = 0;
+    for (const auto& [coding, name] : kCodings) {
+      product_bytes = std::max(product_bytes, ScratchBytes(NewProduct(step, coding)));
+    }
+    step.product_scratch = outputs_.Take(product_bytes);
     return step;
   }
 
@@ -298,14 +252,11 @@ class Benchmark {
     LinearArgs args = step.linear;
     args.lora.table = step.tables[layer];
     args.product = ProductOf(multiply);
-    const bool adapted = args.lora.table != nullptr && Knob("LX_FORK", 1);
-    const Stream side = adapted ? SideStream() : ThreadStream();
+    const bool adapted = args.lora.table != nullptr;
     if (adapted) Order(ThreadStream(), SideStream());
-    const bool after = Knob("LX_AFTER", 0);
-    if (after) (void)Multiply(multiply, ThreadStream());
-    LaunchStatus status = Shrink(args, side);
-    if (status.ok()) status = Expand(args, side);
-    if (status.ok() && !after) status = Multiply(multiply, ThreadStream());
+    LaunchStatus status = Shrink(args, SideStream());
+    if (status.ok()) status = Expand(args, SideStream());
+    if (status.ok()) status = Multiply(multiply, ThreadStream());
     if (adapted) Order(SideStream(), ThreadStream());
     return status.ok() ? Finish(args, ThreadStream()) : status;
   }
@@ -340,8 +291,9 @@ class Benchmark {
     int64_t bytes = 0;
     for (const Operation& operation : operations) {
       const WeightShape& shape = operation.shape;
-      bytes += ExpertBytes(shape, coding) + 2 * kRank * steps.emplace_back(NewStep(operation, adapters)).records *
-                                                (shape.parts * shape.inputs + shape.outputs());
+      bytes += ExpertBytes(shape, coding) +
+               2 * kRank * steps.emplace_back(NewStep(operation, adapters)).records *
+                   (shape.parts * shape.inputs + shape.outputs());
     }
     Time("layer, " + coding_name + ", " + std::to_string(adapters) + " adapters",
          operations[0].tokens, bytes, [&](int layer) {
@@ -452,7 +404,6 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "There is no GPU.\n");
     return EXIT_FAILURE;
   }
-  if (argc > 1 && std::string_view(argv[1]) == "sweep") { auto m = testing::kFull; m.layers = 8; testing::Benchmark(m).Sweep(argc, argv); return 0; }
   const bool tiny = argc > 1 && std::string_view(argv[1]) == "tiny";
   testing::Benchmark(tiny ? testing::kTiny : testing::kFull).Run();
 }

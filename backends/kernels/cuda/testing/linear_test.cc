@@ -233,7 +233,8 @@ const Case kCoded("WeightOnlyCodesInEveryGrouping", [] {
                        : group == 64 ? 9
                                      : 1});
       }
-      for (const int tokens : {12, 20, 40}) CheckLinear({type, coding, 1, 520, {24}, 128}, {tokens});
+      for (const int tokens : {12, 20, 40})
+        CheckLinear({type, coding, 1, 520, {24}, 128}, {tokens});
       CheckLinear({type, coding, 3, 75, {12, 12}, -1, false, {{4}}},
                   {.tokens = 6, .slots = 2, .input_by_token = true, .layout = Layout::kOdd});
     }

@@ -64,7 +64,8 @@ void* FillDevice(size_t bytes, const void* pattern, size_t pattern_bytes) {
   Require(cudaMalloc(&memory, std::max<size_t>(bytes, 1)));
   Require(cudaMemcpy(memory, pattern, std::min(pattern_bytes, bytes), cudaMemcpyHostToDevice));
   for (size_t done = pattern_bytes; done < bytes; done *= 2) {
-    Require(cudaMemcpy(memory + done, memory, std::min(done, bytes - done), cudaMemcpyDeviceToDevice));
+    Require(
+        cudaMemcpy(memory + done, memory, std::min(done, bytes - done), cudaMemcpyDeviceToDevice));
   }
   Require(cudaDeviceSynchronize());
   return memory;
@@ -78,7 +79,7 @@ double TimeGraph(const std::function<void()>& launch) {
   Require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
   launch();
   Require(cudaStreamEndCapture(stream, &graph));
-  Require(cudaGraphInstantiate(&replay, graph, Knob("LX_SIDE_HIGH", 1) ? cudaGraphInstantiateFlagUseNodePriority : 0));
+  Require(cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority));
   Require(cudaEventCreate(&start));
   Require(cudaEventCreate(&end));
   std::array<float, 9> milliseconds;

@@ -8,13 +8,12 @@
 #include "ATen/Context.h"
 #include "ATen/cuda/CUDAGraph.h"
 #include "ATen/ops/_grouped_mm.h"
-#include "ATen/ops/_scaled_mm.h"
 #include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
+#include "ATen/ops/_scaled_mm.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "ATen/ops/mm.h"
 #include "backends/collectives/group.h"
-#include "backends/kernels/cuda/knob.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/nccl_group.h"
 #include "c10/cuda/CUDACachingAllocator.h"
@@ -50,10 +49,11 @@ struct CudaGraph final : Gpu::Graph {
 
 class CudaGpu final : public Gpu {
  public:
-  // The streams of LibTorch's pool never wait for the default one.
+  // The streams of LibTorch's pool never wait for the default one. The side stream's few blocks
+  // come first, or a product of many blocks would keep them waiting until it ends.
   explicit CudaGpu(c10::DeviceIndex index)
-      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/cuda::Knob("LX_MAIN_HIGH", 0) != 0, index),
-                 c10::cuda::getStreamFromPool(/*isHighPriority=*/cuda::Knob("LX_SIDE_HIGH", 1) != 0, index),
+      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
+                 c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
                  c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index)} {
     Bind(Stream::kMain);
     cudaDeviceProp found{};
@@ -107,7 +107,7 @@ class CudaGpu final : public Gpu {
     const bool scaled = x_scales.defined();
     at::_scaled_mm_out(result, x, weight.t(), scaled ? x_scales.t() : one_,
                        scaled ? weight_scales.t() : one_, /*bias=*/{}, /*scale_result=*/{},
-                       out.scalar_type(), /*use_fast_accum=*/!scaled && cuda::Knob("LX_FAST_ACCUM", 0));
+                       out.scalar_type());
   }
 
   at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,

@@ -48,8 +48,10 @@ PackedLora CudaKernels::PackLora(std::span<const LoraMatrices> modules) const {
   return PackLoraAs(
       {.allocate = [&](int64_t bytes) { return gpu_.Pinned({bytes}, at::kByte); },
        .b_bytes = [](const at::Tensor& b) { return static_cast<int64_t>(b.nbytes()); },
-       .write_b = [&](const at::Tensor& b,
-                      void* to) { at::from_blob(to, {b.size(1), b.size(0)}, dtype_).copy_(b.t()); }},
+       .write_b =
+           [&](const at::Tensor& b, void* to) {
+             at::from_blob(to, {b.size(1), b.size(0)}, dtype_).copy_(b.t());
+           }},
       modules);
 }
 

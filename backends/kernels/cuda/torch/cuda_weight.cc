@@ -25,7 +25,8 @@ at::Tensor BlockScales(std::span<const Matrix> matrices) {
   std::vector<at::Tensor> all;
   for (const Matrix& matrix : matrices) {
     const int64_t inputs = matrix.values.size(1);
-    if (!matrix.groups.defined() || matrix.values.size(0) % kSide != 0 || inputs % (4 * kSide) != 0 ||
+    if (!matrix.groups.defined() || matrix.values.size(0) % kSide != 0 ||
+        inputs % (4 * kSide) != 0 ||
         !matrix.groups.equal(at::arange(inputs, matrix.groups.options()).floor_divide(kSide))) {
       return {};
     }
@@ -114,9 +115,9 @@ void CudaWeight::PackCodes(std::span<const Matrix> matrices, at::ScalarType dtyp
     }
   }
   // The values come first in the storage.
-  matrix_ = storage_.view(matrices[0].values.scalar_type())
-                .as_strided({shape().experts * raw_.shape.outputs(), raw_.shape.inputs},
-                            {raw_.depth, 1});
+  matrix_ =
+      storage_.view(matrices[0].values.scalar_type())
+          .as_strided({shape().experts * raw_.shape.outputs(), raw_.shape.inputs}, {raw_.depth, 1});
 }
 
 }  // namespace loraplex

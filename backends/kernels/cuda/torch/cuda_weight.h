@@ -27,11 +27,11 @@ class CudaWeight final : public Weight {
 
   int64_t bytes() const override { return static_cast<int64_t>(storage_.nbytes()); }
   const cuda::DeviceWeight& raw() const { return raw_; }
-  // The rows of all experts, as [experts * outputs, inputs], for a library's product. It is undefined
-  // for a weight that is weight-only, unless it takes_float8.
+  // The rows of all experts, as [experts * outputs, inputs], for a library's product. It is
+  // undefined for a weight that is weight-only, unless it takes_float8.
   const at::Tensor& matrix() const { return matrix_; }
-  // Whether it is of float8 whose inputs may be rounded to float8 too, with one scale for each output
-  // or with block_scales.
+  // Whether it is of float8 whose inputs may be rounded to float8 too, with one scale for each
+  // output or with block_scales.
   bool takes_float8() const { return matrix_.defined() && raw_.coding == cuda::Coding::kFloat8; }
   // They are [outputs, inputs] / cuda::kScaleBlock, or undefined.
   const at::Tensor& block_scales() const { return block_scales_; }

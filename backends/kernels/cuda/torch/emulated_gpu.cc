@@ -208,7 +208,10 @@ class EmulatedGpu final : public Gpu {
     return at::from_blob(memory.data_ptr(), sizes, release, memory.options());
   }
 
-  const Properties properties_{.name = "emulated", .multiplies_float8 = true, .scales_blocks = true, .multiplies_groups = true};
+  const Properties properties_{.name = "emulated",
+                               .multiplies_float8 = true,
+                               .scales_blocks = true,
+                               .multiplies_groups = true};
   bool forked_ = false;
 };
 

@@ -30,19 +30,16 @@ void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const A
     args.lora.scratch = NewScratch(cuda::ScratchBytes(args), held);
     const bool adapted = args.lora.table != nullptr;
     // A large product leaves no room beside it, and would push x out of the cache.
-    const bool forks = adapted && side_stream_ && (!args.lora.long_runs || cuda::Knob("LX_FORK_LONG", 0));
+    const bool forks = adapted && side_stream_ && !args.lora.long_runs;
     if (forks) gpu_.Order(Gpu::Stream::kMain, Gpu::Stream::kSide);
-    const auto lora = [&] {
+    if (adapted) {
       const Gpu::OnStream stream(gpu_, forks ? Gpu::Stream::kSide : Gpu::Stream::kMain);
       Launch(gpu_, cuda::Shrink, args);
       Launch(gpu_, cuda::Expand, args);
-    };
-    const bool after = cuda::Knob("LX_AFTER", 0);
-    if (adapted && !after) lora();
+    }
     const bool out_is_read = epilogue.gate.defined() || epilogue.residual.defined();
     const BaseProduct product(gpu_, input, CudaWeight::Of(weight), args, pair_ends_,
                               out_is_read ? at::Tensor() : out);
-    if (adapted && after) lora();
     args.product = product.result();
     if (forks) gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
     Launch(gpu_, cuda::Finish, args);

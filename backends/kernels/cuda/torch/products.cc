@@ -33,13 +33,14 @@ cuda::Product BaseProduct::Choose(const at::Tensor& ends, const at::Tensor& spar
     return raw.depth == shape.inputs && shape.outputs() % outputs == 0;
   };
   if (input_.experts.defined()) {
-    const bool grouped = gpu_.properties().multiplies_groups && raw.coding == cuda::Coding::kPlain &&
-                         raw.type == cuda::DType::kBFloat16 && aligned(8) &&
-                         shape.experts <= kMostGroups && rows > cuda::Knob("LX_FEW_EXPERT", kFewRowsForExpert) * shape.experts;
+    const bool grouped = gpu_.properties().multiplies_groups &&
+                         raw.coding == cuda::Coding::kPlain && raw.type == cuda::DType::kBFloat16 &&
+                         aligned(8) && shape.experts <= kMostGroups &&
+                         rows > kFewRowsForExpert * shape.experts;
     return grouped ? OfGroups(ends) : WithOwnKernel();
   }
   if (raw.coding == cuda::Coding::kPlain) {
-    return rows > cuda::Knob("LX_FEW_PLAIN", kFewPlainRows) || wants_float32() ? OfFloats(weight_.matrix(), spare)
+    return rows > kFewPlainRows || wants_float32() ? OfFloats(weight_.matrix(), spare)
                                                    : WithOwnKernel();
   }
   if (raw.coding == cuda::Coding::kInt8Inputs) {
@@ -49,12 +50,12 @@ cuda::Product BaseProduct::Choose(const at::Tensor& ends, const at::Tensor& spar
   }
   // A head would take a gigabyte as floats, for few more rows.
   if (wants_float32()) return WithOwnKernel();
-  if (weight_.takes_float8() && aligned(16) && rows > cuda::Knob("LX_FEW_FP8", kFewFloat8Rows)) {
+  if (weight_.takes_float8() && aligned(16) && rows > kFewFloat8Rows) {
     const bool blocks = weight_.block_scales().defined();
     if (blocks && gpu_.properties().scales_blocks) return OfBlocks();
     if (!blocks && gpu_.properties().multiplies_float8) return OfCodes();
   }
-  return rows > cuda::Knob("LX_FEW_CODED", kFewWeightOnlyRows) ? OfFloats(Dequantized(), spare) : WithOwnKernel();
+  return rows > kFewWeightOnlyRows ? OfFloats(Dequantized(), spare) : WithOwnKernel();
 }
 
 cuda::Product BaseProduct::WithOwnKernel() {
@@ -72,10 +73,10 @@ cuda::Product BaseProduct::WithOwnKernel() {
 }
 
 cuda::Product BaseProduct::OfFloats(const at::Tensor& matrix, const at::Tensor& spare) {
-  const at::Tensor product =
-      spare.defined() && spare.size(1) == matrix.size(0)
-          ? spare
-          : Empty({args_.rows, matrix.size(0)}, wants_float32() ? at::kFloat : matrix.scalar_type());
+  const at::Tensor product = spare.defined() && spare.size(1) == matrix.size(0)
+                                 ? spare
+                                 : Empty({args_.rows, matrix.size(0)},
+                                         wants_float32() ? at::kFloat : matrix.scalar_type());
   gpu_.Multiply(input_.x, matrix, product);
   return {.values = RowsOf(product)};
 }
@@ -91,7 +92,8 @@ cuda::Product BaseProduct::OfCodes() {
   }
   const bool int8 = matrix.scalar_type() == at::kChar;
   // Sums of float8 codes pass the range of float16.
-  const at::ScalarType floats = input_.x.scalar_type() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  const at::ScalarType floats =
+      input_.x.scalar_type() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
   at::Tensor sums = Empty({args_.rows, matrix.size(0)}, int8 ? at::kInt : floats);
   if (int8) {
     at::_int_mm_out(sums, codes, matrix.t());
@@ -107,8 +109,9 @@ cuda::Product BaseProduct::OfBlocks() {
   const int64_t padded = CeilDiv(args_.rows, 4) * 4;
   const at::Tensor codes = Empty({padded, matrix.size(1)}, matrix.scalar_type());
   const at::Tensor scales = Empty({weight_scales.size(1), padded}, at::kFloat);
-  Launch(gpu_, cuda::QuantizeBlocks,
-         {args_.rows, Size(scales, 0), args_.x, DataOf<int8_t>(codes), DataOf<float>(scales), padded});
+  Launch(
+      gpu_, cuda::QuantizeBlocks,
+      {args_.rows, Size(scales, 0), args_.x, DataOf<int8_t>(codes), DataOf<float>(scales), padded});
   const at::Tensor product = Empty({padded, matrix.size(0)}, input_.x.scalar_type());
   gpu_.MultiplyFloat8(codes, matrix, product, scales, weight_scales);
   return {.values = RowsOf(product)};
