@@ -84,3 +84,8 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+cc_library(
+    name = "version",
+    hdrs = ["version.h"],
+)
