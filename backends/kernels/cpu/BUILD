@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "cpu",
@@ -95,5 +95,15 @@ cc_library(
         "//backends/kernels:float8",
         "//backends/kernels:records",
         "//engine:step",
+    ],
+)
+
+cc_test(
+    name = "sampling_test",
+    size = "small",
+    srcs = ["sampling_test.cc"],
+    deps = [
+        ":vector_kernels",
+        "@env//:gtest_main",
     ],
 )

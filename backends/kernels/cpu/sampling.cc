@@ -1,9 +1,9 @@
 #include "backends/kernels/cpu/sampling.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
-#include <functional>
-#include <numeric>
 #include <vector>
 
 #include "backends/kernels/records.h"
@@ -89,6 +89,38 @@ double MassFrom(std::span<const float> weights, float least) {
   return mass;
 }
 
+// Going down from the largest weight, the one at which the sum reaches `wanted`, or else `floor`.
+// Positive floats are ordered as their bits are. So each round sums the weights by ranges of bits
+// and goes on in one range, and nothing is sorted.
+float WeightThatReaches(std::span<const float> weights, float floor, double wanted) {
+  constexpr int kRangeBits = 10;
+  thread_local std::vector<float> left;
+  left.resize(weights.size());
+  auto low = std::bit_cast<uint32_t>(floor);
+  uint32_t width = std::bit_cast<uint32_t>(2.0f) - low;
+  double above = 0;
+  while (width > 1) {
+    size_t count = 0;
+    for (const float weight : weights) {
+      left[count] = weight;
+      count += std::bit_cast<uint32_t>(weight) - low < width ? 1 : 0;
+    }
+    weights = std::span(left).first(count);
+    const int shift = std::max(static_cast<int>(std::bit_width(width - 1)) - kRangeBits, 0);
+    std::array<double, 1 << kRangeBits> masses{};
+    for (const float weight : weights) {
+      masses[(std::bit_cast<uint32_t>(weight) - low) >> shift] += weight;
+    }
+    uint32_t range = (width - 1) >> shift;
+    for (; range > 0 && (masses[range] == 0 || above + masses[range] < wanted); --range) {
+      above += masses[range];
+    }
+    low += range << shift;
+    width = 1U << shift;
+  }
+  return std::bit_cast<float>(low);
+}
+
 // The least weight that top_k and top_p keep. `total` is the sum of all.
 float LeastKept(std::span<const float> weights, double total, const SamplingParams& params) {
   float least = 0;
@@ -97,18 +129,10 @@ float LeastKept(std::span<const float> weights, double total, const SamplingPara
     total = MassFrom(weights, least);
   }
   if (params.top_p >= 1) return least;
-  // Tokens below this weigh less, all together, than what top_p drops, so they need no sorting.
+  // Tokens below this weigh less, all together, than what top_p drops, so none of them is kept.
   const double negligible = total * (1.0 - params.top_p) / static_cast<double>(weights.size());
   const float floor = std::clamp(static_cast<float>(negligible), least, 1.0f);
-  std::vector<float> sorted;
-  std::ranges::copy_if(weights, std::back_inserter(sorted), [&](float w) { return w >= floor; });
-  std::ranges::sort(sorted, std::greater());
-  double mass = 0;
-  for (const float weight : sorted) {
-    mass += weight;
-    if (mass >= total * params.top_p) return weight;
-  }
-  return floor;
+  return WeightThatReaches(weights, floor, total * params.top_p);
 }
 
 // Walks the kept tokens in order of id, up to the share `draw` of their mass.
