@@ -250,7 +250,16 @@ class CudaGpu final : public Gpu {
 int Gpu::Count() {
   int count = 0;
   // LibTorch's own count would print a warning on a host without a driver.
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) return count;
+  // A missing driver gives the same error as an old one, but has the version 0.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0 || error == cudaErrorNoDevice || error == cudaErrorStubLibrary) return 0;
+  C10_THROW_ERROR(Error, c10::str("the GPU cannot be used: ", cudaGetErrorString(error),
+                                  " (the driver has CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                                  ", and this build CUDA ", CUDART_VERSION / 1000,
+                                  "); --device=cpu serves without it"));
 }
 
 std::unique_ptr<Gpu> Gpu::Open(int index) {
