@@ -48,9 +48,14 @@ Watched<Access::Keys> Access::Watch(std::string_view flag, const std::filesystem
 
 absl::StatusOr<bool> Access::Refresh() {
   const absl::StatusOr<bool> api = api_keys_.Refresh();
-  ASSIGN_OR_RETURN(const bool admin, admin_keys_.Refresh());
+  const absl::StatusOr<bool> admin = admin_keys_.Refresh();
+  // Neither error will be returned again.
+  if (!api.ok() && !admin.ok()) {
+    return Invalid(api.status().message(), "; ", admin.status().message());
+  }
   RETURN_IF_ERROR(api.status());
-  return *api || admin;
+  RETURN_IF_ERROR(admin.status());
+  return *api || *admin;
 }
 
 absl::Status Access::CheckUse(const Caller& caller) const {

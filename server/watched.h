@@ -22,14 +22,19 @@ class Watched {
   Watched(std::vector<std::filesystem::path> files, Reader read)
       : files_(std::move(files)), read_(std::move(read)) {}
 
-  // Reads the files, unless they are as the last call found them, and says whether it did. After an
-  // error the value is still the last good one. Call it from one thread at a time.
+  // Reads the files, unless they are as the last good read found them, and says whether there is a
+  // new value. After an error the value is still the last good one, and every call reads again,
+  // since the cause may lie outside the files. An error that only repeats itself is returned once,
+  // and is false after that. Call it from one thread at a time.
   absl::StatusOr<bool> Refresh() {
     std::vector<FileStamp> stamps;
     stamps.reserve(files_.size());
     for (const std::filesystem::path& file : files_) stamps.push_back(StampOf(file));
-    if (std::exchange(stamps_, stamps) == stamps) return false;
+    const bool changed = std::exchange(stamps_, stamps) != stamps;
+    if (!changed && last_read_.ok()) return false;
     absl::StatusOr<std::shared_ptr<Value>> value = read_();
+    const bool repeated = std::exchange(last_read_, value.status()) == value.status() && !changed;
+    if (repeated) return false;
     if (!value.ok()) return value.status();
     const std::lock_guard lock(mutex_);
     value_ = *std::move(value);
@@ -46,6 +51,7 @@ class Watched {
   const std::vector<std::filesystem::path> files_;
   const Reader read_;
   std::vector<FileStamp> stamps_;
+  absl::Status last_read_;
   mutable std::mutex mutex_;
   std::shared_ptr<Value> value_;
 };
