@@ -103,7 +103,7 @@ GrpcListener::~GrpcListener() {
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + kFlushTime);
 }
 
-void GrpcListener::CutConnections() { grpc_server_cancel_all_calls(server_->c_server()); }
+void GrpcListener::CutConnections() { server_->Shutdown(std::chrono::system_clock::now()); }
 
 void GrpcListener::Report(Health health) {
   grpc::HealthCheckServiceInterface& service = *server_->GetHealthCheckService();

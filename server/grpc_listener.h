@@ -49,8 +49,9 @@ class GrpcListener {
 
   void Report(Health health);
 
-  // For just before the end, if calls still arrive. gRPC answers CANCELLED to one that meets its
-  // shutdown, which clients do not retry, while a lost connection is UNAVAILABLE.
+  // Shuts down with no time to flush, for when calls still arrive at the end. gRPC answers
+  // CANCELLED to a call that meets its shutdown, so the shorter that is, the more of them see a
+  // lost connection, which is UNAVAILABLE and is retried. Only the destructor may follow.
   void CutConnections();
 
  private:
