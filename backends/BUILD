@@ -30,6 +30,8 @@ cc_library(
 cc_library(
     name = "rank_executor",
     srcs = [
+        "memory_check.cc",
+        "memory_check.h",
         "model_shard.cc",
         "model_shard.h",
         "rank_executor.cc",
@@ -39,12 +41,15 @@ cc_library(
     deps = [
         ":executor_options",
         ":step_runner",
+        "//backends/checkpoint",
         "//backends/checkpoint:module_names",
         "//backends/checkpoint:original_model",
+        "//backends/checkpoint:quantizer",
         "//backends/collectives:group",
         "//backends/kernels/cpu",
         "//backends/kernels/reference",
         "//backends/models:decoder",
+        "//backends/models:model_config",
         "//common:status_macros",
         "//engine:executor",
         "@env//:absl",

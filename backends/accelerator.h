@@ -27,6 +27,8 @@ class Accelerator {
   virtual at::Device device() const = 0;
   // The same ranks as the host's group, for the device's tensors.
   virtual Group& group() = 0;
+  // The device's memory that no process holds now.
+  virtual int64_t FreeBytes() = 0;
 
   // The tuned kernels, and the runner for a decoder that was loaded with them.
   virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) = 0;

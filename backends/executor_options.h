@@ -37,6 +37,8 @@ struct ExecutorOptions {
   int64_t kv_cache_bytes = 0;
   // Set for a rank whose kv_cache_bytes are that share of the host's memory. A GPU takes its own.
   bool kv_cache_is_default = false;
+  // Set for a rank: its share of the host's memory that was available before any rank loaded.
+  int64_t host_memory_bytes = INT64_MAX;
   GpuOptions gpu;
 
   // The number of ranks, on all nodes together.
@@ -51,6 +53,8 @@ struct ExecutorOptions {
   int node_rank = 0;
   // HOST or HOST:PORT of node 0.
   std::string leader_address;
+  // What the nodes prove to each other that they know. It may be empty only on loopback.
+  std::string rank_secret;
 
   // Empty, "fp8", "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
   std::string quantize;

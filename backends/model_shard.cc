@@ -8,6 +8,7 @@
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "backends/layers/adapter_binder.h"
+#include "backends/memory_check.h"
 #include "backends/models/calibration.h"
 #include "common/status_macros.h"
 
@@ -67,7 +68,7 @@ absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptio
                        ? accelerator->NewRunner(*shard->kernels_, shard->decoder_, shard->sites_,
                                                 PlacementOf(options), shard->info_.max_step_tokens)
                        : NewPlainRunner(*shard->kernels_, shard->decoder_);
-  Accelerator::Shares shares{.kv_bytes = options.kv_cache_bytes};
+  Accelerator::Shares shares{.kv_bytes = shard->host_kv_bytes_};
   if (accelerator != nullptr) {
     ASSIGN_OR_RETURN(shares, accelerator->DivideMemory([&] { return shard->RunLargestStep(); },
                                                        shard->UsualAdapterBytes()));
@@ -89,6 +90,14 @@ absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, Group& grou
     ASSIGN_OR_RETURN(checkpoint_, OpenCheckpoint(options.model_folder));
   }
   ASSIGN_OR_RETURN(const NamedType type, ChooseType(options.dtype, config, *checkpoint_));
+  ASSIGN_OR_RETURN(
+      const double weight_bytes,
+      LeastWeightBytes(options, config, *checkpoint_, scheme, c10::elementSize(type.second)));
+  if (accelerator_) {
+    RETURN_IF_ERROR(CheckDeviceMemory(options, weight_bytes, accelerator_->FreeBytes()));
+  } else {
+    ASSIGN_OR_RETURN(host_kv_bytes_, FitKvCacheOnHost(options, weight_bytes));
+  }
   kernels_ = NewKernels(options, type.second);
 
   InputPeaks peaks;

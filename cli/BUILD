@@ -4,12 +4,14 @@ cc_library(
     name = "command_line",
     srcs = [
         "byte_size.cc",
+        "exit.cc",
         "shared_flags.cc",
         "subcommand.cc",
         "terminal.cc",
     ],
     hdrs = [
         "byte_size.h",
+        "exit.h",
         "shared_flags.h",
         "subcommand.h",
         "terminal.h",
@@ -17,6 +19,7 @@ cc_library(
     deps = [
         "//bench:client_credentials",
         "//common:key_file",
+        "//common:standard_error",
         "//common:status_macros",
         "//common:whole_file",
         "//engine:adapter_version",
@@ -62,6 +65,7 @@ cc_library(
         "//engine:adapter_store",
         "//engine:adapter_version",
         "//server:adapter_tokenizers",
+        "//server:log",
         "@env//:absl",
     ],
 )
@@ -95,6 +99,7 @@ cc_library(
         "//backends:executor_options",
         "//backends/checkpoint/hub",
         "//backends/parallel:create_executor",
+        "//backends/parallel:rank_secret",
         "//backends/parallel:resources",
         "//common:status_macros",
         "//server",
@@ -154,6 +159,8 @@ cc_library(
         ":command_line",
         ":generate",
         ":serve",
+        "//common:standard_error",
+        "//common:version",
         "@env//:absl",
     ],
 )

@@ -18,6 +18,7 @@
 #include "engine/adapter_mix.h"
 #include "engine/adapter_store.h"
 #include "server/adapter_tokenizers.h"
+#include "server/log.h"
 
 namespace loraplex {
 namespace {
@@ -72,7 +73,7 @@ absl::Status Check(std::span<const std::string_view> operands) {
   if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
   if (operands.empty()) return Invalid("name the adapter: a folder, or a Hugging Face hub id");
   ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
-  SetUpLog();
+  RETURN_IF_ERROR(ConfigureLog("text", "info"));
   const std::string adapter(operands.front());
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FindAdapterFolder(adapter));
 

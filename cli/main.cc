@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,10 +11,13 @@
 #include "cli/adapters.h"
 #include "cli/bench.h"
 #include "cli/check.h"
+#include "cli/exit.h"
 #include "cli/generate.h"
 #include "cli/serve.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
+#include "common/standard_error.h"
+#include "common/version.h"
 
 namespace loraplex {
 namespace {
@@ -25,8 +26,8 @@ constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 
 void PrintError(std::string_view command, std::string_view message) {
-  absl::FPrintF(stderr, "%s: %s\n", command,
-                absl::StrReplaceAll(EscapeControls(message), {{"\n", " "}}));
+  const std::string line = absl::StrReplaceAll(EscapeControls(message), {{"\n", " "}});
+  WriteStandardError(absl::StrCat(command, ": ", line, "\n"));
 }
 
 int ExitCode(std::string_view command, const absl::Status& status) {
@@ -46,7 +47,9 @@ std::string Overview(std::span<const Subcommand> subcommands) {
   for (const Subcommand& subcommand : subcommands) {
     absl::StrAppendFormat(&text, "  %-10s%s\n", subcommand.name, subcommand.summary);
   }
-  return text + "\n`loraplex COMMAND --help` lists a command's flags.\n";
+  return text +
+         "\n`loraplex COMMAND --help` lists a command's flags, and `loraplex --version` gives the "
+         "version.\n";
 }
 
 int Main(std::span<const std::string_view> arguments) {
@@ -56,6 +59,9 @@ int Main(std::span<const std::string_view> arguments) {
   const std::string_view name = arguments.front();
   if (name == "--help" || name == "-h" || name == "help") {
     return ExitCode("loraplex", Print(Overview(subcommands)));
+  }
+  if (name == "--version") {
+    return ExitCode("loraplex", Print(absl::StrCat("loraplex ", kVersion, "\n")));
   }
   const Subcommand* subcommand = std::ranges::find(subcommands, name, &Subcommand::name);
   if (subcommand == std::end(subcommands)) {
@@ -73,8 +79,5 @@ int Main(std::span<const std::string_view> arguments) {
 }  // namespace loraplex
 
 int main(int argc, char** argv) {
-  const int exit_code = loraplex::Main(std::vector<std::string_view>(argv + 1, argv + argc));
-  // Skips static destructors, in which LibTorch takes its thousands of operators apart one by one.
-  std::fflush(nullptr);
-  std::_Exit(exit_code);
+  loraplex::Exit(loraplex::Main(std::vector<std::string_view>(argv + 1, argv + argc)));
 }

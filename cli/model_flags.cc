@@ -4,7 +4,6 @@
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
 #include "cli/shared_flags.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 
 ABSL_FLAG(bool, random_weights, false,
@@ -26,11 +25,6 @@ absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(
   if (!absl::IsNotFound(tokenizer.status())) return tokenizer;
   spdlog::info("the model has no tokenizer.json, so prompts must be token ids");
   return nullptr;
-}
-
-void SetUpLog() {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("loraplex"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
 }
 
 }  // namespace loraplex

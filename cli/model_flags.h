@@ -22,9 +22,6 @@ absl::StatusOr<std::filesystem::path> FindModelFolder();
 // Null if the model has none.
 absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(const std::filesystem::path& folder);
 
-// Sends spdlog's lines to stderr.
-void SetUpLog();
-
 }  // namespace loraplex
 
 #endif  // LORAPLEX_CLI_MODEL_FLAGS_H_

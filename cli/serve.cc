@@ -14,8 +14,10 @@
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
 #include "backends/parallel/create_executor.h"
+#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/resources.h"
 #include "cli/byte_size.h"
+#include "cli/exit.h"
 #include "cli/gpu_flags.h"
 #include "cli/model_flags.h"
 #include "cli/quantization_flags.h"
@@ -61,6 +63,8 @@ ABSL_FLAG(std::string, http_address, "127.0.0.1:8000",
           "HOST:PORT of the OpenAI API, /health and /metrics. Empty turns it off.");
 ABSL_FLAG(std::string, probe_address, "",
           "HOST:PORT of a plaintext gRPC port with only the health service.");
+ABSL_FLAG(std::string, metrics_address, "",
+          "HOST:PORT of a plaintext port with only /metrics, which names adapters without a key.");
 ABSL_FLAG(std::string, served_model_name, "",
           "What HTTP requests call the base model. Default: the value of --model.");
 ABSL_FLAG(std::string, chat_template, "", "A Jinja file in place of the model's chat template.");
@@ -93,6 +97,8 @@ ABSL_FLAG(std::optional<int>, node_rank, std::nullopt,
           "or 0.");
 ABSL_FLAG(std::optional<std::string>, leader_address, std::nullopt,
           "HOST or HOST:PORT at which the nodes reach node 0. Default: $LWS_LEADER_ADDRESS.");
+ABSL_FLAG(std::string, rank_secret_file, "",
+          "A secret that all nodes share. Required unless --leader_address is loopback.");
 
 namespace loraplex {
 namespace {
@@ -132,6 +138,10 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
   RETURN_IF_ERROR(ReadFlagOrVariable(FLAGS_node_rank, "LWS_WORKER_INDEX", options.node_rank));
   RETURN_IF_ERROR(
       ReadFlagOrVariable(FLAGS_leader_address, "LWS_LEADER_ADDRESS", options.leader_address));
+  if (const std::string file = absl::GetFlag(FLAGS_rank_secret_file); !file.empty()) {
+    ASSIGN_OR_RETURN(options.rank_secret, ReadRankSecret(file));
+  }
+  RETURN_IF_ERROR(CheckLayoutOptions(options));
   return options;
 }
 
@@ -147,6 +157,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .grpc_address = absl::GetFlag(FLAGS_grpc_address),
       .http_address = absl::GetFlag(FLAGS_http_address),
       .probe_address = absl::GetFlag(FLAGS_probe_address),
+      .metrics_address = absl::GetFlag(FLAGS_metrics_address),
       .model_name = absl::GetFlag(FLAGS_model),
       .served_model_name = absl::GetFlag(FLAGS_served_model_name),
       .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
@@ -183,14 +194,14 @@ void ExitAfter(absl::Duration time, int exit_code, const char* reason) {
   std::thread([=] {
     absl::SleepFor(time);
     spdlog::warn("{}", reason);
-    std::_Exit(exit_code);
+    Exit(exit_code);
   }).detach();
 }
 
 // Until there are clients nothing needs saving, and a download resumes on the next start.
 [[noreturn]] void StopAtOnce() {
   spdlog::info("stopped by a signal");
-  std::_Exit(EXIT_SUCCESS);
+  Exit(EXIT_SUCCESS);
 }
 
 absl::StatusOr<ModelText> LoadText(const std::filesystem::path& folder) {
@@ -255,14 +266,13 @@ absl::Status Run() {
 }
 
 absl::Status Serve(std::span<const std::string_view>) {
-  SetUpLog();
   const std::string format = absl::GetFlag(FLAGS_log_format);
   RETURN_IF_ERROR(ConfigureLog(format, absl::GetFlag(FLAGS_log_level)));
   absl::Status outcome = Run();
   if (outcome.ok() || format != "json") return outcome;
   // The usual last line would not be JSON.
   spdlog::error("{}", outcome.message());
-  std::_Exit(EXIT_FAILURE);
+  Exit(EXIT_FAILURE);
 }
 
 }  // namespace
@@ -284,7 +294,8 @@ Subcommand ServeSubcommand() {
           FLAGS_served_model_name, FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file,
           FLAGS_tls_client_ca_file, FLAGS_api_keys_file, FLAGS_admin_keys_file,
           FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
-          FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level),
+          FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level, FLAGS_metrics_address,
+          FLAGS_rank_secret_file),
       .run = Serve,
   };
 }

@@ -89,3 +89,14 @@ cc_library(
     name = "version",
     hdrs = ["version.h"],
 )
+
+cc_library(
+    name = "loopback",
+    hdrs = ["loopback.h"],
+)
+
+cc_library(
+    name = "standard_error",
+    srcs = ["standard_error.cc"],
+    hdrs = ["standard_error.h"],
+)

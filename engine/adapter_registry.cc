@@ -250,13 +250,25 @@ AdapterRegistry::Stats AdapterRegistry::stats() const {
           load_failures_};
 }
 
-AdapterRegistry::InUse AdapterRegistry::in_use() const {
-  InUse ids;
+AdapterRegistry::Readiness AdapterRegistry::readiness(bool needs_device, size_t most) const {
+  Readiness ids;
+  std::vector<const Entry*> ready;
   const std::lock_guard lock(mutex_);
   for (const auto& [id, entry] : entries_) {
-    if (!entry || entry->status.open_calls == 0) continue;
-    (entry->resident ? ids.in_memory : ids.not_in_memory).push_back(id);
+    if (!entry) continue;
+    if (entry->resident && (!needs_device || entry->resident->version->on_device)) {
+      ready.push_back(entry.get());
+    } else if (entry->status.open_calls > 0 && ids.awaited.size() < most) {
+      ids.awaited.push_back(id);
+    }
   }
+  std::ranges::sort(ready, std::greater(), [](const Entry* entry) {
+    return std::pair(entry->status.open_calls > 0, entry->resident->last_use);
+  });
+  ready.resize(std::min(ready.size(), most));
+  for (const Entry* entry : ready) ids.ready.push_back(entry->status.id);
+  // In the order of use, the same set would make a new series at each scrape.
+  std::ranges::sort(ids.ready);
   return ids;
 }
 

@@ -65,10 +65,12 @@ class AdapterRegistry {
     int64_t load_failures = 0;
   };
 
-  // The ids that open calls name, in order.
-  struct InUse {
-    std::vector<std::string> in_memory;
-    std::vector<std::string> not_in_memory;
+  // What a router wants to know of the ids.
+  struct Readiness {
+    // A step can use these at once. Of too many, those of open calls and the last used are kept.
+    std::vector<std::string> ready;
+    // Open calls name these, and they are not ready.
+    std::vector<std::string> awaited;
   };
 
   // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
@@ -107,7 +109,8 @@ class AdapterRegistry {
   std::vector<AdapterStatus> List(const std::string& after, int count) const;
 
   Stats stats() const;
-  InUse in_use() const;
+  // Each list has at most `most` ids. With `needs_device`, an adapter is ready only on the device.
+  Readiness readiness(bool needs_device, size_t most) const;
 
  private:
   // Several, so that one slow folder holds up no other.

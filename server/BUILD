@@ -16,6 +16,7 @@ cc_library(
     hdrs = ["address.h"],
     visibility = ["//server/http:__pkg__"],
     deps = [
+        "//common:loopback",
         "//common:printable",
         "//common:status_macros",
         "@env//:absl",
@@ -41,6 +42,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         "//common:printable",
+        "//common:standard_error",
         "//common:status_macros",
         "@env//:absl",
         "@env//:json",
@@ -132,6 +134,7 @@ cc_library(
         ":adapter_tokenizers",
         ":queue_limit",
         ":server_options",
+        "//common:standard_error",
         "//common:status_macros",
         "//engine",
         "//engine:adapter_registry",
@@ -216,6 +219,7 @@ cc_library(
         "//proto:adapters",
         "//proto:inference",
         "//server/http:http_server",
+        "//server/http:metrics_port",
         "//server/http:routes",
         "@env//:absl",
         "@env//:grpc",

@@ -1,11 +1,9 @@
 #include "server/address.h"
 
-#include <arpa/inet.h>
-#include <netinet/in.h>
-
 #include <cstdint>
 
 #include "absl/strings/numbers.h"
+#include "common/loopback.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
@@ -28,15 +26,7 @@ std::string Address::ToString() const {
   return absl::StrCat("[", host, "]:", port);
 }
 
-bool Address::IsLoopback() const {
-  if (in_addr ip = {}; inet_pton(AF_INET, host.c_str(), &ip) == 1) {
-    return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  if (in6_addr ip = {}; inet_pton(AF_INET6, host.c_str(), &ip) == 1) {
-    return IN6_IS_ADDR_LOOPBACK(&ip);
-  }
-  return host == "localhost";
-}
+bool Address::IsLoopback() const { return IsLoopbackHost(host); }
 
 absl::Status Address::CannotListen() const {
   return absl::UnavailableError(

@@ -53,11 +53,11 @@ bool Core::AwaitIdle(absl::Duration timeout) {
                         [this] { return open_calls_ == 0; });
 }
 
-std::string Core::Scrape() {
+std::string Core::Scrape(const Caller* caller) {
   std::unique_lock lock(mutex_);
   const ServedModel* model = model_;
   lock.unlock();
-  return metrics_.Scrape(model);
+  return metrics_.Scrape(model, caller == nullptr || access_.CheckUse(*caller).ok());
 }
 
 ClientCall::ClientCall(Core& core, Method method, const Caller& caller)

@@ -45,7 +45,8 @@ class Core {
   Health health() const { return health_; }
   void set_health(Health health) { health_ = health; }
 
-  std::string Scrape();
+  // Returns the metrics. They name adapters only if `caller` may list them, or is null.
+  std::string Scrape(const Caller* caller);
 
  private:
   friend class ClientCall;

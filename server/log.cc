@@ -1,7 +1,10 @@
 #include "server/log.h"
 
+#include <cstdio>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <utility>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
@@ -9,9 +12,12 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/time/time.h"
 #include "common/printable.h"
+#include "common/standard_error.h"
 #include "common/status_macros.h"
 #include "nlohmann/json.hpp"
+#include "spdlog/details/os.h"
 #include "spdlog/formatter.h"
+#include "spdlog/sinks/base_sink.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -41,6 +47,25 @@ class JsonFormatter final : public spdlog::formatter {
   std::unique_ptr<formatter> clone() const override { return std::make_unique<JsonFormatter>(); }
 };
 
+class StandardErrorSink final : public spdlog::sinks::base_sink<std::mutex> {
+  void sink_it_(const spdlog::details::log_msg& record) override {
+    spdlog::memory_buf_t formatted;
+    formatter_->format(record, formatted);
+    std::string line(formatted.data(), formatted.size());
+    if (colored_ && record.level >= spdlog::level::warn && !writes_json) {
+      line.insert(record.color_range_end, "\x1b[m");
+      line.insert(record.color_range_start,
+                  record.level == spdlog::level::warn ? "\x1b[1;33m" : "\x1b[1;31m");
+    }
+    WriteStandardError(std::move(line));
+  }
+
+  void flush_() override {}
+
+  const bool colored_ =
+      spdlog::details::os::in_terminal(stderr) && spdlog::details::os::is_color_terminal();
+};
+
 // gRPC logs through Abseil.
 class AbseilSink final : public absl::LogSink {
  public:
@@ -63,6 +88,10 @@ absl::Status ConfigureLog(std::string_view format, std::string_view level) {
       level != "error") {
     return Invalid("--log_level must be debug, info, warning or error, not ", InQuotes(level));
   }
+  GuardStandardError();
+  spdlog::set_default_logger(
+      std::make_shared<spdlog::logger>("loraplex", std::make_shared<StandardErrorSink>()));
+  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
   spdlog::set_level(spdlog::level::from_str(std::string(level)));
   writes_json = format == "json";
   if (writes_json) spdlog::set_formatter(std::make_unique<JsonFormatter>());

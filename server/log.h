@@ -10,8 +10,9 @@
 
 namespace loraplex {
 
-// Sets the format ("text" or "json") and the least level of spdlog's default logger, and sends what
-// gRPC logs there too. Call it once, before any thread starts.
+// Points spdlog's default logger at stderr, with a format ("text" or "json") and a least level, and
+// sends what gRPC logs there too. Logging then never waits for stderr's reader, as
+// common/standard_error.h describes. Call it once, before any thread starts.
 absl::Status ConfigureLog(std::string_view format, std::string_view level);
 
 struct LogField {

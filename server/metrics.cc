@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/standard_error.h"
 #include "prometheus/counter.h"
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
@@ -26,6 +27,8 @@ using Labels = std::vector<ClientMetric::Label>;
 constexpr char kOtherAdapters[] = "/other";
 // After this long without a request, an adapter's series make room for another's.
 constexpr absl::Duration kSeriesLife = absl::Hours(1);
+// The largest `max_lora`, and the most ids in each of the lists beside it.
+constexpr int64_t kMaxPlaces = 1024;
 
 prometheus::Family<prometheus::Counter>& AddCounters(prometheus::Registry& registry,
                                                      const char* name, const char* help) {
@@ -50,21 +53,20 @@ ClientMetric Sample(double value, Labels labels = {}) {
 // The label is a list, so an id with a comma cannot be in it.
 std::string Listed(const std::vector<std::string>& ids) {
   std::string list;
-  for (size_t i = 0; i < std::min(ids.size(), Metrics::kMaxAdapterSeries); ++i) {
-    if (ids[i].find(',') == std::string::npos)
-      absl::StrAppend(&list, list.empty() ? "" : ",", ids[i]);
+  for (const std::string& id : ids) {
+    if (id.find(',') == std::string::npos) absl::StrAppend(&list, list.empty() ? "" : ",", id);
   }
   return list;
 }
 
 // Only memory bounds the adapters of a batch, so this is how many like the loaded ones would fit.
 int64_t AdapterPlaces(const AdapterRegistry::Stats& adapters, int64_t budget_bytes) {
-  constexpr int64_t kPlenty = 1024;
-  if (adapters.adapters == 0 || adapters.bytes < adapters.adapters) return kPlenty;
-  return std::clamp<int64_t>(budget_bytes / (adapters.bytes / adapters.adapters), 1, kPlenty);
+  if (adapters.adapters == 0 || adapters.bytes < adapters.adapters) return kMaxPlaces;
+  return std::clamp<int64_t>(budget_bytes / (adapters.bytes / adapters.adapters), 1, kMaxPlaces);
 }
 
-void AddModelFamilies(const ServedModel& model, std::vector<MetricFamily>& families) {
+void AddModelFamilies(const ServedModel& model, bool with_adapter_ids,
+                      std::vector<MetricFamily>& families) {
   const auto gauge = [&](const char* name, const char* help, double value, Labels labels = {}) {
     families.push_back({name, help, MetricType::Gauge, {Sample(value, std::move(labels))}});
   };
@@ -74,7 +76,12 @@ void AddModelFamilies(const ServedModel& model, std::vector<MetricFamily>& famil
   const ModelInfo& info = model.executor->info();
   const EngineStats engine = model.engine.stats();
   const AdapterRegistry::Stats adapters = model.adapters.stats();
-  const AdapterRegistry::InUse in_use = model.adapters.in_use();
+  const bool has_device = info.adapter_device_bytes > 0;
+  const AdapterRegistry::Readiness ids = with_adapter_ids
+                                             ? model.adapters.readiness(has_device, kMaxPlaces)
+                                             : AdapterRegistry::Readiness();
+  const int64_t room = has_device ? std::min(info.adapter_device_bytes, model.adapter_cache_bytes)
+                                  : model.adapter_cache_bytes;
 
   gauge("vllm:num_requests_running", "Prompts that are being computed.", engine.running_sequences);
   gauge("vllm:num_requests_waiting", "Prompts that wait for tokenizing, an adapter or a step.",
@@ -84,11 +91,11 @@ void AddModelFamilies(const ServedModel& model, std::vector<MetricFamily>& famil
   gauge("vllm:cache_config_info", "The KV cache's blocks.", 1,
         {{"block_size", absl::StrCat(info.kv_block_tokens)},
          {"num_gpu_blocks", absl::StrCat(info.kv_blocks)}});
-  gauge("vllm:lora_requests_info", "The adapters of open calls, and when they were listed.",
+  gauge("vllm:lora_requests_info", "The adapters that are ready or awaited, and the time.",
         absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()),
-        {{"max_lora", absl::StrCat(AdapterPlaces(adapters, model.adapter_cache_bytes))},
-         {"running_lora_adapters", Listed(in_use.in_memory)},
-         {"waiting_lora_adapters", Listed(in_use.not_in_memory)}});
+        {{"max_lora", absl::StrCat(AdapterPlaces(adapters, room))},
+         {"running_lora_adapters", Listed(ids.ready)},
+         {"waiting_lora_adapters", Listed(ids.awaited)}});
 
   counter("loraplex_steps_total", "Steps of the model.", engine.steps);
   counter("loraplex_computed_tokens_total", "Tokens that steps computed, recomputed ones included.",
@@ -189,7 +196,7 @@ std::shared_ptr<AdapterUse> Metrics::CountAdapterRequest(const std::string& id) 
   return adapter.use;
 }
 
-std::string Metrics::Scrape(const ServedModel* model) {
+std::string Metrics::Scrape(const ServedModel* model, bool with_adapter_ids) {
   MetricFamily requests{"loraplex_adapter_requests_total", "Prompts that an adapter has answered.",
                         MetricType::Counter};
   MetricFamily tokens{"loraplex_adapter_output_tokens_total", "Tokens generated with an adapter.",
@@ -206,9 +213,15 @@ std::string Metrics::Scrape(const ServedModel* model) {
     }
   }
   std::vector<MetricFamily> families = series_->registry.Collect();
-  families.push_back(std::move(requests));
-  families.push_back(std::move(tokens));
-  if (model != nullptr) AddModelFamilies(*model, families);
+  families.push_back({"loraplex_log_lines_dropped_total",
+                      "Lines of the log that stderr did not take.",
+                      MetricType::Counter,
+                      {Sample(DroppedStandardErrorLines())}});
+  if (with_adapter_ids) {
+    families.push_back(std::move(requests));
+    families.push_back(std::move(tokens));
+  }
+  if (model != nullptr) AddModelFamilies(*model, with_adapter_ids, families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

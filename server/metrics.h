@@ -41,8 +41,9 @@ class Metrics {
   // Counts a prompt of this adapter, and returns where to count its tokens.
   std::shared_ptr<AdapterUse> CountAdapterRequest(const std::string& id);
 
-  // In Prometheus's text format. `model` is null while it loads.
-  std::string Scrape(const ServedModel* model);
+  // Returns the metrics in Prometheus's text format. `model` is null while it loads. Without
+  // `with_adapter_ids`, the text tells nothing about any one adapter.
+  std::string Scrape(const ServedModel* model, bool with_adapter_ids);
 
  private:
   struct Series;

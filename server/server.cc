@@ -16,6 +16,7 @@
 #include "server/core.h"
 #include "server/grpc_listener.h"
 #include "server/http/http_server.h"
+#include "server/http/metrics_port.h"
 #include "server/http/routes.h"
 #include "server/inference_service.h"
 #include "server/manifest.h"
@@ -83,6 +84,7 @@ class RunningServer final : public Server {
     // Each waits for its calls, which use the model.
     grpc_.reset();
     http_.reset();
+    metrics_port_.reset();
   }
 
   absl::Status Start() {
@@ -96,6 +98,7 @@ class RunningServer final : public Server {
                                 .max_connections = options_.max_connections,
                             }));
     RETURN_IF_ERROR(StartHttp());
+    ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, core_));
     ASSIGN_OR_RETURN(probes_, GrpcListener::StartForProbes(options_.probe_address));
     spdlog::info("listening on {}", grpc_->address());
     WarnIfOpen(grpc_address_);
@@ -257,6 +260,7 @@ class RunningServer final : public Server {
   std::unique_ptr<GrpcListener> grpc_;
   std::unique_ptr<GrpcListener> probes_;
   std::unique_ptr<HttpServer> http_;
+  std::unique_ptr<HttpServer> metrics_port_;
   std::optional<ServedModel> model_;
   std::optional<ManifestWatcher> watcher_;
   std::thread supervisor_;

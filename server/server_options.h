@@ -34,6 +34,8 @@ struct ServerOptions {
   std::string http_address;
   // The same, for plaintext gRPC with only the health service. Empty: off.
   std::string probe_address;
+  // The same, for plaintext HTTP with only the metrics, which name adapters to anyone. Empty: off.
+  std::string metrics_address;
   // What GetModelInfo reports as the model.
   std::string model_name;
   // What HTTP requests call the base model. Empty: `model_name`.

@@ -97,9 +97,11 @@ cc_library(
         "quantized_matrix.h",
         "random_checkpoint.cc",
         "tensor_index.cc",
+    ],
+    hdrs = [
+        "checkpoint.h",
         "tensor_index.h",
     ],
-    hdrs = ["checkpoint.h"],
     visibility = ["//backends:__subpackages__"],
     deps = [
         ":config_fields",

@@ -25,6 +25,7 @@ class GpuAccelerator final : public Accelerator {
   void Bind() const override { gpu_->Bind(Gpu::Stream::kMain); }
   at::Device device() const override { return gpu_->device(); }
   Group& group() override { return *group_; }
+  int64_t FreeBytes() override { return gpu_->FreeBytes(); }
 
   std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) override {
     return std::make_unique<CudaKernels>(*gpu_, dtype, options_.gpu.side_stream, float8_kv);

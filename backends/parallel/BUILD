@@ -28,6 +28,7 @@ cc_library(
     hdrs = ["layout.h"],
     deps = [
         "//backends:executor_options",
+        "//common:loopback",
         "//common:printable",
         "//common:status_macros",
         "@env//:absl",
@@ -46,6 +47,19 @@ cc_library(
 )
 
 cc_library(
+    name = "rank_secret",
+    srcs = ["rank_secret.cc"],
+    hdrs = ["rank_secret.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        "//common:key_file",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:openssl",
+    ],
+)
+
+cc_library(
     name = "local_ranks",
     srcs = [
         "local_ranks.cc",
@@ -58,6 +72,7 @@ cc_library(
     ],
     deps = [
         ":layout",
+        ":rank_secret",
         "//backends/collectives:c10d_group",
         "//backends/collectives:group",
         "//backends/collectives:shared_memory_group",
@@ -91,6 +106,7 @@ cc_library(
         ":control",
         ":layout",
         ":local_ranks",
+        ":rank_secret",
         "//backends:executor_options",
         "//backends/collectives:c10d_group",
         "//backends/collectives:ip_address",
@@ -110,11 +126,14 @@ cc_test(
     srcs = ["parallel_test.cc"],
     deps = [
         ":nodes",
+        ":rank_secret",
         ":resources",
+        "//backends/collectives:c10d_group",
         "//backends/collectives:group",
         "//backends/collectives:ip_address",
         "//common:status_testing",
         "@env//:absl",
+        "@env//:grpc",
         "@env//:gtest_main",
         "@env//:torch",
     ],

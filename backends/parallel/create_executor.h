@@ -11,6 +11,10 @@
 
 namespace loraplex {
 
+// Refuses at once the flags of a layout that the two functions below would refuse. It needs no
+// model, so it can come before a download.
+absl::Status CheckLayoutOptions(const ExecutorOptions& options);
+
 // For node 0. Waits for the other nodes, if there are any, loads the model on every rank and
 // returns the executor that drives them. Destroying it lets the other nodes' RunWorker return.
 absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& options);

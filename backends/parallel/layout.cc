@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/loopback.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
@@ -91,7 +92,15 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
     return Invalid("--cuda_graph_batch must be from 0 to ", kMaxGraphBatch);
   }
   ASSIGN_OR_RETURN(layout.reduce, ParseReduce(options.reduce));
-  if (layout.nodes > 1) RETURN_IF_ERROR(ParseLeaderAddress(options.leader_address, layout));
+  if (layout.nodes > 1) {
+    RETURN_IF_ERROR(ParseLeaderAddress(options.leader_address, layout));
+    if (options.rank_secret.empty() && !IsLoopbackHost(layout.leader_host)) {
+      return Invalid(
+          "--leader_address is not loopback, and whoever joins there sees every prompt; ",
+          "give all nodes the same --rank_secret_file, such as `openssl rand -hex 32` "
+          "writes");
+    }
+  }
 
   const int threads = options.threads > 0 ? options.threads : usable_cpus;
   const int64_t kv_bytes = options.kv_cache_bytes > 0
@@ -101,6 +110,7 @@ absl::StatusOr<Layout> PlanLayout(const ExecutorOptions& options, int usable_cpu
   layout.rank_options.threads = std::max(threads / layout.local_ranks(), 1);
   layout.rank_options.kv_cache_bytes = std::max<int64_t>(kv_bytes / layout.local_ranks(), 1);
   layout.rank_options.kv_cache_is_default = options.kv_cache_bytes == 0;
+  layout.rank_options.host_memory_bytes = available_memory / layout.local_ranks();
   layout.rank_options.gpu.adapter_bytes =
       (options.gpu.adapter_bytes + layout.local_ranks() - 1) / layout.local_ranks();
   return layout;

@@ -10,6 +10,7 @@
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/ip_address.h"
 #include "backends/parallel/in_parallel.h"
+#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/wire.h"
 #include "backends/parallel/worker_links.h"
 #include "common/status_macros.h"
@@ -118,7 +119,7 @@ absl::StatusOr<std::unique_ptr<Executor>> StartRanks(const Layout& layout,
                                                      const NodeEnvironment& environment,
                                                      const std::string& ip,
                                                      const std::shared_ptr<WorkerLinks>& links) {
-  MeetingPoint point = {.store_ip = ip};
+  MeetingPoint point = {.store_ip = ip, .challenge = NewChallenge()};
   ASSIGN_OR_RETURN(point.board, ChooseTransport(layout, environment, *links));
   C10dStore store;
   if (!point.board) {
@@ -131,6 +132,7 @@ absl::StatusOr<std::unique_ptr<Executor>> StartRanks(const Layout& layout,
   control::Command start;
   start.mutable_start()->set_store_ip(ip);
   start.mutable_start()->set_store_port(point.store_port);
+  start.mutable_start()->set_challenge(point.challenge);
   LocalRanks local;
   std::vector<Member> remote(layout.nodes - 1);
   const auto load = [&](int node) -> absl::Status {
@@ -166,9 +168,9 @@ absl::StatusOr<std::unique_ptr<Executor>> CreateLeader(const Layout& layout,
   ASSIGN_OR_RETURN(control::Hello hello, MakeHello(layout.rank_options));
   ASSIGN_OR_RETURN(const std::string ip, AwaitOwnIp(layout.leader_host, deadline));
   const std::string address = JoinHostPort(ip, layout.leader_port);
-  ASSIGN_OR_RETURN(
-      const std::shared_ptr<WorkerLinks> links,
-      WorkerLinks::Listen(address, layout.nodes, std::move(hello), environment.heartbeat));
+  ASSIGN_OR_RETURN(const std::shared_ptr<WorkerLinks> links,
+                   WorkerLinks::Listen(address, layout.nodes, std::move(hello),
+                                       layout.rank_options.rank_secret, environment.heartbeat));
   spdlog::info("Listening for the other nodes on {}", address);
 
   const absl::Status joined = links->AwaitWorkers(deadline);

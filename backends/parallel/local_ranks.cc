@@ -2,11 +2,13 @@
 
 #include <utility>
 
+#include "ATen/ops/from_blob.h"
 #include "absl/functional/function_ref.h"
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/group.h"
 #include "backends/collectives/shared_memory_group.h"
 #include "backends/parallel/in_parallel.h"
+#include "backends/parallel/rank_secret.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -15,6 +17,29 @@ namespace {
 Fusion FusionFor(ReducePath path) {
   if (path == ReducePath::kAuto) return Fusion::kBySize;
   return path == ReducePath::kFused ? Fusion::kAlways : Fusion::kNever;
+}
+
+// Each pair of ranks has a connection of its own, so each pair exchanges proofs.
+absl::Status ProveToPeers(Group& group, const std::string& secret, const std::string& challenge) {
+  const auto speaker = [](int from, int to) { return absl::StrCat("rank ", from, " to ", to); };
+  std::string sent;
+  for (int peer = 0; peer < group.size(); ++peer) {
+    sent += Prove(secret, speaker(group.rank(), peer), challenge);
+  }
+  std::string received(sent.size(), '\0');
+  const int64_t bytes = std::ssize(sent) / group.size();
+  const auto as_rows = [&](std::string& proofs) {
+    return at::from_blob(proofs.data(), {group.size(), bytes}, at::kByte);
+  };
+  const std::vector<int64_t> one_each(group.size(), 1);
+  RETURN_IF_ERROR(group.AllToAll(as_rows(sent), one_each, as_rows(received), one_each));
+  for (int peer = 0; peer < group.size(); ++peer) {
+    const std::string_view proof = std::string_view(received).substr(peer * bytes, bytes);
+    if (IsProof(proof, secret, speaker(peer, group.rank()), challenge)) continue;
+    return absl::UnauthenticatedError(
+        absl::StrCat("a process without the group's secret has joined c10d as rank ", peer));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<LocalRanks> LoadRanks(
@@ -42,7 +67,10 @@ absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnviro
                                           const MeetingPoint& point) {
   return LoadRanks(layout, environment, [&](int rank) -> absl::StatusOr<std::shared_ptr<Group>> {
     if (point.board) return SharedMemoryGroup(point.board, rank, FusionFor(layout.reduce));
-    return JoinC10dGroup(point.store_ip, point.store_port, rank, layout.ranks);
+    ASSIGN_OR_RETURN(std::shared_ptr<Group> group,
+                     JoinC10dGroup(point.store_ip, point.store_port, rank, layout.ranks));
+    RETURN_IF_ERROR(ProveToPeers(*group, layout.rank_options.rank_secret, point.challenge));
+    return group;
   });
 }
 

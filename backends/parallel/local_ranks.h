@@ -40,6 +40,8 @@ struct MeetingPoint {
   std::shared_ptr<SharedBoard> board;
   std::string store_ip;
   uint16_t store_port = 0;
+  // Anyone can reach c10d's ports, so its ranks answer this to each other before they do any work.
+  std::string challenge;
 };
 
 struct LocalRanks {

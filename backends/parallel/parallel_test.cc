@@ -13,13 +13,19 @@
 
 #include "ATen/ops/full.h"
 #include "absl/synchronization/notification.h"
+#include "backends/collectives/c10d_group.h"
 #include "backends/collectives/group.h"
 #include "backends/collectives/ip_address.h"
+#include "backends/parallel/control.grpc.pb.h"
 #include "backends/parallel/leader.h"
+#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/resources.h"
 #include "backends/parallel/wire.h"
 #include "backends/parallel/worker.h"
 #include "common/status_testing.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
 
 namespace loraplex {
 namespace {
@@ -84,12 +90,13 @@ TEST(LayoutTest, SharesThisProcessAmongItsOwnRanks) {
   EXPECT_EQ(share({.tensor_parallel = 2}, 100 * kGiB), std::tuple(2, 4, 2 * kGiB));
   EXPECT_EQ(share({.threads = 2, .kv_cache_bytes = 400, .tensor_parallel = 4}, kGiB),
             std::tuple(4, 1, 100));
-  EXPECT_EQ(share({.nodes = 3, .leader_address = "a"}, 4 * kGiB), std::tuple(3, 8, kGiB));
+  EXPECT_EQ(share({.nodes = 3, .leader_address = "localhost"}, 4 * kGiB), std::tuple(3, 8, kGiB));
 }
 
 TEST(LayoutTest, ReadsLeaderAddresses) {
   const auto read = [](const std::string& address) -> std::string {
-    const absl::StatusOr<Layout> layout = PlanLayout({.nodes = 2, .leader_address = address}, 1, 1);
+    const absl::StatusOr<Layout> layout =
+        PlanLayout({.nodes = 2, .leader_address = address, .rank_secret = "s"}, 1, 1);
     return layout.ok() ? JoinHostPort(layout->leader_host, layout->leader_port) : "refused";
   };
   EXPECT_EQ(read("lws-0.lws.default"), "lws-0.lws.default:29600");
@@ -109,6 +116,9 @@ TEST(LayoutTest, RefusalsNameTheFlag) {
            {{.tensor_parallel = 3, .nodes = 2}, "multiple of --nodes: 2, 4, 6"},
            {{.nodes = 0}, "--nodes"},
            {{.node_rank = 1}, "--node_rank"},
+           {{.nodes = 2, .leader_address = "lws-0.lws"}, "--rank_secret_file"},
+           {{.nodes = 2, .leader_address = "0.0.0.0"}, "--rank_secret_file"},
+           {{.nodes = 2, .node_rank = 1, .leader_address = "[::]:7"}, "--rank_secret_file"},
            {{.threads = -1}, "--threads"},
            {{.max_step_tokens = -1}, "--max_step_tokens"},
            {{.kv_cache_bytes = -1}, "--kv_cache_bytes"},
@@ -117,6 +127,16 @@ TEST(LayoutTest, RefusalsNameTheFlag) {
        }) {
     EXPECT_THAT(PlanLayout(options, 1, 1), FailsWith(StatusCode::kInvalidArgument, text));
   }
+}
+
+TEST(RankSecretTest, AProofIsHmacSha256) {
+  // From Python: hmac.new(b"secret", b"worker\n1234", "sha256").hexdigest()
+  const std::string proof = "76d4f763eba62226cb43d098412fe75f9a20fa8ddd903ddd3ea056189fb45663";
+  EXPECT_EQ(Prove("secret", "worker", "1234"), proof);
+  EXPECT_TRUE(IsProof(proof, "secret", "worker", "1234"));
+  EXPECT_FALSE(IsProof(proof, "secret", "leader", "1234"));
+  EXPECT_FALSE(IsProof("", "secret", "worker", "1234"));
+  EXPECT_NE(NewChallenge(), NewChallenge());
 }
 
 template <typename Message>
@@ -449,6 +469,70 @@ TEST_F(NodesTest, StrayWorkersHarmNoRunningGroup) {
   ExpectStepsWork();
 }
 
+TEST_F(NodesTest, AWorkerWithoutTheSecretNeitherJoinsNorStopsTheStart) {
+  options_.rank_secret = "the group's own";
+  auto leader =
+      std::async(std::launch::async, CreateLeader, LayoutOf(options_, 0, port_), environment_);
+  for (const char* secret : {"", "another group's"}) {
+    ExecutorOptions other = options_;
+    other.rank_secret = secret;
+    // Its hello would end the start.
+    other.dtype = "float16";
+    EXPECT_THAT(FollowLeader(LayoutOf(other, 1, port_), environment_),
+                FailsWith(StatusCode::kUnauthenticated, "--rank_secret_file"));
+  }
+  StartWorker(LayoutOf(options_, 1, port_), environment_);
+  ASSERT_OK_AND_ASSIGN(executor_, leader.get());
+  ExpectStepsWork();
+}
+
+TEST_F(NodesTest, AWorkerTellsNothingToALeaderWithoutTheSecret) {
+  // It accepts anyone, and offers the worker's own proof as its own.
+  struct Pretender final : control::Leader::Service {
+    grpc::Status Greet(grpc::ServerContext*, grpc::ServerReader<control::Report>*,
+                       control::Greeting*) override {
+      return grpc::Status::OK;
+    }
+    grpc::Status Join(
+        grpc::ServerContext* context,
+        grpc::ServerReaderWriter<control::Command, control::Report>* stream) override {
+      context->AddInitialMetadata(
+          kProofKey, std::string(MetadataValue(context->client_metadata(), kProofKey)));
+      stream->SendInitialMetadata();
+      control::Report report;
+      EXPECT_FALSE(stream->Read(&report));
+      return grpc::Status::OK;
+    }
+  } pretender;
+  int port = 0;
+  const std::unique_ptr<grpc::Server> server =
+      grpc::ServerBuilder()
+          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+          .RegisterService(&pretender)
+          .BuildAndStart();
+  options_.rank_secret = "the group's own";
+  EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port), environment_),
+              FailsWith(StatusCode::kUnauthenticated, "--rank_secret_file"));
+}
+
+TEST_F(NodesTest, NoRankLoadsBesideOneThatJoinedC10dWithoutTheSecret) {
+  world_.on_create = [](int, ModelInfo&) {
+    ADD_FAILURE() << "a rank has loaded";
+    return absl::OkStatus();
+  };
+  ASSERT_OK_AND_ASSIGN(const C10dStore store, StartC10dStore(kLoopbackIp));
+  const MeetingPoint point = {nullptr, kLoopbackIp, store.port, NewChallenge()};
+  auto stranger = std::async(std::launch::async, LoadLocalRanks, LayoutOf(options_, 1, port_),
+                             environment_, point);
+  options_.rank_secret = "the group's own";
+  const absl::Status own =
+      LoadLocalRanks(LayoutOf(options_, 0, port_), environment_, point).status();
+  const absl::Status other = stranger.get().status();
+  EXPECT_FALSE(own.ok() || other.ok());
+  // The first to notice hangs up, which may be all that the second sees.
+  EXPECT_TRUE(absl::IsUnauthenticated(own) || absl::IsUnauthenticated(other)) << own << other;
+}
+
 TEST_F(NodesTest, WaitingForOtherNodesIsBounded) {
   environment_.join_timeout = milliseconds(10);
   EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
@@ -463,6 +547,7 @@ class FourRanksTest : public NodesTest,
  protected:
   FourRanksTest() {
     options_.tensor_parallel = 4;
+    options_.rank_secret = "the group's own";
     std::tie(options_.nodes, options_.reduce) = GetParam();
   }
 };

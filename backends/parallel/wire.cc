@@ -39,9 +39,10 @@ std::vector<T> Unpack(const std::string& bytes) {
 
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   const auto& [model_folder, random_weights, device, backend, dtype, kv_cache_dtype, own_threads,
-               max_step_tokens, own_kv_cache_bytes, own_kv_default, gpu, tensor_parallel,
-               expert_parallel, expert_dispatch, reduce, nodes, node_rank, own_leader_address,
-               quantize, calibration_tokens, original_model] = options;
+               max_step_tokens, own_kv_cache_bytes, own_kv_default, own_memory, gpu,
+               tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes, node_rank,
+               own_leader_address, never_sent_secret, quantize, calibration_tokens,
+               original_model] = options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);

@@ -10,6 +10,7 @@
 #include "absl/synchronization/notification.h"
 #include "backends/parallel/control.grpc.pb.h"
 #include "backends/parallel/heartbeat.h"
+#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/wire.h"
 #include "common/status_macros.h"
 #include "grpcpp/create_channel.h"
@@ -20,6 +21,10 @@ namespace loraplex {
 namespace {
 
 constexpr absl::Duration kHealthPeriod = absl::Milliseconds(100);
+
+absl::Status LostLeader() {
+  return absl::UnavailableError("lost the leader: it exited or went silent");
+}
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect(const std::string& address,
                                                        const NodeEnvironment& environment) {
@@ -53,12 +58,10 @@ class Worker {
  public:
   Worker(const Layout& layout, const NodeEnvironment& environment,
          const std::shared_ptr<grpc::Channel>& channel)
-      : layout_(layout),
-        environment_(environment),
-        stub_(control::Leader::NewStub(channel)),
-        stream_(stub_->Join(&context_)) {}
+      : layout_(layout), environment_(environment), stub_(control::Leader::NewStub(channel)) {}
 
   absl::Status Run(control::Hello hello) {
+    RETURN_IF_ERROR(Join());
     control::Report report;
     *report.mutable_hello() = std::move(hello);
     Send(report);
@@ -76,6 +79,30 @@ class Worker {
   }
 
  private:
+  // Opens the stream, and succeeds once both ends have proved that they know the secret.
+  absl::Status Join() {
+    grpc::ClientContext greeting_context;
+    control::Greeting greeting;
+    const grpc::Status greeted = stub_->Greet(&greeting_context, &greeting)->Finish();
+    if (greeted.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
+      return Invalid("--leader_address is no leader, or one of another version of Loraplex");
+    }
+    if (!greeted.ok()) return LostLeader();
+
+    const std::string& secret = layout_.rank_options.rank_secret;
+    const std::string own_challenge = NewChallenge();
+    const std::string challenges = greeting.challenge() + own_challenge;
+    context_.AddMetadata(kChallengeKey, own_challenge);
+    context_.AddMetadata(kProofKey, Prove(secret, kWorkerSpeaker, challenges));
+    stream_ = stub_->Join(&context_);
+    stream_->WaitForInitialMetadata();
+    const std::string_view proof = MetadataValue(context_.GetServerInitialMetadata(), kProofKey);
+    if (IsProof(proof, secret, kLeaderSpeaker, challenges)) return absl::OkStatus();
+    context_.TryCancel();
+    if (stream_->Finish().error_code() == grpc::StatusCode::UNAVAILABLE) return LostLeader();
+    return absl::UnauthenticatedError("the leader has another --rank_secret_file than this node");
+  }
+
   absl::Status Follow() {
     for (control::Command command; stream_->Read(&command);) {
       if (command.has_stop()) return Decode(command.stop());
@@ -106,7 +133,7 @@ class Worker {
         return absl::InternalError("the leader sent a command out of turn");
       }
     }
-    return absl::UnavailableError("lost the leader: it exited or went silent");
+    return LostLeader();
   }
 
   absl::StatusOr<control::Report> OpenBoard(const std::filesystem::path& name) {
@@ -118,7 +145,7 @@ class Worker {
 
   absl::StatusOr<control::Report> Start(const control::Start& start) {
     MeetingPoint point = {std::move(board_), start.store_ip(),
-                          static_cast<uint16_t>(start.store_port())};
+                          static_cast<uint16_t>(start.store_port()), start.challenge()};
     if (point.store_port != 0) point.board = nullptr;
     ASSIGN_OR_RETURN(LocalRanks ranks, LoadLocalRanks(layout_, environment_, point));
     ASSIGN_OR_RETURN(executor_, CreateLockstep(std::move(ranks.members)));
@@ -171,7 +198,7 @@ class Worker {
   const NodeEnvironment& environment_;
   const std::unique_ptr<control::Leader::Stub> stub_;
   grpc::ClientContext context_;
-  const std::unique_ptr<grpc::ClientReaderWriter<control::Report, control::Command>> stream_;
+  std::unique_ptr<grpc::ClientReaderWriter<control::Report, control::Command>> stream_;
   std::mutex write_mutex_;
   // Copies of adapters may arrive after the stream has finished.
   bool finished_ = false;

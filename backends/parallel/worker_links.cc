@@ -13,6 +13,7 @@
 #include "backends/parallel/control.grpc.pb.h"
 #include "backends/parallel/heartbeat.h"
 #include "backends/parallel/local_ranks.h"
+#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/wire.h"
 #include "common/status_macros.h"
 #include "grpcpp/security/server_credentials.h"
@@ -36,7 +37,8 @@ control::Command StopCommand(const absl::Status& outcome) {
 
 class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
  public:
-  GrpcLinks(int nodes, control::Hello own) : own_(std::move(own)), links_(nodes) {
+  GrpcLinks(int nodes, control::Hello own, std::string secret)
+      : own_(std::move(own)), secret_(std::move(secret)), links_(nodes) {
     for (int node = 1; node < nodes; ++node) missing_.push_back(node);
   }
 
@@ -119,7 +121,23 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
     return outcome_.value_or(absl::OkStatus());
   }
 
-  grpc::Status Join(grpc::ServerContext*, Stream* stream) override {
+  grpc::Status Greet(grpc::ServerContext*, grpc::ServerReader<control::Report>*,
+                     control::Greeting* greeting) override {
+    greeting->set_challenge(challenge_);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Join(grpc::ServerContext* context, Stream* stream) override {
+    const auto& metadata = context->client_metadata();
+    const std::string challenges = absl::StrCat(challenge_, MetadataValue(metadata, kChallengeKey));
+    if (!IsProof(MetadataValue(metadata, kProofKey), secret_, kWorkerSpeaker, challenges)) {
+      spdlog::warn("Refused {}: it has another --rank_secret_file, or an older version",
+                   context->peer());
+      return {grpc::StatusCode::UNAUTHENTICATED, "no proof of the group's secret"};
+    }
+    context->AddInitialMetadata(kProofKey, Prove(secret_, kLeaderSpeaker, challenges));
+    stream->SendInitialMetadata();
+
     control::Report report;
     if (!stream->Read(&report) || !report.has_hello()) {
       return {grpc::StatusCode::INVALID_ARGUMENT, "expected a hello"};
@@ -185,6 +203,8 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
   }
 
   const control::Hello own_;
+  const std::string secret_;
+  const std::string challenge_ = NewChallenge();
   std::vector<Link> links_;  // By node.
   std::atomic<int64_t> last_id_ = 0;
 
@@ -203,9 +223,9 @@ class GrpcLinks final : public WorkerLinks, public control::Leader::Service {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<WorkerLinks>> WorkerLinks::Listen(
-    const std::string& address, int nodes, control::Hello own,
+    const std::string& address, int nodes, control::Hello own, std::string secret,
     std::chrono::milliseconds heartbeat) {
-  auto links = std::make_shared<GrpcLinks>(nodes, std::move(own));
+  auto links = std::make_shared<GrpcLinks>(nodes, std::move(own), std::move(secret));
   if (!links->Start(address, heartbeat)) {
     return absl::UnavailableError(absl::StrCat(
         "cannot listen on ", address, ": --leader_address must be a free port of node 0 itself"));

@@ -15,9 +15,10 @@ namespace loraplex {
 // one worker is lost or reports that it is broken, the others are told to stop. Thread-safe.
 class WorkerLinks {
  public:
-  // Accepts at IP:PORT the workers whose hello agrees with `own`. One that does not ends the links.
+  // Accepts at IP:PORT the workers that know `secret`. No message of any other caller is read, and
+  // it affects nothing. A worker whose hello disagrees with `own` ends the links.
   static absl::StatusOr<std::shared_ptr<WorkerLinks>> Listen(const std::string& address, int nodes,
-                                                             control::Hello own,
+                                                             control::Hello own, std::string secret,
                                                              std::chrono::milliseconds heartbeat);
 
   // Call End first, or the workers take the leader for lost.

@@ -38,6 +38,7 @@ cc_library(
     visibility = ["//server:__pkg__"],
     deps = [
         ":http_server",
+        ":metrics_port",
         "//common:json_file",
         "//common:printable",
         "//common:status_macros",
@@ -48,5 +49,19 @@ cc_library(
         "//server:generation",
         "@env//:absl",
         "@env//:json",
+    ],
+)
+
+cc_library(
+    name = "metrics_port",
+    srcs = ["metrics_port.cc"],
+    hdrs = ["metrics_port.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        ":http_server",
+        "//common:status_macros",
+        "//server:core",
+        "@env//:absl",
+        "@env//:spdlog",
     ],
 )

@@ -14,6 +14,7 @@
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/http/collector.h"
+#include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
 
@@ -114,7 +115,8 @@ HttpResponse Routes::Answer(HttpRequest& request) {
     }
     if (path == "/health/live") return ProbeResponse(core_.health().live, "not live\n");
     if (path == "/metrics") {
-      return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = core_.Scrape()};
+      const Caller caller{.authorization = request.authorization};
+      return MetricsResponse(core_.Scrape(&caller));
     }
   }
   const Method* method = std::ranges::find(kMethods, path, &Method::name);
