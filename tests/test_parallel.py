@@ -227,6 +227,17 @@ def test_ranks_that_see_different_adapter_files_say_so():
             assert server.generate(prompt([1, 2, 3], "b")) == expected
 
 
+def test_nodes_with_one_config_and_different_weights_do_not_start():
+    model = dense_case("mistral").model
+    tuned = shutil.copytree(model, scratch_folder() / "tuned")
+    with edit_tensors(tuned / "model.safetensors") as tensors:
+        tensors["model.layers.1.self_attn.v_proj.weight"] *= 1.1
+    with leader_address() as address:
+        flags = {"nodes": 2, "leader_address": address}
+        with Process(tuned, node_rank=1, **flags):
+            assert "the model's weights differ" in refusal(model, **flags)
+
+
 @pytest.mark.parametrize(
     ("flags", "phrases"),
     [

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "backends/parallel/weights_sample.h"
 #include "common/printable.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
@@ -71,6 +72,7 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   }
   hello.mutable_config_json()->resize(config.size());
   RETURN_IF_ERROR(config.Read(0, config.size(), hello.mutable_config_json()->data()));
+  if (!random_weights) hello.set_weights_sample(SampleWeights(model_folder));
   return hello;
 }
 
@@ -85,6 +87,10 @@ absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& 
   }
   if (leader.config_json() != worker.config_json()) {
     return Invalid(node, " and the leader see different files: the model's config.json differs");
+  }
+  if (!leader.weights_sample().empty() && !worker.weights_sample().empty() &&
+      leader.weights_sample() != worker.weights_sample()) {
+    return Invalid(node, " and the leader see different files: the model's weights differ");
   }
   return absl::OkStatus();
 }

@@ -13,7 +13,8 @@ namespace loraplex {
 // The largest message, which is a hello with its config.json or the plan of a very large step.
 inline constexpr int kMaxControlBytes = 256 << 20;
 
-// What a node tells the leader about itself. Reads the model's config.json.
+// What a node tells the leader about itself. Reads the model's config.json, and samples its
+// weights.
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options);
 
 // INVALID_ARGUMENT, naming the difference, unless the two nodes can run as one group.
