@@ -17,8 +17,11 @@ EXAMPLES = {
     path.stem: yaml.safe_load(path.read_text()) for path in CHART.parent.glob("examples/*.yaml")
 }
 CLAIM = {"persistentVolumeClaim": {"claimName": "all"}}
+ROUTER = {"podSelector": {"matchLabels": {"app": "picker"}}}
 EVERYTHING = EXAMPLES["production"] | {
     "hostsPerReplica": 4,
+    "auth": EXAMPLES["production"]["auth"] | {"rankSecret": "ranks"},
+    "networkPolicy": EXAMPLES["production"]["networkPolicy"] | {"metricsClients": [ROUTER]},
     "image": {"pullSecrets": ["registry"]},
     "model": {"volume": CLAIM, "path": "base"},
     "adapters": {"volume": CLAIM, "path": "tuned/"},
@@ -117,6 +120,7 @@ def test_the_api_server_refuses_root_and_unknown_fields(unknown_kinds):
         ({"inferencePool": {"enabled": True}}, "/endpointPicker/name"),
         ({"flags": {"grpc_address": ":1"}}, "flags.grpc_address"),
         ({"flags": {"node_rank": 1}}, "node_rank"),
+        ({"hostsPerReplica": 2}, "auth.rankSecret"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, cause):
@@ -133,11 +137,13 @@ def test_values_become_flags_as_written():
         "--model=/mnt/model/base",
         "--prefix_cache=false",
         "--probe_address=[::]:8001",
+        "--rank_secret_file=/mnt/rank-secret/secret",
         "--shutdown_delay=10s",
         "--shutdown_grace=60s",
     ]
     mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
-    assert mounts == ["/cache", "/dev/shm", "/mnt/hub-token", "/mnt/model", "/extra"]
+    inputs = ["/mnt/hub-token", "/mnt/model", "/mnt/rank-secret"]
+    assert mounts == ["/cache", "/dev/shm", *inputs, "/extra"]
 
 
 def test_requests_go_only_to_leaders_and_each_is_scraped_once():
@@ -187,3 +193,13 @@ def test_only_ranks_reach_the_ports_of_ranks(name):
         assert {source for source in pods if admits(source, target, port)} == {"server", "worker"}
     refused = {source for source in pods if not admits(source, "server", 50051)}
     assert refused == ({"stranger"} if "networkPolicy" in VALUES[name] else set())
+
+
+def test_the_port_that_names_adapters_without_a_key_is_open_only_to_those_listed():
+    (container,) = pod_templates(objects_of("production"))["server"]["spec"]["containers"]
+    assert not any("metrics_address" in argument for argument in container["args"])
+    (policy,) = of_kind(render({"networkPolicy": {"metricsClients": [ROUTER]}}), "NetworkPolicy")
+    assert policy["spec"]["ingress"] == [
+        {"ports": [{"port": 50051}, {"port": 8000}]},
+        {"ports": [{"port": 8002}], "from": [ROUTER]},
+    ]

@@ -129,6 +129,7 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
         "users": {"keys": "first-user-key-0123456789\nsecond-user-key-0123456789\n"},
         "admins": {"keys": "the-admin-key-0123456789"},
         "hub": {"token": "unused"},
+        "scraper": {"key": "first-user-key-0123456789"},
     }
     objects, pods = install(
         claims,
@@ -136,6 +137,8 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
         tls={"secret": "server", "clientSecret": "client"},
         auth={"apiKeysSecret": "users", "adminKeysSecret": "admins"},
         hub={"tokenSecret": "hub"},
+        serviceMonitor={"enabled": True, "keySecret": "scraper"},
+        networkPolicy={"metricsClients": [{"podSelector": {}}]},
     )
     pod, user = pods["server"], secrets["users"]["keys"].split()[1]
 
@@ -147,6 +150,8 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
     files = write_files({file: secrets[at["name"]][at["key"]] for file, at in named.items()})
     anonymous, tls = (ssl.create_default_context(cafile=files / "ca") for _ in range(2))
     tls.load_cert_chain(files / "cert", files / "key")
+    key = endpoint["authorization"]["credentials"]
+    scraper = {"Authorization": f"Bearer {secrets[key['name']][key['key']]}"}
 
     with pod.start() as process, http_client(process, "https", verify=tls) as client:
         for probe in ["startup", "readiness", "liveness"]:
@@ -158,6 +163,10 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
         ):
             complete(other, "tuned", user)
         assert [complete(client, "tuned", key) for key in [None, user]] == [401, 200]
+        assert "tuned" not in client.get(endpoint["path"]).text
+        assert "tuned" in client.get(endpoint["path"], headers=scraper).text
+        for_routers = f"http://127.0.0.1:{pod.port('metrics')}/metrics"
+        assert "tuned" in httpx.get(for_routers, trust_env=False, timeout=TIMEOUT_SECONDS).text
         statuses = [
             post(client, "/v1/unload_lora_adapter", {"lora_name": "tuned"}, key)
             for key in [user, secrets["admins"]["keys"]]
@@ -169,7 +178,14 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
 def test_a_group_of_two_hosts_is_ready_together_and_drains_together(claims):
     # Pods share no memory, and so would pick c10d by themselves.
     flags = {"reduce": "c10d", "threads": 1}
-    objects, pods = install(claims, hostsPerReplica=2, flags=flags, shutdown={"delaySeconds": 2})
+    objects, pods = install(
+        claims,
+        {"ranks": {"secret": "the-secret-of-this-group"}},
+        hostsPerReplica=2,
+        auth={"rankSecret": "ranks"},
+        flags=flags,
+        shutdown={"delaySeconds": 2},
+    )
     (group,) = of_kind(objects, "LeaderWorkerSet")
     variables = {
         "LWS_GROUP_SIZE": str(group["spec"]["leaderWorkerTemplate"]["size"]),

@@ -4,6 +4,8 @@ image:
   tag: cpu
 replicas: 2
 hostsPerReplica: 2
+auth:
+  rankSecret: loraplex-ranks
 model:
   id: Qwen/Qwen3-30B-A3B
 hub:

@@ -30,6 +30,7 @@ networkPolicy:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 serviceMonitor:
   enabled: true
+  keySecret: loraplex-scraper-key
 dashboard:
   enabled: true
 autoscaling:

@@ -49,11 +49,15 @@ ports:
   http: 8000
   # Plaintext, with only the health service.
   probe: 8001
+  # Plaintext, with only /metrics. Open only if networkPolicy.metricsClients lists someone.
+  metrics: 8002
 
 auth:
   # Secrets whose key `keys` has one key a line. Without admin keys, no call can change adapters.
   apiKeysSecret: ""
   adminKeysSecret: ""
+  # A Secret whose key `secret` the hosts of a group share. Required with hostsPerReplica above 1.
+  rankSecret: ""
 
 tls:
   # A Secret with tls.crt and tls.key. The ServiceMonitor and the load test also need its ca.crt.
@@ -113,10 +117,16 @@ networkPolicy:
   # NetworkPolicy peers that may reach the gRPC and HTTP ports; list Prometheus and the router too.
   # Empty allows all. The ports between the hosts of a group are closed either way.
   clients: []
+  # Peers that may reach ports.metrics, which names adapters without a key. With API keys, list the
+  # router here: it sends none.
+  metricsClients: []
 
 serviceMonitor:
   enabled: false
   interval: 15s
+  # A Secret whose key `key` is one of the API keys. With API keys but without this one, Prometheus
+  # gets no series about single adapters.
+  keySecret: ""
   # Those by which your Prometheus selects monitors.
   labels: {}
 

@@ -13,6 +13,11 @@
 {{ include "loraplex.name" . }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
+{{/* `helm upgrade --reuse-values` brings the defaults of a chart that may not have had this port. */}}
+{{- define "loraplex.metricsPort" -}}
+{{ .Values.ports.metrics | default 8002 }}
+{{- end }}
+
 {{- define "loraplex.releaseLabels" -}}
 app.kubernetes.io/name: loraplex
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -33,7 +33,7 @@ secret:
 
 {{/*
 The next three take `root`, the chart's context, and `component`: "server" or "worker".
-A worker takes no requests, so it gets neither keys nor certificates.
+A worker takes no requests, so it gets neither API keys nor certificates.
 */}}
 
 {{/* For each volume's name, its source. NAME is mounted read-only at /mnt/NAME. */}}
@@ -47,6 +47,10 @@ adapters: {{ toJson $values.adapters.volume }}
 {{- end }}
 {{- with $values.hub.tokenSecret }}
 hub-token: {{- include "loraplex.secretSource" (list . "token") | nindent 2 }}
+{{- end }}
+{{- if gt (int $values.hostsPerReplica) 1 }}
+{{- $secret := required "auth.rankSecret: with hostsPerReplica above 1, name a Secret whose key `secret` holds what `openssl rand -hex 32` writes" $values.auth.rankSecret }}
+rank-secret: {{- include "loraplex.secretSource" (list $secret "secret") | nindent 2 }}
 {{- end }}
 {{- if eq .component "server" }}
 manifest:
@@ -83,9 +87,15 @@ adapter_dir: {{ printf "/mnt/%s/%s" $volume $values.adapters.path | clean | quot
 probe_address: "{{ $values.listenHost }}:{{ $values.ports.probe }}"
 shutdown_delay: {{ $values.shutdown.delaySeconds }}s
 shutdown_grace: {{ $values.shutdown.graceSeconds }}s
+{{- if gt (int $values.hostsPerReplica) 1 }}
+rank_secret_file: /mnt/rank-secret/secret
+{{- end }}
 {{- if eq .component "server" }}
 grpc_address: "{{ $values.listenHost }}:{{ $values.ports.grpc }}"
 http_address: "{{ $values.listenHost }}:{{ $values.ports.http }}"
+{{- if $values.networkPolicy.metricsClients }}
+metrics_address: "{{ $values.listenHost }}:{{ include "loraplex.metricsPort" .root }}"
+{{- end }}
 served_model_name: {{ $values.model.servedName | default (empty $values.model.volume | ternary $values.model.id .root.Release.Name) | quote }}
 adapter_manifest: /mnt/manifest/adapters.json
 {{- if $values.auth.apiKeysSecret }}
@@ -156,6 +166,9 @@ spec:
         {{- if eq .component "server" }}
         - {name: grpc, containerPort: {{ $values.ports.grpc }}}
         - {name: http, containerPort: {{ $values.ports.http }}}
+        {{- if $values.networkPolicy.metricsClients }}
+        - {name: metrics, containerPort: {{ include "loraplex.metricsPort" .root }}}
+        {{- end }}
         {{- end }}
         - {name: probe, containerPort: {{ $values.ports.probe }}}
       {{- range $probe, $service := dict "startup" "liveness" "readiness" "readiness" "liveness" "liveness" }}

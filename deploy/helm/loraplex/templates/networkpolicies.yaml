@@ -1,5 +1,5 @@
 {{- $grouped := gt (int .Values.hostsPerReplica) 1 }}
-{{- if or $grouped .Values.networkPolicy.clients }}
+{{- if or $grouped .Values.networkPolicy.clients .Values.networkPolicy.metricsClients }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -24,10 +24,16 @@ spec:
               app.kubernetes.io/component: load-test
         {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- with .Values.networkPolicy.metricsClients }}
+    - ports:
+        - port: {{ include "loraplex.metricsPort" $ }}
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
 {{- end }}
 {{- if $grouped }}
 ---
-# Ranks talk on ports that the system picks, with no authentication. Only they may reach those.
+# Ranks talk on ports that the system picks, without encryption. Only they may reach those.
 # The kubelet's probes come from the pod's own node, which no policy shuts out.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -17,6 +17,10 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.serviceMonitor.keySecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: key}
+      {{- end }}
       {{- with .Values.tls.secret }}
       scheme: https
       tlsConfig:
