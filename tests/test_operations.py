@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import socket
 import ssl
@@ -163,8 +164,13 @@ def test_the_routers_gauges_follow_the_queue(case, flags):
         assert busy("vllm:lora_requests_info") == pytest.approx(time.time(), abs=TIMEOUT_SECONDS)
         stream.cancel()
         wait_until_idle(server)
-        wait_until(lambda: Metrics(http)("vllm:lora_requests_info", running_lora_adapters=""))
-        assert Metrics(http)("vllm:num_requests_waiting") == 0
+        wait_until(lambda: Metrics(http)("vllm:num_requests_waiting") == 0)
+
+        # The inference extension's protocol counts what is loaded and ready, in use or not.
+        server.load("idle", path="a")
+        assert Metrics(http)("vllm:lora_requests_info", running_lora_adapters="a,idle")
+        server.unload("idle")
+        assert Metrics(http)("vllm:lora_requests_info", running_lora_adapters="a")
 
         names = [f'many "{i}\\' for i in range(260)]
         for name in names:
@@ -347,6 +353,57 @@ def test_keys(case, flags, tmp_path):
     assert "sk-" not in server.process.log
 
 
+def test_with_keys_metrics_name_adapters_only_to_a_key_or_on_their_own_port(case, flags, tmp_path):
+    (keys := tmp_path / "keys").write_text("sk-user\n")
+    shutil.copytree(case.adapter_dir / "a", tmp_path / "acme-legal")
+    settings = {"api_keys_file": keys, "metrics_address": ANY_PORT, "adapter_dir": tmp_path}
+    user = {"authorization": "Bearer sk-user"}
+    with serve(case.model, **flags | settings) as server, http_client(server.process) as http:
+        body = SHORT | {"model": "acme-legal"}
+        http.post("/v1/completions", json=body, headers=user).raise_for_status()
+        for headers in [{}, {"authorization": "Bearer sk-wrong"}]:
+            text = http.get("/metrics", headers=headers).text
+            assert "acme" not in text and 'loraplex_requests_total{code="OK"} 1' in text
+        assert Metrics(http)("vllm:lora_requests_info", running_lora_adapters="")
+
+        address = server.process.wait_for_log(r"serving metrics on (\S+:\d+)")[1]
+        with (
+            http_client(server.process, headers=user) as scraper,
+            httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=None) as router,
+        ):
+            for metrics in map(Metrics, [scraper, router]):
+                assert metrics("loraplex_adapter_requests_total", adapter="acme-legal") == 1
+                assert metrics("vllm:lora_requests_info", running_lora_adapters="acme-legal")
+            assert router.get("/v1/models").status_code == 404
+
+
+def test_files_that_change_while_descriptors_run_out_are_read_later(case, flags, tmp_path):
+    keys, manifest = tmp_path / "keys", tmp_path / "manifest"
+    replace_file(keys, b"sk-old\n")
+    replace_file(manifest, b'{"version": 1, "adapters": {}}')
+    with serve(case.model, api_keys_file=keys, adapter_manifest=manifest, **flags) as server:
+        process = server.process
+        limits = resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        replace_file(keys, b"sk-new\n")
+        replace_file(manifest, b'{"version": 1, "adapters": {"late": {"path": "a"}}}')
+        process.wait_for_log("--api_keys_file: .*Too many open files")
+        process.wait_for_log("--adapter_manifest: .*Too many open files")
+        # Several more reads fail meanwhile.
+        time.sleep(0.6)
+        resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, limits)
+        process.wait_for_log("read the keys again")
+        assert process.log.count("the last good keys stay") == 1
+        with http_client(process) as http:
+
+            def status(key):
+                headers = {"authorization": f"Bearer {key}"}
+                return http.get("/v1/models/late", headers=headers).status_code
+
+            assert status("sk-old") == 401
+            wait_until(lambda: status("sk-new") == 200)
+
+
 @pytest.fixture(scope="module")
 def pem():
     """NAME.crt and NAME.key, each signed by itself."""
@@ -422,15 +479,35 @@ def test_tls(case, flags, pem, tmp_path, mutual):
 
 def test_security_settings_that_cannot_work_stop_the_start(case, pem, tmp_path):
     (tmp_path / "wide").write_text("sk-secret\r\n", encoding="utf-16")
+    (tmp_path / "short").write_text("secret\n")
     own = {"tls_cert_file": pem / "server.crt", "tls_key_file": pem / "server.key"}
     for settings, phrase in [
         ({"api_keys_file": tmp_path / "absent"}, "--api_keys_file: absent"),
         ({"admin_keys_file": tmp_path / "wide"}, "saved as UTF-8"),
+        ({"rank_secret_file": tmp_path / "short"}, "at least 16 characters"),
         ({"tls_client_ca_file": pem / "client.crt"}, "both --tls_cert_file and --tls_key_file"),
         (own | {"tls_key_file": pem / "client.key"}, "key of --tls_cert_file"),
         (own | {"tls_client_ca_file": tmp_path / "wide"}, "--tls_client_ca_file"),
     ]:
         assert phrase in refusal(case.model, **settings)
+
+
+def test_ranks_off_loopback_need_a_secret_before_the_model_is_looked_for(tmp_path):
+    log = refusal(tmp_path / "absent", nodes=2, leader_address="leader.invalid")
+    assert "--rank_secret_file" in log and "absent" not in log
+
+
+def test_only_a_node_with_the_secret_joins(case, tmp_path):
+    (own := tmp_path / "own").write_text("the-secret-of-this-group\n")
+    (other := tmp_path / "other").write_text("the-secret-of-another-group\n")
+    with leader_address() as address:
+        group = {"nodes": 2, "leader_address": address, "threads": 1, "shutdown_grace": "0s"}
+        with Process(case.model, rank_secret_file=own, **group) as leader:
+            log = refusal(case.model, node_rank=1, rank_secret_file=other, **group)
+            assert "another --rank_secret_file" in log
+            with Process(case.model, node_rank=1, rank_secret_file=own, **group):
+                assert Server(leader).generate(prompt([1, 2, 3]))[0].token_ids
+    assert "Refused" in leader.log and "the-secret" not in leader.log + log
 
 
 def test_a_loading_server_is_live_but_not_ready(case, flags):
