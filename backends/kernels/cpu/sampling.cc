@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <vector>
 
 #include "backends/kernels/records.h"
@@ -83,15 +84,21 @@ std::vector<TokenLogprob> Largest(std::span<const float> values, int64_t count) 
   return heap;
 }
 
+// The weight if it is kept, or else 0. A branch on this would often be mispredicted.
+float Kept(float weight, float least) {
+  const uint32_t mask = -static_cast<uint32_t>(weight >= least);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(weight) & mask);
+}
+
 double MassFrom(std::span<const float> weights, float least) {
   double mass = 0;
-  for (const float weight : weights) mass += weight >= least ? weight : 0;
+  for (const float weight : weights) mass += Kept(weight, least);
   return mass;
 }
 
-// Going down from the largest weight, the one at which the sum reaches `wanted`, or else `floor`.
-// Positive floats are ordered as their bits are. So each round sums the weights by ranges of bits
-// and goes on in one range, and nothing is sorted.
+// Going down from the largest weight, the one at which the sum reaches `wanted`. It ends at
+// `floor`. Positive floats are ordered as their bits are. So each round sums the weights by ranges
+// of bits and goes on in one range, and nothing is sorted.
 float WeightThatReaches(std::span<const float> weights, float floor, double wanted) {
   constexpr int kRangeBits = 10;
   thread_local std::vector<float> left;
@@ -106,6 +113,9 @@ float WeightThatReaches(std::span<const float> weights, float floor, double want
       count += std::bit_cast<uint32_t>(weight) - low < width ? 1 : 0;
     }
     weights = std::span(left).first(count);
+    if (count > 0 && std::ranges::adjacent_find(weights, std::not_equal_to()) == weights.end()) {
+      return weights[0];
+    }
     const int shift = std::max(static_cast<int>(std::bit_width(width - 1)) - kRangeBits, 0);
     std::array<double, 1 << kRangeBits> masses{};
     for (const float weight : weights) {
@@ -141,7 +151,7 @@ int32_t Draw(std::span<const float> weights, float least, double draw) {
   double mass = 0;
   int32_t token = 0;
   for (; token + 1 < std::ssize(weights); ++token) {
-    mass += weights[token] >= least ? weights[token] : 0;
+    mass += Kept(weights[token], least);
     if (mass > target) break;
   }
   return token;
