@@ -193,8 +193,9 @@ absl::Status ModelShard::AllocateKv(int64_t budget) {
 absl::StatusOr<std::pair<Adapter, AdapterInfo>> ModelShard::LoadAdapter(
     const AdapterSource& source) const {
   Bind();
-  ASSIGN_OR_RETURN(PeftAdapter read, ReadPeftAdapter(source, sites_.modules(), kernels_->dtype()));
-  RETURN_IF_ERROR(original_.Rebase(read));
+  ASSIGN_OR_RETURN(PeftAdapter read, ReadPeftAdapter(source, sites_.modules(), info_.architecture,
+                                                     kernels_->dtype()));
+  RETURN_IF_ERROR(original_.Rebase(read, *checkpoint_, sites_.modules()));
   ASSIGN_OR_RETURN(auto bound, AdapterBinder::Bind(read, sites_, *checkpoint_, *kernels_));
   if (bound.second.bytes <= source.max_bytes) return bound;
   return OverBudget(bound.second.bytes, source);

@@ -22,7 +22,14 @@ int64_t ModifiedNanos(const struct stat& info) {
 absl::StatusOr<ReadOnlyFile> ReadOnlyFile::Open(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return absl::ErrnoToStatus(errno, path.filename().string());
+  if (descriptor < 0) {
+    // As RESOURCE_EXHAUSTED, this would pass for a memory budget that is too small.
+    if (errno == EMFILE || errno == ENFILE) {
+      return absl::UnavailableError(absl::StrCat(
+          path.filename().string(), ": too many open files; no file descriptor is free"));
+    }
+    return absl::ErrnoToStatus(errno, path.filename().string());
+  }
   ReadOnlyFile file(descriptor, path.filename().string());
   struct stat info{};
   if (fstat(descriptor, &info) != 0) return absl::ErrnoToStatus(errno, file.name_);

@@ -34,7 +34,7 @@ struct ModelInfo {
 
 // How the columns of B are ordered in an adapter that packs all experts into one matrix.
 enum class ExpertLayout : int32_t {
-  kFromConfig,  // As its `lora_B_layout` says, and else rank-major, as PEFT writes it.
+  kFromConfig,  // As its config says or its trainer implies, and else rank-major, as in PEFT.
   kRankMajor,
   kGroupedByExpert,
 };
@@ -61,6 +61,8 @@ struct AdapterInfo {
   std::string not_mixable;
   // What it touches, a line for each kind of module, for people to read.
   std::vector<std::string> changes;
+  // The model that its config names, if by its name that is not the served one. Otherwise empty.
+  std::string other_base_model;
 };
 
 // Runs a model on one device or on a group of ranks. Thread-safe; no method throws.
@@ -80,6 +82,7 @@ class Executor {
 
   // Reads an adapter and makes it usable in plans as `handle`. Blocks its caller but no step.
   // INVALID_ARGUMENT, naming the file, field or tensor, if it cannot be applied exactly.
+  // UNAVAILABLE if the process could not open a file just now.
   virtual absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                                   const AdapterSource& source) = 0;
 

@@ -199,7 +199,10 @@ def test_same_bits(name, quantize):
 @pytest.mark.parametrize(
     ("name", "scheme", "ranks", "flags"),
     [
-        *(("dense", scheme, ranks, {}) for scheme, ranks in zip(AT_LOAD, (2, 1, 2, 2), strict=True)),
+        *(
+            ("dense", scheme, ranks, {})
+            for scheme, ranks in zip(AT_LOAD, (2, 1, 2, 2), strict=True)
+        ),
         *(("moe", scheme, 2, ALL_TO_ALL) for scheme in AT_LOAD),
     ],
     ids=str,
@@ -288,6 +291,15 @@ def test_folded_scales_are_undone_exactly(name, ranks):
         assert_parity(server, case)
 
 
+def renamed(case, base):
+    """The same adapters, whose configs say that they were trained on `base`."""
+    other = Case(case.model, copy_of(case.adapter_dir), case.adapters)
+    for name in case.adapters:
+        with edit_json(other.adapter_dir / name / ADAPTER_CONFIG) as config:
+            config["base_model_name_or_path"] = str(base)
+    return other
+
+
 def test_scales_that_awq_folded():
     """The oracle undoes the tool's own vectors in the dequantized weights. That of up is fitted to
     rows of 64 values with errors of a tenth, so to about 1%, and the tool moved it by up to 25%."""
@@ -297,7 +309,7 @@ def test_scales_that_awq_folded():
     oracle = Oracle(folded_copy(dequantized_case("awq").model, inverses), case.adapter_dir)
     with serve_case(checkpoint("awq"), case, original_model=case.model) as server:
         _, *corrected = errors(server, case, oracle)
-    with serve_case(checkpoint("awq"), case) as server:
+    with serve_case(checkpoint("awq"), renamed(case, checkpoint("awq"))) as server:
         _, *uncorrected = errors(server, case, oracle)
     for left, whole in zip(corrected, uncorrected, strict=True):
         assert left.mean() < whole.mean() / 10
@@ -305,16 +317,43 @@ def test_scales_that_awq_folded():
 
 def test_scales_that_smoothquant_folded():
     """Corrected, an adapter is about as close to the original as the quantized base is."""
-    name, case, warning = "ct_w8a8", original_case("dense"), "pass --original_model"
+    name, case = "ct_w8a8", original_case("dense")
     with serve_case(checkpoint(name), case, original_model=case.model) as server:
         base, *corrected = (error.mean() for error in errors(server, case, case.oracle))
-        digest = server.generate(prompt([1], "lora"))[0].adapter_digest
-        assert warning not in server.process.log
-    with serve_case(checkpoint(name), case) as server:
+    with serve_case(checkpoint(name), renamed(case, checkpoint(name))) as server:
         _, *uncorrected = (error.mean() for error in errors(server, case, case.oracle))
-        assert server.generate(prompt([1], "lora"))[0].adapter_digest != digest
-        assert server.process.log.count(warning) == 1
     assert max(corrected) < 1.5 * base < min(uncorrected)
+
+
+@pytest.mark.parametrize("name", ["awq", "ct_w8a8"])
+def test_without_the_flag_the_named_original_is_used_or_the_adapter_is_refused(name, tmp_path):
+    case, request = original_case("dense"), prompt([1, 2, 3], "lora")
+    cached = tmp_path / "models--acme--float"
+    shutil.copytree(case.model, cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    names = {"lora": case.model, "hub": "acme/float", "far": "acme/absent", "none": ""}
+    adapters = Case(case.model)
+    for adapter, base in names.items():
+        shutil.copytree(renamed(case, base).adapter_dir / "lora", adapters.adapter_dir / adapter)
+    with serve_case(checkpoint(name), adapters, original_model=case.model) as server:
+        (expected,) = server.generate(request)
+    flags = {"adapter_dir": adapters.adapter_dir, "dtype": "float32"}
+    with serve(checkpoint(name), {"HF_HUB_CACHE": tmp_path}, **flags) as server:
+        assert server.generate(request) == [expected]
+        assert server.generate(prompt([1, 2, 3], "hub"))[0].logprobs == expected.logprobs
+        for adapter in ("far", "none"):
+            with fails_with(grpc.StatusCode.INVALID_ARGUMENT, "pass --original_model"):
+                server.generate(prompt([1], adapter))
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("gptq_v1", ""), ("ct_w8a8", "GPTQModifier: {}")])
+def test_a_checkpoint_without_folds_needs_no_original(name, recipe):
+    served = copy_of(checkpoint(name))
+    if recipe:
+        (served / "recipe.yaml").write_text(recipe)
+    with serve_case(served, renamed(original_case("dense"), "acme/absent")) as server:
+        assert server.load("lora").other_base_model == "acme/absent"
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ bool ConfigFields::IsOn(const std::string& key) const {
   return value.is_string() ? !Text(key).empty() : !value.empty();
 }
 
+bool ConfigFields::IsFlag(const std::string& key) const { return Find(key).is_boolean(); }
+
 bool ConfigFields::IsText(const std::string& key) const { return Find(key).is_string(); }
 
 bool ConfigFields::IsObject(const std::string& key) const { return Find(key).is_object(); }

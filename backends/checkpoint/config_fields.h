@@ -31,6 +31,7 @@ class ConfigFields {
   bool Has(const std::string& key) const;
   // Neither absent, null, false, zero nor empty.
   bool IsOn(const std::string& key) const;
+  bool IsFlag(const std::string& key) const;
   bool IsText(const std::string& key) const;
   bool IsObject(const std::string& key) const;
   // In the file's order.

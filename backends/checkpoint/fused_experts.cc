@@ -1,6 +1,7 @@
 #include "backends/checkpoint/fused_experts.h"
 
 #include <utility>
+#include <vector>
 
 #include "absl/strings/strip.h"
 #include "backends/checkpoint/module_names.h"
@@ -8,12 +9,21 @@
 
 namespace loraplex {
 
-FusedExpertsReader::FusedExpertsReader(const PeftConfig& config, const BaseModules& base,
-                                       ExpertLayout unmarked, DigestingReader& reader)
-    : config_(config), base_(base), reader_(reader) {
-  const bool marked = config.expert_layout() != ExpertLayout::kFromConfig;
-  grouped_by_expert_ =
-      (marked ? config.expert_layout() : unmarked) == ExpertLayout::kGroupedByExpert;
+absl::StatusOr<bool> FusedExpertsReader::IsGroupedByExpert(bool gate_up, const StoredTensor& b,
+                                                           int64_t rank) const {
+  // Unsloth stores such a B as [out, experts, rank], so that PEFT cannot misread it.
+  if (b.shape.size() == 3) return true;
+  for (const ExpertLayout layout : {config_.expert_layout(gate_up), given_}) {
+    if (layout != ExpertLayout::kFromConfig) return layout == ExpertLayout::kGroupedByExpert;
+  }
+  // With rank 1 the two layouts are the same.
+  if (!config_.from_unsloth() || rank == 1) return false;
+  // Unsloth wrote no mark before 2026.9.6. Its loader takes these families' files for grouped.
+  if (architecture_ == "Qwen3MoeForCausalLM" || architecture_ == "MixtralForCausalLM") return true;
+  return b.Error(
+      "is from an Unsloth that did not record the order of its columns; set lora_B_layout in "
+      "adapter_config.json, the adapter's expert_layout or --expert_lora_layout to rank_major or "
+      "grouped_by_expert");
 }
 
 bool FusedExpertsReader::Handles(std::string_view path) {
@@ -51,13 +61,15 @@ absl::StatusOr<ModuleChanges> FusedExpertsReader::Read(std::string_view path,
   const bool transposed = transposed_.value_or(config_.may_transpose_experts());
   ASSIGN_OR_RETURN(at::Tensor a,
                    reader_.Read(*tensors.a, {count * rank, transposed ? outputs : inputs}));
-  ASSIGN_OR_RETURN(at::Tensor b,
-                   reader_.Read(*tensors.b, {transposed ? inputs : outputs, count * rank}));
-  reader_.Mix(grouped_by_expert_ ? "grouped_by_expert" : "rank_major");
+  ASSIGN_OR_RETURN(const bool grouped, IsGroupedByExpert(gate_up, *tensors.b, rank));
+  std::vector<int64_t> b_shape = {transposed ? inputs : outputs, count * rank};
+  if (tensors.b->shape.size() == 3) b_shape = {b_shape[0], count, rank};
+  ASSIGN_OR_RETURN(at::Tensor b, reader_.Read(*tensors.b, b_shape));
+  reader_.Mix(grouped ? "grouped_by_expert" : "rank_major");
   // To [experts, rank, columns] and [experts, rows, rank].
   a = a.unflatten(0, {count, rank});
-  b = grouped_by_expert_ ? b.unflatten(1, {count, rank}).permute({1, 0, 2})
-                         : b.unflatten(1, {rank, count}).permute({2, 0, 1});
+  b = grouped ? b.flatten(1).unflatten(1, {count, rank}).permute({1, 0, 2})
+              : b.unflatten(1, {rank, count}).permute({2, 0, 1});
   if (transposed) a = std::exchange(b, a.mT()).mT();
 
   ModuleChanges changes;

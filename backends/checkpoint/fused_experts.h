@@ -14,9 +14,11 @@ namespace loraplex {
 // the experts of a layer, into a pair for each expert and projection. One reader serves one file.
 class FusedExpertsReader {
  public:
-  // `unmarked` is the layout of a file whose config names none. The rest must outlive the reader.
-  FusedExpertsReader(const PeftConfig& config, const BaseModules& base, ExpertLayout unmarked,
-                     DigestingReader& reader);
+  // `given` is what the user says of a file whose config names no layout, and `architecture` is
+  // the base's. All arguments must outlive the reader.
+  FusedExpertsReader(const PeftConfig& config, const BaseModules& base,
+                     std::string_view architecture, ExpertLayout given, DigestingReader& reader)
+      : config_(config), base_(base), architecture_(architecture), given_(given), reader_(reader) {}
 
   static bool Handles(std::string_view path);
 
@@ -24,9 +26,12 @@ class FusedExpertsReader {
   absl::StatusOr<ModuleChanges> Read(std::string_view path, const ModuleTensors& tensors);
 
  private:
+  absl::StatusOr<bool> IsGroupedByExpert(bool gate_up, const StoredTensor& b, int64_t rank) const;
+
   const PeftConfig& config_;
   const BaseModules& base_;
-  bool grouped_by_expert_;
+  std::string_view architecture_;
+  ExpertLayout given_;
   DigestingReader& reader_;
   // Whether the file has the layout of PEFT 0.17 to 0.19.0, once a shape has shown it.
   // down_proj's pair sorts first, and so decides for a square gate_up_proj.

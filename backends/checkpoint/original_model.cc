@@ -1,16 +1,18 @@
 #include "backends/checkpoint/original_model.h"
 
-#include <atomic>
-#include <string>
+#include <optional>
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "backends/checkpoint/hub/resolve_model.h"
+#include "backends/checkpoint/quantization_config.h"
 #include "common/printable.h"
 #include "common/sha256.h"
 #include "common/status_macros.h"
-#include "spdlog/spdlog.h"
+#include "common/whole_file.h"
 
 namespace loraplex {
 namespace {
@@ -29,16 +31,32 @@ std::string ModelName(const fs::path& path) {
 // Adapters are often trained on another machine, or on a local copy of a hub model.
 enum class Likeness { kNone, kLastPart, kWhole };
 
-Likeness Compare(const fs::path& named, const fs::path& folder) {
+Likeness LikenessOf(const fs::path& named, const fs::path& folder) {
+  if (named.empty() || folder.empty()) return Likeness::kNone;
   const fs::path first = ModelName(named);
   const fs::path second = ModelName(folder);
   std::error_code ignored;
   if (first == second || fs::equivalent(named, folder, ignored)) return Likeness::kWhole;
-  return first.filename() == second.filename() ? Likeness::kLastPart : Likeness::kNone;
+  return absl::EqualsIgnoreCase(first.filename().native(), second.filename().native())
+             ? Likeness::kLastPart
+             : Likeness::kNone;
 }
 
-std::string DigestOfCorrected(std::string_view digest) {
-  return HexSha256(absl::StrCat(digest, " corrected for folded scales"));
+// llm-compressor writes one format for all its methods, and saves beside it which ones it ran.
+absl::StatusOr<bool> MayHaveFolds(const fs::path& folder) {
+  constexpr int64_t kMaxRecipeBytes = 16 << 20;
+  const absl::StatusOr<std::string> recipe = ReadWholeFile(folder / "recipe.yaml", kMaxRecipeBytes);
+  if (recipe.ok()) return absl::StrContains(*recipe, "Smooth") || absl::StrContains(*recipe, "AWQ");
+  ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder));
+  return config.may_fold_scales();
+}
+
+absl::StatusOr<bool> Correct(const FoldedScales& scales, PeftAdapter& adapter) {
+  ASSIGN_OR_RETURN(const bool corrected, scales.Correct(adapter.modules));
+  if (corrected) {
+    adapter.digest = HexSha256(absl::StrCat(adapter.digest, " corrected for folded scales"));
+  }
+  return corrected;
 }
 
 }  // namespace
@@ -48,40 +66,73 @@ absl::StatusOr<OriginalModel> OriginalModel::Open(const fs::path& folder,
                                                   const BaseModules& base, int64_t head_dim) {
   OriginalModel model;
   model.served_folder_ = fs::absolute(served_folder);
-  model.served_is_quantized_ = served.IsQuantized();
+  model.head_dim_ = head_dim;
+  if (served.IsQuantized()) {
+    ASSIGN_OR_RETURN(model.may_have_folds_, MayHaveFolds(served_folder));
+  }
   if (folder.empty()) return model;
   model.folder_ = fs::absolute(folder);
-  const auto original = OpenCheckpoint(folder);
-  RETURN_IF_ERROR(WithContext(original.status(), "--original_model"));
-  auto scales = FoldedScales::Find(**original, served, base, head_dim);
+  absl::StatusOr<Scales> scales = model.Compare(folder, served, base);
   RETURN_IF_ERROR(WithContext(scales.status(), "--original_model"));
   model.scales_ = *std::move(scales);
   return model;
 }
 
-absl::Status OriginalModel::Rebase(PeftAdapter& adapter) const {
-  const Likeness to_served = Compare(adapter.base_model, served_folder_);
-  if (!scales_) {
-    static std::atomic_flag warned;
-    if (served_is_quantized_ && !adapter.base_model.empty() && to_served == Likeness::kNone &&
-        !warned.test_and_set()) {
-      spdlog::warn(
-          "an adapter was trained on {}, not on this quantized checkpoint; if its tool folded "
-          "scales into the weights, as SmoothQuant and AWQ do, pass --original_model",
-          Printable(adapter.base_model));
-    }
-    return absl::OkStatus();
+absl::StatusOr<OriginalModel::Scales> OriginalModel::Compare(const fs::path& folder,
+                                                             Checkpoint& served,
+                                                             const BaseModules& base) const {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> original, OpenCheckpoint(folder));
+  ASSIGN_OR_RETURN(FoldedScales scales, FoldedScales::Find(*original, served, base, head_dim_));
+  return std::make_shared<const FoldedScales>(std::move(scales));
+}
+
+absl::StatusOr<OriginalModel::Scales> OriginalModel::ScalesOfNamed(const std::string& name,
+                                                                   Checkpoint& served,
+                                                                   const BaseModules& base) const {
+  const std::optional<fs::path> folder = FindModelAtHand(ModelName(name));
+  if (!folder) return absl::NotFoundError("it is no folder here, nor in the Hugging Face cache");
+  std::error_code ignored;
+  const fs::path key = fs::weakly_canonical(*folder, ignored);
+  // Held throughout, so that adapters that load together share one comparison.
+  const std::lock_guard lock(found_->mutex);
+  if (!found_->scales.contains(key)) {
+    ASSIGN_OR_RETURN(Scales scales, Compare(*folder, served, base));
+    found_->scales[key] = std::move(scales);
   }
-  const Likeness to_original = Compare(adapter.base_model, folder_);
-  if (to_served > to_original) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const bool corrected, scales_->Correct(adapter.modules));
-  if (!corrected) return absl::OkStatus();
-  if (to_served == to_original && to_served != Likeness::kNone) {
-    return Invalid("base_model_name_or_path = ", Printable(adapter.base_model),
+  return found_->scales[key];
+}
+
+absl::Status OriginalModel::Rebase(PeftAdapter& adapter, Checkpoint& served,
+                                   const BaseModules& base) const {
+  const std::string& name = adapter.base_model;
+  const Likeness to_served = LikenessOf(name, served_folder_);
+  const Likeness to_original = LikenessOf(name, folder_);
+  adapter.names_other_base =
+      !name.empty() && to_served == Likeness::kNone && to_original == Likeness::kNone;
+  if (scales_) {
+    if (to_served > to_original) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const bool corrected, Correct(*scales_, adapter));
+    if (!corrected || to_served != to_original || to_served == Likeness::kNone) {
+      return absl::OkStatus();
+    }
+    return Invalid("base_model_name_or_path = ", Printable(name),
                    " may mean --model or --original_model; set it to one of them");
   }
-  adapter.digest = DigestOfCorrected(adapter.digest);
-  return absl::OkStatus();
+  if (!may_have_folds_ || to_served == Likeness::kWhole) return absl::OkStatus();
+
+  const absl::StatusOr<Scales> scales = ScalesOfNamed(name, served, base);
+  if (scales.ok()) {
+    adapter.names_other_base = false;
+    return Correct(**scales, adapter).status();
+  }
+  if (absl::IsUnavailable(scales.status())) return scales.status();
+  if (to_served == Likeness::kLastPart) return absl::OkStatus();
+  return Invalid("base_model_name_or_path = ", InQuotes(name),
+                 " is not the served checkpoint, into which AWQ or SmoothQuant may have folded "
+                 "scales, and cannot be compared with it: ",
+                 scales.status().message(),
+                 "; pass --original_model, or name the served checkpoint there if the adapter was "
+                 "trained on it");
 }
 
 }  // namespace loraplex

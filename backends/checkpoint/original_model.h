@@ -3,7 +3,10 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "backends/checkpoint/checkpoint.h"
@@ -22,14 +25,32 @@ class OriginalModel {
                                             int64_t head_dim);
 
   // Corrects the adapter and its digest for folded scales, unless its config names the served
-  // checkpoint. With no original to go by, warns instead, once in the process. Thread-safe.
-  absl::Status Rebase(PeftAdapter& adapter) const;
+  // checkpoint. If the user named no original, the one that the adapter names is used where it is a
+  // folder or in the Hugging Face cache. Without that, an adapter that may need it is refused.
+  // `served` and `base` are those given to Open(). Thread-safe.
+  absl::Status Rebase(PeftAdapter& adapter, Checkpoint& served, const BaseModules& base) const;
 
  private:
+  using Scales = std::shared_ptr<const FoldedScales>;
+
+  // The scales of the models that adapters have named, by folder.
+  struct Found {
+    std::mutex mutex;
+    std::map<std::filesystem::path, Scales> scales;
+  };
+
+  absl::StatusOr<Scales> Compare(const std::filesystem::path& folder, Checkpoint& served,
+                                 const BaseModules& base) const;
+  absl::StatusOr<Scales> ScalesOfNamed(const std::string& name, Checkpoint& served,
+                                       const BaseModules& base) const;
+
   std::filesystem::path folder_;
   std::filesystem::path served_folder_;
-  bool served_is_quantized_ = false;
-  std::optional<FoldedScales> scales_;
+  int64_t head_dim_ = 0;
+  bool may_have_folds_ = false;
+  // Null if the user named no original.
+  Scales scales_;
+  std::unique_ptr<Found> found_ = std::make_unique<Found>();
 };
 
 }  // namespace loraplex

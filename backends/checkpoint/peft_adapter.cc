@@ -27,6 +27,32 @@ absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
   return bytes <= source.max_bytes ? absl::OkStatus() : OverBudget(bytes, source);
 }
 
+// What the config says was trained must be in the file, or the base's would stand in for it.
+absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& tensors,
+                                   const BaseModules& base) {
+  std::set<std::string> saved;
+  std::set<std::string> with_rows;
+  for (const auto& [path, module] : tensors) {
+    if (module.weight || (module.a && module.base_weight)) saved.insert(CanonicalName(path));
+    if (module.token_rows) with_rows.insert(path);
+  }
+  if (base.tied && config.ties_weights() && saved.contains(kEmbeddingModule)) {
+    saved.insert(kHeadModule);
+  }
+  if (base.tied) with_rows.insert(kHeadModule);
+  for (const auto& [name, module] : base.modules) {
+    if (config.PromisesModule(name) && !saved.contains(name)) {
+      return Invalid("modules_to_save names ", name, ", but the file has no weight for it; save ",
+                     "the adapter again, or remove the name if the module was not trained");
+    }
+    if (IsTable(name) && !config.TrainedTokens(name).empty() && !with_rows.contains(name)) {
+      return Invalid("trainable_token_indices names rows of ", name,
+                     ", but the file has no trainable_tokens_delta for it");
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Turns the tensors of ordinary modules into changes to the base's.
 class ModuleReader {
  public:
@@ -46,7 +72,10 @@ class ModuleReader {
 
     ModuleChange change;
     if (module.inputs == 0) {
-      if (!tensors.weight || tensors.all().size() > 1) return tensors.all()[0]->Error(kNoModule);
+      // A state dict also holds the norm that the adapter's copy has replaced.
+      if (!tensors.weight || tensors.all().size() > (tensors.base_weight ? 2u : 1u)) {
+        return tensors.all()[0]->Error(kNoModule);
+      }
       ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.weight, module.outputs));
       return ModuleChanges{{name, change}};
     }
@@ -139,7 +168,7 @@ class ModuleReader {
 };
 
 absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules& base,
-                                 at::ScalarType dtype) {
+                                 std::string_view architecture, at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder));
   ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder));
   RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
@@ -155,7 +184,7 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
   DigestingReader reader(dtype);
   reader.Mix(config.text());
   ModuleReader modules(config, base, adapter.tokens, reader);
-  FusedExpertsReader experts(config, base, source.expert_layout, reader);
+  FusedExpertsReader experts(config, base, architecture, source.expert_layout, reader);
   for (const auto& [path, module] : tensors) {
     ASSIGN_OR_RETURN(ModuleChanges changes, FusedExpertsReader::Handles(path)
                                                 ? experts.Read(path, module)
@@ -166,6 +195,7 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
           absl::StrCat("changes ", changes.begin()->first, " a second time"));
     }
   }
+  RETURN_IF_ERROR(CheckNothingIsMissing(config, tensors, base));
   RETURN_IF_ERROR(TieTables(config, base, modules.shared_table(), adapter.tokens, adapter.modules));
   adapter.digest = reader.Finish();
   return adapter;
@@ -174,11 +204,13 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
 }  // namespace
 
 absl::StatusOr<PeftAdapter> ReadPeftAdapter(const AdapterSource& source, const BaseModules& base,
-                                            at::ScalarType dtype) {
-  absl::StatusOr<PeftAdapter> adapter = Read(source, base, dtype);
+                                            std::string_view architecture, at::ScalarType dtype) {
+  absl::StatusOr<PeftAdapter> adapter = Read(source, base, architecture, dtype);
   // To a client, a missing or unreadable file is one more adapter that cannot be applied.
-  if (adapter.ok() || absl::IsResourceExhausted(adapter.status())) return adapter;
-  return Invalid(adapter.status().message());
+  const absl::Status& status = adapter.status();
+  if (status.ok() || absl::IsResourceExhausted(status) || absl::IsUnavailable(status))
+    return adapter;
+  return Invalid(status.message());
 }
 
 absl::Status OverBudget(int64_t bytes, const AdapterSource& source) {

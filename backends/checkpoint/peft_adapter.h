@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,12 +21,14 @@ struct PeftAdapter {
   std::string digest;
   // The path or hub id of what it was trained on. May be empty.
   std::string base_model;
+  // OriginalModel sets this if `base_model` is by its name another model than the served one.
+  bool names_other_base = false;
 };
 
 // Reads a PEFT folder. Every tensor and config field is applied, or else the result is an
-// INVALID_ARGUMENT that names it.
+// INVALID_ARGUMENT that names it. `architecture` is the base's, as its config spells it.
 absl::StatusOr<PeftAdapter> ReadPeftAdapter(const AdapterSource& source, const BaseModules& base,
-                                            at::ScalarType dtype);
+                                            std::string_view architecture, at::ScalarType dtype);
 
 // The refusal of an adapter that needs `bytes`, more than the source allows.
 absl::Status OverBudget(int64_t bytes, const AdapterSource& source);

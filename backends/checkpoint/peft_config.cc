@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -52,11 +53,39 @@ constexpr std::string_view kInertFields[] = {"auto_mapping",
                                              "revision",
                                              "runtime_config"};
 
+// All options of PEFT up to this release are listed above, or are named as IsNote() expects.
+constexpr std::array<int, 3> kFirstUnknownPeft = {0, 23, 0};
+
+// Trainers put their name before what they add, and ms-swift has these settings of its optimizer.
+constexpr std::string_view kNoteStarts[] = {"_",        "axolotl_",   "llamafactory_", "lorap_",
+                                            "swift_",   "torchtune_", "trl_",          "verl_",
+                                            "unsloth_", "lora_dtype"};
+
 // Every other way to start an adapter also rewrites the base's weights.
 constexpr std::string_view kPlainStarts[] = {"eva", "gaussian", "mica", "nora", "orthogonal"};
 
 bool Holds(const auto& list, const auto& value) {
   return std::ranges::find(list, value) != std::end(list);
+}
+
+// The field came with 0.18, so a config without it is older.
+bool IsBefore(const std::string& version, const std::array<int, 3>& release) {
+  std::array<int, 3> numbers = {};
+  const std::vector<std::string_view> pieces = absl::StrSplit(version, absl::ByAnyChar(".@+"));
+  for (size_t i = 0; i < std::min(pieces.size(), numbers.size()); ++i) {
+    if (!absl::SimpleAtoi(pieces[i], &numbers[i])) numbers[i] = 0;
+  }
+  return numbers < release;
+}
+
+// PEFT drops a key that it does not know. That is right for a note, and wrong for an option of a
+// later release or of a fork, so an unknown key that could be such an option is no note.
+bool IsNote(const ConfigFields& fields, const std::string& key) {
+  const auto starts = [&](std::string_view start) { return key.starts_with(start); };
+  if (std::ranges::any_of(kNoteStarts, starts)) return true;
+  const bool is_like_option = key.starts_with("use_") || key.ends_with("_config") ||
+                              key == "layer_replication" || fields.IsFlag(key);
+  return !is_like_option && IsBefore(fields.Text("peft_version"), kFirstUnknownPeft);
 }
 
 void RefuseWhatIsNotApplied(const ConfigFields& fields) {
@@ -78,10 +107,18 @@ void RefuseWhatIsNotApplied(const ConfigFields& fields) {
                 "changes the base model's weights; export a plain LoRA with PEFT's "
                 "save_pretrained(path_initial_model_for_weight_conversion=...)");
   }
+  if (fields.IsOn("nvfp4_merge_aware")) {
+    fields.Fail("nvfp4_merge_aware",
+                "was trained as merged and rounded into the base; run `axolotl merge-lora`");
+  }
+  if (fields.Number("lora_alpha", 8) == 0 && !fields.IsOn("alpha_pattern")) {
+    fields.Fail("lora_alpha",
+                "switches the adapter off, and is what verl's merger writes when it does not know "
+                "the value; set it to the one used in training");
+  }
   for (const std::string& key : fields.Keys()) {
-    if (fields.IsOn(key) && !Holds(kAppliedFields, key) && !Holds(kInertFields, key)) {
-      fields.Fail(key, "is not supported");
-    }
+    if (!fields.IsOn(key) || Holds(kAppliedFields, key) || Holds(kInertFields, key)) continue;
+    if (!IsNote(fields, key)) fields.Fail(key, "is not supported");
   }
 }
 
@@ -100,21 +137,29 @@ bool EndsWithAny(std::string_view path, const std::vector<std::string>& endings)
   });
 }
 
-// The field came with 0.18, so a config without it is older.
-bool IsBefore(const std::string& version, const std::array<int, 3>& release) {
-  std::array<int, 3> numbers = {};
-  const std::vector<std::string_view> pieces = absl::StrSplit(version, absl::ByAnyChar(".@+"));
-  for (size_t i = 0; i < std::min(pieces.size(), numbers.size()); ++i) {
-    if (!absl::SimpleAtoi(pieces[i], &numbers[i])) numbers[i] = 0;
-  }
-  return numbers < release;
-}
-
 ExpertLayout ReadExpertLayout(const ConfigFields& fields) {
   const std::string layout = fields.Text("lora_B_layout");
   if (layout == "rank_major") return ExpertLayout::kRankMajor;
   if (layout == "grouped_by_expert") return ExpertLayout::kGroupedByExpert;
   if (!layout.empty()) fields.Fail("lora_B_layout", "must be rank_major or grouped_by_expert");
+  return ExpertLayout::kFromConfig;
+}
+
+// Unsloth marks each parameter, and all of them at once if they agree. Its own loader looks at the
+// top of the config first, and then in auto_mapping.
+ExpertLayout ReadLayoutOf(const ConfigFields& fields, const std::string& parameter) {
+  for (const ConfigFields& source : {fields, fields.Object("auto_mapping")}) {
+    const ConfigFields detail = source.Object("unsloth_fused_expert_lora");
+    if (detail.Text("lora_A_layout", "grouped_by_expert") != "grouped_by_expert") {
+      detail.Fail("lora_A_layout", "must be grouped_by_expert");
+    }
+    const ConfigFields parameters = detail.Object("parameters");
+    for (const ConfigFields& marked : {parameters.Object(parameter), detail, source}) {
+      const ExpertLayout layout = ReadExpertLayout(marked);
+      if (layout != ExpertLayout::kFromConfig) return layout;
+    }
+    if (detail.Has("parameters")) return ExpertLayout::kRankMajor;
+  }
   return ExpertLayout::kFromConfig;
 }
 
@@ -175,7 +220,9 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder)
   if (fields.IsOn("layers_pattern") && !Holds(stacks, "layers") && !Holds(stacks, "model.layers")) {
     fields.Fail("layers_pattern", "this model's layers are called \"layers\"");
   }
-  config.expert_layout_ = ReadExpertLayout(fields);
+  config.gate_up_layout_ = ReadLayoutOf(fields, "gate_up_proj");
+  config.down_layout_ = ReadLayoutOf(fields, "down_proj");
+  config.from_unsloth_ = fields.Object("auto_mapping").IsOn("unsloth_fixed");
   config.may_transpose_experts_ = IsBefore(fields.Text("peft_version"), {0, 19, 1});
   config.ties_weights_ = fields.Flag("ensure_weight_tying");
   config.saved_modules_ = fields.Texts("modules_to_save");
@@ -225,6 +272,13 @@ bool PeftConfig::TargetsParameter(std::string_view path) const {
 bool PeftConfig::SavesModule(std::string_view path) const {
   return std::ranges::any_of(saved_modules_,
                              [&](const std::string& ending) { return path.ends_with(ending); });
+}
+
+bool PeftConfig::PromisesModule(std::string_view path) const {
+  const std::string components = absl::StrCat(".", path, ".");
+  return std::ranges::any_of(saved_modules_, [&](const std::string& name) {
+    return absl::StrContains(components, absl::StrCat(".", name, "."));
+  });
 }
 
 std::vector<int32_t> PeftConfig::TrainedTokens(std::string_view path) const {

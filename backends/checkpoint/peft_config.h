@@ -26,7 +26,8 @@ class PeftConfig {
     float scale = 0;
   };
 
-  // Refuses, by name, any field that is switched on and that Loraplex does not apply.
+  // Refuses, by name, any option that is switched on and that Loraplex does not apply. A trainer's
+  // note is no option.
   static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder);
 
   // For a module, or for a parameter if that is what was targeted.
@@ -37,6 +38,9 @@ class PeftConfig {
   bool TargetsParameter(std::string_view path) const;
   // Whether the adapter has a copy of its own of the module, by modules_to_save.
   bool SavesModule(std::string_view path) const;
+  // Whether modules_to_save names the module, or one around it, by whole components of its path.
+  // Every release of PEFT then saves it.
+  bool PromisesModule(std::string_view path) const;
   // The rows of the embedding or the head that trainable_token_indices names.
   std::vector<int32_t> TrainedTokens(std::string_view path) const;
 
@@ -45,8 +49,12 @@ class PeftConfig {
   bool lora_bias() const { return lora_bias_; }
   const std::vector<int32_t>& invocation_tokens() const { return invocation_tokens_; }
 
-  // kFromConfig if the file does not say.
-  ExpertLayout expert_layout() const { return expert_layout_; }
+  // The layout of the fused experts' gate_up_proj or down_proj. kFromConfig if the file has no
+  // mark.
+  ExpertLayout expert_layout(bool gate_up) const {
+    return gate_up ? gate_up_layout_ : down_layout_;
+  }
+  bool from_unsloth() const { return from_unsloth_; }
   // Whether PEFT of this version swapped the inputs and outputs of fused experts.
   bool may_transpose_experts() const { return may_transpose_experts_; }
   bool ties_weights() const { return ties_weights_; }
@@ -79,7 +87,9 @@ class PeftConfig {
   bool dora_ = false;
   bool lora_bias_ = false;
   std::vector<int32_t> invocation_tokens_;
-  ExpertLayout expert_layout_ = ExpertLayout::kFromConfig;
+  ExpertLayout gate_up_layout_ = ExpertLayout::kFromConfig;
+  ExpertLayout down_layout_ = ExpertLayout::kFromConfig;
+  bool from_unsloth_ = false;
   bool may_transpose_experts_ = false;
   bool ties_weights_ = false;
   std::string base_model_;

@@ -12,8 +12,9 @@ int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base) {
     const auto found = tensors.find(path);
     if (found == tensors.end()) continue;
     for (const auto* table : {&found->second.weight, &found->second.base_weight}) {
-      if (*table && !(*table)->shape.empty())
-        return std::clamp<int64_t>((*table)->shape[0], 1, INT32_MAX);
+      if (*table && (*table)->shape.size() == 2) {
+        return std::min<int64_t>((*table)->shape[0], INT32_MAX);
+      }
     }
   }
   return base.modules.at(kEmbeddingModule).outputs;

@@ -1,7 +1,13 @@
 #include "backends/checkpoint/peft_tensors.h"
 
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "backends/checkpoint/module_names.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -33,10 +39,45 @@ constexpr Suffix kSuffixes[] = {
     {".bias", &ModuleTensors::bias},
 };
 
-absl::Status Sort(const StoredTensor& tensor, PeftTensors& modules) {
-  std::string_view key = tensor.name;
-  if (!absl::ConsumePrefix(&key, "base_model.model.")) {
-    return tensor.Error("binds to no module: PEFT's keys start with base_model.model.");
+// torch.compile, FSDP and activation checkpointing each put a module inside one of these.
+constexpr std::string_view kWrappers[] = {"_orig_mod", "_fsdp_wrapped_module",
+                                          "_checkpoint_wrapped_module"};
+
+// In a live model's state dict, each of these is followed by the name of the adapter.
+constexpr std::string_view kHolders[] = {"lora_A",
+                                         "lora_B",
+                                         "lora_embedding_A",
+                                         "lora_embedding_B",
+                                         "modules_to_save",
+                                         "lora_magnitude_vector",
+                                         "trainable_tokens_delta"};
+
+// Spells a key as save_pretrained does, without its "base_model.model.". `adapter` is the name that
+// earlier keys have carried, if any.
+absl::StatusOr<std::string> PlainKey(const StoredTensor& tensor, std::string& adapter) {
+  std::vector<std::string_view> kept;
+  for (const std::string_view part : absl::StrSplit(tensor.name, '.')) {
+    if (absl::c_linear_search(kWrappers, part)) continue;
+    // DistributedDataParallel's.
+    if (kept.empty() && part == "module") continue;
+    if (kept.empty() || !absl::c_linear_search(kHolders, kept.back()) || part == "weight" ||
+        part == "bias") {
+      kept.push_back(part);
+    } else if (adapter.empty() || adapter == part) {
+      adapter = part;
+    } else {
+      return tensor.Error(absl::StrCat("belongs to another adapter than ", InQuotes(adapter),
+                                       "; save each with save_pretrained"));
+    }
+  }
+  return std::string(absl::StripPrefix(absl::StrJoin(kept, "."), "base_model.model."));
+}
+
+absl::Status Sort(const StoredTensor& tensor, std::string_view key, PeftTensors& modules) {
+  if (absl::c_linear_search(tensor.shape, 0)) {
+    return tensor.Error(
+        "is empty, as DeepSpeed ZeRO-3 and FSDP leave a parameter that was not gathered; save "
+        "again with stage3_gather_16bit_weights_on_model_save or a full state dict");
   }
   for (const Suffix& suffix : kSuffixes) {
     std::string_view path = key;
@@ -74,8 +115,13 @@ absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder)
   RETURN_IF_ERROR(tensors.status());
   if (tensors->empty()) return Invalid(kFile, ": holds no tensors");
   PeftTensors modules;
-  for (const auto& [name, tensor] : *tensors) RETURN_IF_ERROR(Sort(tensor, modules));
-  for (const auto& [path, module] : modules) {
+  std::string adapter;
+  for (const auto& [name, tensor] : *tensors) {
+    ASSIGN_OR_RETURN(const std::string key, PlainKey(tensor, adapter));
+    RETURN_IF_ERROR(Sort(tensor, key, modules));
+  }
+  for (auto& [path, module] : modules) {
+    if (!module.weight) std::swap(module.weight, module.copied_weight);
     if (module.a && !module.b) return module.a->Error("has no lora_B beside it");
     for (const auto* needs_a : {&module.b, &module.lora_bias, &module.magnitude}) {
       if (*needs_a && !module.a) return (*needs_a)->Error("has no lora_A beside it");

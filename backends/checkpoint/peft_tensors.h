@@ -21,7 +21,7 @@ struct ModuleTensors {
   std::optional<StoredTensor> magnitude;
   std::optional<StoredTensor> bias;
   // Under the module's own name, under a wrapper's name for the base's weight, and under its name
-  // for the adapter's copy.
+  // for the adapter's copy. A copy that stands alone is in `weight`.
   std::optional<StoredTensor> weight;
   std::optional<StoredTensor> base_weight;
   std::optional<StoredTensor> copied_weight;
@@ -33,7 +33,8 @@ struct ModuleTensors {
 // By path, as the adapter spells it.
 using PeftTensors = std::map<std::string, ModuleTensors>;
 
-// Sorts the file's tensors by module, and refuses any of a kind that Loraplex does not apply.
+// Sorts the file's tensors by module, and refuses any of a kind that Loraplex does not apply. Keys
+// may be spelled as save_pretrained spells them, or as a model's own state dict does.
 absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder);
 
 inline constexpr char kNoModule[] = "binds to no module of this base model";

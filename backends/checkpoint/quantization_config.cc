@@ -182,6 +182,7 @@ void QuantizationConfig::ReadCompressedTensors(const ConfigFields& fields) {
   for (const std::string& name : groups.Keys()) {
     const ConfigFields group = groups.Object(name);
     const Scheme scheme = ReadGroup(fields, group);
+    may_fold_scales_ |= scheme.values != Values::kFloat8;
     for (const std::string& target : group.Texts("targets")) {
       targets[{target.starts_with("re:"), target}] = scheme;
       if (target == "Linear") otherwise_ = scheme;
@@ -198,6 +199,7 @@ void QuantizationConfig::ReadGptqOrAwq(const ConfigFields& fields, bool awq) {
                settings + " checkpoint_format dynamic format pack_dtype quant_method version");
   Choice(fields, "pack_dtype", "int32", {"int32"});
   Scheme scheme{.format = Format::kAwq, .values = Values::kInt4, .block_columns = 128};
+  may_fold_scales_ = awq;
   if (awq) {
     for (const char* key : {"version", "format", "checkpoint_format"}) {
       Choice(fields, key, "gemm", {"gemm"});

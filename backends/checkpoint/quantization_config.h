@@ -45,6 +45,10 @@ class QuantizationConfig {
   // `module` is spelled as the weights' file spells it. Empty if the config leaves it unquantized.
   absl::StatusOr<std::optional<Scheme>> SchemeOf(std::string_view module) const;
 
+  // Whether tools that write this format can fold scales into the weights, as AWQ and SmoothQuant
+  // do.
+  bool may_fold_scales() const { return may_fold_scales_; }
+
  private:
   // Applies to one name, or to the names whose start matches a pattern.
   struct Rule {
@@ -63,6 +67,7 @@ class QuantizationConfig {
   // The first that applies wins.
   std::vector<Rule> rules_;
   std::optional<Scheme> otherwise_;
+  bool may_fold_scales_ = false;
 };
 
 }  // namespace loraplex

@@ -89,6 +89,7 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
   binder.Pack();
 
   info.digest = source.digest;
+  if (source.names_other_base) info.other_base_model = source.base_model;
   info.bytes = binder.adapter_.bytes();
   info.vocab_size = static_cast<int32_t>(source.tokens);
   info.invocation_tokens = source.invocation_tokens;

@@ -12,6 +12,7 @@ cc_library(
     hdrs = ["model_config.h"],
     visibility = [
         "//backends:__pkg__",
+        "//cli:__pkg__",
         "//fuzz:__pkg__",
     ],
     deps = [
