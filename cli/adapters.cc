@@ -13,7 +13,7 @@
 
 ABSL_FLAG(bool, pin, false, "With load or replace: keeps the adapter in memory.");
 ABSL_FLAG(std::string, hub_id, "",
-          "With load or replace: a Hugging Face repository in place of PATH.");
+          "With load or replace: a Hugging Face repository, ORG/NAME[@REV], in place of PATH.");
 
 namespace loraplex {
 namespace {
@@ -33,6 +33,9 @@ std::string Row(const v1::Adapter& adapter) {
   };
   std::string name = adapter.adapter_id();
   if (adapter.path() != name) absl::StrAppend(&name, " (", adapter.path(), adapter.hub_id(), ")");
+  if (!adapter.other_base_model().empty()) {
+    absl::StrAppend(&name, " [trained on another base: ", adapter.other_base_model(), "]");
+  }
   const char* tier = adapter.tier() == v1::TIER_DEVICE ? "device"
                      : adapter.tier() == v1::TIER_HOST ? "host"
                                                        : "disk";

@@ -14,11 +14,12 @@
 #include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "engine/adapter_mix.h"
 #include "engine/adapter_store.h"
-#include "server/adapter_tokenizers.h"
 #include "server/log.h"
+#include "server/model_text.h"
 
 namespace loraplex {
 namespace {
@@ -33,7 +34,8 @@ absl::StatusOr<std::filesystem::path> FindAdapterFolder(const std::string& adapt
   if (std::filesystem::exists(adapter, error)) {
     return Invalid(Quoted(adapter), " is a file; name the folder that holds adapter_config.json");
   }
-  absl::StatusOr<std::filesystem::path> snapshot = ResolveHubAdapter(adapter);
+  absl::StatusOr<std::filesystem::path> snapshot =
+      ResolveHubAdapter(adapter, "", /*allow_stale=*/true);
   RETURN_IF_ERROR(WithContext(snapshot.status(), "no such folder, and as a hub id"));
   return snapshot;
 }
@@ -45,6 +47,10 @@ std::string Report(const AdapterRef& version, const ModelInfo& model) {
     absl::StrAppendFormat(&text, "%-12s%s\n", name, value);
   };
   line("loads", absl::StrCat("yes, on ", model.architecture, " in ", model.dtype));
+  if (!info.other_base_model.empty()) {
+    line("base", absl::StrCat("trained on ", Printable(info.other_base_model),
+                              ", which by its name is another model than this one"));
+  }
   line("digest", info.digest);
   line("rank", absl::StrCat(info.max_rank));
   line("memory", absl::StrFormat("%d bytes (%.1f%% of the model's weights)", info.bytes,
@@ -55,8 +61,11 @@ std::string Report(const AdapterRef& version, const ModelInfo& model) {
   if (const int32_t size = VocabSize({{version}}, model); size != model.vocab_size) {
     line("vocabulary", absl::StrCat(size, " tokens; the model has ", model.vocab_size));
   }
-  const AdapterText& own = AdapterTokenizers::Of(*version);
-  if (own.tokenizer) line("tokenizer", "has added tokens of its own");
+  const AdapterText& own = AdapterTexts::Of(*version);
+  if (own.tokenizer) line("tokenizer", "has one of its own");
+  if (!own.generation.end_tokens.empty()) {
+    line("ends at", absl::StrJoin(own.generation.end_tokens, " "));
+  }
   if (!own.chat_template.ok()) {
     line("chat", absl::StrCat("no: ", own.chat_template.status().message()));
   } else if (*own.chat_template) {
@@ -88,9 +97,10 @@ absl::Status Check(std::span<const std::string_view> operands) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
 
   // The server's own way of reading, so that the verdict and the digest are the server's.
-  AdapterTokenizers tokenizers(std::move(tokenizer), options.model_folder);
+  ASSIGN_OR_RETURN(const ModelText text, ReadModelText(options.model_folder, std::move(tokenizer)));
+  AdapterTexts texts(text);
   AdapterStore store(*executor, {.read_attachment = [&](const std::filesystem::path& path) {
-    return tokenizers.Read(path);
+    return texts.Read(path);
   }});
   ASSIGN_OR_RETURN(const AdapterRef version,
                    store.Read(adapter, {folder, "", expert_layout}, INT64_MAX));
@@ -104,8 +114,9 @@ Subcommand CheckSubcommand() {
       .name = "check",
       .usage = "--model=DIR_OR_HUB_ID [flags] ADAPTER",
       .summary = "Says whether an adapter loads, what it changes and what it costs, or why not.",
-      .flags = FlagList(FLAGS_model, FLAGS_dtype, FLAGS_expert_lora_layout, FLAGS_random_weights,
-                        FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model),
+      .flags = FlagList(FLAGS_model, FLAGS_revision, FLAGS_dtype, FLAGS_expert_lora_layout,
+                        FLAGS_random_weights, FLAGS_quantize, FLAGS_calibration_text,
+                        FLAGS_original_model),
       .max_operands = 1,
       .run = Check,
   };

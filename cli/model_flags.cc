@@ -1,22 +1,48 @@
 #include "cli/model_flags.h"
 
+#include <system_error>
+
 #include "absl/flags/flag.h"
 #include "backends/checkpoint/hub/resolve_model.h"
+#include "backends/checkpoint/quantization_config.h"
 #include "backends/executor_options.h"
+#include "backends/models/model_config.h"
 #include "cli/shared_flags.h"
+#include "common/status_macros.h"
 #include "spdlog/spdlog.h"
 
+ABSL_FLAG(std::string, revision, "",
+          "The branch, tag or commit of a --model on the hub. Default: main.");
 ABSL_FLAG(bool, random_weights, false,
           "Draws the weights instead of reading them, so that the model needs only config.json.");
 ABSL_FLAG(std::string, dtype, loraplex::ExecutorOptions().dtype,
           "auto, float32, bfloat16 or float16.");
 
 namespace loraplex {
+namespace {
+
+absl::Status CheckSupported(const std::filesystem::path& folder) {
+  RETURN_IF_ERROR(ReadModelConfig(folder).status());
+  return QuantizationConfig::Read(folder).status();
+}
+
+}  // namespace
 
 absl::StatusOr<std::filesystem::path> FindModelFolder() {
+  std::string model = absl::GetFlag(FLAGS_model);
+  if (const std::string revision = absl::GetFlag(FLAGS_revision); !revision.empty()) {
+    if (std::error_code ignored; std::filesystem::exists(model, ignored)) {
+      return Invalid("--revision is for a model on the hub, and --model names a local one");
+    }
+    const size_t at = model.find('@');
+    if (at != model.npos && model.substr(at + 1) != revision) {
+      return Invalid("--model ends in another revision than --revision names");
+    }
+    model = absl::StrCat(model.substr(0, at), "@", revision);
+  }
   const bool random_weights = absl::GetFlag(FLAGS_random_weights);
-  return ResolveModel(absl::GetFlag(FLAGS_model),
-                      random_weights ? ModelFiles::kNoWeights : ModelFiles::kAll);
+  return ResolveModel(model, random_weights ? ModelFiles::kNoWeights : ModelFiles::kAll,
+                      CheckSupported);
 }
 
 absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(

@@ -11,12 +11,14 @@
 #include "absl/status/statusor.h"
 #include "server/text/tokenizer.h"
 
+ABSL_DECLARE_FLAG(std::string, revision);
 ABSL_DECLARE_FLAG(bool, random_weights);
 ABSL_DECLARE_FLAG(std::string, dtype);
 
 namespace loraplex {
 
-// Of --model, which it downloads if need be.
+// Gives the folder of --model at --revision, and downloads it if need be. A model that its configs
+// show to be unsupported is refused before its weights are fetched.
 absl::StatusOr<std::filesystem::path> FindModelFolder();
 
 // Null if the model has none.

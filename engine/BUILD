@@ -65,9 +65,11 @@ cc_library(
         ":adapter_version",
         ":executor",
         ":worker_pool",
+        "//common:printable",
         "//common:sha256",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:spdlog",
     ],
 )
 
@@ -89,6 +91,7 @@ cc_library(
         ":worker_pool",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:spdlog",
     ],
 )
 
@@ -169,6 +172,16 @@ cc_library(
     hdrs = ["worker_pool.h"],
     visibility = ["//server:__pkg__"],
     deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "periodic",
+    hdrs = ["periodic.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        ":worker_pool",
+        "@env//:absl",
+    ],
 )
 
 cc_library(

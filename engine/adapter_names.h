@@ -17,6 +17,10 @@ struct AdapterSettings {
   std::string hub_id;
   // kFromConfig leaves it to the server's setting.
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
+  // With `hub_id`, a revision if the hub knows it as one. Any other text only marks a change.
+  std::string revision;
+  // Unless this is empty, a version with another digest is refused.
+  std::string digest;
 
   bool operator==(const AdapterSettings&) const = default;
 };

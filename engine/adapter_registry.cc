@@ -1,10 +1,12 @@
 #include "engine/adapter_registry.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
+#include "spdlog/spdlog.h"
 
 // Claims and leases take the mutex when they end, so none may be dropped while it is held.
 
@@ -13,6 +15,10 @@ namespace {
 
 absl::Status Unloaded(const std::string& id) {
   return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found; it was unloaded"));
+}
+
+bool NameTheSameFiles(const AdapterSettings& a, const AdapterSettings& b) {
+  return a.path == b.path && a.hub_id == b.hub_id && a.expert_layout == b.expert_layout;
 }
 
 }  // namespace
@@ -98,8 +104,7 @@ void AdapterRegistry::ReadForWaiters(const std::shared_ptr<Entry>& entry) {
   std::unique_lock lock(mutex_);
   const int64_t epoch = entry->epoch;
   const int64_t room = tier_.RoomFor(*entry);
-  AdapterSettings settings = entry->status.settings;
-  if (!entry->snapshot.empty()) settings = {entry->snapshot, "", settings.expert_layout};
+  const AdapterSettings settings = SourceOf(*entry);
   lock.unlock();
   absl::StatusOr<AdapterRef> version = store_.Read(entry->status.id, settings, room);
 
@@ -127,27 +132,34 @@ void AdapterRegistry::ReadForWaiters(const std::shared_ptr<Entry>& entry) {
   Settle(std::move(lock), std::move(answers));
 }
 
+absl::StatusOr<AdapterRef> AdapterRegistry::ReadToFit(std::unique_lock<std::mutex>& lock,
+                                                      const std::string& id,
+                                                      const AdapterSettings& settings,
+                                                      bool allow_stale) {
+  const auto room = [&] { return tier_.RoomFor(Find(id) ? *Find(id) : HostTier::Slot()); };
+  const int64_t max_bytes = room();
+  lock.unlock();
+  absl::StatusOr<AdapterRef> version = store_.Read(id, settings, max_bytes, allow_stale);
+  lock.lock();
+  load_failures_ += !version.ok();
+  RETURN_IF_ERROR(ExplainBudget(version.status()));
+  const int64_t bytes = (*version)->info.bytes;
+  if (bytes <= room()) return version;
+  return ExplainBudget(
+      absl::ResourceExhaustedError(absl::StrCat(DescribeAdapter(id), ": needs ", bytes, " bytes")));
+}
+
 absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
                                                     const AdapterSettings& settings,
                                                     LoadOptions options) {
   RETURN_IF_ERROR(CheckAdapterId(id));
   std::unique_lock lock(mutex_);
-  const auto room = [&] { return tier_.RoomFor(Find(id) ? *Find(id) : HostTier::Slot()); };
   const int64_t epoch = ++clock_;
-  const int64_t max_bytes = room();
-  lock.unlock();
-  absl::StatusOr<AdapterRef> version = store_.Read(id, settings, max_bytes);
-  lock.lock();
-  load_failures_ += !version.ok();
-  RETURN_IF_ERROR(ExplainBudget(version.status()));
-  const AdapterInfo& info = (*version)->info;
-  if (info.bytes > room()) {
-    return ExplainBudget(absl::ResourceExhaustedError(
-        absl::StrCat(DescribeAdapter(id), ": needs ", info.bytes, " bytes")));
-  }
+  ASSIGN_OR_RETURN(AdapterRef version, ReadToFit(lock, id, settings, !options.replace));
   if (const Entry* old = Find(id); old && old->known() && !options.replace) {
     const std::string& digest = old->status.digest;
-    if (old->status.settings != settings || (!digest.empty() && digest != info.digest)) {
+    if (!NameTheSameFiles(old->status.settings, settings) ||
+        (!digest.empty() && digest != version->info.digest)) {
       return absl::AlreadyExistsError(absl::StrCat(
           DescribeAdapter(id), ": exists with other content or settings; ask to replace it"));
     }
@@ -159,7 +171,7 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
   if (entry.epoch < epoch) {
     entry.declared = true;
     entry.status.settings = settings;
-    Install(entry, *std::move(version), epoch);
+    Install(entry, std::move(version), epoch);
   }
   if (entry.resident) tier_.SetPinned(*entry.resident, pinned);
   AdapterStatus status = StatusOf(entry);
@@ -167,14 +179,105 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
   return status;
 }
 
-bool AdapterRegistry::Declare(const std::string& id, const AdapterSettings& settings) {
-  const std::lock_guard lock(mutex_);
+absl::Status AdapterRegistry::Change(const std::string& id, const AdapterSettings& settings) {
+  std::unique_lock lock(mutex_);
+  ASSIGN_OR_RETURN(AdapterRef version, ReadToFit(lock, id, settings, /*allow_stale=*/false));
   Entry& entry = FindOrAdd(id);
-  if (!entry.status.digest.empty()) return false;
-  entry.declared = true;
-  entry.status.settings = settings;
-  entry.epoch = ++clock_;
-  return true;
+  Assign(entry, settings, version->folder);
+  if (entry.resident || !entry.status.digest.empty()) {
+    const bool pinned = entry.resident && entry.resident->pinned;
+    Install(entry, std::move(version), entry.epoch);
+    tier_.SetPinned(*entry.resident, pinned);
+  }
+  Settle(std::move(lock));
+  return absl::OkStatus();
+}
+
+absl::Status AdapterRegistry::Declare(const std::string& id, const AdapterSettings& settings) {
+  const absl::StatusOr<std::filesystem::path> folder =
+      store_.Locate(id, settings, /*allow_stale=*/true);
+  std::unique_lock lock(mutex_);
+  Entry& entry = FindOrAdd(id);
+  Assign(entry, settings, folder.value_or(""));
+  if (!folder.ok() || settings.digest.empty()) return folder.status();
+  return ReadToFit(lock, id, SourceOf(entry), /*allow_stale=*/true).status();
+}
+
+absl::StatusOr<AdapterStatus> AdapterRegistry::Reread(const std::shared_ptr<Entry>& entry,
+                                                      bool pin) {
+  const std::string& id = entry->status.id;
+  std::unique_lock lock(mutex_);
+  const int64_t epoch = ++clock_;
+  absl::StatusOr<AdapterRef> version = ReadToFit(lock, id, SourceOf(*entry), /*allow_stale=*/true);
+  if (entries_.contains(id) && !Find(id)) return Unloaded(id);
+  if (!version.ok()) {
+    DropIfUnused(*entry);
+    return version.status();
+  }
+  // An entry that was never read may have been dropped meanwhile, as unused.
+  Entry& current = FindOrAdd(id);
+  const bool pinned = pin || (current.resident && current.resident->pinned);
+  if (current.epoch < epoch && current.status.settings == entry->status.settings) {
+    Install(current, *std::move(version), epoch);
+  }
+  if (current.resident) tier_.SetPinned(*current.resident, pinned);
+  AdapterStatus status = StatusOf(current);
+  Settle(std::move(lock));
+  return status;
+}
+
+void AdapterRegistry::FollowFolders(const std::stop_token& stop) {
+  // A look costs several system calls, so thousands of folders take turns.
+  constexpr size_t kLooksPerRound = 1000;
+  std::vector<std::shared_ptr<Entry>> due;
+  std::unique_lock lock(mutex_);
+  const size_t stride = 1 + entries_.size() / kLooksPerRound;
+  size_t turn = ++follow_rounds_;
+  for (const auto& [id, entry] : entries_) {
+    if (!entry || entry->declared || !entry->known()) continue;
+    if (++turn % stride == 0 || entry->sightings > 0) due.push_back(entry);
+  }
+  lock.unlock();
+  for (const std::shared_ptr<Entry>& entry : due) {
+    if (!stop.stop_requested()) Follow(entry);
+  }
+}
+
+void AdapterRegistry::Follow(const std::shared_ptr<Entry>& entry) {
+  constexpr uint64_t kMostRoundsBetweenTries = 64;
+  const std::string& id = entry->status.id;
+  const size_t stamp = store_.Stamp(id);
+  const bool on_disk = store_.Has(id);
+  std::unique_lock lock(mutex_);
+  if (Find(id) != entry.get() || entry->declared) return;
+  if (std::exchange(entry->new_stamp, stamp) != stamp || stamp == entry->stamp)
+    entry->sightings = 0;
+  if (stamp == entry->stamp) return;
+  // The first sighting may be of a copy that is under way. A failed read is tried ever more rarely.
+  const uint64_t waited = entry->sightings++;
+  if (waited == 0 || (!std::has_single_bit(waited) && waited % kMostRoundsBetweenTries != 0))
+    return;
+
+  if (!on_disk) {
+    Retire(id);
+    entries_.erase(id);
+    Settle(std::move(lock));
+    spdlog::info("{} is gone with its folder", DescribeAdapter(id));
+  } else if (!entry->resident) {
+    // Its next use reads the folder anyway.
+    entry->status.digest.clear();
+    DropIfUnused(*entry);
+  } else {
+    const std::string old_digest = entry->status.digest;
+    lock.unlock();
+    const absl::StatusOr<AdapterStatus> status = Reread(entry, /*pin=*/false);
+    if (!status.ok()) {
+      spdlog::error("{}; its folder has changed, and the last good version serves on",
+                    status.status().message());
+    } else if (status->digest != old_digest) {
+      spdlog::info("{} follows its folder to the digest {}", DescribeAdapter(id), status->digest);
+    }
+  }
 }
 
 absl::StatusOr<AdapterStatus> AdapterRegistry::Pin(const std::string& id, bool pinned) {
@@ -193,8 +296,10 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Pin(const std::string& id, bool p
   if (!on_disk && !(entry && entry->known())) {
     return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found"));
   }
+  if (!pinned) return status;
+  const std::shared_ptr<Entry> held = FindOrAdd(id).shared_from_this();
   lock.unlock();
-  return pinned ? Load(id, status.settings, {.replace = true, .pin = true}) : status;
+  return Reread(held, /*pin=*/true);
 }
 
 absl::Status AdapterRegistry::Unload(const std::string& id) {
@@ -219,25 +324,29 @@ void AdapterRegistry::Forget(const std::string& id) {
 }
 
 std::vector<AdapterStatus> AdapterRegistry::List(const std::string& after, int count) const {
-  std::vector<std::string> ids = store_.Names();
-  std::unique_lock lock(mutex_);
-  for (const auto& [id, entry] : entries_) ids.push_back(id);
-  lock.unlock();
-  std::ranges::sort(ids);
-  ids.erase(std::ranges::unique(ids).begin(), ids.end());
-
+  const auto names = store_.Names(/*may_reuse=*/!after.empty());
   std::vector<AdapterStatus> page;
-  for (auto id = std::ranges::upper_bound(ids, after); id != ids.end() && std::ssize(page) < count;
-       ++id) {
-    const bool on_disk = store_.Has(*id);
-    const std::lock_guard guard(mutex_);
-    if (const Entry* entry = Find(*id); entry && (on_disk || entry->known())) {
-      page.push_back(StatusOf(*entry));
-    } else if (on_disk && !entries_.contains(*id)) {
-      page.push_back({*id, {*id}});
-    }
+  for (std::string id = after; std::ssize(page) < count;) {
+    const auto name = std::ranges::upper_bound(*names, id);
+    std::unique_lock lock(mutex_);
+    const auto entry = entries_.upper_bound(id);
+    if (name == names->end() && entry == entries_.end()) break;
+    const bool name_is_next =
+        entry == entries_.end() || (name != names->end() && *name < entry->first);
+    id = name_is_next ? *name : entry->first;
+    lock.unlock();
+    if (std::optional<AdapterStatus> status = Lookup(id)) page.push_back(*std::move(status));
   }
   return page;
+}
+
+std::optional<AdapterStatus> AdapterRegistry::Lookup(const std::string& id) const {
+  if (!CheckAdapterId(id).ok()) return std::nullopt;
+  const bool on_disk = store_.Has(id);
+  const std::lock_guard lock(mutex_);
+  if (const Entry* entry = Find(id); entry && (on_disk || entry->known())) return StatusOf(*entry);
+  if (on_disk && !entries_.contains(id)) return AdapterStatus{id, {id}};
+  return std::nullopt;
 }
 
 AdapterRegistry::Stats AdapterRegistry::stats() const {
@@ -291,8 +400,26 @@ void AdapterRegistry::Install(Entry& entry, AdapterRef version, int64_t epoch) {
   entry.epoch = epoch;
   entry.status.digest = version->info.digest;
   entry.status.max_rank = version->info.max_rank;
+  entry.status.other_base_model = version->info.other_base_model;
+  entry.stamp = version->stamp;
   entry.snapshot = entry.status.settings.hub_id.empty() ? "" : version->folder;
   tier_.Install(entry, std::move(version));
+}
+
+void AdapterRegistry::Assign(Entry& entry, const AdapterSettings& settings,
+                             const std::filesystem::path& folder) {
+  entry.declared = true;
+  entry.status.settings = settings;
+  entry.snapshot = settings.hub_id.empty() ? "" : folder;
+  entry.epoch = ++clock_;
+}
+
+AdapterSettings AdapterRegistry::SourceOf(const Entry& entry) {
+  AdapterSettings settings = entry.status.settings;
+  if (entry.snapshot.empty()) return settings;
+  settings.path = entry.snapshot;
+  settings.hub_id.clear();
+  return settings;
 }
 
 // The calls that have claimed the entry keep it, and go on as if nothing had happened.

@@ -5,6 +5,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -36,10 +38,12 @@ struct AdapterStatus {
   bool pinned = false;
   int32_t open_calls = 0;
   int64_t total_calls = 0;
+  std::string other_base_model;
 };
 
 // Points ids at versions. An id that was given no settings is the folder of its name, read on first
-// use. Thread-safe; only the methods that say so touch the disk on the caller's thread.
+// use and again by FollowFolders(). Thread-safe; only the methods that say so touch the disk on the
+// caller's thread.
 class AdapterRegistry {
   struct Entry;
 
@@ -89,12 +93,24 @@ class AdapterRegistry {
   void Cancel(Ticket ticket);
 
   // Blocks to read the adapter, then points the id at it; a failure changes nothing. Without
-  // `replace`, ALREADY_EXISTS if the id has other settings or was read with another digest.
+  // `replace`, ALREADY_EXISTS if the id has other settings or was read with another digest. With
+  // it, a hub id must be resolved by the hub, and not by an earlier download.
   absl::StatusOr<AdapterStatus> Load(const std::string& id, const AdapterSettings& settings,
                                      LoadOptions options);
 
-  // Gives the id settings to be read on first use. False, with no change, if it was read before.
-  bool Declare(const std::string& id, const AdapterSettings& settings);
+  // Replaces the id's settings as Load() does, but keeps the version in memory only if the id was
+  // read before. So a change succeeds or fails alike whether or not the id has been used.
+  absl::Status Change(const std::string& id, const AdapterSettings& settings);
+
+  // Gives an id that was never read its settings, for the start of a process. Blocks to locate the
+  // adapter, and reads it only to check an expected digest. The settings hold even after an error,
+  // so that no folder of the id's name is served in its place.
+  absl::Status Declare(const std::string& id, const AdapterSettings& settings);
+
+  // Looks at the folders of the ids that were read and have no settings. One that is gone, or has
+  // changed and loads, takes effect once two calls in a row have found it so. Blocks, and logs what
+  // it does. Call it about once a second, from one thread.
+  void FollowFolders(const std::stop_token& stop = {});
 
   // Blocks if it must read the adapter in order to pin it.
   absl::StatusOr<AdapterStatus> Pin(const std::string& id, bool pinned);
@@ -105,8 +121,12 @@ class AdapterRegistry {
   // Leaves the id as a new process would have it.
   void Forget(const std::string& id);
 
-  // The first `count` adapters whose ids sort after `after`. Scans the directory.
+  // The first `count` adapters whose ids sort after `after`. A first page scans the directory, and
+  // later ones do only if it has changed.
   std::vector<AdapterStatus> List(const std::string& after, int count) const;
+
+  // What List() says of one id. Looks at that id's folder only.
+  std::optional<AdapterStatus> Lookup(const std::string& id) const;
 
   Stats stats() const;
   // Each list has at most `most` ids. With `needs_device`, an adapter is ready only on the device.
@@ -125,6 +145,11 @@ class AdapterRegistry {
     bool declared = false;
     // When the read that gave its version began, or its settings last changed.
     int64_t epoch = 0;
+    // The stamp of its folder when its version was read.
+    size_t stamp = 0;
+    // Another stamp that FollowFolders() has seen, and in how many calls in a row.
+    size_t new_stamp = 0;
+    uint64_t sightings = 0;
 
     bool known() const { return declared || !status.digest.empty(); }
   };
@@ -136,6 +161,15 @@ class AdapterRegistry {
   using Answers = std::vector<std::pair<Waiter, absl::StatusOr<AdapterLease>>>;
 
   void ReadForWaiters(const std::shared_ptr<Entry>& entry);
+  void Follow(const std::shared_ptr<Entry>& entry);
+
+  // Reads the id again where it was last found, and leaves its settings as they are. NOT_FOUND if
+  // it is unloaded meanwhile.
+  absl::StatusOr<AdapterStatus> Reread(const std::shared_ptr<Entry>& entry, bool pin);
+
+  // Reads a version that fits beside the pinned ones. Unlocks while it reads.
+  absl::StatusOr<AdapterRef> ReadToFit(std::unique_lock<std::mutex>& lock, const std::string& id,
+                                       const AdapterSettings& settings, bool allow_stale);
 
   // Acts on a change, unlocks, and runs the callbacks that are due.
   void Settle(std::unique_lock<std::mutex> lock, Answers answers = {});
@@ -144,6 +178,8 @@ class AdapterRegistry {
   Entry& FindOrAdd(const std::string& id);
   Entry* Find(const std::string& id) const;
   void Install(Entry& entry, AdapterRef version, int64_t epoch);
+  void Assign(Entry& entry, const AdapterSettings& settings, const std::filesystem::path& folder);
+  static AdapterSettings SourceOf(const Entry& entry);
   void Retire(const std::string& id);
   void DropIfUnused(Entry& entry);
   AdapterLease MakeLease(const std::vector<Claim>& claims);
@@ -162,6 +198,7 @@ class AdapterRegistry {
   int reads_under_way_ = 0;
   int64_t loads_ = 0;
   int64_t load_failures_ = 0;
+  size_t follow_rounds_ = 0;
 
   // Last, because their tasks use the rest.
   WorkerPool readers_{kReaders, WorkerPool::Priority::kBackground};

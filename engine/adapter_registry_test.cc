@@ -213,6 +213,49 @@ TEST(AdapterRegistry, ListsFoldersAndLoadedIdsInPages) {
   EXPECT_EQ(Listed(rig, "b").tier, AdapterTier::kDisk);
 }
 
+TEST(AdapterRegistry, AListingSeesNewFoldersAndOneIdNeedsNone) {
+  Rig rig;
+  EXPECT_EQ(rig.registry.List("", 1).front().id, "a");
+  FakeExecutor::WriteAdapter(rig.directory / "0", "0");
+  EXPECT_EQ(rig.registry.Lookup("0").value().id, "0");
+  EXPECT_EQ(rig.registry.List("", 1).front().id, "0");
+  for (const char* id : {"missing", "a/../b", ""}) EXPECT_FALSE(rig.registry.Lookup(id));
+}
+
+TEST(AdapterRegistry, OnlyAnIdWithoutSettingsFollowsItsFolderOnceThatIsAtRest) {
+  Rig rig;
+  ASSERT_OK_AND_ASSIGN(const AdapterLease running, rig.Acquire("a"));
+  ASSERT_OK(rig.registry.Load("b", {"b"}, {}));
+  for (const char* id : {"a", "b"}) FakeExecutor::WriteAdapter(rig.directory / id, "newer");
+  rig.registry.FollowFolders();
+  EXPECT_EQ(DigestOf(rig.Acquire("a")), "digest of a");
+  rig.registry.FollowFolders();
+  EXPECT_EQ(DigestOf(rig.Acquire("a")), "digest of newer");
+  EXPECT_EQ(DigestOf(rig.Acquire("b")), "digest of b");
+
+  FakeExecutor::WriteAdapter(rig.directory / "a", "");
+  for (int i = 0; i < 20; ++i) rig.registry.FollowFolders();
+  EXPECT_EQ(DigestOf(rig.Acquire("a")), "digest of newer");
+  EXPECT_EQ(rig.registry.stats().load_failures, 5);
+
+  std::filesystem::remove_all(rig.directory / "a");
+  for (int i = 0; i < 2; ++i) rig.registry.FollowFolders();
+  EXPECT_THAT(rig.Acquire("a"), FailsWith(StatusCode::kNotFound, "no such folder"));
+  rig.executor.AwaitLoaded({"a", "b"});
+}
+
+TEST(AdapterRegistry, AChangeIsCheckedWhetherOrNotTheIdWasUsed) {
+  Rig rig;
+  ASSERT_OK(rig.registry.Declare("alias", {"a"}));
+  EXPECT_THAT(rig.registry.Change("alias", {"typo"}), FailsWith(StatusCode::kNotFound, "typo"));
+  EXPECT_THAT(rig.registry.Change("alias", {.path = "b", .digest = "digest of c"}),
+              FailsWith(StatusCode::kFailedPrecondition, "digest of b"));
+  EXPECT_EQ(Listed(rig, "alias").settings.path, "a");
+  ASSERT_OK(rig.registry.Change("alias", {.path = "c", .digest = "digest of c"}));
+  rig.executor.AwaitLoaded({});
+  EXPECT_EQ(DigestOf(rig.Acquire("alias")), "digest of c");
+}
+
 TEST(AdapterRegistry, RandomClientsAndChangesAllFinishAndLeaveNothingBehind) {
   Rig rig({}, /*adapters_that_fit=*/2);
   const std::string ids[] = {"a", "b", "c", "dora"};

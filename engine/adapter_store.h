@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,6 +17,7 @@
 #include "engine/adapter_names.h"
 #include "engine/adapter_version.h"
 #include "engine/executor.h"
+#include "engine/file_stamp.h"
 #include "engine/worker_pool.h"
 
 namespace loraplex {
@@ -25,13 +29,18 @@ struct AdapterAttachment {
   std::string fingerprint;
 };
 
+// Gives the folder of a hub id at AdapterSettings::revision. With `allow_stale`, an earlier
+// download will do while the hub cannot be reached.
+using HubResolver = std::function<absl::StatusOr<std::filesystem::path>(
+    const std::string& hub_id, const std::string& revision, bool allow_stale)>;
+
 // The functions may block, and are called on several threads at once.
 struct AdapterStoreOptions {
   // Holds a folder for each adapter. May be empty.
   std::filesystem::path directory;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
-  // Gives the folder of a hub id. Null: hub ids are refused.
-  std::function<absl::StatusOr<std::filesystem::path>(const std::string&)> resolve_hub_id;
+  // Null: hub ids are refused.
+  HubResolver resolve_hub_id;
   // May be null.
   std::function<absl::StatusOr<AdapterAttachment>(const std::filesystem::path&)> read_attachment;
 };
@@ -44,26 +53,45 @@ class AdapterStore {
   AdapterStore(Executor& executor, AdapterStoreOptions options);
   ~AdapterStore();
 
-  // Blocks. An error names the adapter: NOT_FOUND, INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if it
-  // needs more than `max_bytes`.
+  // Gives the folder that the settings name, if it holds an adapter's config. Blocks while a hub id
+  // is downloaded. An error names the adapter.
+  absl::StatusOr<std::filesystem::path> Locate(const std::string& id,
+                                               const AdapterSettings& settings,
+                                               bool allow_stale) const;
+
+  // Locates the adapter and reads it, which blocks. An error names the adapter: NOT_FOUND,
+  // INVALID_ARGUMENT, FAILED_PRECONDITION for another digest than the settings expect, UNAVAILABLE
+  // if trying again may help, or RESOURCE_EXHAUSTED if it needs more than `max_bytes`.
   absl::StatusOr<AdapterRef> Read(const std::string& id, const AdapterSettings& settings,
-                                  int64_t max_bytes);
+                                  int64_t max_bytes, bool allow_stale = true);
+
+  // Changes when a file that is part of a version is written, added or removed in `path`, which is
+  // absolute or relative to the directory.
+  size_t Stamp(const std::filesystem::path& path) const;
 
   // Whether the directory has an adapter's folder of this name.
   bool Has(const std::string& id) const;
 
-  // The names in the directory that are valid ids, whatever they hold.
-  std::vector<std::string> Names() const;
+  // The sorted names in the directory that are valid ids, whatever they hold. With `may_reuse`, the
+  // last scan is returned unless the directory shows a change.
+  std::shared_ptr<const std::vector<std::string>> Names(bool may_reuse) const;
 
  private:
-  absl::StatusOr<std::filesystem::path> FolderOf(const AdapterSettings& settings) const;
-  absl::StatusOr<AdapterRef> ReadOnce(const std::string& id, const AdapterSource& source);
+  absl::StatusOr<std::filesystem::path> FolderOf(const AdapterSettings& settings,
+                                                 bool allow_stale) const;
+  absl::StatusOr<AdapterRef> ReadOnce(const std::string& id, const AdapterSource& source,
+                                      size_t stamp);
+  void WarnOfOtherBase(const AdapterVersion& version);
   void ReturnFreeMemory();
 
   Executor& executor_;
   const AdapterStoreOptions options_;
   std::atomic<AdapterHandle> last_handle_ = 0;
   std::atomic<bool> will_return_memory_ = false;
+  mutable std::mutex mutex_;
+  mutable FileStamp scanned_at_ = {};
+  mutable std::shared_ptr<const std::vector<std::string>> names_;
+  std::set<std::string> other_bases_;
   absl::Notification closing_;
   WorkerPool trimmer_{1, WorkerPool::Priority::kBackground};
   WorkerPool unloader_{1, WorkerPool::Priority::kBackground};

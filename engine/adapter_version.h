@@ -21,6 +21,8 @@ struct AdapterVersion {
   std::filesystem::path folder;
   // AdapterAttachment::value.
   std::any attachment;
+  // AdapterStore::Stamp() gave this for the folder throughout the read.
+  size_t stamp = 0;
 
   // From the host tier to the step thread: another adapter waits for this one's memory.
   mutable std::atomic<bool> recalled = false;

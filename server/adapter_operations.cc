@@ -1,6 +1,7 @@
 #include "server/adapter_operations.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,6 +34,7 @@ void Describe(const AdapterStatus& status, v1::Adapter& adapter) {
   adapter.set_pinned(status.pinned);
   adapter.set_open_calls(status.open_calls);
   adapter.set_total_calls(status.total_calls);
+  adapter.set_other_base_model(status.other_base_model);
 }
 
 absl::StatusOr<AdapterSettings> SettingsOf(const v1::LoadAdapterRequest& request) {
@@ -88,7 +90,12 @@ absl::Status Answer(AdapterRegistry& registry, const v1::ListAdaptersRequest& re
   if (!absl::HexStringToBytes(request.page_token(), &after)) {
     return Invalid("page_token: is not from an earlier page");
   }
-  std::vector<AdapterStatus> page = registry.List(after, size + 1);
+  std::vector<AdapterStatus> page;
+  if (request.adapter_id().empty()) {
+    page = registry.List(after, size + 1);
+  } else if (std::optional<AdapterStatus> one = registry.Lookup(request.adapter_id())) {
+    page.push_back(*std::move(one));
+  }
   if (std::ssize(page) > size) {
     page.pop_back();
     response.set_next_page_token(absl::BytesToHexString(page.back().id));

@@ -1,13 +1,11 @@
 #include "server/manifest.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
-#include "engine/worker_pool.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -16,7 +14,7 @@ namespace {
 using nlohmann::json;
 
 // Polling, because no notification covers both a swapped symlink and a network file system.
-constexpr std::chrono::milliseconds kPollInterval(250);
+constexpr absl::Duration kPollInterval = absl::Milliseconds(250);
 constexpr absl::Duration kLeastRetryDelay = absl::Milliseconds(500);
 constexpr absl::Duration kMostRetryDelay = absl::Minutes(1);
 
@@ -26,15 +24,23 @@ absl::Status ReadField(const std::string& key, const json& value, ManifestEntry&
     entry.pin = value.get<bool>();
     return absl::OkStatus();
   }
-  if (key != "path" && key != "hub_id" && key != "expert_layout" && key != "revision") {
-    return Invalid("unknown; the fields are path, hub_id, pin, expert_layout and revision");
+  if (key != "path" && key != "hub_id" && key != "expert_layout" && key != "revision" &&
+      key != "digest") {
+    return Invalid("unknown; the fields are path, hub_id, pin, expert_layout, revision and digest");
   }
   if (!value.is_string()) return Invalid("must be a string, not ", Excerpt(value));
   const auto& text = value.get_ref<const std::string&>();
   if (text.find('\0') != std::string::npos) return Invalid("holds a NUL character");
   if (key == "path") entry.settings.path = text;
   if (key == "hub_id") entry.settings.hub_id = text;
-  if (key == "revision") entry.revision = text;
+  if (key == "revision") entry.settings.revision = text;
+  if (key == "digest") {
+    if (text.size() != 64 || text.find_first_not_of("0123456789abcdef") != text.npos) {
+      return Invalid("must be the 64 hex digits that `loraplex check` prints, not ",
+                     Excerpt(value));
+    }
+    entry.settings.digest = text;
+  }
   if (key == "expert_layout") {
     ASSIGN_OR_RETURN(entry.settings.expert_layout, ParseExpertLayout(text));
   }
@@ -81,87 +87,73 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path, bool al
 }
 
 ManifestWatcher::ManifestWatcher(std::filesystem::path path, bool allow_hub, Manifest manifest,
-                                 AdapterRegistry& registry)
+                                 AdapterRegistry& registry, std::atomic<int>& errors)
     : path_(std::move(path)),
       allow_hub_(allow_hub),
       registry_(registry),
+      errors_(errors),
       wanted_(std::move(manifest)) {
-  ApplyChanges();
-  thread_ = std::thread([this] { Watch(); });
+  ApplyChanges({}, /*at_start=*/true);
+  poller_.emplace(kPollInterval, [this](const std::stop_token& stop) { Poll(stop); });
 }
 
-ManifestWatcher::~ManifestWatcher() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
-}
-
-void ManifestWatcher::Watch() {
-  LowerThreadPriority();
-  std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kPollInterval, [this] { return stopping_; })) {
-    lock.unlock();
-    if (const FileStamp stamp = StampOf(path_); std::exchange(stamp_, stamp) != stamp) Reread();
-    if (absl::Now() >= retry_at_) ApplyChanges();
-    lock.lock();
-  }
-}
-
-bool ManifestWatcher::IsStopping() {
-  const std::lock_guard lock(mutex_);
-  return stopping_;
+void ManifestWatcher::Poll(const std::stop_token& stop) {
+  Reread();
+  if (absl::Now() >= apply_at_) ApplyChanges(stop, /*at_start=*/false);
 }
 
 void ManifestWatcher::Reread() {
+  const FileStamp stamp = StampOf(path_);
+  if (stamp == stamp_) return;
   absl::StatusOr<Manifest> manifest = ReadManifest(path_, allow_hub_);
-  if (!manifest.ok()) {
-    spdlog::error("--adapter_manifest: {}; the last good one stays in force",
-                  manifest.status().message());
-  } else if (*manifest != wanted_) {
+  // Any other error, such as a lack of descriptors, may pass while the file stays as it is.
+  if (manifest.ok() || absl::IsInvalidArgument(manifest.status())) stamp_ = stamp;
+  const bool is_news = std::exchange(file_status_, manifest.status()) != manifest.status();
+  errors_ = failures_ + !file_status_.ok();
+  if (manifest.ok() && *manifest != wanted_) {
     wanted_ = *std::move(manifest);
     retry_delay_ = absl::ZeroDuration();
-    ApplyChanges();
+    apply_at_ = absl::InfinitePast();
+  } else if (!manifest.ok() && is_news) {
+    spdlog::error("--adapter_manifest: {}; the last good one stays in force",
+                  file_status_.message());
   }
 }
 
-void ManifestWatcher::ApplyChanges() {
+void ManifestWatcher::ApplyChanges(const std::stop_token& stop, bool at_start) {
   // First, because they make room for pins.
   std::erase_if(applied_, [this](const auto& named) {
     if (!wanted_.contains(named.first)) registry_.Forget(named.first);
     return !wanted_.contains(named.first);
   });
-  int failures = 0;
+  failures_ = 0;
   for (const bool pinned : {false, true}) {
     for (const auto& [id, entry] : wanted_) {
       if (entry.pin != pinned) continue;
-      if (IsStopping()) return;
-      if (const absl::Status status = Apply(id, entry); !status.ok()) {
+      if (stop.stop_requested()) return;
+      if (const absl::Status status = Apply(id, entry, at_start); !status.ok()) {
         spdlog::error("--adapter_manifest: {}", status.message());
-        ++failures;
+        ++failures_;
       }
     }
   }
+  errors_ = failures_ + !file_status_.ok();
   retry_delay_ = std::clamp(2 * retry_delay_, kLeastRetryDelay, kMostRetryDelay);
-  retry_at_ = failures > 0 ? absl::Now() + retry_delay_ : absl::InfiniteFuture();
-  spdlog::info("--adapter_manifest: {} of {} adapters applied", wanted_.size() - failures,
+  apply_at_ = failures_ > 0 ? absl::Now() + retry_delay_ : absl::InfiniteFuture();
+  spdlog::info("--adapter_manifest: {} of {} adapters applied", wanted_.size() - failures_,
                wanted_.size());
 }
 
-absl::Status ManifestWatcher::Apply(const std::string& id, const ManifestEntry& entry) {
-  const auto found = applied_.find(id);
-  const bool was_pinned = found != applied_.end() && found->second.pin;
-  if (found == applied_.end() || found->second.settings != entry.settings ||
-      found->second.revision != entry.revision) {
-    // One that has been serving gives way only to one that loads.
-    if (!registry_.Declare(id, entry.settings)) {
-      RETURN_IF_ERROR(registry_.Load(id, entry.settings, {.replace = true}).status());
-    }
-    applied_[id] = {entry.settings, entry.revision, was_pinned};
+absl::Status ManifestWatcher::Apply(const std::string& id, const ManifestEntry& entry,
+                                    bool at_start) {
+  if (at_start) {
+    applied_[id] = {};
+    RETURN_IF_ERROR(registry_.Declare(id, entry.settings));
+  } else if (!applied_.contains(id) || applied_[id].settings != entry.settings) {
+    RETURN_IF_ERROR(registry_.Change(id, entry.settings));
   }
-  if (entry.pin == was_pinned) return absl::OkStatus();
+  applied_[id].settings = entry.settings;
+  if (entry.pin == applied_[id].pin) return absl::OkStatus();
   const absl::Status status = registry_.Pin(id, entry.pin).status();
   // One that an RPC has unloaded is not pinned either.
   if (entry.pin) RETURN_IF_ERROR(status);

@@ -1,25 +1,24 @@
 #ifndef LORAPLEX_SERVER_MANIFEST_H_
 #define LORAPLEX_SERVER_MANIFEST_H_
 
-#include <condition_variable>
+#include <atomic>
 #include <filesystem>
 #include <map>
-#include <mutex>
+#include <optional>
+#include <stop_token>
 #include <string>
-#include <thread>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "engine/adapter_names.h"
 #include "engine/adapter_registry.h"
 #include "engine/file_stamp.h"
+#include "engine/periodic.h"
 
 namespace loraplex {
 
 struct ManifestEntry {
   AdapterSettings settings;
-  // Any text. A new one has the adapter read again.
-  std::string revision;
   bool pin = false;
 
   bool operator==(const ManifestEntry&) const = default;
@@ -35,34 +34,42 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path, bool al
 // what an RPC did to the others stays. It logs what fails, and tries it again later.
 class ManifestWatcher {
  public:
-  // Applies `manifest`, which blocks while its pinned adapters are read, then watches `path` on a
-  // thread of its own. `registry` must outlive the watcher.
+  // Applies `manifest`, which blocks while its adapters are located and the pinned ones are read,
+  // then watches `path` on a thread of its own. `errors` is kept at the number of entries that are
+  // not applied, plus one while the file cannot be used. It and `registry` must outlive the
+  // watcher.
   ManifestWatcher(std::filesystem::path path, bool allow_hub, Manifest manifest,
-                  AdapterRegistry& registry);
-  ~ManifestWatcher();
+                  AdapterRegistry& registry, std::atomic<int>& errors);
 
  private:
-  void Watch();
-  bool IsStopping();
+  // What the registry has of an entry.
+  struct Applied {
+    // Empty for an entry that failed at the start.
+    std::optional<AdapterSettings> settings;
+    bool pin = false;
+  };
+
+  void Poll(const std::stop_token& stop);
   void Reread();
-  void ApplyChanges();
-  absl::Status Apply(const std::string& id, const ManifestEntry& entry);
+  void ApplyChanges(const std::stop_token& stop, bool at_start);
+  absl::Status Apply(const std::string& id, const ManifestEntry& entry, bool at_start);
 
   const std::filesystem::path path_;
   const bool allow_hub_;
   AdapterRegistry& registry_;
+  std::atomic<int>& errors_;
 
   // The thread's own.
   FileStamp stamp_ = {-1};
+  absl::Status file_status_;
   Manifest wanted_;
-  Manifest applied_;
-  absl::Time retry_at_ = absl::InfiniteFuture();
+  std::map<std::string, Applied> applied_;
+  int failures_ = 0;
+  absl::Time apply_at_ = absl::InfiniteFuture();
   absl::Duration retry_delay_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool stopping_ = false;
-  std::thread thread_;
+  // Last, because its task uses the rest.
+  std::optional<Periodic> poller_;
 };
 
 }  // namespace loraplex

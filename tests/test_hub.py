@@ -10,13 +10,20 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import grpc
 import pytest
-from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    hf_hub_download,
+    scan_cache_dir,
+    try_to_load_from_cache,
+)
 from support.api import fails_with, prompt
 from support.checkpoints import save_adapter, save_byte_tokenizer, save_checkpoint
 from support.server import Process, Server, binary, refusal, serve, wait_until
@@ -73,6 +80,9 @@ class Hub:
         self.cache = home / "hub"
         self.url = self.storage_url = ""
         self.commit = "a" * 40
+        self.old_commits = {}  # The files of each.
+        self.refs = {}  # The commit of each branch or tag but main.
+        self.busy = []  # The (status, headers) of the next answers.
         self.header_overrides = {}
         self.failure = None  # (status, X-Error-Code)
         self.required_token = None
@@ -84,8 +94,18 @@ class Hub:
         self.tokens = {"hub": set(), "storage": set()}
         self.downloads = []  # (file, offset)
 
-    def etag(self, name):
-        content = self.files[name]
+    def push(self, files):
+        """Moves main on, and returns the commit that it was at."""
+        old = self.commit
+        self.old_commits[old] = self.files
+        self.commit, self.files = chr(ord(old[0]) + 1) * 40, dict(files)
+        return old
+
+    def files_of(self, commit):
+        return self.files if commit == self.commit else self.old_commits.get(commit)
+
+    def etag(self, name, commit=None):
+        content = self.files_of(commit or self.commit)[name]
         if name.endswith(".safetensors"):
             return hashlib.sha256(content).hexdigest()
         return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
@@ -93,8 +113,11 @@ class Hub:
     def answer(self, request):
         token = request.headers["Authorization"]
         self.tokens["hub"].add(token)
+        if self.busy:
+            return request.reply(*self.busy.pop(0))
         if self.failure:
-            return request.reply(self.failure[0], {"X-Error-Code": self.failure[1]})
+            headers = {"X-Error-Code": self.failure[1], "Retry-After": 0}
+            return request.reply(self.failure[0], headers)
         if self.required_token and token != f"Bearer {self.required_token}":
             return request.reply(403 if token else 401, {"X-Error-Code": "GatedRepo"})
         repository, _, rest = request.path[1:].partition("/resolve/")
@@ -103,23 +126,27 @@ class Hub:
             return request.reply(307, {"Location": f"/{MODEL}/resolve/{rest}"})
         if repository not in (MODEL, "cache"):
             return request.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if name not in self.files or revision not in ("main", self.commit):
-            return request.reply(404, {"X-Error-Code": "EntryNotFound"})
-        etag = f'"{self.etag(name)}"'
-        headers = {"X-Repo-Commit": self.commit, "X-Linked-Etag": etag} | self.header_overrides
+        commit = (self.refs | {"main": self.commit}).get(unquote(revision), revision)
+        files = self.files_of(commit)
+        if files is None:
+            return request.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name not in files:
+            return request.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        etag = f'"{self.etag(name, commit)}"'
+        headers = {"X-Repo-Commit": commit, "X-Linked-Etag": etag} | self.header_overrides
         if name.endswith(".safetensors"):
-            headers["X-Linked-Size"] = len(self.files[name])
-            return request.reply(302, headers | {"Location": f"{self.storage_url}/{name}"})
+            headers["X-Linked-Size"] = len(files[name])
+            return request.reply(302, headers | {"Location": f"{self.storage_url}/{commit}/{name}"})
         if repository == MODEL:
             return request.reply(307, headers | {"Location": f"/cache/resolve/{rest}"}, b"Moved")
         if request.command == "GET":
             self.downloads.append((name, 0))
-        return request.reply(200, {"X-Repo-Commit": self.commit, "ETag": etag}, self.files[name])
+        return request.reply(200, {"X-Repo-Commit": commit, "ETag": etag}, files[name])
 
     def answer_from_storage(self, request):
         self.tokens["storage"].add(request.headers["Authorization"])
-        name = request.path[1:]
-        content = self.files[name]
+        commit, _, name = request.path[1:].partition("/")
+        content = self.files_of(commit)[name]
         if self.corrupt:
             content = content[:-1] + bytes([content[-1] ^ 1])
         wanted = request.headers["Range"] if self.resumes else None
@@ -448,3 +475,93 @@ def test_an_adapter_loads_by_hub_name_and_is_read_again_without_the_hub(hub, che
         assert server.generate(prompt("abc", "remote")) == expected
         assert server.stats().adapter_loads == 3
         assert not hub.tokens["hub"]
+
+
+def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, checkpoint):
+    old = hub.push(hub.files | {"config.json": b"{}"})
+    hub.refs = {"refs/pr/1": old}
+    hub.start(revision="refs/pr/1")
+    assert try_to_load_from_cache(MODEL, WEIGHTS, hub.cache, revision="refs/pr/1")
+    for revision in (old, "refs/pr/1"):
+        hub.start(f"{MODEL}@{revision}", env={"HF_HUB_OFFLINE": "1"})
+    assert "not in the cache" in refusal(MODEL, hub.env(HF_HUB_OFFLINE="1"))
+    assert "no such revision" in refusal(MODEL, hub.env(), revision="v9")
+    assert "not a hub id" in refusal(MODEL, hub.env(), revision="../../main")
+    assert "another revision" in refusal(f"{MODEL}@main", hub.env(), revision=old)
+    assert "local" in refusal(checkpoint, hub.env(), revision="main")
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [(503, {}, 1), (429, {"Retry-After": 2}, 2), (429, {"RateLimit": '"api";r=0;t=2'}, 2)],
+    ids=str,
+)
+def test_a_busy_hub_is_asked_again_when_it_says(hub, status, headers, seconds):
+    hub.busy = [(status, headers)]
+    began = time.monotonic()
+    assert f"HTTP {status}; trying again in {seconds}s" in hub.start()
+    assert time.monotonic() - began >= seconds
+
+
+def test_offline_a_file_is_absent_only_if_the_cache_says_so(hub):
+    name, offline = "generation_config.json", {"HF_HUB_OFFLINE": "1"}
+    del hub.files[name]
+    hub.start()
+    assert try_to_load_from_cache(MODEL, name, hub.cache) is _CACHED_NO_EXIST
+    hub.start(env=offline)
+    (hub.cache / FOLDER / ".no_exist" / hub.commit / name).unlink()
+    assert name in refusal(MODEL, hub.env(**offline))
+
+    # snapshot_download lists the commit's files instead.
+    tree = hub.cache / FOLDER / "trees" / f"{hub.commit}.json"
+    tree.parent.mkdir()
+    files = {file: {"size": len(content), "blob_id": ""} for file, content in hub.files.items()}
+    tree.write_text(json.dumps({"format_version": 1, "files": files}))
+    hub.start(env=offline)
+    tree.write_text(json.dumps({"format_version": 1, "files": files | {name: files[WEIGHTS]}}))
+    assert name in refusal(MODEL, hub.env(**offline))
+
+
+@pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "Mamba"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights(hub, fields, phrase):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | fields).encode()
+    assert phrase in refusal(MODEL, hub.env())
+    assert hub.weight_offsets() == []
+
+
+def test_an_adapter_is_the_revision_that_was_named(hub, checkpoint, tmp_path):
+    first, second = (save_adapter(checkpoint, tmp_path / "adapters" / name) for name in "ab")
+    (second / "generation_config.json").write_text('{"eos_token_id": 7}')
+    hub.files = read_files(first)
+    hub.refs["v1"] = commit = hub.push(read_files(second))
+    revisions = {"commit": commit, "tag": "v1", "mark": "2026-03-01", "lost": "f" * 40}
+    entries = {name: {"hub_id": MODEL, "revision": text} for name, text in revisions.items()}
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps({"version": 1, "adapters": entries}))
+    flags = {"adapter_dir": first.parent, "allow_hub_adapters": True, "adapter_manifest": manifest}
+
+    def digests(server):
+        outputs = server.generate(*(prompt([1], name) for name in ["commit", "tag", "mark"]))
+        return [output.adapter_digest for output in outputs]
+
+    with serve(checkpoint, hub.env(), **flags) as server:
+        old, new = server.load("a").digest, server.load("b").digest
+        assert digests(server) == [old, old, new]
+        server.process.wait_for_log('"lost": .*no such revision')
+        with fails_with(grpc.StatusCode.NOT_FOUND, "no such revision"):
+            server.generate(prompt([1], "lost"))
+        assert server.load("sql", hub_id=f"{MODEL}@v1").digest == old
+
+        hub.failure = (503, "")
+        with fails_with(grpc.StatusCode.UNAVAILABLE, "HTTP 503"):
+            server.load("sql", hub_id=MODEL, replace=True)
+        assert server.list_adapters()["sql"].digest == old
+        assert server.load("sql", hub_id=f"{MODEL}@{hub.commit}", replace=True).digest == new
+    with serve(checkpoint, hub.env(), **flags) as server:
+        assert digests(server) == [old, old, new]

@@ -25,6 +25,7 @@ from support.endless import LONG_CONTEXT, bystander, endless_prompt
 from support.oracle import load_base
 from support.parity import Case, assert_output_matches
 from support.server import refusal, scratch_folder, serve, wait_until
+from support.web import ANY_PORT, Metrics, http_client
 from transformers import AddedToken, AutoTokenizer
 
 Code = grpc.StatusCode
@@ -134,6 +135,7 @@ def test_an_activated_lora_shares_the_blocks_of_the_base(server, case):
 
 def test_after_a_replace_the_answer_is_a_cold_servers(server, case, cold):
     copy(case, "a", "swapped")
+    server.load("swapped")
     assert ask(server, "swapped") == bits(cold["a"])
     copy(case, "c", "swapped")
     assert ask(server, "swapped") == bits(cold["a"])
@@ -142,6 +144,21 @@ def test_after_a_replace_the_answer_is_a_cold_servers(server, case, cold):
     with bystander(server, "b"):
         assert server.load("swapped", replace=True).digest == cold["c"].adapter_digest
     assert ask(server, "swapped") == bits(cold["c"])
+
+
+def test_an_id_that_is_a_folders_name_follows_the_folder(server, case, cold):
+    folder = copy(case, "a", "followed")
+    assert server.pin("followed").digest == cold["a"].adapter_digest
+    DAMAGE["cut_in_data"][0](folder / ADAPTER_WEIGHTS)
+    server.process.wait_for_log('"followed": .*truncated.*serves on')
+    assert ask(server, "followed") == bits(cold["a"])
+    copy(case, "c", "followed")
+    wait_until(lambda: ask(server, "followed") == bits(cold["c"]))
+    assert listed(server, "followed").pinned
+    shutil.rmtree(folder)
+    wait_until(lambda: not listed(server, "followed"))
+    with fails_with(Code.NOT_FOUND, "followed"):
+        ask(server, "followed")
 
 
 def test_a_running_request_finishes_on_its_version(server, cold):
@@ -281,6 +298,7 @@ def test_a_flood_starves_no_other_adapter(tight, cold):
 
 def test_a_deleted_or_half_written_folder_fails_only_its_own_requests(tight, case, cold):
     folder = copy(case, "a", "fragile")
+    tight.load("fragile")
     assert ask(tight, "fragile") == bits(cold["a"])
     shutil.rmtree(folder)
     assert ask(tight, "fragile") == bits(cold["a"])
@@ -337,12 +355,46 @@ def test_the_manifest(start, case, cold, tmp_path):
         assert listed(server, "kept").pinned
 
 
+def test_a_manifest_entry_that_fails_is_counted_and_changes_nothing(start, case, cold, tmp_path):
+    a, b = (cold[name].adapter_digest for name in "ab")
+    entries = {"unused": {"path": "a", "digest": a}, "typo": {"path": "bb"}, "c": {"digest": a}}
+    path = publish(tmp_path, manifest(**entries))
+    flags = {"adapter_dir": case.adapter_dir, "adapter_manifest": path, "http_address": ANY_PORT}
+    with start(**flags) as server, http_client(server.process) as http:
+
+        def errors():
+            return Metrics(http)("loraplex_adapter_manifest_errors")
+
+        assert errors() == 2
+        server.process.wait_for_log('"typo": not found.*"bb"')
+        with fails_with(Code.FAILED_PRECONDITION, cold["c"].adapter_digest, a):
+            ask(server, "c")
+
+        DAMAGE["nan"][0](copy(case, "b", "diverged") / ADAPTER_WEIGHTS)
+        for entry, phrase in [
+            ({"path": "aa"}, "not found"),
+            ({"path": "diverged"}, ".*finite"),
+            ({"path": "b", "digest": a}, f"has the digest {b}"),
+        ]:
+            publish(tmp_path, manifest(unused=entry))
+            server.process.wait_for_log(f'"unused": {phrase}(?s:.*)0 of 1 adapters applied')
+            assert errors() == 1
+        assert ask(server, "unused") == bits(cold["a"])
+
+        publish(tmp_path, manifest(unused={"path": "b", "digest": b}))
+        wait_until(lambda: errors() == 0)
+        assert ask(server, "unused") == bits(cold["b"])
+        publish(tmp_path, "{")
+        wait_until(lambda: errors() == 1)
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
         ('{"version": 2, "adapters": {}}', '"version" must be 1'),
         (manifest(a={"hub_id": "acme/a"}), "--allow_hub_adapters"),
         (manifest(a={"expert_layout": "sideways"}), "rank_major"),
+        (manifest(a={"digest": "abc"}), "64 hex digits"),
     ],
 )
 def test_a_bad_manifest_stops_the_start(case, tmp_path, text, phrase):

@@ -14,7 +14,10 @@ cc_library(
         "resolve_model.cc",
     ],
     hdrs = ["resolve_model.h"],
-    visibility = ["//cli:__pkg__"],
+    visibility = [
+        "//backends/checkpoint:__pkg__",
+        "//cli:__pkg__",
+    ],
     deps = [
         "//common:json_file",
         "//common:packaged_authorities",

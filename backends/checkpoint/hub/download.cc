@@ -108,7 +108,9 @@ absl::Status Transfer(HubClient& client, std::string_view file, const RemoteFile
     progress.EndLine();
     fruitless = size > furthest ? 0 : fruitless + 1;
     furthest = std::max(furthest, size);
-    if (!absl::IsUnavailable(status) || fruitless == kMaxFruitlessTries) return status;
+    // The client has already tried again after an HTTP error.
+    const bool was_cut = absl::IsUnavailable(status) && client.last_code() < 400;
+    if (!was_cut || fruitless == kMaxFruitlessTries) return status;
     spdlog::warn("{}: {}; trying again", file, status.message());
     absl::SleepFor(fruitless * absl::Seconds(1));
   }

@@ -4,17 +4,24 @@
 #include <array>
 #include <map>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "curl/curl.h"
+#include "spdlog/spdlog.h"
 
 namespace loraplex {
 namespace {
+
+constexpr int kMaxRetries = 5;
+constexpr absl::Duration kLongestBackoff = absl::Seconds(8);
 
 absl::Status HttpError(int64_t code, std::string_view hub_code, bool has_token) {
   const std::string_view advice =
@@ -28,6 +35,7 @@ absl::Status HttpError(int64_t code, std::string_view hub_code, bool has_token) 
     return absl::NotFoundError(
         absl::StrCat("the hub has no such model; if it is private, ", advice));
   }
+  if (hub_code == "RevisionNotFound") return absl::NotFoundError("the hub has no such revision");
   if (code == 404) return absl::NotFoundError("not on the hub");
   const std::string answer = absl::StrCat("the hub answered HTTP ", code);
   if (code == 401 || code == 403) {
@@ -47,6 +55,11 @@ bool IsPlainName(std::string_view name) {
          });
 }
 
+bool IsRevision(std::string_view text) {
+  const std::vector<std::string_view> parts = absl::StrSplit(text, '/');
+  return text.size() <= 200 && std::ranges::all_of(parts, IsPlainName);
+}
+
 // One request with its redirects. With no writer it is a HEAD request.
 struct HubClient::Exchange {
   std::optional<Writer> writer;
@@ -61,6 +74,22 @@ struct HubClient::Exchange {
   // The hub describes a file in the redirect to its storage, whose own headers count for less.
   const std::string& Header(const std::string& from_hub, const std::string& standard) {
     return headers[headers.contains(from_hub) ? from_hub : standard];
+  }
+
+  // How long the server asks to be left alone. The hub's own header reads `"api";r=0;t=55`.
+  std::optional<absl::Duration> RequestedWait() {
+    const std::string limit = absl::StrReplaceAll(headers["ratelimit"], {{" ", ""}});
+    const std::pair<std::string_view, std::string_view> spent = absl::StrSplit(limit, ";r=0;t=");
+    const std::string& retry_after = headers["retry-after"];
+    if (uint32_t seconds = 0; (code == 429 && absl::SimpleAtoi(spent.second, &seconds)) ||
+                              absl::SimpleAtoi(retry_after, &seconds)) {
+      return absl::Seconds(seconds);
+    }
+    absl::Time date;
+    if (!absl::ParseTime("%a, %d %b %Y %H:%M:%S GMT", retry_after, &date, nullptr)) {
+      return std::nullopt;
+    }
+    return std::max(date - absl::Now(), absl::ZeroDuration());
   }
 
   void StartResponse(std::string_view status_line) {
@@ -99,8 +128,9 @@ struct HubClient::Exchange {
   }
 };
 
-HubClient::HubClient(const HubSettings& settings, std::string_view repository)
-    : settings_(settings), repository_(repository), curl_(curl_easy_init()) {}
+HubClient::HubClient(const HubSettings& settings, std::string_view repository,
+                     absl::Duration patience)
+    : settings_(settings), repository_(repository), patience_(patience), curl_(curl_easy_init()) {}
 
 HubClient::~HubClient() { curl_easy_cleanup(curl_); }
 
@@ -131,6 +161,29 @@ absl::Status HubClient::Read(std::string_view commit, std::string_view file, int
 
 absl::Status HubClient::Perform(std::string_view revision, std::string_view file,
                                 Exchange& exchange) {
+  const std::string escaped = absl::StrReplaceAll(revision, {{"/", "%2F"}});
+  absl::Duration waited;
+  for (int retries = 0;; ++retries) {
+    absl::Status status = PerformOnce(escaped, file, exchange);
+    last_code_ = exchange.code;
+    // The hub names the commit in which it missed a file. A mirror may send no error code.
+    revision_is_unknown_ = exchange.headers["x-error-code"] == "RevisionNotFound" ||
+                           (exchange.code == 404 && !exchange.headers.contains("x-repo-commit"));
+    if (!absl::IsUnavailable(status) || exchange.code < 400 || retries == kMaxRetries)
+      return status;
+    const absl::Duration wait =
+        exchange.RequestedWait().value_or(std::min(absl::Seconds(1 << retries), kLongestBackoff));
+    waited += wait;
+    if (waited > patience_) return status;
+    spdlog::warn("{}: {}; trying again in {}", file, status.message(), absl::FormatDuration(wait));
+    absl::SleepFor(wait);
+    exchange.code = 0;
+    exchange.headers.clear();
+  }
+}
+
+absl::Status HubClient::PerformOnce(std::string_view revision, std::string_view file,
+                                    Exchange& exchange) {
   if (curl_ == nullptr) return absl::UnknownError("libcurl did not start");
   curl_easy_reset(curl_);
   CURLcode result = CURLE_OK;

@@ -8,12 +8,16 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "backends/checkpoint/hub/hub_settings.h"
 
 namespace loraplex {
 
 // Whether `name` is safe both as one part of a path and in a URL.
 bool IsPlainName(std::string_view name);
+
+// Whether `text` is one plain name, or several with slashes between them, as "refs/pr/1" is.
+bool IsRevision(std::string_view text);
 
 struct RemoteFile {
   // Both are plain names. The ETag of a large file is its SHA-256.
@@ -23,15 +27,17 @@ struct RemoteFile {
 };
 
 // Reads the files of one hub repository over HTTP. The token goes to the endpoint's own scheme,
-// host and port, and to no other. Revisions and file names must be plain names. Not thread-safe.
+// host and port, and to no other. File names must be plain names. Not thread-safe.
 //
-// Errors: NOT_FOUND, PERMISSION_DENIED, UNAVAILABLE when trying again may help, and UNKNOWN.
+// Errors: NOT_FOUND, PERMISSION_DENIED, UNAVAILABLE when trying again may help, and UNKNOWN. An
+// answer such as 429 or 503 is tried again up to five times, as huggingface_hub does it.
 class HubClient {
  public:
   // Takes the bytes at `offset`. An error ends the transfer.
   using Writer = absl::FunctionRef<absl::Status(int64_t offset, std::string_view bytes)>;
 
-  HubClient(const HubSettings& settings, std::string_view repository);
+  // One request waits no longer than `patience` in all between its tries.
+  HubClient(const HubSettings& settings, std::string_view repository, absl::Duration patience);
   HubClient(const HubClient&) = delete;
   HubClient& operator=(const HubClient&) = delete;
   ~HubClient();
@@ -41,13 +47,22 @@ class HubClient {
   // Reads from `offset` to the end, or from the start if the server cannot resume.
   absl::Status Read(std::string_view commit, std::string_view file, int64_t offset, Writer writer);
 
+  // The HTTP status that ended the last request, or 0 if there was no answer.
+  int64_t last_code() const { return last_code_; }
+  // Whether the last request failed because the repository has no such revision.
+  bool revision_is_unknown() const { return revision_is_unknown_; }
+
  private:
   struct Exchange;
 
   absl::Status Perform(std::string_view revision, std::string_view file, Exchange& exchange);
+  absl::Status PerformOnce(std::string_view revision, std::string_view file, Exchange& exchange);
 
   HubSettings settings_;
   std::string repository_;
+  absl::Duration patience_;
+  int64_t last_code_ = 0;
+  bool revision_is_unknown_ = false;
   // libcurl's handle, which keeps connections open between requests.
   void* curl_;
 };

@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_replace.h"
 #include "backends/checkpoint/hub/hub_client.h"
+#include "common/json_file.h"
 #include "common/status_macros.h"
 #include "spdlog/spdlog.h"
 
@@ -32,6 +33,10 @@ absl::Status MakeParent(const fs::path& path) {
 
 }  // namespace
 
+bool IsFullCommit(std::string_view revision) {
+  return revision.size() == 40 && revision.find_first_not_of("0123456789abcdef") == revision.npos;
+}
+
 RepositoryCache::RepositoryCache(const fs::path& cache, std::string_view repository)
     : folder_(cache / ("models--" + absl::StrReplaceAll(repository, {{"/", "--"}}))),
       locks_(cache / ".locks" / folder_.filename()) {}
@@ -44,15 +49,33 @@ bool RepositoryCache::Has(std::string_view commit, std::string_view file) const 
   return Exists(Snapshot(commit) / file);
 }
 
-std::optional<std::string> RepositoryCache::MainCommit() const {
+bool RepositoryCache::IsAbsent(std::string_view commit, std::string_view file) const {
+  if (Exists(folder_ / ".no_exist" / commit / file)) return true;
+  absl::StatusOr<nlohmann::json> tree =
+      ReadJsonObject(folder_ / "trees" / absl::StrCat(commit, ".json"));
+  if (!tree.ok() || (*tree)["format_version"] != 1) return false;
+  const nlohmann::json& files = (*tree)["files"];
+  return files.is_object() && !files.contains(file);
+}
+
+absl::Status RepositoryCache::SetAbsent(std::string_view commit, std::string_view file) const {
+  const fs::path mark = folder_ / ".no_exist" / commit / file;
+  if (Exists(mark)) return absl::OkStatus();
+  RETURN_IF_ERROR(MakeParent(mark));
+  return std::ofstream(mark) ? absl::OkStatus() : absl::ErrnoToStatus(errno, mark.string());
+}
+
+std::optional<std::string> RepositoryCache::CommitOf(std::string_view revision) const {
+  if (IsFullCommit(revision)) return std::string(revision);
   std::string commit;
-  std::ifstream(folder_ / "refs/main") >> commit;
+  std::ifstream(folder_ / "refs" / revision) >> commit;
   return IsPlainName(commit) ? std::optional(commit) : std::nullopt;
 }
 
-absl::Status RepositoryCache::SetMainCommit(std::string_view commit) const {
-  if (MainCommit() == commit) return absl::OkStatus();
-  const fs::path ref = folder_ / "refs/main";
+absl::Status RepositoryCache::SetCommitOf(std::string_view revision,
+                                          std::string_view commit) const {
+  if (CommitOf(revision) == commit) return absl::OkStatus();
+  const fs::path ref = folder_ / "refs" / revision;
   RETURN_IF_ERROR(MakeParent(ref));
   const std::string draft = absl::StrCat(ref.string(), ".", std::random_device()(), ".tmp");
   if ((std::ofstream(draft) << commit).flush() && std::rename(draft.c_str(), ref.c_str()) == 0) {
