@@ -387,8 +387,8 @@ def test_files_that_change_while_descriptors_run_out_are_read_later(case, flags,
         resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
         replace_file(keys, b"sk-new\n")
         replace_file(manifest, b'{"version": 1, "adapters": {"late": {"path": "a"}}}')
-        process.wait_for_log("--api_keys_file: .*Too many open files")
-        process.wait_for_log("--adapter_manifest: .*Too many open files")
+        process.wait_for_log("--api_keys_file: .*too many open files")
+        process.wait_for_log("--adapter_manifest: .*too many open files")
         # Several more reads fail meanwhile.
         time.sleep(0.6)
         resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, limits)
@@ -553,6 +553,25 @@ def test_sigterm_drains_a_leader_and_its_worker(case, flags):
             with fails_with(Code.UNAVAILABLE, "shutting down"):
                 list(stream)
         assert [node.popen.wait(TIMEOUT_SECONDS) for node in nodes] == [0, 0]
+
+
+def test_calls_that_keep_coming_until_the_end_can_all_be_retried(case, flags):
+    """The codes are those that the service config of docs/operations.md retries."""
+    with serve(case.model, shutdown_grace="200ms", **flags) as server:
+        process = server.process.popen
+        stream = server.stream(endless_prompt())
+        next(stream)
+        process.terminate()
+        codes = set()
+
+        def has_ended():
+            codes.add(code_of(server.stub.Generate, REQUEST))
+            return process.poll() is not None
+
+        wait_until(has_ended)
+        assert codes <= {Code.OK, Code.UNAVAILABLE, Code.CANCELLED}
+        with fails_with(Code.UNAVAILABLE):
+            list(stream)
 
 
 def test_two_replicas_restart_in_turn_and_lose_no_request(case):

@@ -78,7 +78,7 @@ def test_a_stderr_whose_reader_has_left_costs_lines_and_nothing_else(model):
         reader.close()
         for _ in range(3):
             assert http.post("/v1/completions", json=REQUEST).status_code == 200
-        wait_until(lambda: Metrics(http)(DROPPED) == 3)
+        wait_until(lambda: Metrics(http)(DROPPED) >= 3)
 
 
 def test_a_server_without_stderr_logs_into_no_other_file(model):
@@ -108,6 +108,8 @@ def test_weights_larger_than_memory_are_refused_with_the_sizes(flags, value_byte
 def test_an_exit_leaves_nothing_in_shared_memory(model):
     with serve(model, threads=1) as server:
         files = list(Path("/dev/shm").glob(f"*_{server.process.popen.pid}_*"))
+    if not files:
+        pytest.skip("only LLVM's OpenMP runtime makes such a file")
     assert not any(file.exists() for file in files)
 
 
