@@ -20,15 +20,19 @@ ABSL_FLAG(bool, chat, false, "Sends TEXT as a user's message, through the chat t
 ABSL_FLAG(std::string, system, "", "A system message to go before it. Implies --chat.");
 ABSL_FLAG(std::vector<std::string>, token_ids, {},
           "The prompt as ids, separated by commas, in place of TEXT. Answers are then ids too.");
-ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is no limit.");
+ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is the server's default.");
 ABSL_FLAG(float, temperature, 0, "0 is greedy.");
-ABSL_FLAG(int32_t, top_k, 0, "Samples from this many of the likeliest tokens. 0 is off.");
+ABSL_FLAG(int32_t, top_k, 0,
+          "Samples from this many of the likeliest tokens. -1 is off, and 0 the server's default.");
 ABSL_FLAG(float, top_p, 0,
-          "Samples from the likeliest tokens that reach this probability. 0 is off.");
+          "Samples from the likeliest tokens that reach this probability. 1 is off, and 0 the "
+          "server's default.");
 ABSL_FLAG(float, min_p, 0,
-          "Drops tokens less likely than this share of the likeliest one. 0 is off.");
-ABSL_FLAG(float, repetition_penalty, 1,
-          "Weakens the tokens of the prompt and the answer so far by this factor. 1 is off.");
+          "Drops tokens less likely than this share of the likeliest one. -1 is off, and 0 the "
+          "server's default.");
+ABSL_FLAG(std::optional<float>, repetition_penalty, std::nullopt,
+          "Weakens the tokens of the prompt and the answer so far by this factor. 1 is off. "
+          "Default: the server's.");
 ABSL_FLAG(float, presence_penalty, 0, "Subtracted from the logits of the answer's tokens so far.");
 ABSL_FLAG(float, frequency_penalty, 0, "The same, for each time that a token has come.");
 ABSL_FLAG(std::string, stop, "", "Ends an answer before this text.");
@@ -79,7 +83,9 @@ absl::StatusOr<v1::Sampling> SamplingFromFlags() {
   sampling.set_top_k(absl::GetFlag(FLAGS_top_k));
   sampling.set_top_p(absl::GetFlag(FLAGS_top_p));
   sampling.set_min_p(absl::GetFlag(FLAGS_min_p));
-  sampling.set_repetition_penalty(absl::GetFlag(FLAGS_repetition_penalty));
+  if (const auto penalty = absl::GetFlag(FLAGS_repetition_penalty)) {
+    sampling.set_repetition_penalty(*penalty);
+  }
   sampling.set_presence_penalty(absl::GetFlag(FLAGS_presence_penalty));
   sampling.set_frequency_penalty(absl::GetFlag(FLAGS_frequency_penalty));
   sampling.set_ignore_eos(absl::GetFlag(FLAGS_ignore_eos));

@@ -2,12 +2,14 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <optional>
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/time/clock.h"
@@ -27,8 +29,8 @@
 #include "common/status_macros.h"
 #include "server/grpc_listener.h"
 #include "server/log.h"
+#include "server/model_text.h"
 #include "server/server.h"
-#include "server/text/chat_template.h"
 #include "spdlog/spdlog.h"
 
 using loraplex::ByteSize;
@@ -54,6 +56,13 @@ ABSL_FLAG(std::string, kv_cache_dtype, ExecutorOptions().kv_cache_dtype,
           "auto (the model's dtype) or fp8, which rounds keys and values to one byte each.");
 ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
           "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
+ABSL_FLAG(bool, share_prefix_cache, ServerOptions().share_prefix_cache,
+          "Lets different keys share cached prefixes, and so tell what another has sent.");
+ABSL_FLAG(std::optional<ByteSize>, request_memory_bytes, std::nullopt,
+          "Memory for open requests and undelivered answers. Default: 1GiB, or a quarter of the "
+          "available memory if that is less.");
+ABSL_FLAG(absl::Duration, unread_timeout, ServerOptions().unread_timeout,
+          "A client that takes nothing of its answer for so long loses its call.");
 ABSL_FLAG(std::optional<ByteSize>, adapter_cache_bytes, std::nullopt,
           "Memory for loaded adapters. Idle ones are evicted to stay under it. Default: 4GiB, or "
           "more to fill a GPU's room for them.");
@@ -68,6 +77,10 @@ ABSL_FLAG(std::string, metrics_address, "",
 ABSL_FLAG(std::string, served_model_name, "",
           "What HTTP requests call the base model. Default: the value of --model.");
 ABSL_FLAG(std::string, chat_template, "", "A Jinja file in place of the model's chat template.");
+ABSL_FLAG(std::string, generation_config, "auto",
+          "auto fills what a request leaves out from generation_config.json, and none does not.");
+ABSL_FLAG(std::vector<std::string>, allowed_origins, {},
+          "The origins whose web pages may use the HTTP API, separated by commas, or *.");
 ABSL_FLAG(std::string, tls_client_ca_file, "",
           "PEM certificates, one of which must have signed a client's certificate.");
 ABSL_FLAG(std::string, api_keys_file, "", "Keys, one a line. Every call then needs one.");
@@ -153,6 +166,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
     return Invalid("--", absl::GetFlagReflectionHandle(*flag).Name(), ": must be 0 or more");
   }
   const std::optional<ByteSize> adapter_cache = absl::GetFlag(FLAGS_adapter_cache_bytes);
+  const std::optional<ByteSize> request_memory = absl::GetFlag(FLAGS_request_memory_bytes);
   return ServerOptions{
       .grpc_address = absl::GetFlag(FLAGS_grpc_address),
       .http_address = absl::GetFlag(FLAGS_http_address),
@@ -168,6 +182,13 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
       .resolve_hub_id = absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
       .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
+      .share_prefix_cache = absl::GetFlag(FLAGS_share_prefix_cache),
+      .request_memory_bytes = request_memory
+                                  ? request_memory->bytes
+                                  : std::clamp<int64_t>(AvailableMemory() / 4, kMaxRequestBytes,
+                                                        ServerOptions().request_memory_bytes),
+      .unread_timeout = absl::GetFlag(FLAGS_unread_timeout),
+      .allowed_origins = absl::GetFlag(FLAGS_allowed_origins),
       .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
       .max_connections = absl::GetFlag(FLAGS_max_connections),
       .tls = {.certificate = absl::GetFlag(FLAGS_tls_cert_file),
@@ -204,28 +225,33 @@ void ExitAfter(absl::Duration time, int exit_code, const char* reason) {
   Exit(EXIT_SUCCESS);
 }
 
-absl::StatusOr<ModelText> LoadText(const std::filesystem::path& folder) {
-  ModelText text{.folder = folder};
-  ASSIGN_OR_RETURN(text.tokenizer, LoadTokenizer(folder));
-  if (const std::string file = absl::GetFlag(FLAGS_chat_template); !file.empty()) {
-    text.chat_template = ChatTemplate::FromFile(file, folder);
-    RETURN_IF_ERROR(WithContext(text.chat_template.status(), "--chat_template"));
-  } else if (text.tokenizer) {
-    text.chat_template = ChatTemplate::FromFolder(folder);
-    if (!text.chat_template.ok()) {
-      spdlog::warn("chat needs --chat_template, since the model's own cannot be used: {}",
-                   text.chat_template.status().message());
-    }
+absl::StatusOr<TextOptions> TextOptionsFromFlags() {
+  const std::string defaults = absl::GetFlag(FLAGS_generation_config);
+  if (defaults != "auto" && defaults != "none") {
+    return Invalid("--generation_config: must be auto or none, not ", Quoted(defaults));
+  }
+  return TextOptions{.chat_template = absl::GetFlag(FLAGS_chat_template),
+                     .sampling_defaults = defaults == "auto"};
+}
+
+absl::StatusOr<ModelText> LoadText(const std::filesystem::path& folder,
+                                   const TextOptions& options) {
+  ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(folder));
+  ASSIGN_OR_RETURN(ModelText text, ReadModelText(folder, std::move(tokenizer), options));
+  if (!text.chat_template.ok()) {
+    spdlog::warn("chat needs --chat_template, since the model's own cannot be used: {}",
+                 text.chat_template.status().message());
   }
   return text;
 }
 
 absl::Status Lead(ExecutorOptions options, const ServerOptions& server_options) {
+  ASSIGN_OR_RETURN(const TextOptions text_options, TextOptionsFromFlags());
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Listen(server_options));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
-  ASSIGN_OR_RETURN(ModelText text, LoadText(options.model_folder));
+  ASSIGN_OR_RETURN(ModelText text, LoadText(options.model_folder, text_options));
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));
 
   OnStopSignal([&server] { server->Shutdown(); });
@@ -283,19 +309,20 @@ Subcommand ServeSubcommand() {
       .usage = "--model=DIR_OR_HUB_ID [flags]",
       .summary = "Serves a model and its adapters over gRPC and the OpenAI API.",
       .flags = FlagList(
-          FLAGS_model, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_allow_hub_adapters,
-          FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype,
-          FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_kv_cache_dtype,
-          FLAGS_prefix_cache, FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts,
-          FLAGS_expert_lora_layout, FLAGS_tensor_parallel, FLAGS_expert_parallel,
-          FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address,
-          FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model, FLAGS_adapter_device_bytes,
-          FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream, FLAGS_http_address, FLAGS_probe_address,
-          FLAGS_served_model_name, FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file,
-          FLAGS_tls_client_ca_file, FLAGS_api_keys_file, FLAGS_admin_keys_file,
-          FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
+          FLAGS_model, FLAGS_revision, FLAGS_adapter_dir, FLAGS_adapter_manifest,
+          FLAGS_allow_hub_adapters, FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device,
+          FLAGS_backend, FLAGS_dtype, FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes,
+          FLAGS_kv_cache_dtype, FLAGS_prefix_cache, FLAGS_adapter_cache_bytes,
+          FLAGS_max_queued_prompts, FLAGS_expert_lora_layout, FLAGS_tensor_parallel,
+          FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes, FLAGS_node_rank,
+          FLAGS_leader_address, FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model,
+          FLAGS_adapter_device_bytes, FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream,
+          FLAGS_http_address, FLAGS_probe_address, FLAGS_served_model_name, FLAGS_chat_template,
+          FLAGS_tls_cert_file, FLAGS_tls_key_file, FLAGS_tls_client_ca_file, FLAGS_api_keys_file,
+          FLAGS_admin_keys_file, FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
           FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level, FLAGS_metrics_address,
-          FLAGS_rank_secret_file),
+          FLAGS_rank_secret_file, FLAGS_share_prefix_cache, FLAGS_request_memory_bytes,
+          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins),
       .run = Serve,
   };
 }

@@ -15,7 +15,8 @@
 namespace loraplex {
 
 // The engine trusts every field: ids are in the vocabulary, neither `prompt` nor `max_tokens` is
-// empty, and together they are within Engine::max_context_tokens().
+// empty, and but for the last new token, which is never read, they are together within
+// Engine::max_context_tokens().
 struct SequenceRequest {
   // Names the sequence to its sink.
   int32_t index = 0;

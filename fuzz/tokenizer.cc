@@ -87,7 +87,7 @@ void Fuzz(std::string_view input) {
     const auto loaded = Tokenizer::Load(folder);
     if (Accepted(loaded.status())) RoundTrip(**loaded, text);
   }
-  const auto added = lossless[0]->WithAddedTokensOf(folder);
+  const auto added = lossless[0]->ForAdapter(folder);
   if (Accepted(added.status()) && *added) RoundTrip(**added, text);
   std::filesystem::remove(folder / name);
 }

@@ -5,6 +5,7 @@ cc_library(
     hdrs = ["server_options.h"],
     visibility = ["//server/http:__pkg__"],
     deps = [
+        "//engine:adapter_store",
         "//engine:executor",
         "@env//:absl",
     ],
@@ -26,6 +27,13 @@ cc_library(
 cc_library(
     name = "queue_limit",
     hdrs = ["queue_limit.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "memory_budget",
+    srcs = ["memory_budget.cc"],
+    hdrs = ["memory_budget.h"],
     visibility = ["//server/http:__pkg__"],
     deps = ["@env//:absl"],
 )
@@ -75,11 +83,18 @@ cc_library(
 )
 
 cc_library(
-    name = "adapter_tokenizers",
-    srcs = ["adapter_tokenizers.cc"],
-    hdrs = ["adapter_tokenizers.h"],
+    name = "model_text",
+    srcs = [
+        "generation_config.cc",
+        "model_text.cc",
+    ],
+    hdrs = [
+        "generation_config.h",
+        "model_text.h",
+    ],
     visibility = ["//cli:__pkg__"],
     deps = [
+        "//common:json_file",
         "//common:read_only_file",
         "//common:sha256",
         "//common:status_macros",
@@ -101,7 +116,7 @@ cc_library(
         "//engine:adapter_registry",
         "//engine:adapter_store",
         "//engine:adapter_version",
-        "//engine:worker_pool",
+        "//engine:periodic",
         "@env//:absl",
         "@env//:spdlog",
     ],
@@ -115,14 +130,17 @@ cc_library(
         "chat_prompt.h",
         "generation.cc",
         "intake.cc",
+        "memory_costs.cc",
         "metrics.cc",
         "outbox.cc",
         "request_check.cc",
         "strand.cc",
     ],
     hdrs = [
+        "generate_options.h",
         "generation.h",
         "intake.h",
+        "memory_costs.h",
         "metrics.h",
         "outbox.h",
         "request_check.h",
@@ -131,7 +149,8 @@ cc_library(
     ],
     visibility = ["//server/http:__pkg__"],
     deps = [
-        ":adapter_tokenizers",
+        ":memory_budget",
+        ":model_text",
         ":queue_limit",
         ":server_options",
         "//common:standard_error",
@@ -200,10 +219,13 @@ cc_library(
     name = "server",
     srcs = [
         "adapters_service.h",
+        "grpc_call.cc",
         "grpc_call.h",
         "inference_service.cc",
         "inference_service.h",
         "server.cc",
+        "unread_calls.cc",
+        "unread_calls.h",
     ],
     hdrs = ["server.h"],
     visibility = ["//cli:__pkg__"],
@@ -212,12 +234,16 @@ cc_library(
         ":generation",
         ":grpc_listener",
         ":manifest",
+        ":model_text",
         ":security",
         ":server_options",
+        "//common:printable",
         "//common:status_macros",
         "//engine:executor",
+        "//engine:periodic",
         "//proto:adapters",
         "//proto:inference",
+        "//server/http:allowed_origins",
         "//server/http:http_server",
         "//server/http:metrics_port",
         "//server/http:routes",

@@ -64,6 +64,10 @@ absl::Status Access::CheckUse(const Caller& caller) const {
   return Unknown(caller);
 }
 
+std::string Access::IdentityOf(const Caller& caller) const {
+  return api_keys_.get() || Holds(admin_keys_.get(), caller) ? HexSha256(KeyOf(caller)) : "";
+}
+
 absl::Status Access::CheckChange(const Caller& caller) const {
   const std::shared_ptr<Keys> api = api_keys_.get();
   const std::shared_ptr<Keys> admin = admin_keys_.get();

@@ -2,6 +2,7 @@
 #define LORAPLEX_SERVER_ACCESS_H_
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 #include "absl/container/flat_hash_set.h"
@@ -33,6 +34,10 @@ class Access {
   // UNAUTHENTICATED for a missing or unknown key, and PERMISSION_DENIED for any other refusal.
   absl::Status CheckUse(const Caller& caller) const;
   absl::Status CheckChange(const Caller& caller) const;
+
+  // Returns a text that is the same for all callers of one key, and tells nothing about the key.
+  // It is empty for those whom the server lets in without one.
+  std::string IdentityOf(const Caller& caller) const;
 
  private:
   // Digests, so that the time of a look-up says nothing about a key.

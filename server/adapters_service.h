@@ -7,43 +7,56 @@
 
 namespace loraplex {
 
+using RawAdaptersService = v1::Adapters::WithRawCallbackMethod_LoadAdapter<
+    v1::Adapters::WithRawCallbackMethod_UnloadAdapter<
+        v1::Adapters::WithRawCallbackMethod_PinAdapter<
+            v1::Adapters::WithRawCallbackMethod_ListAdapters<v1::Adapters::Service>>>>;
+
 // The Adapters service on gRPC's callback API. Its handlers only hand work on. Thread-safe.
-class AdaptersService final : public v1::Adapters::CallbackService {
+class AdaptersService final : public RawAdaptersService {
  public:
   AdaptersService(GrpcFront front, AdapterOperations& operations)
       : front_(front), operations_(operations) {}
 
   grpc::ServerUnaryReactor* LoadAdapter(grpc::CallbackServerContext* context,
-                                        const v1::LoadAdapterRequest* request,
-                                        v1::LoadAdapterResponse* response) override {
-    return Run({"LoadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+                                        const grpc::ByteBuffer* request,
+                                        grpc::ByteBuffer* response) override {
+    return Run<v1::LoadAdapterRequest, v1::LoadAdapterResponse>(
+        {"LoadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
   }
 
   grpc::ServerUnaryReactor* UnloadAdapter(grpc::CallbackServerContext* context,
-                                          const v1::UnloadAdapterRequest* request,
-                                          v1::UnloadAdapterResponse* response) override {
-    return Run({"UnloadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+                                          const grpc::ByteBuffer* request,
+                                          grpc::ByteBuffer* response) override {
+    return Run<v1::UnloadAdapterRequest, v1::UnloadAdapterResponse>(
+        {"UnloadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
   }
 
   grpc::ServerUnaryReactor* PinAdapter(grpc::CallbackServerContext* context,
-                                       const v1::PinAdapterRequest* request,
-                                       v1::PinAdapterResponse* response) override {
-    return Run({"PinAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+                                       const grpc::ByteBuffer* request,
+                                       grpc::ByteBuffer* response) override {
+    return Run<v1::PinAdapterRequest, v1::PinAdapterResponse>(
+        {"PinAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
   }
 
   grpc::ServerUnaryReactor* ListAdapters(grpc::CallbackServerContext* context,
-                                         const v1::ListAdaptersRequest* request,
-                                         v1::ListAdaptersResponse* response) override {
-    return Run({"ListAdapters"}, *context, *request, *response);
+                                         const grpc::ByteBuffer* request,
+                                         grpc::ByteBuffer* response) override {
+    return Run<v1::ListAdaptersRequest, v1::ListAdaptersResponse>({"ListAdapters"}, *context,
+                                                                  *request, *response);
   }
 
  private:
   template <typename Request, typename Response>
-  UnaryCall* Run(Method method, grpc::CallbackServerContext& context, const Request& request,
-                 Response& response) {
-    auto* reactor = new UnaryCall(front_, method, context);
-    operations_.Run(reactor->call(), request, response,
-                    [reactor](const absl::Status& status) { reactor->Conclude(status); });
+  grpc::ServerUnaryReactor* Run(Method method, grpc::CallbackServerContext& context,
+                                const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
+    auto* reactor = new UnaryCall<Request, Response>(front_, method, context, response);
+    const auto conclude = [reactor](const absl::Status& status) { reactor->Conclude(status); };
+    if (const absl::Status parsed = reactor->Parse(request); parsed.ok()) {
+      operations_.Run(reactor->call(), reactor->request(), reactor->response(), conclude);
+    } else {
+      conclude(parsed);
+    }
     return reactor;
   }
 

@@ -14,7 +14,7 @@ absl::StatusOr<std::vector<const ChatTemplate*>> TemplatesOf(const AdapterMix& m
                                                              const FoundTemplate& base) {
   std::vector<const ChatTemplate*> templates;
   for (const auto& [version, weight] : mix) {
-    const FoundTemplate& own = AdapterTokenizers::Of(*version).chat_template;
+    const FoundTemplate& own = AdapterTexts::Of(*version).chat_template;
     if (!own.ok()) {
       return Invalid("the chat template of ", DescribeAdapter(version->id),
                      " cannot be used: ", own.status().message());

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "engine/adapter_mix.h"
 #include "loraplex/v1/inference.pb.h"
-#include "server/adapter_tokenizers.h"
+#include "server/model_text.h"
 
 namespace loraplex {
 

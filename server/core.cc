@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "absl/random/random.h"
@@ -11,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "common/printable.h"
 #include "server/log.h"
+#include "server/memory_costs.h"
 
 namespace loraplex {
 namespace {
@@ -57,7 +59,7 @@ std::string Core::Scrape(const Caller* caller) {
   std::unique_lock lock(mutex_);
   const ServedModel* model = model_;
   lock.unlock();
-  return metrics_.Scrape(model, caller == nullptr || access_.CheckUse(*caller).ok());
+  return metrics_.Scrape(model, memory_, caller == nullptr || access_.CheckUse(*caller).ok());
 }
 
 ClientCall::ClientCall(Core& core, Method method, const Caller& caller)
@@ -65,11 +67,14 @@ ClientCall::ClientCall(Core& core, Method method, const Caller& caller)
       method_(method),
       id_(RequestId(caller.request_id)),
       arrival_(absl::Now()),
+      cache_scope_(core.share_prefix_cache_ ? "" : core.access_.IdentityOf(caller)),
+      memory_(std::make_shared<MemoryCharge>(core.memory_)),
       refusal_(method.kind == Method::Kind::kChangeAdapters ? core.access_.CheckChange(caller)
                                                             : core.access_.CheckUse(caller)) {
   const std::lock_guard lock(core_.mutex_);
   core_.refusals_ += !core_.refusal_.ok();
   refusal_.Update(core_.refusal_);
+  if (refusal_.ok()) refusal_ = memory_->Add(kCallBytes);
   if (!refusal_.ok()) return;
   model_ = core_.model_;
   ++core_.open_calls_;
@@ -104,20 +109,27 @@ absl::Status ClientCall::Check() const {
   return refusal_.ok() ? core_.abortion_ : refusal_;
 }
 
-void ClientCall::Generate(const v1::GenerateRequest& request, Responder& responder, bool streaming,
-                          absl::Time deadline) {
+void ClientCall::Generate(const v1::GenerateRequest& request, Responder& responder,
+                          GenerateOptions options) {
   if (!refusal_.ok()) return responder.End(refusal_);
   if (!request.prompts().empty()) {
     adapter_ = absl::StrReplaceAll(Printable(request.prompts(0).adapter_id()), {{" ", "\\x20"}});
   }
+  options.cache_scope = cache_scope_;
   generation_ =
-      std::make_shared<Generation>(*model_, core_.metrics_, responder, streaming, deadline);
+      std::make_shared<Generation>(*model_, core_.metrics_, memory_, responder, std::move(options));
   {
     const std::lock_guard lock(core_.mutex_);
     core_.generations_.insert(generation_.get());
     if (!core_.abortion_.ok()) return generation_->Abort(core_.abortion_);
   }
   generation_->Start(request);
+}
+
+void ClientCall::Delivered(const v1::GenerateStreamResponse& message) {
+  for (const v1::Output& output : message.outputs()) {
+    memory_->Remove(OutputBytes(output, generation_->options()));
+  }
 }
 
 void ClientCall::Cancel() {

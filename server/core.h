@@ -15,6 +15,7 @@
 #include "server/access.h"
 #include "server/generation.h"
 #include "server/health.h"
+#include "server/memory_budget.h"
 #include "server/metrics.h"
 #include "server/served_model.h"
 
@@ -25,7 +26,10 @@ namespace loraplex {
 class Core {
  public:
   // `access` must outlive the core.
-  explicit Core(const Access& access) : access_(access) {}
+  Core(const Access& access, const ServerOptions& options)
+      : access_(access),
+        share_prefix_cache_(options.share_prefix_cache),
+        memory_(options.request_memory_bytes) {}
 
   // Before this, calls get UNAVAILABLE. `model` must outlive every call and scrape.
   void Open(ServedModel& model);
@@ -52,6 +56,8 @@ class Core {
   friend class ClientCall;
 
   const Access& access_;
+  const bool share_prefix_cache_;
+  MemoryBudget memory_;
   Metrics metrics_;
   std::atomic<Health> health_ = Health();
   std::atomic<int64_t> refusals_ = 0;
@@ -87,16 +93,21 @@ class ClientCall {
   // The caller's own, if it is short and plain, or else a random one.
   const std::string& id() const { return id_; }
 
-  // OK, or the error that must be the answer: for its key, or because the server is starting, was
-  // draining when the call came, or has stopped since. Thread-safe.
+  // OK, or the error that must be the answer: for its key, for want of memory, or because the
+  // server is starting, was draining when the call came, or has stopped since. Thread-safe.
   absl::Status Check() const;
 
   // Only if Check() has been OK.
   ServedModel& model() const { return *model_; }
 
+  // The front adds to this what it allocates for the call. A generation adds its own.
+  MemoryCharge& memory() const { return *memory_; }
+
   // Starts a generation, or ends `responder` with Check()'s error. Call it once at most.
-  void Generate(const v1::GenerateRequest& request, Responder& responder, bool streaming,
-                absl::Time deadline);
+  void Generate(const v1::GenerateRequest& request, Responder& responder, GenerateOptions options);
+
+  // Gives back the memory of outputs that a stream has written. Thread-safe.
+  void Delivered(const v1::GenerateStreamResponse& message);
 
   // For when the client has left. Does nothing before Generate().
   void Cancel();
@@ -109,6 +120,9 @@ class ClientCall {
   const Method method_;
   const std::string id_;
   const absl::Time arrival_;
+  const std::string cache_scope_;
+  // The generation shares it, and may outlast the call by a moment.
+  const std::shared_ptr<MemoryCharge> memory_;
   absl::Status refusal_;
   // Null if it was refused.
   ServedModel* model_ = nullptr;

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/status_macros.h"
+#include "server/memory_costs.h"
 
 namespace loraplex {
 namespace {
@@ -20,14 +21,15 @@ void AddTop(const HeadResult& result, google::protobuf::RepeatedPtrField<v1::Top
 
 }  // namespace
 
-Generation::Generation(ServedModel& model, Metrics& metrics, Responder& responder, bool streaming,
-                       absl::Time deadline)
+Generation::Generation(ServedModel& model, Metrics& metrics, std::shared_ptr<MemoryCharge> memory,
+                       Responder& responder, GenerateOptions options)
     : model_(model),
       metrics_(metrics),
+      memory_(std::move(memory)),
       responder_(responder),
       arrival_(absl::Now()),
-      deadline_(deadline),
-      eager_(streaming),
+      options_(std::move(options)),
+      eager_(options_.streaming),
       strand_(model.output_workers) {}
 
 void Generation::Start(const v1::GenerateRequest& request) {
@@ -41,7 +43,7 @@ void Generation::Start(const v1::GenerateRequest& request) {
   }
   // Finish() lets go of the intake, and so breaks the cycle.
   auto intake = std::make_shared<Intake>(
-      model_, request,
+      model_, request, options_, memory_,
       [this, self = shared_from_this()](absl::StatusOr<std::vector<ReadyPrompt>> ready) {
         if (!ready.ok()) return Abort(ready.status());
         Post([this, prompts = *std::move(ready)]() mutable { Submit(std::move(prompts)); });
@@ -71,16 +73,22 @@ void Generation::OnTokens(std::vector<TokenEvent> events) {
 
 void Generation::OnRecalled(std::vector<int32_t> indices) {
   Post([this, indices = std::move(indices)]() mutable {
-    for (const int32_t index : indices) prompts_[index] = {};
+    for (const int32_t index : indices) {
+      reserved_bytes_ -= prompts_[index].ready.reserved_bytes;
+      prompts_[index] = {};
+    }
     intake_->Retry(std::move(indices));
   });
 }
 
 void Generation::Submit(std::vector<ReadyPrompt> prompts) {
-  Call call{.deadline = deadline_, .sink = shared_from_this(), .arrival = arrival_};
+  Call call{.deadline = options_.deadline, .sink = shared_from_this(), .arrival = arrival_};
   for (ReadyPrompt& ready : prompts) {
     Prompt& prompt = prompts_[ready.sequence.index];
-    if (ready.tokenizer) prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings));
+    if (ready.tokenizer) {
+      prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text);
+    }
+    reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
     prompt.logprobs = ready.sequence.logprobs;
     responder_.Begin(ready.sequence.index, ready.sequence.prompt, ready.tokenizer);
@@ -112,6 +120,7 @@ void Generation::Emit(const std::vector<TokenEvent>& events, absl::Time made) {
       Record(event, outputs.back());
     }
   }
+  if (const absl::Status room = Charge(outputs); !room.ok()) return Finish(room);
   if (!outputs.empty()) responder_.Send(std::move(outputs));
   if (open_prompts_ == 0) Finish(absl::OkStatus());
 }
@@ -160,6 +169,12 @@ void Generation::Record(const TokenEvent& event, v1::Output& output) {
   places_[event.index] = nullptr;
   prompt_ended_[event.index] = true;
   --open_prompts_;
+}
+
+absl::Status Generation::Charge(const std::vector<v1::Output>& outputs) {
+  for (const v1::Output& output : outputs) reserved_bytes_ -= OutputBytes(output, options_);
+  if (reserved_bytes_ >= 0) return absl::OkStatus();
+  return memory_->Add(-std::exchange(reserved_bytes_, 0), MemoryCharge::Kind::kGrowth);
 }
 
 absl::Status Generation::NotFinite(size_t index) const {

@@ -52,9 +52,12 @@ struct TokenCounts {
 // output workers, and those alone touch the call's state.
 class Generation final : public CallSink, public std::enable_shared_from_this<Generation> {
  public:
-  // `streaming` is whether the responder has a use for outputs before the end.
-  Generation(ServedModel& model, Metrics& metrics, Responder& responder, bool streaming,
-             absl::Time deadline);
+  // It adds the OutputBytes() of each output to `memory` before it sends it, and ends the call if
+  // they do not fit. Whoever delivers the output may remove them.
+  Generation(ServedModel& model, Metrics& metrics, std::shared_ptr<MemoryCharge> memory,
+             Responder& responder, GenerateOptions options);
+
+  const GenerateOptions& options() const { return options_; }
 
   // Call it once.
   void Start(const v1::GenerateRequest& request);
@@ -94,14 +97,16 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
   void Emit(const std::vector<TokenEvent>& events, absl::Time made);
   void Measure(const TokenEvent& event, absl::Time made);
   void Record(const TokenEvent& event, v1::Output& output);
+  absl::Status Charge(const std::vector<v1::Output>& outputs);
   absl::Status NotFinite(size_t index) const;
   void Finish(const absl::Status& status);
 
   ServedModel& model_;
   Metrics& metrics_;
+  const std::shared_ptr<MemoryCharge> memory_;
   Responder& responder_;
   const absl::Time arrival_;
-  const absl::Time deadline_;
+  const GenerateOptions options_;
 
   // The step thread reads these. Only the atomics change once the engine has a prompt.
   bool eager_;  // Whether every token is urgent.
@@ -113,6 +118,8 @@ class Generation final : public CallSink, public std::enable_shared_from_this<Ge
   std::vector<QueueLimit::Place> places_;
   std::vector<Prompt> prompts_;
   size_t open_prompts_ = 0;
+  // What the intake has set aside for outputs, less what they have taken.
+  int64_t reserved_bytes_ = 0;
   TokenCounts counts_;
 };
 

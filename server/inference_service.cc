@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "common/status_macros.h"
 #include "server/generation.h"
+#include "server/memory_costs.h"
 #include "server/outbox.h"
 #include "server/request_check.h"
 #include "server/served_model.h"
@@ -22,10 +23,11 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   response.set_architecture(info.architecture);
   response.set_vocab_size(info.vocab_size);
   response.set_max_context_tokens(model.engine.max_context_tokens());
-  response.mutable_eos_token_ids()->Assign(info.eos_token_ids.begin(), info.eos_token_ids.end());
-  response.set_has_tokenizer(model.tokenizer != nullptr);
+  for (const int32_t token : model.EndTokens()) response.add_eos_token_ids(token);
+  response.set_has_tokenizer(model.text.tokenizer != nullptr);
   response.set_served_model_name(model.served_name);
-  response.set_has_chat_template(model.tokenizer && model.chat_template.value_or(nullptr));
+  response.set_has_chat_template(model.text.tokenizer &&
+                                 model.text.chat_template.value_or(nullptr));
   response.set_dtype(info.dtype);
   response.set_backend(info.backend);
   response.set_weight_bytes(info.weight_bytes);
@@ -82,19 +84,26 @@ absl::Status AnswerWith(const ServedModel& model, const absl::StatusOr<AdapterLe
 }
 
 template <typename Request, typename Response>
-UnaryCall* AnswerOnInputWorker(UnaryCall* reactor, grpc::CallbackServerContext* context,
-                               const Request* request, Response* response) {
+grpc::ServerUnaryReactor* AnswerOnInputWorker(UnaryCall<Request, Response>* reactor,
+                                              grpc::CallbackServerContext* context,
+                                              const grpc::ByteBuffer& wire) {
   const absl::Status started = [&]() -> absl::Status {
-    RETURN_IF_ERROR(reactor->call().Check());
+    RETURN_IF_ERROR(reactor->Parse(wire));
+    const Request* const request = &reactor->request();
+    const size_t bytes = request->ByteSizeLong();
     ServedModel* const served = &reactor->call().model();
     RETURN_IF_ERROR(CheckRequest(*request, *served));
     ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
     auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
-      served->InputWorkers(request->ByteSizeLong())
-          .Post([=, place = std::move(place), lease = std::move(lease)]() mutable {
-            const absl::Status status = context->IsCancelled()
-                                            ? absl::CancelledError()
-                                            : AnswerWith(*served, lease, *request, *response);
+      served->InputWorkers(bytes).Post(
+          [=, place = std::move(place), lease = std::move(lease)]() mutable {
+            const auto answer = [&] {
+              return AnswerWith(*served, lease, *request, reactor->response());
+            };
+            const absl::Status status =
+                context->IsCancelled()
+                    ? absl::CancelledError()
+                    : reactor->call().memory().While(kTokenizingBytesPerByte * bytes, answer);
             place.clear();
             reactor->Conclude(status);
           });
@@ -112,28 +121,25 @@ UnaryCall* AnswerOnInputWorker(UnaryCall* reactor, grpc::CallbackServerContext* 
   return reactor;
 }
 
-class UnaryGeneration final : public UnaryCall, public Responder {
+class UnaryGeneration final : public UnaryCall<v1::GenerateRequest, v1::GenerateResponse>,
+                              public Responder {
  public:
   UnaryGeneration(const GrpcFront& front, grpc::CallbackServerContext& context,
-                  v1::GenerateResponse& response)
-      : UnaryCall(front, {"Generate", Method::Kind::kGenerate}, context), response_(response) {}
+                  grpc::ByteBuffer& response)
+      : UnaryCall(front, {"Generate", Method::Kind::kGenerate}, context, response) {}
 
   void Send(std::vector<v1::Output> outputs) override {
     for (const v1::Output& output : outputs) {
-      while (response_.outputs_size() <= output.index()) response_.add_outputs();
-      AppendOutput(output, *response_.mutable_outputs(output.index()));
+      while (response().outputs_size() <= output.index()) response().add_outputs();
+      AppendOutput(output, *response().mutable_outputs(output.index()));
     }
   }
 
   void End(const absl::Status& status) override { Conclude(status); }
-
- private:
-  v1::GenerateResponse& response_;
 };
 
-class StreamedGeneration final
-    : public GrpcCall<grpc::ServerWriteReactor<v1::GenerateStreamResponse>>,
-      public Responder {
+class StreamedGeneration final : public GrpcCall<grpc::ServerWriteReactor<grpc::ByteBuffer>>,
+                                 public Responder {
  public:
   StreamedGeneration(const GrpcFront& front, grpc::CallbackServerContext& context)
       : GrpcCall(front, {"GenerateStream", Method::Kind::kGenerate}, context) {}
@@ -151,7 +157,12 @@ class StreamedGeneration final
   }
 
   // A failed write means a cancelled call: OnCancel() follows, and later writes fail at once.
-  void OnWriteDone(bool) override { Proceed(std::unique_lock(mutex_)); }
+  void OnWriteDone(bool) override {
+    StopWatching();
+    call().Delivered(std::exchange(message_, {}));
+    wire_.Clear();
+    Proceed(std::unique_lock(mutex_));
+  }
 
  private:
   // For when no write is under way. The reactor may be gone once this returns.
@@ -160,11 +171,14 @@ class StreamedGeneration final
     if (writing_) {
       message_ = outbox_.Take();
       lock.unlock();
-      StartWrite(&message_);
+      // Only a message of over 2 GiB fails, and the outbox makes none.
+      Serialize(message_, wire_).IgnoreError();
+      Watch(wire_.Length());
+      StartWrite(&wire_);
     } else if (status_) {
       const absl::Status status = *status_;
       lock.unlock();
-      Conclude(status);
+      WriteStatus(status);
     }
   }
 
@@ -172,50 +186,64 @@ class StreamedGeneration final
   Outbox outbox_;
   bool writing_ = false;
   v1::GenerateStreamResponse message_;
+  grpc::ByteBuffer wire_;
   std::optional<absl::Status> status_;
 };
+
+template <typename Reactor>
+Reactor* StartGeneration(Reactor* reactor, const grpc::CallbackServerContext& context,
+                         const grpc::ByteBuffer& wire, bool streaming) {
+  v1::GenerateRequest request;
+  if (const absl::Status parsed = ParseRequest(reactor->call(), wire, request); parsed.ok()) {
+    reactor->call().Generate(
+        request, *reactor,
+        {.streaming = streaming, .deadline = absl::FromChrono(context.deadline())});
+  } else {
+    reactor->End(parsed);
+  }
+  return reactor;
+}
 
 }  // namespace
 
 grpc::ServerUnaryReactor* InferenceService::Generate(grpc::CallbackServerContext* context,
-                                                     const v1::GenerateRequest* request,
-                                                     v1::GenerateResponse* response) {
-  auto* reactor = new UnaryGeneration(front_, *context, *response);
-  reactor->call().Generate(*request, *reactor, /*streaming=*/false,
-                           absl::FromChrono(context->deadline()));
-  return reactor;
+                                                     const grpc::ByteBuffer* request,
+                                                     grpc::ByteBuffer* response) {
+  return StartGeneration(new UnaryGeneration(front_, *context, *response), *context, *request,
+                         /*streaming=*/false);
 }
 
-grpc::ServerWriteReactor<v1::GenerateStreamResponse>* InferenceService::GenerateStream(
-    grpc::CallbackServerContext* context, const v1::GenerateRequest* request) {
-  auto* reactor = new StreamedGeneration(front_, *context);
-  reactor->call().Generate(*request, *reactor, /*streaming=*/true,
-                           absl::FromChrono(context->deadline()));
-  return reactor;
+grpc::ServerWriteReactor<grpc::ByteBuffer>* InferenceService::GenerateStream(
+    grpc::CallbackServerContext* context, const grpc::ByteBuffer* request) {
+  return StartGeneration(new StreamedGeneration(front_, *context), *context, *request,
+                         /*streaming=*/true);
 }
 
 grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerContext* context,
-                                                         const v1::GetModelInfoRequest*,
-                                                         v1::GetModelInfoResponse* response) {
-  auto* reactor = new UnaryCall(front_, {"GetModelInfo"}, *context);
-  const absl::Status refusal = reactor->call().Check();
-  if (refusal.ok()) Describe(reactor->call().model(), *response);
-  reactor->Conclude(refusal);
+                                                         const grpc::ByteBuffer* request,
+                                                         grpc::ByteBuffer* response) {
+  auto* reactor = new UnaryCall<v1::GetModelInfoRequest, v1::GetModelInfoResponse>(
+      front_, {"GetModelInfo"}, *context, *response);
+  const absl::Status parsed = reactor->Parse(*request);
+  if (parsed.ok()) Describe(reactor->call().model(), reactor->response());
+  reactor->Conclude(parsed);
   return reactor;
 }
 
 grpc::ServerUnaryReactor* InferenceService::Tokenize(grpc::CallbackServerContext* context,
-                                                     const v1::TokenizeRequest* request,
-                                                     v1::TokenizeResponse* response) {
-  return AnswerOnInputWorker(new UnaryCall(front_, {"Tokenize"}, *context), context, request,
-                             response);
+                                                     const grpc::ByteBuffer* request,
+                                                     grpc::ByteBuffer* response) {
+  using Reactor = UnaryCall<v1::TokenizeRequest, v1::TokenizeResponse>;
+  return AnswerOnInputWorker(new Reactor(front_, {"Tokenize"}, *context, *response), context,
+                             *request);
 }
 
 grpc::ServerUnaryReactor* InferenceService::Detokenize(grpc::CallbackServerContext* context,
-                                                       const v1::DetokenizeRequest* request,
-                                                       v1::DetokenizeResponse* response) {
-  return AnswerOnInputWorker(new UnaryCall(front_, {"Detokenize"}, *context), context, request,
-                             response);
+                                                       const grpc::ByteBuffer* request,
+                                                       grpc::ByteBuffer* response) {
+  using Reactor = UnaryCall<v1::DetokenizeRequest, v1::DetokenizeResponse>;
+  return AnswerOnInputWorker(new Reactor(front_, {"Detokenize"}, *context, *response), context,
+                             *request);
 }
 
 }  // namespace loraplex

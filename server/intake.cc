@@ -6,12 +6,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
+#include "server/memory_costs.h"
 
 namespace loraplex {
 
-Intake::Intake(ServedModel& model, const v1::GenerateRequest& request, Receiver receiver)
+Intake::Intake(ServedModel& model, const v1::GenerateRequest& request, GenerateOptions options,
+               std::shared_ptr<MemoryCharge> memory, Receiver receiver)
     : model_(model),
       request_(request),
+      options_(std::move(options)),
+      memory_(std::move(memory)),
       receiver_(std::move(receiver)),
       strand_(model.InputWorkers(request.ByteSizeLong())) {}
 
@@ -117,6 +121,10 @@ absl::Status Intake::HandOver(size_t group, AdapterLease lease) {
     ReadyPrompt ready{prompt.checked.sequence, prompt.checked.stop_strings, lease};
     ASSIGN_OR_RETURN(ready.tokenizer, TokenizerOf(mix, model_));
     ready.digest = *prompt.digest;
+    ready.starts_text = prompt.checked.starts_text;
+    ready.reserved_bytes = prompt.reserved_bytes;
+    // No scope holds a colon, so no salt leads into another scope.
+    ready.sequence.cache_salt = absl::StrCat(options_.cache_scope, ":", ready.sequence.cache_salt);
     for (const WeightedAdapter& part : mix) {
       absl::StrAppend(&ready.description,
                       ready.description.empty() ? AdapterField(request_, index) + ": " : " with ",
@@ -143,10 +151,32 @@ absl::StatusOr<AdapterMix> Intake::Bind(int32_t index, const AdapterLease& lease
   absl::StatusOr<AdapterMix> mix = MakeMix(std::move(parts), model_.executor->info());
   if (!mix.ok()) return WithContext(mix.status(), AdapterField(request_, index));
   if (std::string digest = MixDigest(*mix); digest != prompt.digest) {
-    RETURN_IF_ERROR(CheckTokens(request_, index, *mix, model_, prompt.checked.sequence));
+    RETURN_IF_ERROR(Tokenize(index, *mix));
     prompt.digest = std::move(digest);
   }
   return mix;
+}
+
+absl::Status Intake::Tokenize(int32_t index, const AdapterMix& mix) {
+  Prompt& prompt = prompts_[index];
+  SequenceRequest& sequence = prompt.checked.sequence;
+  const v1::Prompt& asked = request_.prompts(index);
+  int64_t text_bytes = 0;
+  if (!asked.messages().empty()) {
+    text_bytes = asked.ByteSizeLong();
+  } else if (model_.text.tokenizer) {
+    // A longer text is refused unread.
+    text_bytes =
+        std::min<int64_t>(std::ssize(asked.text()),
+                          model_.text.tokenizer->MaxTextBytes(model_.engine.max_context_tokens()));
+  }
+  RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&] {
+    return CheckTokens(request_, index, mix, model_, options_, sequence);
+  }));
+  // It was charged for an earlier version of its adapter.
+  if (prompt.digest) return absl::OkStatus();
+  prompt.reserved_bytes = FirstOutputsBytes(sequence, options_);
+  return memory_->Add(PromptBytes(sequence) + prompt.reserved_bytes);
 }
 
 }  // namespace loraplex

@@ -12,6 +12,8 @@
 #include "absl/status/statusor.h"
 #include "engine/adapter_registry.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/generate_options.h"
+#include "server/memory_budget.h"
 #include "server/request_check.h"
 #include "server/served_model.h"
 #include "server/strand.h"
@@ -28,6 +30,10 @@ struct ReadyPrompt {
   std::string digest;
   // Names its adapters in an error. Empty for the base model.
   std::string description;
+  // As in CheckedPrompt.
+  bool starts_text = false;
+  // What the intake has charged for its first outputs.
+  int64_t reserved_bytes = 0;
 };
 
 // Takes a Generate call from its request to prompts that are ready to run.
@@ -43,7 +49,9 @@ class Intake final : public std::enable_shared_from_this<Intake> {
   // Gets prompts in the call's order, or the error that ends the call. Must not block.
   using Receiver = std::function<void(absl::StatusOr<std::vector<ReadyPrompt>>)>;
 
-  Intake(ServedModel& model, const v1::GenerateRequest& request, Receiver receiver);
+  // It adds each prompt to `memory` as it is tokenized.
+  Intake(ServedModel& model, const v1::GenerateRequest& request, GenerateOptions options,
+         std::shared_ptr<MemoryCharge> memory, Receiver receiver);
 
   void Start();
 
@@ -60,6 +68,7 @@ class Intake final : public std::enable_shared_from_this<Intake> {
     // What its tokens were checked for.
     std::optional<std::string> digest;
     size_t group = 0;
+    int64_t reserved_bytes = 0;
   };
 
   // The prompts that name the same ids.
@@ -81,10 +90,13 @@ class Intake final : public std::enable_shared_from_this<Intake> {
   absl::Status Check(size_t group, AdapterLease lease);
   absl::Status HandOver(size_t group, AdapterLease lease);
   absl::StatusOr<AdapterMix> Bind(int32_t index, const AdapterLease& lease);
+  absl::Status Tokenize(int32_t index, const AdapterMix& mix);
 
   ServedModel& model_;
   // A copy, because an abort lets the transport free the request.
   const v1::GenerateRequest request_;
+  const GenerateOptions options_;
+  const std::shared_ptr<MemoryCharge> memory_;
   const Receiver receiver_;
   std::atomic<bool> ended_ = false;
   Strand strand_;

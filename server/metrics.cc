@@ -13,6 +13,7 @@
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
 #include "prometheus/text_serializer.h"
+#include "server/memory_budget.h"
 #include "server/served_model.h"
 
 namespace loraplex {
@@ -106,6 +107,9 @@ void AddModelFamilies(const ServedModel& model, bool with_adapter_ids,
   counter("loraplex_adapter_load_failures_total", "Reads of an adapter that failed.",
           adapters.load_failures);
   counter("loraplex_adapter_evictions_total", "Adapters evicted from memory.", adapters.evictions);
+  gauge("loraplex_adapter_manifest_errors",
+        "Entries of the manifest that are not applied, plus 1 while the file cannot be used.",
+        model.manifest_errors.load());
   gauge("loraplex_adapters_loaded", "Adapters in memory.", adapters.adapters);
   gauge("loraplex_adapter_cache_bytes", "Memory that adapters hold.", adapters.bytes);
   gauge("loraplex_adapter_cache_limit_bytes", "--adapter_cache_bytes.", model.adapter_cache_bytes);
@@ -196,7 +200,8 @@ std::shared_ptr<AdapterUse> Metrics::CountAdapterRequest(const std::string& id) 
   return adapter.use;
 }
 
-std::string Metrics::Scrape(const ServedModel* model, bool with_adapter_ids) {
+std::string Metrics::Scrape(const ServedModel* model, const MemoryBudget& memory,
+                            bool with_adapter_ids) {
   MetricFamily requests{"loraplex_adapter_requests_total", "Prompts that an adapter has answered.",
                         MetricType::Counter};
   MetricFamily tokens{"loraplex_adapter_output_tokens_total", "Tokens generated with an adapter.",
@@ -213,6 +218,14 @@ std::string Metrics::Scrape(const ServedModel* model, bool with_adapter_ids) {
     }
   }
   std::vector<MetricFamily> families = series_->registry.Collect();
+  families.push_back({"loraplex_request_memory_bytes",
+                      "What open requests and undelivered answers are charged.",
+                      MetricType::Gauge,
+                      {Sample(memory.used())}});
+  families.push_back({"loraplex_request_memory_limit_bytes",
+                      "The value of --request_memory_bytes.",
+                      MetricType::Gauge,
+                      {Sample(memory.limit())}});
   families.push_back({"loraplex_log_lines_dropped_total",
                       "Lines of the log that stderr did not take.",
                       MetricType::Counter,

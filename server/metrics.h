@@ -9,9 +9,11 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "server/memory_budget.h"
 
 namespace loraplex {
 
+class MemoryBudget;
 struct ServedModel;
 
 // One adapter's counters.
@@ -43,7 +45,7 @@ class Metrics {
 
   // Returns the metrics in Prometheus's text format. `model` is null while it loads. Without
   // `with_adapter_ids`, the text tells nothing about any one adapter.
-  std::string Scrape(const ServedModel* model, bool with_adapter_ids);
+  std::string Scrape(const ServedModel* model, const MemoryBudget& memory, bool with_adapter_ids);
 
  private:
   struct Series;

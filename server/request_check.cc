@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <limits>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -40,19 +43,24 @@ absl::Status CheckCount(std::string_view field, size_t count, size_t limit, std:
 }
 
 absl::Status CheckHasTokenizer(std::string_view field, const ServedModel& model) {
-  if (model.tokenizer) return absl::OkStatus();
+  if (model.text.tokenizer) return absl::OkStatus();
   return Invalid(field, ": the model has no tokenizer, and serves only token ids");
+}
+
+// An empty text can be told from none only by a field that goes with text.
+bool HasText(const v1::Prompt& prompt) {
+  return !prompt.text().empty() ||
+         (prompt.add_special_tokens() && prompt.token_ids().empty() && prompt.messages().empty());
 }
 
 std::string_view ContentField(const v1::Prompt& prompt) {
   if (!prompt.messages().empty()) return "messages";
-  return prompt.text().empty() ? "token_ids" : "text";
+  return HasText(prompt) ? "text" : "token_ids";
 }
 
 absl::Status CheckContent(const v1::Prompt& prompt, const ServedModel& model) {
   const std::string_view field = ContentField(prompt);
-  const int given =
-      !prompt.token_ids().empty() + !prompt.text().empty() + !prompt.messages().empty();
+  const int given = !prompt.token_ids().empty() + HasText(prompt) + !prompt.messages().empty();
   if (given == 0)
     return Invalid("token_ids: the prompt is empty; give token_ids, text or messages");
   if (given > 1) return Invalid(field, ": give token_ids or text or messages, and only one");
@@ -89,6 +97,17 @@ absl::StatusOr<std::vector<NamedAdapter>> NamedAdapters(const v1::Prompt& prompt
   return named;
 }
 
+// Clients such as LiteLLM and LangChain tell an overflow by these very words.
+absl::Status TooLong(std::string_view field, std::string_view size, const ServedModel& model) {
+  const int32_t context = model.engine.max_context_tokens();
+  const int32_t positions = model.executor->info().max_positions;
+  return Invalid(field, ": the prompt is too long: ", size,
+                 ", and this model's maximum context length is ", context, " tokens",
+                 context < positions
+                     ? absl::StrCat("; with more --kv_cache_bytes it is up to ", positions)
+                     : "");
+}
+
 absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, const AdapterMix& mix,
                                                   const ServedModel& model) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
@@ -98,12 +117,11 @@ absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, cons
   if (tokens.empty()) {
     const bool is_chat = !prompt.messages().empty();
     const absl::StatusOr<std::string> rendered =
-        is_chat ? RenderChat(prompt, mix, model.chat_template) : "";
+        is_chat ? RenderChat(prompt, mix, model.text.chat_template) : "";
     RETURN_IF_ERROR(WithContext(rendered.status(), field));
     const std::string& text = is_chat ? *rendered : prompt.text();
     if (std::ssize(text) > tokenizer->MaxTextBytes(context)) {
-      return Invalid(field, ": ", text.size(), " bytes are too long for the context of ", context,
-                     " tokens");
+      return TooLong(field, absl::StrCat("it has ", text.size(), " bytes"), model);
     }
     auto encoded = tokenizer->Encode(
         text, prompt.has_add_special_tokens() ? prompt.add_special_tokens() : !is_chat);
@@ -111,51 +129,100 @@ absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, cons
     tokens = *std::move(encoded);
     if (tokens.empty()) return Invalid(field, ": the prompt is empty once tokenized");
   }
-  if (std::ssize(tokens) >= context) {
-    return Invalid(field, ": ", tokens.size(), " tokens are too long for the context of ", context,
-                   " tokens, which must hold the output too");
-  }
   return tokens;
 }
 
-absl::StatusOr<int32_t> MaxTokens(const v1::Sampling& sampling, int32_t prompt_tokens,
-                                  int32_t context) {
-  const int32_t max_tokens = sampling.max_tokens();
-  if (max_tokens < 0) return Invalid("sampling.max_tokens: must be 0 or more, not ", max_tokens);
-  if (max_tokens > context - prompt_tokens) {
-    return Invalid("sampling.max_tokens: ", max_tokens, " new tokens after a prompt of ",
-                   prompt_tokens, " exceed the context of ", context, " tokens");
+// The request's own value, or else that of the adapters' generation_config.json, or else that of
+// the model's, or else `fallback`.
+template <typename T>
+absl::StatusOr<T> Settle(std::string_view field, bool is_given, T given,
+                         std::optional<T> SamplingDefaults::* member, T fallback,
+                         const AdapterMix& mix, const ServedModel& model) {
+  if (is_given) return given;
+  std::optional<T> chosen;
+  for (const auto& [version, weight] : mix) {
+    const std::optional<T>& own = AdapterTexts::Of(*version).generation.defaults.*member;
+    if (own && chosen && *own != *chosen) {
+      return Invalid("sampling.", field, ": is needed, since the mix's adapters differ in their ",
+                     kGenerationConfigFile);
+    }
+    if (own) chosen = own;
   }
-  return max_tokens > 0 ? max_tokens : context - prompt_tokens;
+  return chosen.value_or((model.text.generation.defaults.*member).value_or(fallback));
 }
 
-absl::StatusOr<SamplingParams> CheckFilters(const v1::Sampling& sampling) {
-  const float temperature = sampling.has_temperature() ? sampling.temperature() : 1;
-  if (!std::isfinite(temperature) || temperature < 0) {
-    return Invalid("sampling.temperature: must be finite and 0 or more, not ", temperature);
+absl::StatusOr<int32_t> MaxTokens(const v1::Prompt& prompt, int64_t prompt_tokens,
+                                  const AdapterMix& mix, const ServedModel& model,
+                                  const GenerateOptions& options) {
+  const int32_t given = prompt.sampling().max_tokens();
+  const int64_t room = model.engine.max_context_tokens() - prompt_tokens + options.prompt_only;
+  if (room < 1) {
+    return TooLong(ContentField(prompt),
+                   absl::StrCat("it has ", prompt_tokens, " tokens before any output"), model);
   }
-  if (sampling.top_k() < 0) {
-    return Invalid("sampling.top_k: must be 0 (off) or more, not ", sampling.top_k());
+  if (given < 0) return Invalid("sampling.max_tokens: must be 0 or more, not ", given);
+  if (given > room) {
+    return TooLong("sampling.max_tokens",
+                   absl::StrCat("it has ", prompt_tokens, " tokens before ", given, " new ones"),
+                   model);
+  }
+  ASSIGN_OR_RETURN(const int32_t wanted,
+                   Settle("max_tokens", given > 0, given, &SamplingDefaults::max_tokens,
+                          options.default_max_tokens, mix, model));
+  return static_cast<int32_t>(std::min<int64_t>(wanted, room));
+}
+
+absl::Status CheckFilters(const v1::Sampling& sampling) {
+  if (const float given = sampling.temperature(); !std::isfinite(given) || given < 0) {
+    return Invalid("sampling.temperature: must be finite and 0 or more, not ", given);
+  }
+  if (sampling.top_k() < -1) {
+    return Invalid("sampling.top_k: must be -1 (off) or more, not ", sampling.top_k());
   }
   RETURN_IF_ERROR(CheckRange("sampling.top_p", sampling.top_p(), 0.0F, 1.0F));
-  RETURN_IF_ERROR(CheckRange("sampling.min_p", sampling.min_p(), 0.0F, 1.0F));
-  thread_local absl::BitGen random;
-  return SamplingParams{
-      .temperature = temperature < kLeastTemperature ? 0 : temperature,
-      .top_p = sampling.top_p() > 0 ? sampling.top_p() : 1,
-      .min_p = sampling.min_p(),
-      .seed = sampling.has_seed() ? sampling.seed() : absl::Uniform<uint64_t>(random),
-  };
+  if (sampling.min_p() == -1) return absl::OkStatus();
+  return CheckRange("sampling.min_p", sampling.min_p(), 0.0F, 1.0F);
 }
 
-absl::Status CheckPenalties(const v1::Sampling& sampling, SamplingParams& params) {
-  params.repetition_penalty = sampling.has_repetition_penalty() ? sampling.repetition_penalty() : 1;
-  params.presence_penalty = sampling.presence_penalty();
-  params.frequency_penalty = sampling.frequency_penalty();
+absl::Status CheckPenalties(const v1::Sampling& sampling) {
+  if (sampling.has_repetition_penalty()) {
+    RETURN_IF_ERROR(
+        CheckRange("sampling.repetition_penalty", sampling.repetition_penalty(), 0.01F, 100.0F));
+  }
   RETURN_IF_ERROR(
-      CheckRange("sampling.repetition_penalty", params.repetition_penalty, 0.01F, 100.0F));
-  RETURN_IF_ERROR(CheckRange("sampling.presence_penalty", params.presence_penalty, -2.0F, 2.0F));
-  return CheckRange("sampling.frequency_penalty", params.frequency_penalty, -2.0F, 2.0F);
+      CheckRange("sampling.presence_penalty", sampling.presence_penalty(), -2.0F, 2.0F));
+  return CheckRange("sampling.frequency_penalty", sampling.frequency_penalty(), -2.0F, 2.0F);
+}
+
+absl::StatusOr<SamplingParams> SamplingOf(const v1::Sampling& given, const AdapterMix& mix,
+                                          const ServedModel& model) {
+  using Defaults = SamplingDefaults;
+  thread_local absl::BitGen random;
+  SamplingParams params{
+      .seed = given.has_seed() ? given.seed() : absl::Uniform<uint64_t>(random),
+      .presence_penalty = given.presence_penalty(),
+      .frequency_penalty = given.frequency_penalty(),
+  };
+  ASSIGN_OR_RETURN(
+      params.repetition_penalty,
+      Settle("repetition_penalty", given.has_repetition_penalty(), given.repetition_penalty(),
+             &Defaults::repetition_penalty, 1.0F, mix, model));
+  ASSIGN_OR_RETURN(const float temperature,
+                   Settle("temperature", given.has_temperature(), given.temperature(),
+                          &Defaults::temperature, 1.0F, mix, model));
+  if (temperature < kLeastTemperature) return params;
+  ASSIGN_OR_RETURN(const int32_t top_k, Settle("top_k", given.top_k() != 0, given.top_k(),
+                                               &Defaults::top_k, 0, mix, model));
+  ASSIGN_OR_RETURN(const float top_p, Settle("top_p", given.top_p() != 0, given.top_p(),
+                                             &Defaults::top_p, 1.0F, mix, model));
+  ASSIGN_OR_RETURN(const float min_p, Settle("min_p", given.min_p() != 0, given.min_p(),
+                                             &Defaults::min_p, 0.0F, mix, model));
+  params.temperature = temperature;
+  params.top_k = top_k > 0 && top_k < VocabSize(mix, model.executor->info()) ? top_k : 0;
+  // A file's 0 keeps the likeliest token.
+  params.top_p = std::max(top_p, std::numeric_limits<float>::min());
+  params.min_p = std::max(min_p, 0.0F);
+  return params;
 }
 
 absl::StatusOr<std::vector<std::pair<int32_t, float>>> LogitBias(const v1::Sampling& sampling,
@@ -187,14 +254,15 @@ absl::StatusOr<std::vector<std::string>> StopStrings(const v1::Sampling& samplin
 }
 
 absl::StatusOr<std::vector<int32_t>> StopTokens(const v1::Sampling& sampling, int32_t vocab_size,
-                                                const ServedModel& model) {
+                                                const AdapterMix& mix, const ServedModel& model) {
   constexpr std::string_view kField = "sampling.stop_token_ids";
   RETURN_IF_ERROR(CheckCount(kField, sampling.stop_token_ids_size(), kMaxStopTokens, "ids"));
   std::vector<int32_t> tokens(sampling.stop_token_ids().begin(), sampling.stop_token_ids().end());
   RETURN_IF_ERROR(CheckTokenIds(kField, tokens, vocab_size));
-  if (!sampling.ignore_eos()) {
-    const std::vector<int32_t>& eos = model.executor->info().eos_token_ids;
-    tokens.insert(tokens.end(), eos.begin(), eos.end());
+  if (sampling.ignore_eos()) return tokens;
+  std::ranges::copy(model.EndTokens(), std::back_inserter(tokens));
+  for (const auto& [version, weight] : mix) {
+    std::ranges::copy(AdapterTexts::Of(*version).generation.end_tokens, std::back_inserter(tokens));
   }
   return tokens;
 }
@@ -217,22 +285,26 @@ absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const Served
   sequence.top_logprobs = sampling.top_logprobs();
   sequence.prompt_logprobs = sampling.prompt_logprobs();
   sequence.prompt_top_logprobs = sampling.prompt_top_logprobs();
-  ASSIGN_OR_RETURN(sequence.sampling, CheckFilters(sampling));
-  RETURN_IF_ERROR(CheckPenalties(sampling, sequence.sampling));
+  checked.starts_text = !prompt.messages().empty() && !prompt.chat().continue_final_message();
+  RETURN_IF_ERROR(CheckFilters(sampling));
+  RETURN_IF_ERROR(CheckPenalties(sampling));
   ASSIGN_OR_RETURN(checked.stop_strings, StopStrings(sampling, model));
   RETURN_IF_ERROR(CheckContent(prompt, model));
   return checked;
 }
 
 absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
-                              const ServedModel& model, SequenceRequest& sequence) {
+                              const ServedModel& model, const GenerateOptions& options,
+                              SequenceRequest& sequence) {
   const v1::Sampling& sampling = prompt.sampling();
   const ModelInfo& base = model.executor->info();
   const int32_t vocab_size = VocabSize(mix, base);
-  sequence.sampling.top_k = sampling.top_k() < vocab_size ? sampling.top_k() : 0;
-  ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, model));
+  ASSIGN_OR_RETURN(sequence.sampling, SamplingOf(sampling, mix, model));
+  ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, mix, model));
   ASSIGN_OR_RETURN(sequence.logit_bias, LogitBias(sampling, vocab_size));
   ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model));
+  ASSIGN_OR_RETURN(sequence.max_tokens,
+                   MaxTokens(prompt, std::ssize(sequence.prompt), mix, model, options));
 
   const std::span<const int32_t> tokens = sequence.prompt;
   const std::string_view field = ContentField(prompt);
@@ -240,8 +312,6 @@ absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
   sequence.adapters_from = ActivationStart(mix, tokens);
   const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
   RETURN_IF_ERROR(CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size));
-  ASSIGN_OR_RETURN(sequence.max_tokens, MaxTokens(sampling, static_cast<int32_t>(tokens.size()),
-                                                  model.engine.max_context_tokens()));
   return absl::OkStatus();
 }
 
@@ -270,8 +340,10 @@ absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, in
 }
 
 absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
-                         const ServedModel& model, SequenceRequest& sequence) {
-  const absl::Status status = CheckTokenFields(request.prompts(index), mix, model, sequence);
+                         const ServedModel& model, const GenerateOptions& options,
+                         SequenceRequest& sequence) {
+  const absl::Status status =
+      CheckTokenFields(request.prompts(index), mix, model, options, sequence);
   return status.ok() ? status : Invalid(PromptField(index, status.message()));
 }
 
@@ -279,15 +351,15 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& m
                                                              const ServedModel& model) {
   std::shared_ptr<const Tokenizer> chosen;
   for (const auto& [version, weight] : mix) {
-    std::shared_ptr<const Tokenizer> own = AdapterTokenizers::Of(*version).tokenizer;
+    std::shared_ptr<const Tokenizer> own = AdapterTexts::Of(*version).tokenizer;
     if (!own || own == chosen) continue;
-    if (chosen && own->DescribeAddedTokens() != chosen->DescribeAddedTokens()) {
+    if (chosen && own->Describe() != chosen->Describe()) {
       return Invalid("adapters: ", DescribeAdapter(version->id),
-                     " adds other tokens than another adapter of the mix");
+                     " has another tokenizer than another adapter of the mix");
     }
     chosen = std::move(own);
   }
-  return chosen ? chosen : model.tokenizer;
+  return chosen ? chosen : model.text.tokenizer;
 }
 
 absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model) {

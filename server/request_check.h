@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "engine/call.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/generate_options.h"
 #include "server/served_model.h"
 
 namespace loraplex {
@@ -30,6 +31,8 @@ struct CheckedPrompt {
   // Sorted by id. None for the base model.
   std::vector<NamedAdapter> adapters;
   std::vector<std::string> stop_strings;
+  // Whether its answer is a text of its own, as in a chat, and does not continue the prompt's.
+  bool starts_text = false;
 };
 
 // The path of the field in which a prompt names its adapters.
@@ -41,12 +44,13 @@ absl::Status CheckPromptCount(std::string_view field, size_t count);
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
                                           const ServedModel& model);
 
-// Fills the fields of `sequence` that depend on its adapters' vocabulary. It tokenizes, so it can
-// take long.
+// Fills the fields of `sequence` that depend on its adapters: their vocabulary, end tokens and
+// defaults. It tokenizes, so it can take long.
 absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
-                         const ServedModel& model, SequenceRequest& sequence);
+                         const ServedModel& model, const GenerateOptions& options,
+                         SequenceRequest& sequence);
 
-// Null if the model has none. Fails if adapters of the mix add different tokens.
+// Null if the model has none. Fails if adapters of the mix have different ones of their own.
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
                                                              const ServedModel& model);
 

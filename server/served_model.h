@@ -2,16 +2,18 @@
 #define LORAPLEX_SERVER_SERVED_MODEL_H_
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "engine/adapter_registry.h"
 #include "engine/engine.h"
 #include "engine/executor.h"
 #include "engine/worker_pool.h"
-#include "server/adapter_tokenizers.h"
+#include "server/model_text.h"
 #include "server/queue_limit.h"
 #include "server/server_options.h"
 #include "server/text/tokenizer.h"
@@ -22,20 +24,19 @@ namespace loraplex {
 // Each member uses only those above it.
 struct ServedModel {
   ServedModel(const ServerOptions& options, std::unique_ptr<Executor> loaded_executor,
-              ModelText text, EngineOptions engine_options)
+              ModelText loaded_text, EngineOptions engine_options)
       : name(options.model_name),
         served_name(options.served_model_name.empty() ? name : options.served_model_name),
         adapter_cache_bytes(std::max(options.adapter_cache_bytes,
                                      std::min(loaded_executor->info().adapter_device_bytes,
                                               options.most_adapter_cache_bytes))),
         executor(std::move(loaded_executor)),
-        tokenizer(std::move(text.tokenizer)),
-        chat_template(std::move(text.chat_template)),
-        adapter_tokenizers(tokenizer, std::move(text.folder)),
+        text(std::move(loaded_text)),
+        adapter_texts(text),
         queue(options.max_queued_prompts, "prompts (--max_queued_prompts)"),
         adapters(*executor,
                  {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
-                  [this](const auto& folder) { return adapter_tokenizers.Read(folder); }},
+                  [this](const auto& folder) { return adapter_texts.Read(folder); }},
                  adapter_cache_bytes),
         engine(*executor, std::move(engine_options)) {}
 
@@ -45,16 +46,25 @@ struct ServedModel {
     return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
   }
 
+  // Returns the tokens that end an answer of the base model, and so of every adapter.
+  std::vector<int32_t> EndTokens() const {
+    std::vector<int32_t> tokens = executor->info().eos_token_ids;
+    for (const int32_t token : text.generation.end_tokens) {
+      if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+    return tokens;
+  }
+
   const std::string name;
   const std::string served_name;
   const int64_t adapter_cache_bytes;
   const std::unique_ptr<Executor> executor;
-  // May be null.
-  const std::shared_ptr<const Tokenizer> tokenizer;
-  const FoundTemplate chat_template;
-  AdapterTokenizers adapter_tokenizers;
+  const ModelText text;
+  AdapterTexts adapter_texts;
   QueueLimit queue;
   AdapterRegistry adapters;
+  // ManifestWatcher keeps this up to date.
+  std::atomic<int> manifest_errors = 0;
   Engine engine;
   // Turn tokens into text and hand it to the transport. Nothing slow runs here.
   WorkerPool output_workers{2};

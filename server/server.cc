@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -9,12 +10,16 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
+#include "engine/periodic.h"
 #include "server/access.h"
 #include "server/adapter_operations.h"
 #include "server/adapters_service.h"
 #include "server/core.h"
 #include "server/grpc_listener.h"
+#include "server/http/allowed_origins.h"
 #include "server/http/http_server.h"
 #include "server/http/metrics_port.h"
 #include "server/http/routes.h"
@@ -22,6 +27,7 @@
 #include "server/manifest.h"
 #include "server/served_model.h"
 #include "server/tls.h"
+#include "server/unread_calls.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -43,6 +49,13 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutt
 absl::Status CheckOptions(const ServerOptions& options) {
   if (options.max_queued_prompts < 1) return Invalid("--max_queued_prompts: must be 1 or more");
   if (options.max_connections < 1) return Invalid("--max_connections: must be 1 or more");
+  if (options.request_memory_bytes < kMaxRequestBytes) {
+    return Invalid("--request_memory_bytes: must be 16MiB or more");
+  }
+  if (options.unread_timeout <= absl::ZeroDuration() || options.unread_timeout > absl::Hours(24)) {
+    return Invalid("--unread_timeout: must be more than 0, and at most 24h");
+  }
+  RETURN_IF_ERROR(WithContext(CheckOrigins(options.allowed_origins), "--allowed_origins"));
   if (options.adapter_cache_bytes < 0) return Invalid("--adapter_cache_bytes: must be 0 or more");
   if (std::error_code error;
       !options.adapter_dir.empty() && !std::filesystem::is_directory(options.adapter_dir, error)) {
@@ -63,6 +76,30 @@ void LogRefresh(const absl::StatusOr<bool>& refreshed, std::string_view what) {
   } else if (*refreshed) {
     spdlog::info("read the {} again", what);
   }
+}
+
+std::string Size(int64_t bytes) {
+  const bool is_large = bytes >= int64_t{1} << 30;
+  return absl::StrFormat("%.1f %s", bytes / (is_large ? 0x1p30 : 0x1p20), is_large ? "GiB" : "MiB");
+}
+
+// What the server has chosen, in one line.
+std::string Summary(const ServedModel& model, const ServerOptions& options) {
+  const ModelInfo& info = model.executor->info();
+  // The hub's cache names a snapshot by its commit.
+  const std::filesystem::path& folder = model.text.folder;
+  const bool is_snapshot = folder.parent_path().filename() == "snapshots";
+  const int32_t context = model.engine.max_context_tokens();
+  return absl::StrCat(
+      "model ", Printable(model.name), " (", info.architecture, "), revision ",
+      is_snapshot ? Printable(folder.filename().string()) : "local", ", device ",
+      info.adapter_device_bytes > 0 ? "cuda" : "cpu", ", kernels ", info.backend, ", dtype ",
+      info.dtype, ", weights ", Size(info.weight_bytes), ", KV cache ", Size(info.kv_cache_bytes),
+      ", adapter cache ", Size(model.adapter_cache_bytes), ", request memory ",
+      Size(options.request_memory_bytes), ", context ", context, " tokens",
+      context < info.max_positions ? absl::StrCat(" of the model's ", info.max_positions,
+                                                  " (--kv_cache_bytes holds no more)")
+                                   : "");
 }
 
 class RunningServer final : public Server {
@@ -96,6 +133,8 @@ class RunningServer final : public Server {
                                              {v1::Adapters::service_full_name(), &adapters_}},
                                 .certificates = &tls_,
                                 .max_connections = options_.max_connections,
+                                .buffer_bytes = std::max(GrpcListener::Options().buffer_bytes,
+                                                         options_.request_memory_bytes / 4),
                             }));
     RETURN_IF_ERROR(StartHttp());
     ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, core_));
@@ -118,13 +157,17 @@ class RunningServer final : public Server {
     lock.unlock();
     if (!options_.adapter_manifest.empty()) {
       watcher_.emplace(options_.adapter_manifest, options_.resolve_hub_id != nullptr,
-                       std::move(first_manifest_), model_->adapters);
+                       std::move(first_manifest_), model_->adapters, model_->manifest_errors);
     }
+    follower_.emplace(absl::Seconds(1), [this](const std::stop_token& stop) {
+      model_->adapters.FollowFolders(stop);
+    });
     lock.lock();
     if (outcome_) return;
     core_.Open(*model_);
     open_ = true;
     ReportHealth();
+    spdlog::info("{}", Summary(*model_, options_));
     spdlog::info("ready");
   }
 
@@ -151,11 +194,13 @@ class RunningServer final : public Server {
     if (options_.http_address.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Address address,
                      Address::Parse("--http_address", options_.http_address));
-    routes_.emplace(core_, operations_, address.IsLoopback(), options_.adapter_dir);
+    routes_.emplace(core_, operations_, address.IsLoopback(), options_.adapter_dir,
+                    options_.allowed_origins);
     ASSIGN_OR_RETURN(
         http_, HttpServer::Start({
                    .address = address,
                    .max_connections = options_.max_connections,
+                   .write_time = absl::ToChronoMilliseconds(options_.unread_timeout),
                    .tls = [this] { return tls_.get() ? tls_.get()->context : nullptr; },
                    .handler = [this](HttpRequest& request) { return routes_->Answer(request); },
                }));
@@ -183,6 +228,7 @@ class RunningServer final : public Server {
         lock.unlock();
         LogRefresh(access_.Refresh(), "keys");
         LogRefresh(tls_.Refresh(), "certificates");
+        unread_.Sweep();
         lock.lock();
       }
       ReportHealth();
@@ -252,10 +298,11 @@ class RunningServer final : public Server {
   Watched<const Certificates> tls_{
       {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
       [this] { return ReadTlsFiles(options_.tls); }};
-  Core core_{access_};
+  Core core_{access_, options_};
+  UnreadCalls unread_{options_.unread_timeout};
   AdapterOperations operations_;
-  InferenceService inference_{{core_, grpc_address_.IsLoopback()}};
-  AdaptersService adapters_{{core_, grpc_address_.IsLoopback()}, operations_};
+  InferenceService inference_{{core_, unread_, grpc_address_.IsLoopback()}};
+  AdaptersService adapters_{{core_, unread_, grpc_address_.IsLoopback()}, operations_};
   std::optional<Routes> routes_;
   std::unique_ptr<GrpcListener> grpc_;
   std::unique_ptr<GrpcListener> probes_;
@@ -263,6 +310,7 @@ class RunningServer final : public Server {
   std::unique_ptr<HttpServer> metrics_port_;
   std::optional<ServedModel> model_;
   std::optional<ManifestWatcher> watcher_;
+  std::optional<Periodic> follower_;
   std::thread supervisor_;
 };
 

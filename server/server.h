@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/executor.h"
+#include "server/model_text.h"
 #include "server/server_options.h"
 
 namespace loraplex {

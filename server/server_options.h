@@ -4,17 +4,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "engine/adapter_store.h"
 #include "engine/executor.h"
 
 namespace loraplex {
-
-class ChatTemplate;
-class Tokenizer;
 
 // Of a gRPC message or an HTTP body.
 inline constexpr int kMaxRequestBytes = 16 << 20;
@@ -51,8 +49,16 @@ struct ServerOptions {
   // A file of ids, paths, pins and settings, read again when it changes. May be empty.
   std::filesystem::path adapter_manifest;
   // Gives the folder of an adapter's hub id, on several threads at once. Null: hub ids are refused.
-  std::function<absl::StatusOr<std::filesystem::path>(const std::string&)> resolve_hub_id;
+  HubResolver resolve_hub_id;
   bool cache_prefixes = true;
+  // Whether callers with different keys share cached prefixes, and so can tell what others sent.
+  bool share_prefix_cache = false;
+  // The size of the MemoryBudget.
+  int64_t request_memory_bytes = int64_t{1} << 30;
+  // A client that takes nothing of its answer for so long loses its call.
+  absl::Duration unread_timeout = absl::Seconds(30);
+  // The origins whose web pages may use the HTTP API. "*" stands for all.
+  std::vector<std::string> allowed_origins;
   // Prompts accepted and not yet finished. A call that would exceed it gets RESOURCE_EXHAUSTED.
   int32_t max_queued_prompts = 4096;
   // Of each front.
@@ -66,16 +72,6 @@ struct ServerOptions {
   absl::Duration shutdown_grace = absl::Seconds(30);
   // A step that takes longer fails liveness and readiness until it ends. Zero: none does.
   absl::Duration stuck_step_timeout = absl::Minutes(5);
-};
-
-// How the model's text becomes tokens.
-struct ModelText {
-  // Null: only token ids are served.
-  std::shared_ptr<const Tokenizer> tokenizer;
-  // Null if it has none. An error is what chat requests are told.
-  absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template = nullptr;
-  // Names the special tokens for adapters' templates.
-  std::filesystem::path folder;
 };
 
 }  // namespace loraplex

@@ -469,7 +469,7 @@ TEST_F(ServerTest, ABadFieldIsNamedAndNothingOfItsCallRuns) {
       {"token_ids: 1 sampling { temperature: nan }", "sampling.temperature: "},
       {"token_ids: 1 sampling { temperature: inf }", "sampling.temperature: "},
       {"token_ids: 1 sampling { temperature: -1 }", "sampling.temperature: "},
-      {"token_ids: 1 sampling { top_k: -1 }", "sampling.top_k: "},
+      {"token_ids: 1 sampling { top_k: -2 }", "sampling.top_k: "},
       {"token_ids: 1 sampling { top_p: 1.5 }", "sampling.top_p: "},
       {"token_ids: 1 sampling { min_p: nan }", "sampling.min_p: "},
       {"token_ids: 1 sampling { top_logprobs: 21 }", "sampling.top_logprobs: "},

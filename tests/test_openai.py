@@ -222,7 +222,7 @@ def test_nulls_and_neutral_values_change_nothing(client):
         ({"temperature": "hot"}, "temperature", "a number"),
         ({"top_p": 1e300}, "top_p", "from 0 to 1"),
         ({"max_tokens": 2**40}, "max_tokens", "integer"),
-        ({"max_tokens": 256}, "max_tokens", "context of 256"),
+        ({"max_tokens": 256}, "max_tokens", "context length is 256"),
         ({"logprobs": 21}, "logprobs", "from 0 to 20"),
         ({"logit_bias": {"999": 1}}, "logit_bias", "vocabulary"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "token ids"),
@@ -249,7 +249,11 @@ def test_nulls_and_neutral_values_change_nothing(client):
         ({"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"messages": MESSAGES, "model": "broken"}, "messages", 'template of adapter "broken"'),
-        ({"messages": [{"role": "user", "content": "x" * 300}]}, "messages", "context of 256"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 300}]},
+            "messages",
+            "context length is 256",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

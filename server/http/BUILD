@@ -13,12 +13,25 @@ cc_library(
     deps = [
         "//common:status_macros",
         "//server:address",
-        "//server:queue_limit",
+        "//server:memory_budget",
         "//server:server_options",
         "@env//:absl",
         "@env//:httplib",
         "@env//:openssl",
         "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "allowed_origins",
+    srcs = ["allowed_origins.cc"],
+    hdrs = ["allowed_origins.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        ":http_server",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
     ],
 )
 
@@ -37,16 +50,19 @@ cc_library(
     hdrs = ["routes.h"],
     visibility = ["//server:__pkg__"],
     deps = [
+        ":allowed_origins",
         ":http_server",
         ":metrics_port",
         "//common:json_file",
         "//common:printable",
         "//common:status_macros",
+        "//common:version",
         "//engine:adapter_version",
         "//proto:adapters",
         "//proto:inference",
         "//server:core",
         "//server:generation",
+        "//server:memory_budget",
         "@env//:absl",
         "@env//:json",
     ],

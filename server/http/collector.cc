@@ -11,9 +11,10 @@ constexpr std::chrono::milliseconds kClientCheckInterval(250);
 
 }  // namespace
 
-Collector::Collector(ClientCall& call, const v1::GenerateRequest& request, bool streaming)
-    : call_(call), streaming_(streaming), prompts_(request.prompts_size()) {
-  call_.Generate(request, *this, streaming, absl::InfiniteFuture());
+Collector::Collector(ClientCall& call, const v1::GenerateRequest& request,
+                     const GenerateOptions& options)
+    : call_(call), streaming_(options.streaming), prompts_(request.prompts_size()) {
+  call_.Generate(request, *this, options);
 }
 
 Collector::~Collector() {

@@ -33,9 +33,9 @@ class Collector final : public Responder {
     std::optional<absl::Status> outcome;
   };
 
-  // Starts the generation, and has `call` record its outcome. Unless `streaming`, no news come
+  // Starts the generation, and has `call` record its outcome. Unless it is streaming, no news come
   // before the end.
-  Collector(ClientCall& call, const v1::GenerateRequest& request, bool streaming);
+  Collector(ClientCall& call, const v1::GenerateRequest& request, const GenerateOptions& options);
 
   // Cancels the generation, unless it has ended, and waits for its end.
   ~Collector() override;

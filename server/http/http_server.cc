@@ -16,7 +16,6 @@
 #include "absl/strings/str_split.h"
 #include "common/status_macros.h"
 #include "server/http/socket.h"
-#include "server/queue_limit.h"
 #include "server/server_options.h"
 #include "spdlog/spdlog.h"
 
@@ -30,14 +29,10 @@ using Clock = Socket::Clock;
 
 constexpr int kSpareConnections = 64;
 constexpr size_t kMaxHeadBytes = 32 << 10;
-// For the bodies of all open requests, counting only their whole MiB.
-constexpr int32_t kBodyMebibytes = 512;
 // For a TLS handshake and the request line and headers.
 constexpr std::chrono::seconds kHeadTime(10);
 constexpr std::chrono::seconds kSpareHeadTime(2);
 constexpr std::chrono::seconds kBodyTime(60);
-// For a client to take any more of its response.
-constexpr std::chrono::seconds kWriteTime(30);
 constexpr std::chrono::seconds kIdleTime(75);
 constexpr std::chrono::seconds kLingerTime(2);
 
@@ -49,8 +44,8 @@ absl::Status TooLarge() {
 // One request and its response, and the socket as cpp-httplib sees it meanwhile.
 class Exchange final : public httplib::Stream {
  public:
-  Exchange(Socket& socket, bool over_limit, Clock::time_point deadline)
-      : socket_(socket), deadline_(deadline) {
+  Exchange(Socket& socket, bool over_limit, Clock::time_point deadline, Clock::duration write_time)
+      : socket_(socket), write_time_(write_time), deadline_(deadline) {
     request_.over_limit = closing_ = over_limit;
     request_.client_left = [&socket] { return socket.PeerLeft(); };
   }
@@ -64,6 +59,8 @@ class Exchange final : public httplib::Stream {
     request_.path = std::exchange(parsed.path, "/");
     request_.authorization = RawHeader("authorization:");
     request_.request_id = RawHeader("x-request-id:");
+    request_.origin = RawHeader("origin:");
+    request_.requested_headers = RawHeader("access-control-request-headers:");
     request_.content_type = absl::AsciiStrToLower(parsed.get_header_value("Content-Type"));
     length_ = parsed.get_header_value_u64("Content-Length");
     body_unread_ = parsed.has_header("Transfer-Encoding") ||
@@ -77,9 +74,9 @@ class Exchange final : public httplib::Stream {
   }
 
   // `reader` is null unless the request is a POST.
-  void Answer(const HttpServer::Options& options, QueueLimit& bodies,
-              const httplib::ContentReader* reader, httplib::Response& out) {
-    request_.read_body = [this, &bodies, reader] { return ReadBody(bodies, reader); };
+  void Answer(const HttpServer::Options& options, const httplib::ContentReader* reader,
+              httplib::Response& out) {
+    request_.read_body = [this, reader](MemoryCharge& memory) { return ReadBody(memory, reader); };
     response_ = options.handler(request_);
     out.status = response_.status;
     for (const auto& [name, value] : response_.headers) out.set_header(name, value);
@@ -121,7 +118,7 @@ class Exchange final : public httplib::Stream {
     return count;
   }
   ssize_t write(const char* data, size_t size) override {
-    return socket_.Write(data, size, Clock::now() + kWriteTime);
+    return socket_.Write(data, size, Clock::now() + write_time_);
   }
   bool is_readable() const override { return false; }
   // read() and write() do the waiting.
@@ -142,16 +139,15 @@ class Exchange final : public httplib::Stream {
     return "";
   }
 
-  absl::StatusOr<std::string> ReadBody(QueueLimit& bodies, const httplib::ContentReader* reader) {
+  absl::StatusOr<std::string> ReadBody(MemoryCharge& memory, const httplib::ContentReader* reader) {
     std::string body;
     if (reader == nullptr || !body_unread_) return body;
     if (length_ > size_t{kMaxRequestBytes}) return TooLarge();
     const auto append = [&](std::string_view piece) -> absl::Status {
       if (body.size() + piece.size() > size_t{kMaxRequestBytes}) return TooLarge();
+      // A string that grows is copied.
+      RETURN_IF_ERROR(memory.Add(2 * std::ssize(piece)));
       body += piece;
-      if (body_places_.size() == body.size() >> 20) return absl::OkStatus();
-      ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, bodies.Take(1));
-      body_places_.push_back(std::move(place.front()));
       return absl::OkStatus();
     };
     absl::Status status;
@@ -168,6 +164,7 @@ class Exchange final : public httplib::Stream {
   }
 
   Socket& socket_;
+  const Clock::duration write_time_;
   Clock::time_point deadline_;
   bool in_head_ = true;
   std::string head_;
@@ -176,7 +173,6 @@ class Exchange final : public httplib::Stream {
   bool body_unread_ = true;
   bool chunks_allowed_ = true;
   bool closing_ = false;
-  std::vector<QueueLimit::Place> body_places_;
   HttpRequest request_;
   HttpResponse response_;
 };
@@ -204,12 +200,12 @@ class Listener final : public HttpServer, private httplib::Server {
         [](socket_t socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
     set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& out) {
       if (request.method == "POST") return HandlerResponse::Unhandled;
-      current_exchange->Answer(options_, bodies_, nullptr, out);
+      current_exchange->Answer(options_, nullptr, out);
       return HandlerResponse::Handled;
     });
     Post("/", [this](const httplib::Request&, httplib::Response& out,
                      const httplib::ContentReader& reader) {
-      current_exchange->Answer(options_, bodies_, &reader, out);
+      current_exchange->Answer(options_, &reader, out);
     });
     set_error_handler([](const httplib::Request&, httplib::Response& out) {
       if (!out.body.empty() || out.status >= 500) return;
@@ -281,7 +277,7 @@ class Listener final : public HttpServer, private httplib::Server {
     if (const auto tls = options_.tls(); tls && !socket.StartTls(*tls, deadline)) return;
     while (true) {
       {
-        Exchange exchange(socket, over_limit, deadline);
+        Exchange exchange(socket, over_limit, deadline, options_.write_time);
         current_exchange = &exchange;
         bool closed = false;
         const bool answered =
@@ -299,7 +295,6 @@ class Listener final : public HttpServer, private httplib::Server {
   std::string address_;
   const int stop_descriptor_ = eventfd(0, EFD_CLOEXEC);
   std::atomic<bool> keep_connections_ = false;
-  QueueLimit bodies_{kBodyMebibytes, "MiB of request bodies"};
   std::mutex mutex_;
   std::condition_variable connection_ended_;
   int connections_ = 0;

@@ -1,6 +1,7 @@
 #ifndef LORAPLEX_SERVER_HTTP_HTTP_SERVER_H_
 #define LORAPLEX_SERVER_HTTP_HTTP_SERVER_H_
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/address.h"
+#include "server/memory_budget.h"
 
 struct ssl_ctx_st;
 
@@ -26,11 +28,14 @@ struct HttpRequest {
   std::string authorization;
   std::string request_id;
   std::string content_type;
+  std::string origin;
+  // Access-Control-Request-Headers.
+  std::string requested_headers;
   // Whether it came while all connections were taken. Its answer must be quick.
   bool over_limit = false;
   // For a POST, and once. OUT_OF_RANGE for a body over kMaxRequestBytes, DEADLINE_EXCEEDED for one
-  // that is late, and RESOURCE_EXHAUSTED while other large bodies take all the room.
-  std::function<absl::StatusOr<std::string>()> read_body;
+  // that is late, and RESOURCE_EXHAUSTED if the charge, to which it adds the body, refuses.
+  std::function<absl::StatusOr<std::string>(MemoryCharge&)> read_body;
   // Does not wait.
   std::function<bool()> client_left;
 };
@@ -56,6 +61,8 @@ class HttpServer {
     Address address;
     // A few more are accepted, each for one request that is `over_limit`.
     int32_t max_connections = 1;
+    // For a client to take any more of its response.
+    std::chrono::milliseconds write_time = std::chrono::seconds(30);
     // Asked for each connection. Null is plaintext.
     std::function<std::shared_ptr<ssl_ctx_st>()> tls;
     // Runs on the connection's thread, and may block.

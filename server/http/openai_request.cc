@@ -1,6 +1,7 @@
 #include "server/http/openai_request.h"
 
 #include <algorithm>
+#include <cmath>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "engine/adapter_names.h"
 #include "server/http/json_fields.h"
+#include "server/memory_costs.h"
 #include "server/request_check.h"
 
 namespace loraplex {
@@ -88,22 +90,40 @@ void ReadLogitBias(JsonFields& fields, v1::Sampling& sampling) {
   }
 }
 
+// A negative seed wraps around.
+std::optional<uint64_t> ReadSeed(JsonFields& fields) {
+  const json* seed = fields.Take("seed");
+  if (seed == nullptr) return std::nullopt;
+  if (seed->is_number_integer()) return seed->get<uint64_t>();
+  // Beyond this, a number that was written with a point or an exponent has been rounded.
+  constexpr double kMaxExact = 0x1p53;
+  const double number = seed->is_number() ? seed->get<double>() : NAN;
+  if (number == std::trunc(number) && std::abs(number) <= kMaxExact) {
+    return static_cast<int64_t>(number);
+  }
+  fields.Refuse("seed", "must be a 64-bit integer");
+  return std::nullopt;
+}
+
+// What is left out stays unset, and gets the default of generation_config.json.
 void ReadSampling(JsonFields& fields, v1::Sampling& sampling) {
-  sampling.set_temperature(fields.Get<float>("temperature").value_or(1));
-  const int32_t top_k = fields.Get<int32_t>("top_k").value_or(0);
-  sampling.set_top_k(top_k == -1 ? 0 : top_k);
-  // Here 0 keeps only the likeliest token, while to gRPC it is unset.
-  const float top_p = fields.Get<float>("top_p").value_or(1);
-  sampling.set_top_p(top_p == 0 ? std::numeric_limits<float>::min() : top_p);
-  sampling.set_min_p(fields.Get<float>("min_p").value_or(0));
-  sampling.set_repetition_penalty(fields.Get<float>("repetition_penalty").value_or(1));
+  if (const auto value = fields.Get<float>("temperature")) sampling.set_temperature(*value);
+  // Here 0 is a value of each filter, while to gRPC it is unset.
+  if (const auto value = fields.Get<int32_t>("top_k"))
+    sampling.set_top_k(*value == 0 ? -1 : *value);
+  if (const auto value = fields.Get<float>("top_p")) {
+    sampling.set_top_p(*value == 0 ? std::numeric_limits<float>::min() : *value);
+  }
+  if (const auto value = fields.Get<float>("min_p")) {
+    if (*value < 0) fields.Refuse("min_p", "must be from 0 to 1");
+    sampling.set_min_p(*value == 0 ? -1 : *value);
+  }
+  if (const auto value = fields.Get<float>("repetition_penalty")) {
+    sampling.set_repetition_penalty(*value);
+  }
   sampling.set_presence_penalty(fields.Get<float>("presence_penalty").value_or(0));
   sampling.set_frequency_penalty(fields.Get<float>("frequency_penalty").value_or(0));
-  if (const json* seed = fields.Take("seed"); seed != nullptr && seed->is_number_integer()) {
-    sampling.set_seed(seed->get<uint64_t>());
-  } else if (const std::optional<int32_t> whole = fields.Get<int32_t>("seed")) {
-    sampling.set_seed(*whole);
-  }
+  if (const auto seed = ReadSeed(fields)) sampling.set_seed(*seed);
   ReadLogitBias(fields, sampling);
   ReadStops(fields, sampling);
 }
@@ -113,8 +133,7 @@ void ReadLength(JsonFields& fields, Completion& completion, v1::Sampling& sampli
   if (const auto newer = fields.Get<int32_t>("max_completion_tokens")) tokens = newer;
   completion.prompt_only = tokens == 0;
   if (completion.prompt_only && completion.chat) fields.Refuse("max_tokens", "must be 1 or more");
-  const int32_t unset = completion.chat ? 0 : kDefaultCompletionTokens;
-  sampling.set_max_tokens(completion.prompt_only ? 1 : tokens.value_or(unset));
+  sampling.set_max_tokens(completion.prompt_only ? 1 : tokens.value_or(0));
 }
 
 void ReadLogprobs(JsonFields& fields, Completion& completion, v1::Sampling& sampling) {
@@ -146,7 +165,8 @@ void ReadShape(JsonFields& fields, Completion& completion) {
   if (const json* object = fields.TakeObject("stream_options")) {
     JsonFields options(*object, "stream_options.");
     completion.include_usage = options.Get<bool>("include_usage").value_or(false);
-    completion.continuous_usage = options.Get<bool>("continuous_usage_stats").value_or(false);
+    completion.continuous_usage =
+        options.Get<bool>("continuous_usage_stats").value_or(false) && completion.include_usage;
     fields.Update(options.Finish(Harmless("stream_options")));
   }
 }
@@ -161,10 +181,11 @@ absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(const json* value) {
     const std::string field = is_batch ? absl::StrCat("prompt[", i, "]") : "prompt";
     if (content.is_string()) {
       prompts[i].set_text(content.get<std::string>());
+      // It is the default, and makes an empty text a prompt of the tokenizer's special tokens.
+      prompts[i].set_add_special_tokens(true);
     } else if (!ReadIds(content, *prompts[i].mutable_token_ids())) {
       return Invalid(field, ": must be a string or a list of token ids");
-    }
-    if (prompts[i].text().empty() && prompts[i].token_ids().empty()) {
+    } else if (prompts[i].token_ids().empty()) {
       return Invalid(field, ": is empty");
     }
   }
@@ -236,7 +257,7 @@ void ReadChatSettings(JsonFields& fields, v1::ChatSettings& chat) {
 }
 
 // Adds each prompt, with what `shared` holds, once for each choice.
-absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared,
+absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared, MemoryCharge& memory,
                     Completion& completion) {
   const size_t choices = completion.choices;
   RETURN_IF_ERROR(CheckPromptCount("n", prompts.size() * choices));
@@ -250,6 +271,7 @@ absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared,
           "the limit of ",
           kMaxRequestBytes, " bytes"));
     }
+    RETURN_IF_ERROR(memory.Add(kRequestCopies * prompt.SpaceUsedLong() * choices));
     for (size_t choice = 0; choice < choices; ++choice) {
       v1::Sampling& sampling = *(*completion.generate.add_prompts() = prompt).mutable_sampling();
       if (sampling.has_seed()) sampling.set_seed(sampling.seed() + choice);
@@ -261,7 +283,7 @@ absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared,
 }  // namespace
 
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
-                                           std::string_view base_name) {
+                                           std::string_view base_name, MemoryCharge& memory) {
   ASSIGN_OR_RETURN(const json object, ParseBody(body));
   JsonFields fields(object);
   Completion completion{.chat = chat, .model = fields.Get<std::string>("model").value_or("")};
@@ -288,8 +310,16 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
     return absl::NotFoundError(absl::StrCat("model: ", InQuotes(completion.model), " is neither ",
                                             InQuotes(base_name), " nor an adapter"));
   }
-  RETURN_IF_ERROR(Expand(std::move(prompts), shared, completion));
+  RETURN_IF_ERROR(Expand(std::move(prompts), shared, memory, completion));
   return completion;
+}
+
+GenerateOptions OptionsOf(const Completion& completion) {
+  return {.streaming = completion.stream,
+          .default_max_tokens = completion.chat ? INT32_MAX : kDefaultCompletionTokens,
+          .prompt_only = completion.prompt_only,
+          // Its JSON is copied on the way, and a chat spells each token twice.
+          .logprob_bytes = completion.chat ? 224 : 96};
 }
 
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(std::string_view body,

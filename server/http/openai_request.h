@@ -9,6 +9,8 @@
 #include "absl/status/statusor.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/generate_options.h"
+#include "server/memory_budget.h"
 
 // Turns the JSON bodies of docs/openai-api.md into the requests of gRPC, whose checks then apply.
 // Only what gRPC lacks is checked here. An error starts with the field's path.
@@ -34,8 +36,11 @@ struct Completion {
 };
 
 // `base_name` is what `model` says for the base model. NOT_FOUND if no adapter can have the name.
+// The prompts are added to `memory` before they are copied for each choice.
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
-                                           std::string_view base_name);
+                                           std::string_view base_name, MemoryCharge& memory);
+
+GenerateOptions OptionsOf(const Completion& completion);
 
 // An absolute path under `adapter_dir` becomes a relative one.
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(std::string_view body,

@@ -67,8 +67,9 @@ const v1::TopLogprobs& TopAt(const google::protobuf::RepeatedPtrField<v1::TopLog
   return place < tops.size() ? tops[place] : v1::TopLogprobs::default_instance();
 }
 
-Json ChatLogprobs(const Speller& speller, const v1::Output& output) {
-  Json content = Json::array();
+// Log-probabilities become text token by token, since a tree of them takes several times as much.
+std::string ChatLogprobs(const Speller& speller, const v1::Output& output) {
+  std::string text = R"({"content":[)";
   for (int i = 0; i < output.token_ids_size(); ++i) {
     Json entry = speller.ChatEntry(output.token_ids(i), output.logprobs(i));
     Json& others = entry["top_logprobs"] = Json::array();
@@ -76,9 +77,10 @@ Json ChatLogprobs(const Speller& speller, const v1::Output& output) {
     for (int rank = 0; rank < top.token_ids_size(); ++rank) {
       others.push_back(speller.ChatEntry(top.token_ids(rank), top.logprobs(rank)));
     }
-    content.push_back(std::move(entry));
+    absl::StrAppend(&text, i > 0 ? "," : "", Dump(entry));
   }
-  return {{"content", std::move(content)}, {"refusal", nullptr}};
+  text += R"(],"refusal":null})";
+  return text;
 }
 
 // The four lists of a completion's `logprobs`.
@@ -115,11 +117,9 @@ class TextLogprobs {
     }
   }
 
-  Json Take() {
-    return {{"tokens", std::move(tokens_)},
-            {"token_logprobs", std::move(logprobs_)},
-            {"top_logprobs", std::move(tops_)},
-            {"text_offset", std::move(offsets_)}};
+  std::string Text() const {
+    return absl::StrCat(R"({"tokens":)", Dump(tokens_), R"(,"token_logprobs":)", Dump(logprobs_),
+                        R"(,"top_logprobs":[)", tops_, R"(],"text_offset":)", Dump(offsets_), "}");
   }
 
  private:
@@ -130,20 +130,20 @@ class TextLogprobs {
       candidates.emplace(speller_.Name(top.token_ids(rank)), Finite(top.logprobs(rank)));
     }
     candidates.emplace(speller_.Name(id), Finite(logprob));
-    AddToken(id, offset, Finite(logprob), std::move(candidates));
+    AddToken(id, offset, Finite(logprob), candidates);
   }
 
-  void AddToken(int32_t id, int64_t offset, Json logprob, Json candidates) {
+  void AddToken(int32_t id, int64_t offset, Json logprob, const Json& candidates) {
     tokens_.push_back(speller_.Name(id));
     offsets_.push_back(offset);
     logprobs_.push_back(std::move(logprob));
-    tops_.push_back(std::move(candidates));
+    absl::StrAppend(&tops_, tops_.empty() ? "" : ",", Dump(candidates));
   }
 
   const Speller& speller_;
   Json tokens_ = Json::array();
   Json logprobs_ = Json::array();
-  Json tops_ = Json::array();
+  std::string tops_;
   Json offsets_ = Json::array();
 };
 
@@ -171,7 +171,7 @@ std::string ErrorBody(const absl::Status& status) {
   std::string code = absl::AsciiStrToLower(absl::StatusCodeToString(status.code()));
   if (http_status == 401) code = "invalid_api_key";
   if (http_status == 404 && field == "model") code = "model_not_found";
-  if (http_status == 400 && message.find("the context of ") != std::string_view::npos) {
+  if (http_status == 400 && message.find(": the prompt is too long: ") != std::string_view::npos) {
     code = "context_length_exceeded";
   }
   const char* type = http_status >= 500   ? "server_error"
@@ -185,6 +185,7 @@ std::string ErrorBody(const absl::Status& status) {
 }
 
 std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int64_t created) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return Dump({
       {"id", adapter != nullptr ? adapter->adapter_id() : model.served_name},
       {"object", "model"},
@@ -192,6 +193,8 @@ std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int6
       {"owned_by", "loraplex"},
       {"root", adapter != nullptr ? adapter->path() + adapter->hub_id() : model.name},
       {"parent", adapter != nullptr ? Json(model.served_name) : Json()},
+      {"digest", adapter != nullptr ? or_null(adapter->digest()) : Json()},
+      {"other_base_model", adapter != nullptr ? or_null(adapter->other_base_model()) : Json()},
       {"max_model_len", model.engine.max_context_tokens()},
       {"meta", {{"n_vocab", model.executor->info().vocab_size}}},
   });
@@ -210,6 +213,7 @@ CompletionWriter::CompletionWriter(const Completion& completion,
       {"model", completion.model},
   });
   head_.pop_back();
+  head_ += R"(,"choices":[)";
 }
 
 std::string CompletionWriter::Add(const v1::GenerateStreamResponse& message) {
@@ -218,8 +222,9 @@ std::string CompletionWriter::Add(const v1::GenerateStreamResponse& message) {
     AppendOutput(output, choices_[output.index()].pending);
     // A prompt's log-probabilities wait for its first token.
     if (!completion_.stream || output.token_ids().empty()) continue;
-    const std::string choice = TakeChoice(output.index());
-    events += Event(Envelope(choice, completion_.continuous_usage));
+    absl::StrAppend(&events, "data: ", head_);
+    TakeChoice(output.index(), events);
+    absl::StrAppend(&events, Tail(completion_.continuous_usage), "\n\n");
   }
   return events;
 }
@@ -229,20 +234,22 @@ std::string CompletionWriter::LastEvents(const absl::Status& outcome) const {
   if (!outcome.ok()) {
     events = Event(ErrorBody(InJsonTerms(outcome, completion_)));
   } else if (completion_.include_usage) {
-    events = Event(Envelope("", /*with_usage=*/true));
+    events = Event(head_ + Tail(/*with_usage=*/true));
   }
   return events + Event("[DONE]");
 }
 
 std::string CompletionWriter::Whole() {
-  std::string choices;
+  std::string text = head_;
   for (int32_t index = 0; index < std::ssize(choices_); ++index) {
-    absl::StrAppend(&choices, index > 0 ? "," : "", TakeChoice(index));
+    if (index > 0) text += ',';
+    TakeChoice(index, text);
   }
-  return Envelope(choices, /*with_usage=*/true);
+  text += Tail(/*with_usage=*/true);
+  return text;
 }
 
-std::string CompletionWriter::TakeChoice(int32_t index) {
+void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
   Choice& choice = choices_[index];
   v1::Output output = std::exchange(choice.pending, {});
   const bool first = !std::exchange(choice.started, true);
@@ -261,7 +268,7 @@ std::string CompletionWriter::TakeChoice(int32_t index) {
   }
 
   Json object = {{"index", index}};
-  Json logprobs;
+  std::string logprobs = "null";
   const Speller speller(prompt.tokenizer.get(), completion_.tokens_as_ids);
   if (completion_.chat) {
     Json& message = object[completion_.stream ? "delta" : "message"];
@@ -270,20 +277,22 @@ std::string CompletionWriter::TakeChoice(int32_t index) {
     if (asked.sampling().logprobs()) logprobs = ChatLogprobs(speller, output);
   } else {
     const bool echoes = completion_.echo && first;
-    std::string echo = echoes ? asked.text() : "";
-    if (echoes && echo.empty() && prompt.tokenizer) {
-      echo = prompt.tokenizer->Decode(prompt.ids, /*skip_special_tokens=*/false);
+    // Offsets count from the prompt's start, whether it is echoed or not.
+    std::string before;
+    if (echoes || (first && asked.sampling().logprobs())) {
+      before = asked.token_ids().empty() || !prompt.tokenizer
+                   ? asked.text()
+                   : prompt.tokenizer->Decode(prompt.ids, /*skip_special_tokens=*/false);
     }
-    object["text"] = echo + output.text();
+    object["text"] = echoes ? before + output.text() : output.text();
     if (asked.sampling().logprobs()) {
       TextLogprobs lists(speller);
-      if (echoes) lists.AddPrompt(prompt.ids, echo, output);
-      choice.offset += Characters(echo);
+      if (echoes) lists.AddPrompt(prompt.ids, before, output);
+      choice.offset += Characters(before);
       lists.AddOutput(output, choice.offset);
-      logprobs = lists.Take();
+      logprobs = lists.Text();
     }
   }
-  object["logprobs"] = std::move(logprobs);
   object["finish_reason"] = output.finish_reason() == v1::FINISH_REASON_STOP     ? Json("stop")
                             : output.finish_reason() == v1::FINISH_REASON_LENGTH ? Json("length")
                                                                                  : Json();
@@ -293,11 +302,13 @@ std::string CompletionWriter::TakeChoice(int32_t index) {
     if (first) object["prompt_token_ids"] = prompt.ids;
   }
   if (first && !output.adapter_digest().empty()) object["adapter_digest"] = output.adapter_digest();
-  return Dump(object);
+  text += Dump(object);
+  text.pop_back();
+  absl::StrAppend(&text, R"(,"logprobs":)", logprobs, "}");
 }
 
-std::string CompletionWriter::Envelope(std::string_view choices, bool with_usage) const {
-  std::string text = absl::StrCat(head_, R"(,"choices":[)", choices, "]");
+std::string CompletionWriter::Tail(bool with_usage) const {
+  std::string text = "]";
   if (with_usage) {
     absl::StrAppend(&text, R"(,"usage":)",
                     Dump({{"prompt_tokens", counts_.prompt},

@@ -46,18 +46,18 @@ class CompletionWriter {
     // What is not written yet.
     v1::Output pending;
     bool started = false;
-    // The characters of its tokens so far, with the echoed prompt.
+    // The characters of its tokens so far, after those of the prompt.
     int64_t offset = 0;
   };
 
-  // Writes what is pending of a choice, as a JSON object.
-  std::string TakeChoice(int32_t index);
-  // `choices` is JSON objects, separated by commas.
-  std::string Envelope(std::string_view choices, bool with_usage) const;
+  // Appends what is pending of a choice to `text`, as a JSON object.
+  void TakeChoice(int32_t index, std::string& text);
+  // Returns what follows the choices of the answer or of an event.
+  std::string Tail(bool with_usage) const;
 
   const Completion& completion_;
   const std::vector<PromptTokens>& prompts_;
-  // The members that the answer and every event start with.
+  // What the answer and every event start with, up to their choices.
   std::string head_;
   std::vector<Choice> choices_;
   TokenCounts counts_;

@@ -13,10 +13,13 @@
 #include "absl/time/clock.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
+#include "common/version.h"
+#include "server/http/allowed_origins.h"
 #include "server/http/collector.h"
 #include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
+#include "server/memory_costs.h"
 
 namespace loraplex {
 namespace {
@@ -51,13 +54,14 @@ HttpResponse ProbeResponse(bool passes, const char* failure) {
 template <typename Parser>
 std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const ClientCall& call,
                                                      const Parser& parser) {
-  ASSIGN_OR_RETURN(const std::string body, request.read_body());
+  ASSIGN_OR_RETURN(const std::string body, request.read_body(call.memory()));
   std::invoke_result_t<Parser, std::string_view> parsed;
   absl::Notification done;
   call.model().InputWorkers(body.size()).Post([&] {
     const absl::Status refusal =
         request.client_left() ? absl::CancelledError("the client has left") : call.Check();
-    parsed = refusal.ok() ? parser(body) : refusal;
+    const auto parse = [&] { return parser(body); };
+    parsed = refusal.ok() ? call.memory().While(ParsedJsonBytes(body), parse) : refusal;
     done.Notify();
   });
   done.WaitForNotification();
@@ -88,7 +92,7 @@ absl::Status RequireJson(const HttpRequest& request) {
 struct OpenCompletion {
   OpenCompletion(ClientCall& call, Completion parsed)
       : completion(std::move(parsed)),
-        collector(call, completion.generate, completion.stream),
+        collector(call, completion.generate, OptionsOf(completion)),
         writer(completion, collector.prompts(), call.id()) {}
 
   const Completion completion;
@@ -100,20 +104,32 @@ struct OpenCompletion {
 }  // namespace
 
 Routes::Routes(Core& core, AdapterOperations& operations, bool on_loopback,
-               std::filesystem::path adapter_dir)
+               std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins)
     : core_(core),
       operations_(operations),
       on_loopback_(on_loopback),
       adapter_dir_(std::move(adapter_dir)),
+      allowed_origins_(std::move(allowed_origins)),
       started_(absl::ToUnixSeconds(absl::Now())) {}
 
 HttpResponse Routes::Answer(HttpRequest& request) {
+  // On loopback these need no key, so a page may never have them.
+  const bool is_for_operators =
+      request.path == kLoad || request.path == kUnload || request.path == "/metrics";
+  if (is_for_operators || !IsFromAllowedOrigin(request, allowed_origins_)) return Route(request);
+  HttpResponse response = request.method == "OPTIONS" ? PreflightResponse(request) : Route(request);
+  ShareWithOrigin(request, response);
+  return response;
+}
+
+HttpResponse Routes::Route(HttpRequest& request) {
   const std::string_view path = request.path.starts_with(kOneModel) ? kModels : request.path;
   if (request.method == "GET") {
     if (path == "/health" || path == "/health/ready") {
       return ProbeResponse(core_.health().ready, "not ready\n");
     }
     if (path == "/health/live") return ProbeResponse(core_.health().live, "not live\n");
+    if (path == "/version") return {.body = absl::StrCat(R"({"version":")", kVersion, R"("})")};
     if (path == "/metrics") {
       const Caller caller{.authorization = request.authorization};
       return MetricsResponse(core_.Scrape(&caller));
@@ -154,7 +170,7 @@ HttpResponse Routes::Answer(HttpRequest& request) {
 
 absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, ClientCall& call, bool chat) {
   const auto parser = [&](std::string_view body) {
-    return ParseCompletion(body, chat, call.model().served_name);
+    return ParseCompletion(body, chat, call.model().served_name, call.memory());
   };
   ASSIGN_OR_RETURN(Completion parsed, Parse(request, call, parser));
   const auto open = std::make_shared<OpenCompletion>(call, std::move(parsed));
@@ -173,9 +189,10 @@ absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, ClientCall& 
 
   // The headers wait for the first news, so that a refusal has its own status.
   if (news.message.outputs().empty()) return failure();
-  const auto stream = [open, &request](const HttpResponse::Writer& write) {
+  const auto stream = [open, &request, &call](const HttpResponse::Writer& write) {
     for (; !open->news.outcome; open->news = open->collector.Await(request.client_left)) {
       if (!write(open->writer.Add(open->news.message))) return;
+      call.Delivered(std::exchange(open->news.message, {}));
     }
     const std::string events = open->writer.Add(open->news.message);
     write(events + open->writer.LastEvents(*open->news.outcome));
@@ -193,6 +210,7 @@ absl::StatusOr<HttpResponse> Routes::ListModels(const HttpRequest& request,
   std::string cards = ModelCard(model, nullptr, started_);
   if (wants_one && wanted == model.served_name) return HttpResponse{.body = std::move(cards)};
   v1::ListAdaptersRequest next;
+  if (wants_one) next.set_adapter_id(wanted);
   do {
     ASSIGN_OR_RETURN(const auto page, Run<v1::ListAdaptersResponse>(operations_, call, next));
     for (const v1::Adapter& adapter : page.adapters()) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/adapter_operations.h"
@@ -11,17 +13,19 @@
 
 namespace loraplex {
 
-// What the HTTP front serves: the OpenAI API, vLLM's calls for adapters, health and metrics.
-// Thread-safe.
+// What the HTTP front serves: the OpenAI API, vLLM's calls for adapters, health, metrics and
+// the version. Thread-safe.
 class Routes {
  public:
   Routes(Core& core, AdapterOperations& operations, bool on_loopback,
-         std::filesystem::path adapter_dir);
+         std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins);
 
   // Blocks until the answer, or the first event of a stream.
   HttpResponse Answer(HttpRequest& request);
 
  private:
+  HttpResponse Route(HttpRequest& request);
+
   // These are for a call that was admitted.
   absl::StatusOr<HttpResponse> Complete(HttpRequest& request, ClientCall& call, bool chat);
   absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const ClientCall& call);
@@ -32,6 +36,7 @@ class Routes {
   AdapterOperations& operations_;
   const bool on_loopback_;
   const std::filesystem::path adapter_dir_;
+  const std::vector<std::string> allowed_origins_;
   const int64_t started_;
 };
 

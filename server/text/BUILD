@@ -28,11 +28,13 @@ cc_library(
     name = "chat_template",
     srcs = [
         "chat_files.cc",
-        "chat_files.h",
         "chat_template.cc",
         "tokenizer_files.h",
     ],
-    hdrs = ["chat_template.h"],
+    hdrs = [
+        "chat_files.h",
+        "chat_template.h",
+    ],
     visibility = [
         "//cli:__pkg__",
         "//fuzz:__pkg__",
@@ -80,6 +82,8 @@ cc_library(
         "bpe.cc",
         "pre_tokenizers.cc",
         "token_texts.cc",
+        "tokenizer_class.cc",
+        "tokenizer_class.h",
         "tokenizer_json.cc",
     ],
     hdrs = [
@@ -94,6 +98,7 @@ cc_library(
         ":unicode",
         "//common:json_file",
         "//common:printable",
+        "//common:sha256",
         "//common:status_macros",
         "@env//:absl",
         "@env//:json",

@@ -118,6 +118,13 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::FromFile(
   return Parts::Assemble(source, tokens_folder, {});
 }
 
+absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::WithTokensOf(
+    const std::filesystem::path& folder) const {
+  auto parts = std::make_unique<Parts>(*parts_);
+  RETURN_IF_ERROR(ReadSpecialTokens(folder, parts->special_tokens));
+  return std::shared_ptr<const ChatTemplate>(new ChatTemplate(std::move(parts)));
+}
+
 ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
 ChatTemplate::~ChatTemplate() = default;

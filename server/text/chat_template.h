@@ -52,6 +52,10 @@ class ChatTemplate {
   static absl::StatusOr<std::shared_ptr<const ChatTemplate>> FromFile(
       const std::filesystem::path& path, const std::filesystem::path& tokens_folder);
 
+  // Returns this template with the special tokens that an adapter's `folder` names over its own.
+  absl::StatusOr<std::shared_ptr<const ChatTemplate>> WithTokensOf(
+      const std::filesystem::path& folder) const;
+
   ~ChatTemplate();
 
   // The prompt spells out its special tokens, so encode it without adding any. Time and memory are

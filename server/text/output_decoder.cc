@@ -3,35 +3,87 @@
 #include <algorithm>
 #include <utility>
 
-namespace loraplex {
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 
-OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings)
-    : texts_(&tokenizer.texts()), stop_strings_(std::move(stop_strings)) {
+namespace loraplex {
+namespace {
+
+// A special token is held as a mark of bytes that UTF-8 never has. So no stop string matches a part
+// of its spelling, and the mark is easy to drop.
+constexpr unsigned char kLeastMarkByte = 0xF8;
+
+std::string MarkOf(int32_t id) {
+  std::string mark = "\xFF";
+  for (int shift = 0; shift < 32; shift += 2) {
+    mark += static_cast<char>(kLeastMarkByte + (id >> shift & 3));
+  }
+  return mark;
+}
+
+}  // namespace
+
+OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
+                             bool starts_text)
+    : texts_(&tokenizer.texts()),
+      stop_strings_(std::move(stop_strings)),
+      before_first_token_(starts_text),
+      before_first_text_(starts_text) {
   std::erase(stop_strings_, "");
+  given_stops_ = stop_strings_.size();
 }
 
 std::string OutputDecoder::Push(int32_t id) {
   const TokenText* token = texts_->Find(id);
-  if (stopped_ || token == nullptr || token->is_special) return "";
-  joiner_.Append(*token, held_);
+  if (stopped_ || token == nullptr) return "";
+  if (!token->is_special) {
+    if (std::exchange(before_first_token_, false)) token = texts_->FindFirst(id);
+    joiner_.Append(*token, held_);
+  } else if (!HoldSpecial(id, *token)) {
+    return "";
+  }
   // A newline is a fallback byte in some vocabularies, and must stop the output without delay.
   if (!stop_strings_.empty()) CutAtStop(joiner_.tentative_text());
-  if (stopped_) return std::exchange(held_, "");
+  if (stopped_) return Release(held_.size());
 
-  // Stop strings are UTF-8, so what is held starts at a character.
+  // Stop strings are UTF-8 and whole marks, so what is held starts at a character or a mark.
   std::string_view rest = held_;
   const auto may_follow = [&](std::string_view stop) { return stop.starts_with(rest); };
   while (!rest.empty() && std::ranges::none_of(stop_strings_, may_follow)) rest.remove_prefix(1);
-  std::string certain = held_.substr(0, held_.size() - rest.size());
-  held_.erase(0, certain.size());
-  return certain;
+  return Release(held_.size() - rest.size());
 }
 
 std::string OutputDecoder::Finish() {
   if (stopped_) return "";
   joiner_.Flush(held_);
   CutAtStop("");
-  return std::exchange(held_, "");
+  return Release(held_.size());
+}
+
+bool OutputDecoder::HoldSpecial(int32_t id, const TokenText& token) {
+  std::string_view spelling = token.bytes;
+  if (token.is_respelled) spelling = absl::StripLeadingAsciiWhitespace(spelling);
+  const auto spells = [&](std::string_view stop) { return absl::StrContains(stop, spelling); };
+  if (spelling.empty() || std::ranges::none_of(stop_strings_, spells)) return false;
+  stop_strings_.resize(2 * given_stops_);
+  const std::string mark = MarkOf(id);
+  for (size_t i = 0; i < given_stops_; ++i) {
+    std::string& marked = stop_strings_[given_stops_ + i];
+    if (marked.empty()) marked = stop_strings_[i];
+    absl::StrReplaceAll({{spelling, mark}}, &marked);
+  }
+  joiner_.Flush(held_);
+  held_ += mark;
+  return true;
+}
+
+std::string OutputDecoder::Release(size_t bytes) {
+  std::string text = held_.substr(0, bytes);
+  held_.erase(0, bytes);
+  std::erase_if(text, [](unsigned char byte) { return byte >= kLeastMarkByte; });
+  if (!text.empty() && std::exchange(before_first_text_, false)) texts_->StripStart(text);
+  return text;
 }
 
 void OutputDecoder::CutAtStop(std::string_view tentative) {

@@ -12,12 +12,15 @@
 namespace loraplex {
 
 // Turns one output's tokens into text as they come. Every piece is whole, valid UTF-8, and together
-// they are the decoded output up to its first stop string, without special tokens. An output
-// continues its prompt, so it keeps a leading space. Movable; not thread-safe.
+// they are the decoded output up to its first stop string, without special tokens. A stop string
+// sees a special token only if some stop string spells all of it. Movable; not thread-safe.
 class OutputDecoder {
  public:
-  // `tokenizer` must outlive the decoder. Stop strings are UTF-8; empty ones are ignored.
-  OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings);
+  // `tokenizer` must outlive the decoder. Stop strings are UTF-8; empty ones are ignored. An output
+  // that `starts_text`, as a chat's answer does, is decoded as a whole text. Any other continues
+  // its prompt, and so keeps a leading space.
+  OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
+                bool starts_text = false);
 
   // Takes the next token and returns the text that is now certain, which may be none.
   std::string Push(int32_t id);
@@ -33,8 +36,19 @@ class OutputDecoder {
   // before it.
   void CutAtStop(std::string_view tentative);
 
+  // Holds a mark for a special token that a stop string spells, and says whether it did.
+  bool HoldSpecial(int32_t id, const TokenText& token);
+
+  // Takes the first `bytes` of `held_`, and returns them as the client sees them.
+  std::string Release(size_t bytes);
+
   const TokenTexts* texts_;
+  // First as they were given. Once HoldSpecial() has met a token, then also with marks in them.
   std::vector<std::string> stop_strings_;
+  size_t given_stops_;
+  // Whether the next token, and the next text, are the first of a whole text.
+  bool before_first_token_;
+  bool before_first_text_;
   TextJoiner joiner_;
   // Text that may be the start of a stop string.
   std::string held_;

@@ -78,6 +78,23 @@ TEST(OutputDecoder, KeepsTheLeadingSpaceThatAWholeTextLoses) {
   EXPECT_EQ(tokenizer->Decode(std::vector<int32_t>{kSpaceA, kSpaceA}, true), "a a");
 }
 
+TEST(OutputDecoder, DecodesAnAnswerThatStartsATextAsAWholeText) {
+  ASSERT_OK_AND_ASSIGN(const auto tokenizer, Load(kByteFallback));
+  OutputDecoder decoder(*tokenizer, {}, /*starts_text=*/true);
+  EXPECT_EQ(decoder.Push(kEnd), "");
+  EXPECT_EQ(decoder.Push(kSpaceA), "a");
+  EXPECT_EQ(decoder.Push(kSpaceA), " a");
+}
+
+TEST(OutputDecoder, StopsAtASpecialTokenOnlyForAStopStringThatSpellsAllOfIt) {
+  ASSERT_OK_AND_ASSIGN(const auto tokenizer, Load(kByteFallback));
+  EXPECT_THAT(Stream(*tokenizer, {kA, kEnd, kB}, {"</s>"}), ElementsAre("a", "|", "", ""));
+  EXPECT_THAT(Stream(*tokenizer, {kA, kEnd, kB}, {"s>"}), ElementsAre("a", "", "b", ""));
+  EXPECT_THAT(Stream(*tokenizer, {kA, kEnd, kA, kEnd, kB}, {"s", "a</s>b"}),
+              ElementsAre("", "", "a", "", "|", ""));
+  EXPECT_THAT(Stream(*tokenizer, {kA, kEnd}, {"a</s>b"}), ElementsAre("", "", "a"));
+}
+
 class EitherVocabulary : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {

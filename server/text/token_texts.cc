@@ -60,10 +60,14 @@ std::string TokenTexts::Decode(std::span<const int32_t> ids, bool skip_special_t
     joiner.Append(*token, text);
   }
   joiner.Flush(text);
+  StripStart(text);
+  return text;
+}
+
+void TokenTexts::StripStart(std::string& text) const {
   for (int i = 0; i < options_.strip_count && text.starts_with(options_.strip); ++i) {
     text.erase(0, options_.strip.size());
   }
-  return text;
 }
 
 void TextJoiner::Append(const TokenText& token, std::string& text) {

@@ -24,6 +24,8 @@ struct DecoderOptions {
   // A whole text loses up to `strip_count` leading copies of `strip`.
   std::string strip;
   int strip_count = 0;
+
+  bool operator==(const DecoderOptions&) const = default;
 };
 
 struct TokenText {
@@ -52,10 +54,15 @@ class TokenTexts {
 
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
 
- private:
-  // Of an id that Find() knows, at the start of a text.
+  // Returns what an id that Find() knows decodes to at the start of a text.
   const TokenText* FindFirst(int32_t id) const;
 
+  // Removes from `text` what a whole text loses at its start.
+  void StripStart(std::string& text) const;
+
+  const DecoderOptions& options() const { return options_; }
+
+ private:
   DecoderOptions options_;
   const TokenTexts* base_ = nullptr;
   absl::flat_hash_map<int32_t, TokenText> texts_;

@@ -24,28 +24,37 @@ absl::Status EncodePiece(Piece piece, std::span<const PreTokenizer> steps, const
 
 absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(TokenizerPipeline pipeline, ReadTokenizerJson(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(TokenizerPipeline pipeline, ReadTokenizerJson(folder));
   return std::unique_ptr<const Tokenizer>(
       new Tokenizer(std::make_unique<TokenizerPipeline>(std::move(pipeline))));
 }
 
-absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::WithAddedTokensOf(
+absl::StatusOr<std::unique_ptr<const Tokenizer>> Tokenizer::ForAdapter(
     const std::filesystem::path& folder) const {
   ASSIGN_OR_RETURN(std::optional<TokenizerPipeline> pipeline,
-                   ReadAddedTokensOver(*pipeline_, folder));
+                   ReadAdapterTokenizer(*pipeline_, folder));
   if (!pipeline) return nullptr;
   return std::unique_ptr<const Tokenizer>(
       new Tokenizer(std::make_unique<TokenizerPipeline>(*std::move(pipeline))));
 }
 
-std::string Tokenizer::DescribeAddedTokens() const {
-  std::string text;
+std::string Tokenizer::Describe() const {
+  std::string text = pipeline_->merges_digest + pipeline_->description;
   for (const auto& [id, token] : pipeline_->added_tokens) {
     absl::StrAppendFormat(&text, "%d %d%d%d%d%d %d %s\n", id, token.single_word, token.lstrip,
                           token.rstrip, token.normalized, token.special, token.content.size(),
                           token.content);
   }
   return text;
+}
+
+std::optional<int32_t> Tokenizer::IdOf(std::string_view token) const {
+  for (const auto& [id, added] : pipeline_->added_tokens) {
+    if (added.content == token) return id;
+  }
+  const Vocabulary& vocabulary = pipeline_->bpe->vocabulary();
+  const auto found = vocabulary.find(token);
+  return found != vocabulary.end() ? std::optional(found->second) : std::nullopt;
 }
 
 Tokenizer::Tokenizer(std::unique_ptr<const TokenizerPipeline> pipeline)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,20 +21,24 @@ struct TokenizerPipeline;
 // Immutable and thread-safe.
 class Tokenizer {
  public:
-  // Reads `folder`/tokenizer.json. NOT_FOUND if there is none; INVALID_ARGUMENT, naming the cause,
-  // for a damaged file or a component or setting that is not supported.
+  // Reads a model's tokenizer.json as AutoTokenizer does. NOT_FOUND if `folder` has none;
+  // INVALID_ARGUMENT, naming the cause, for a damaged file or a setting that is not supported.
   static absl::StatusOr<std::unique_ptr<const Tokenizer>> Load(const std::filesystem::path& folder);
 
-  // This tokenizer with the added tokens that an adapter's `folder` lists in kAddedTokenFiles, or
-  // null if those are the same. It shares this one's tables, and must not outlive it.
-  // INVALID_ARGUMENT for a damaged file, or one with another vocabulary.
-  absl::StatusOr<std::unique_ptr<const Tokenizer>> WithAddedTokensOf(
+  // Returns the tokenizer of the adapter in `folder`, or null if it does what this one does. That
+  // is its tokenizer.json, or else this one with the tokens that the other kAddedTokenFiles add. It
+  // may share this one's tables, and must not outlive it. INVALID_ARGUMENT as for Load(), and for
+  // another vocabulary.
+  absl::StatusOr<std::unique_ptr<const Tokenizer>> ForAdapter(
       const std::filesystem::path& folder) const;
 
   ~Tokenizer();
 
-  // Equal for two tokenizers exactly if their added tokens are.
-  std::string DescribeAddedTokens() const;
+  // Returns a text that is equal for two tokenizers of one vocabulary if they do the same.
+  std::string Describe() const;
+
+  // Returns the id of the token that is spelled so, if there is one.
+  std::optional<int32_t> IdOf(std::string_view token) const;
 
   // `add_special_tokens` adds what the tokenizer puts around a text, such as a
   // beginning-of-sequence token. Special tokens spelled out in `text` are always recognized.

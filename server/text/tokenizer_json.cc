@@ -10,7 +10,9 @@
 #include "absl/strings/str_split.h"
 #include "common/json_file.h"
 #include "common/printable.h"
+#include "common/sha256.h"
 #include "common/status_macros.h"
+#include "server/text/tokenizer_class.h"
 #include "server/text/tokenizer_files.h"
 #include "server/text/unicode.h"
 
@@ -131,6 +133,7 @@ absl::Status ReadNormalizers(const json& section, TokenizerPipeline& pipeline) {
   ASSIGN_OR_RETURN(const std::vector<const json*> components, Flatten(section, "normalizers"));
   for (const json* component : components) {
     const json& type = component->at("type");
+    pipeline.description += component->dump();
     if (type == "NFC") {
       RETURN_IF_ERROR(AllowOnly(*component, {}));
       pipeline.normalizers.emplace_back(ToNfc);
@@ -172,6 +175,7 @@ absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline)
   std::vector<PreTokenizer>& steps = pipeline.pre_tokenizers;
   for (const json* component : components) {
     const json& type = component->at("type");
+    if (type == "Split" || type == "Digits") pipeline.description += component->dump();
     if (type == "Split") {
       ASSIGN_OR_RETURN(steps.emplace_back(), ReadSplit(*component));
     } else if (type == "Digits") {
@@ -182,13 +186,16 @@ absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline)
       const bool prefixes = Flag(*component, "add_prefix_space");
       RETURN_IF_ERROR(Grow(pipeline.max_growth, 1, prefixes ? 4 : 2));
       if (prefixes) steps.push_back(Prefixer(" ", false));
-      if (Flag(*component, "use_regex", true)) {
+      const bool splits = Flag(*component, "use_regex", true);
+      absl::StrAppend(&pipeline.description, "ByteLevel ", prefixes, splits);
+      if (splits) {
         ASSIGN_OR_RETURN(steps.emplace_back(), RegexSplitter(kGpt2Pattern, true, true));
       }
       steps.push_back(Respeller(ToByteLevel));
     } else if (type == "Metaspace") {
       ASSIGN_OR_RETURN(const Metaspace metaspace, ReadMetaspace(*component));
       const auto& [marker, scheme, split] = metaspace;
+      absl::StrAppend(&pipeline.description, "Metaspace ", marker, scheme, split);
       RETURN_IF_ERROR(Grow(pipeline.max_growth, 1, 1 + marker.size()));
       steps.push_back(Respeller(Replacer(" ", marker)));
       if (scheme != "never") steps.push_back(Prefixer(marker, scheme == "first"));
@@ -240,6 +247,10 @@ absl::Status ReadDecoders(const json& section, TokenizerPipeline& pipeline) {
   for (const auto& [from, to] : options.replacements) {
     RETURN_IF_ERROR(Grow(growth, from.size(), to.size()));
   }
+  pipeline.description +=
+      json::array({options.byte_level, options.replacements, options.byte_fallback,
+                   options.first_token_marker, options.strip_count > 0 ? options.strip : ""})
+          .dump();
   pipeline.texts = TokenTexts(std::move(options));
   return absl::OkStatus();
 }
@@ -255,6 +266,20 @@ absl::Status ReadMerges(const json& merges, Bpe& bpe) {
       return Invalid("merge ", Excerpt(merge), " does not join two tokens into a third");
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status DigestMerges(const json& model, TokenizerPipeline& pipeline) {
+  Sha256Stream digest;
+  digest.Add(absl::StrCat(Flag(model, "byte_fallback"), Flag(model, "ignore_merges")));
+  for (const json& merge : Optional(model, "merges")) {
+    if (merge.is_string() && Text(merge).starts_with("#version")) continue;
+    // A string iterates as itself. ReadMerges() refuses what is neither that nor a pair.
+    for (const json& part : merge) {
+      if (part.is_string()) digest.Add(absl::StrCat(Text(part), " "));
+    }
+  }
+  pipeline.merges_digest = digest.FinishHex();
   return absl::OkStatus();
 }
 
@@ -343,10 +368,27 @@ absl::Status ReadPostProcessors(const json& section, TokenizerPipeline& pipeline
     if (std::exchange(has_template, true)) return Unsupported("a second", type);
     RETURN_IF_ERROR(ReadTemplate(*component, pipeline));
   }
+  pipeline.description += json::array({pipeline.prefix_ids, pipeline.suffix_ids}).dump();
   return absl::OkStatus();
 }
 
-absl::Status ReadSections(const json& document, TokenizerPipeline& pipeline) {
+using Section = std::pair<const char*, absl::Status (*)(const json&, TokenizerPipeline&)>;
+
+absl::Status ReadSections(const json& document, std::initializer_list<Section> sections,
+                          TokenizerPipeline& pipeline) {
+  for (const auto& [name, read] : sections) {
+    try {
+      RETURN_IF_ERROR(WithContext(read(Optional(document, name), pipeline), name));
+    } catch (const json::exception& error) {
+      return Invalid(name, ": malformed: ", Printable(error.what()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Reads all but the tokens. This comes first, because tokens are decoded as they are read, and
+// added ones are normalized.
+absl::Status ReadSteps(const json& document, TokenizerPipeline& pipeline) {
   // Trainers leave truncation and padding behind; transformers does not apply them to prompts.
   RETURN_IF_ERROR(
       AllowOnly(document, {"version", "truncation", "padding", "decoder", "normalizer",
@@ -359,19 +401,30 @@ absl::Status ReadSections(const json& document, TokenizerPipeline& pipeline) {
   if (const json& type = Optional(model, "type"); !type.is_null() && type != "BPE") {
     return Unsupported("model: type", type);
   }
-  // In this order: tokens are decoded as they are read, and added ones are normalized.
-  for (const auto& [name, read] : {std::pair("decoder", &ReadDecoders),
-                                   {"normalizer", &ReadNormalizers},
-                                   {"pre_tokenizer", &ReadPreTokenizers},
-                                   {"model", &ReadModel},
-                                   {"added_tokens", &ReadAddedTokens},
-                                   {"post_processor", &ReadPostProcessors}}) {
-    try {
-      RETURN_IF_ERROR(WithContext(read(Optional(document, name), pipeline), name));
-    } catch (const json::exception& error) {
-      return Invalid(name, ": malformed: ", Printable(error.what()));
-    }
+  return ReadSections(document,
+                      {{"decoder", &ReadDecoders},
+                       {"normalizer", &ReadNormalizers},
+                       {"pre_tokenizer", &ReadPreTokenizers},
+                       {"model", &DigestMerges},
+                       {"post_processor", &ReadPostProcessors}},
+                      pipeline);
+}
+
+void ShareVocabulary(const TokenizerPipeline& base, TokenizerPipeline& pipeline) {
+  pipeline.bpe = base.bpe;
+  pipeline.texts = TokenTexts::Over(base.texts);
+  pipeline.longest_token_bytes = base.longest_token_bytes;
+}
+
+// Reads an adapter's tokenizer.json, but for its added tokens.
+absl::Status ReadStepsOver(const TokenizerPipeline& base, const json& document,
+                           TokenizerPipeline& pipeline) {
+  RETURN_IF_ERROR(ReadSteps(document, pipeline));
+  if (pipeline.merges_digest != base.merges_digest ||
+      pipeline.texts.options() != base.texts.options()) {
+    return ReadSections(document, {{"model", &ReadModel}}, pipeline);
   }
+  ShareVocabulary(base, pipeline);
   return absl::OkStatus();
 }
 
@@ -416,11 +469,20 @@ absl::Status FromTokenizerConfig(const json& document, const Vocabulary&, AddedT
   return absl::OkStatus();
 }
 
-// tokenizer.json says all. Without it, the older files add to the base's list.
-absl::StatusOr<AddedTokenList> ReadAddedTokenFiles(const TokenizerPipeline& base,
-                                                   const std::filesystem::path& folder) {
-  const auto& [whole, ids, config] = kAddedTokenFiles;
+}  // namespace
+
+absl::StatusOr<std::optional<TokenizerPipeline>> ReadAdapterTokenizer(
+    const TokenizerPipeline& base, const std::filesystem::path& folder) {
+  TokenizerPipeline pipeline{.normalizers = base.normalizers,
+                             .pre_tokenizers = base.pre_tokenizers,
+                             .prefix_ids = base.prefix_ids,
+                             .suffix_ids = base.suffix_ids,
+                             .merges_digest = base.merges_digest,
+                             .description = base.description,
+                             .max_shrinkage = base.max_shrinkage};
+  ShareVocabulary(base, pipeline);
   AddedTokenList tokens = base.added_tokens;
+  const auto& [whole, ids, config] = kAddedTokenFiles;
   for (const auto& [name, read] : {std::pair(whole, &FromTokenizerJson),
                                    {ids, &FromAddedTokensJson},
                                    {config, &FromTokenizerConfig}}) {
@@ -432,34 +494,30 @@ absl::StatusOr<AddedTokenList> ReadAddedTokenFiles(const TokenizerPipeline& base
     } catch (const json::exception& error) {
       return Invalid(name, ": malformed: ", Printable(error.what()));
     }
-    if (name == whole) break;
+    if (name != whole) continue;
+    // This file says all. It is what the trainer ran, so no tokenizer class changes it.
+    pipeline = TokenizerPipeline();
+    RETURN_IF_ERROR(WithContext(ReadStepsOver(base, *document, pipeline), name));
+    break;
   }
   std::erase_if(tokens, [](const auto& entry) { return entry.second.content.empty(); });
-  return tokens;
-}
-
-}  // namespace
-
-absl::StatusOr<std::optional<TokenizerPipeline>> ReadAddedTokensOver(
-    const TokenizerPipeline& base, const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const AddedTokenList tokens, ReadAddedTokenFiles(base, folder));
-  if (tokens == base.added_tokens) return std::nullopt;
-  TokenizerPipeline pipeline{.normalizers = base.normalizers,
-                             .pre_tokenizers = base.pre_tokenizers,
-                             .bpe = base.bpe,
-                             .prefix_ids = base.prefix_ids,
-                             .suffix_ids = base.suffix_ids,
-                             .texts = TokenTexts::Over(base.texts),
-                             .longest_token_bytes = base.longest_token_bytes,
-                             .max_shrinkage = base.max_shrinkage};
+  if (tokens == base.added_tokens && pipeline.description == base.description &&
+      pipeline.merges_digest == base.merges_digest) {
+    return std::nullopt;
+  }
   for (const auto& [id, token] : tokens) AddToken(id, token, pipeline);
   return pipeline;
 }
 
-absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const json document, ReadJsonObject(path, kMaxTokenizerFileBytes));
+absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& folder) {
+  constexpr char kFile[] = "tokenizer.json";
+  ASSIGN_OR_RETURN(json document, ReadJsonObject(folder / kFile, kMaxTokenizerFileBytes));
+  RETURN_IF_ERROR(ApplyTokenizerClass(folder, document));
   TokenizerPipeline pipeline;
-  RETURN_IF_ERROR(WithContext(ReadSections(document, pipeline), path.filename().string()));
+  RETURN_IF_ERROR(WithContext(ReadSteps(document, pipeline), kFile));
+  RETURN_IF_ERROR(WithContext(
+      ReadSections(document, {{"model", &ReadModel}, {"added_tokens", &ReadAddedTokens}}, pipeline),
+      kFile));
   return pipeline;
 }
 

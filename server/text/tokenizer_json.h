@@ -43,6 +43,10 @@ struct TokenizerPipeline {
 
   // By id: what `raw_tokens` and `normalized_tokens` were made from.
   std::map<int32_t, AddedTokenEntry> added_tokens;
+  // These are equal for two pipelines whose merges, and whose other stages but the added tokens, do
+  // the same, however their files spell them.
+  std::string merges_digest;
+  std::string description;
   size_t longest_token_bytes = 0;
   // The most times that the normalizers can shorten a text.
   double max_shrinkage = 1;
@@ -57,10 +61,10 @@ struct TokenizerPipeline {
 };
 
 // Errors are those of Tokenizer::Load.
-absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& path);
+absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& folder);
 
-// As Tokenizer::WithAddedTokensOf. `base` must outlive the result.
-absl::StatusOr<std::optional<TokenizerPipeline>> ReadAddedTokensOver(
+// As Tokenizer::ForAdapter. `base` must outlive the result.
+absl::StatusOr<std::optional<TokenizerPipeline>> ReadAdapterTokenizer(
     const TokenizerPipeline& base, const std::filesystem::path& folder);
 
 }  // namespace loraplex
