@@ -292,7 +292,7 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Pin(const std::string& id, bool p
     Settle(std::move(lock));
     return status;
   }
-  const AdapterStatus status = entry ? StatusOf(*entry) : AdapterStatus{id, {id}};
+  AdapterStatus status = entry ? StatusOf(*entry) : AdapterStatus{id, {id}};
   if (!on_disk && !(entry && entry->known())) {
     return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found"));
   }

@@ -81,8 +81,7 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& path) {
 // What to take from a repository. `config` comes first.
 struct FileSet {
   std::string_view config;
-  // Without one of these the answers would change in silence, so a cache that lacks it is whole
-  // only if it records that the repository has none.
+  // A cache that lacks one of these is whole only if it records that the repository has none.
   std::vector<std::string_view> decisive;
   std::vector<std::string_view> optional;
   // Empty for none. A model's may be sharded.
@@ -94,8 +93,9 @@ struct FileSet {
 FileSet FilesOfModel(ModelFiles needed, const ModelCheck& check) {
   if (needed == ModelFiles::kConfigOnly) return {kConfig};
   return {kConfig,
-          {"generation_config.json", "tokenizer_config.json"},
-          {"tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "recipe.yaml"},
+          {"generation_config.json"},
+          {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+           "chat_template.jinja", "recipe.yaml"},
           needed == ModelFiles::kAll ? kWeights : "",
           check};
 }
