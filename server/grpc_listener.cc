@@ -74,6 +74,8 @@ absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::Start(const Options&
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
   builder.SetResourceQuota(
       grpc::ResourceQuota().SetMaxThreads(kMaxThreads).Resize(options.buffer_bytes));
+  // With the probe, gRPC shrinks its windows to nothing near the quota, and calls then hang.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   for (const auto& [name, service] : options.services) {
     builder.RegisterService(service);

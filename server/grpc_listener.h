@@ -33,7 +33,7 @@ class GrpcListener {
     // Asked at each handshake, and must outlive the listener. Null, or holding null: plaintext.
     const Watched<const Certificates>* certificates = nullptr;
     int32_t max_connections = ServerOptions().max_connections;
-    // For messages that are still arriving. Near it, gRPC slows senders down, and then ends calls.
+    // For messages that are still arriving. At this size, gRPC ends calls and refuses connections.
     int64_t buffer_bytes = int64_t{256} << 20;
   };
 

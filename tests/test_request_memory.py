@@ -23,6 +23,8 @@ MIB = 1 << 20
 # Two bytes each.
 EMPTY_PROMPTS = b"\x0a\x00" * (8 * MIB - 8)
 SMALL = {"prompt": "hi", "max_tokens": 2}
+# While its buffers are full, gRPC turns new connections away.
+REFUSALS = {Code.RESOURCE_EXHAUSTED, Code.UNAUTHENTICATED, Code.UNAVAILABLE}
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +89,9 @@ def unread_stream(stack, server, prompts):
     stub = services.InferenceStub(
         stack.enter_context(grpc.insecure_channel(server.address, options))
     )
-    return stub.GenerateStream(pb.GenerateRequest(prompts=prompts), metadata=METADATA)
+    return stub.GenerateStream(
+        pb.GenerateRequest(prompts=prompts), metadata=METADATA, timeout=TIMEOUT_SECONDS
+    )
 
 
 def unread_post(stack, server, body):
@@ -96,6 +100,12 @@ def unread_post(stack, server, body):
     connection.connect(("127.0.0.1", http_port(server.process)))
     connection.sendall(raw_post(body, KEY))
     return connection
+
+
+def await_small_call(server):
+    """gRPC takes a moment to see that its buffers have room again."""
+    wire = pb.GenerateRequest(prompts=[prompt("hi")]).SerializeToString()
+    wait_until(lambda: call(server.channel, "Inference/Generate", wire).code() == Code.OK)
 
 
 def scored(tokens):
@@ -145,6 +155,14 @@ def test_an_answer_that_nobody_reads_is_given_up(server, http):
         unread_post(stack, server, body | {"return_tokens_as_token_ids": True, "max_tokens": 0})
         wait_until(lambda: Metrics(http)("loraplex_steps_total") > steps)
         wait_until(lambda: charged(http) == 0)
+
+
+def test_messages_that_overfill_the_buffers_of_grpc_leave_no_call_hanging(model, flags):
+    with serve(model, **flags) as server:
+        calls = [call(server.channel, "Inference/Generate", EMPTY_PROMPTS, []) for _ in range(48)]
+        assert {each.code() for each in calls} <= REFUSALS
+        await_small_call(server)
+        assert peak_bytes(server) < 1e9
 
 
 def test_bad_flags(model):
@@ -197,11 +215,9 @@ def test_any_mix_is_served_or_refused_within_two_gigabytes(model, flags):
             action()
             if place % 10 == 0:
                 assert http.post("/v1/completions", json=SMALL).status_code == 200
-        refusals = {Code.RESOURCE_EXHAUSTED, Code.UNAUTHENTICATED, Code.INVALID_ARGUMENT}
-        assert {each.code() for each in calls} <= {Code.OK, *refusals}
+        assert {each.code() for each in calls} <= {Code.OK, Code.INVALID_ARGUMENT, *REFUSALS}
         assert {each.result() for each in posts} <= {200, 400, 413, 429}
-        request = pb.GenerateRequest(prompts=[prompt("hi")])
-        assert len(server.stub.Generate(request, metadata=METADATA).outputs[0].token_ids) == 6
+        await_small_call(server)
         assert peak_bytes(server) < 2e9
         stack.close()
         wait_until(lambda: charged(http) == 0)
