@@ -48,15 +48,24 @@ Watched<Access::Keys> Access::Watch(std::string_view flag, const std::filesystem
 
 absl::StatusOr<bool> Access::Refresh() {
   const absl::StatusOr<bool> api = api_keys_.Refresh();
-  ASSIGN_OR_RETURN(const bool admin, admin_keys_.Refresh());
+  const absl::StatusOr<bool> admin = admin_keys_.Refresh();
+  // Neither error will be returned again.
+  if (!api.ok() && !admin.ok()) {
+    return Invalid(api.status().message(), "; ", admin.status().message());
+  }
   RETURN_IF_ERROR(api.status());
-  return *api || admin;
+  RETURN_IF_ERROR(admin.status());
+  return *api || *admin;
 }
 
 absl::Status Access::CheckUse(const Caller& caller) const {
   const std::shared_ptr<Keys> api = api_keys_.get();
   if (!api || Holds(api, caller) || Holds(admin_keys_.get(), caller)) return absl::OkStatus();
   return Unknown(caller);
+}
+
+std::string Access::IdentityOf(const Caller& caller) const {
+  return api_keys_.get() || Holds(admin_keys_.get(), caller) ? HexSha256(KeyOf(caller)) : "";
 }
 
 absl::Status Access::CheckChange(const Caller& caller) const {

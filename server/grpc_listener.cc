@@ -72,7 +72,10 @@ absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::Start(const Options&
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().SetMaxThreads(kMaxThreads).Resize(options.buffer_bytes));
+  // With the probe, gRPC shrinks its windows to nothing near the quota, and calls then hang.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   for (const auto& [name, service] : options.services) {
     builder.RegisterService(service);
@@ -103,7 +106,7 @@ GrpcListener::~GrpcListener() {
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + kFlushTime);
 }
 
-void GrpcListener::CutConnections() { grpc_server_cancel_all_calls(server_->c_server()); }
+void GrpcListener::CutConnections() { server_->Shutdown(std::chrono::system_clock::now()); }
 
 void GrpcListener::Report(Health health) {
   grpc::HealthCheckServiceInterface& service = *server_->GetHealthCheckService();

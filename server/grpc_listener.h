@@ -33,6 +33,8 @@ class GrpcListener {
     // Asked at each handshake, and must outlive the listener. Null, or holding null: plaintext.
     const Watched<const Certificates>* certificates = nullptr;
     int32_t max_connections = ServerOptions().max_connections;
+    // For messages that are still arriving. At this size, gRPC ends calls and refuses connections.
+    int64_t buffer_bytes = int64_t{256} << 20;
   };
 
   // Starts out live and not ready.
@@ -49,8 +51,9 @@ class GrpcListener {
 
   void Report(Health health);
 
-  // For just before the end, if calls still arrive. gRPC answers CANCELLED to one that meets its
-  // shutdown, which clients do not retry, while a lost connection is UNAVAILABLE.
+  // Shuts down with no time to flush, for when calls still arrive at the end. gRPC answers
+  // CANCELLED to a call that meets its shutdown, so the shorter that is, the more of them see a
+  // lost connection, which is UNAVAILABLE and is retried. Only the destructor may follow.
   void CutConnections();
 
  private:

@@ -9,9 +9,11 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "server/memory_budget.h"
 
 namespace loraplex {
 
+class MemoryBudget;
 struct ServedModel;
 
 // One adapter's counters.
@@ -41,8 +43,9 @@ class Metrics {
   // Counts a prompt of this adapter, and returns where to count its tokens.
   std::shared_ptr<AdapterUse> CountAdapterRequest(const std::string& id);
 
-  // In Prometheus's text format. `model` is null while it loads.
-  std::string Scrape(const ServedModel* model);
+  // Returns the metrics in Prometheus's text format. `model` is null while it loads. Without
+  // `with_adapter_ids`, the text tells nothing about any one adapter.
+  std::string Scrape(const ServedModel* model, const MemoryBudget& memory, bool with_adapter_ids);
 
  private:
   struct Series;

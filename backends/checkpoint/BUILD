@@ -62,7 +62,10 @@ cc_library(
     name = "quantization_config",
     srcs = ["quantization_config.cc"],
     hdrs = ["quantization_config.h"],
-    visibility = ["//fuzz:__pkg__"],
+    visibility = [
+        "//cli:__pkg__",
+        "//fuzz:__pkg__",
+    ],
     deps = [
         ":config_fields",
         ":module_names",
@@ -97,9 +100,11 @@ cc_library(
         "quantized_matrix.h",
         "random_checkpoint.cc",
         "tensor_index.cc",
+    ],
+    hdrs = [
+        "checkpoint.h",
         "tensor_index.h",
     ],
-    hdrs = ["checkpoint.h"],
     visibility = ["//backends:__subpackages__"],
     deps = [
         ":config_fields",
@@ -154,6 +159,7 @@ cc_library(
         ":module_names",
         ":peft_config",
         ":safetensors",
+        "//common:printable",
         "//common:sha256",
         "//common:status_macros",
         "//engine:executor",
@@ -177,11 +183,13 @@ cc_library(
         ":checkpoint",
         ":module_names",
         ":peft_adapter",
+        ":quantization_config",
+        "//backends/checkpoint/hub",
         "//common:printable",
         "//common:sha256",
         "//common:status_macros",
+        "//common:whole_file",
         "@env//:absl",
-        "@env//:spdlog",
         "@env//:torch",
     ],
 )

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "backends/parallel/weights_sample.h"
 #include "common/printable.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
@@ -39,9 +40,10 @@ std::vector<T> Unpack(const std::string& bytes) {
 
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   const auto& [model_folder, random_weights, device, backend, dtype, kv_cache_dtype, own_threads,
-               max_step_tokens, own_kv_cache_bytes, own_kv_default, gpu, tensor_parallel,
-               expert_parallel, expert_dispatch, reduce, nodes, node_rank, own_leader_address,
-               quantize, calibration_tokens, original_model] = options;
+               max_step_tokens, own_kv_cache_bytes, own_kv_default, own_memory, gpu,
+               tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes, node_rank,
+               own_leader_address, never_sent_secret, quantize, calibration_tokens,
+               original_model] = options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);
@@ -70,6 +72,7 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   }
   hello.mutable_config_json()->resize(config.size());
   RETURN_IF_ERROR(config.Read(0, config.size(), hello.mutable_config_json()->data()));
+  if (!random_weights) hello.set_weights_sample(SampleWeights(model_folder));
   return hello;
 }
 
@@ -84,6 +87,10 @@ absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& 
   }
   if (leader.config_json() != worker.config_json()) {
     return Invalid(node, " and the leader see different files: the model's config.json differs");
+  }
+  if (!leader.weights_sample().empty() && !worker.weights_sample().empty() &&
+      leader.weights_sample() != worker.weights_sample()) {
+    return Invalid(node, " and the leader see different files: the model's weights differ");
   }
   return absl::OkStatus();
 }
