@@ -15,7 +15,7 @@ struct GpuOptions {
   int64_t adapter_bytes = 0;
   // The most decoding sequences in a step that replays a graph. 0: none does.
   int32_t max_graph_batch = 256;
-  // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
+  // Whether LoRA runs beside the base product, on a stream of its own.
   bool side_stream = true;
 };
 
