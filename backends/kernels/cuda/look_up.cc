@@ -142,8 +142,9 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   }
 
   auto* const product = static_cast<float*>(args.scratch);
-  float* const of_lora = product + args.rows * finish.product.values.stride;
-  float* const row_scale = of_lora + ScratchBytes(finish) / sizeof(float);
+  auto* const of_lora =
+      reinterpret_cast<std::byte*>(product + args.rows * finish.product.values.stride);
+  auto* const row_scale = reinterpret_cast<float*>(of_lora + ScratchBytes(finish));
   finish.product.values.data = product;
   finish.lora.scratch = of_lora;
   finish.row_scale = row_scale;
