@@ -207,7 +207,9 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Reread(const std::shared_ptr<Entr
                                                       bool pin) {
   const std::string& id = entry->status.id;
   std::unique_lock lock(mutex_);
-  const int64_t epoch = ++clock_;
+  if (!pin && entry->declared) return StatusOf(*entry);
+  // Only new settings advance the epoch, so a reread never wins over a load that it overlaps.
+  const int64_t epoch = entry->epoch;
   absl::StatusOr<AdapterRef> version = ReadToFit(lock, id, SourceOf(*entry), /*allow_stale=*/true);
   if (entries_.contains(id) && !Find(id)) return Unloaded(id);
   if (!version.ok()) {
@@ -217,8 +219,13 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Reread(const std::shared_ptr<Entr
   // An entry that was never read may have been dropped meanwhile, as unused.
   Entry& current = FindOrAdd(id);
   const bool pinned = pin || (current.resident && current.resident->pinned);
-  if (current.epoch < epoch && current.status.settings == entry->status.settings) {
+  if (current.epoch == epoch) {
     Install(current, *std::move(version), epoch);
+  } else if (pin && !current.resident) {
+    // What was read is stale, and the new settings have no version to pin yet.
+    const std::shared_ptr<Entry> held = current.shared_from_this();
+    lock.unlock();
+    return Reread(held, pin);
   }
   if (current.resident) tier_.SetPinned(*current.resident, pinned);
   AdapterStatus status = StatusOf(current);
@@ -271,9 +278,13 @@ void AdapterRegistry::Follow(const std::shared_ptr<Entry>& entry) {
     const std::string old_digest = entry->status.digest;
     lock.unlock();
     const absl::StatusOr<AdapterStatus> status = Reread(entry, /*pin=*/false);
+    lock.lock();
+    if (Find(id) != entry.get() || entry->declared) return;
+    lock.unlock();
     if (!status.ok()) {
-      spdlog::error("{}; its folder has changed, and the last good version serves on",
-                    status.status().message());
+      spdlog::error(
+          "{}; its folder has changed, and the last good version serves on while it is in memory",
+          status.status().message());
     } else if (status->digest != old_digest) {
       spdlog::info("{} follows its folder to the digest {}", DescribeAdapter(id), status->digest);
     }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <fstream>
 #include <future>
+#include <latch>
 #include <random>
 #include <string>
 #include <thread>
@@ -242,6 +243,72 @@ TEST(AdapterRegistry, OnlyAnIdWithoutSettingsFollowsItsFolderOnceThatIsAtRest) {
   for (int i = 0; i < 2; ++i) rig.registry.FollowFolders();
   EXPECT_THAT(rig.Acquire("a"), FailsWith(StatusCode::kNotFound, "no such folder"));
   rig.executor.AwaitLoaded({"a", "b"});
+}
+
+// A replace of "a" by "b" begins, and then a reread of "a", for a pin or for its changed folder.
+void ExpectAReplaceToOutlastAReread(bool pin, bool replace_ends_first) {
+  SCOPED_TRACE(pin ? "pin" : "follow");
+  const std::filesystem::path directory = FakeExecutor::MakeAdapterDir({"a", "b"});
+  std::latch replace_may_end(1);
+  const auto hold_b = [&](const std::filesystem::path& folder) {
+    if (folder.filename() == "b") replace_may_end.wait();
+    return AdapterAttachment();
+  };
+  FakeExecutor executor({});
+  AdapterRegistry registry(executor, {.directory = directory, .read_attachment = hold_b},
+                           10 * kBytes);
+  if (!pin) {
+    ASSERT_OK(registry.Pin("a", true));
+  }
+  FakeExecutor::WriteAdapter(directory / "a", "slow");
+  registry.FollowFolders();
+
+  const int loads = executor.loads();
+  std::thread replace([&] { EXPECT_OK(registry.Load("a", {"b"}, {.replace = true})); });
+  executor.AwaitLoadsBegun(loads + 1);
+  std::thread reread([&] {
+    if (pin) {
+      EXPECT_OK(registry.Pin("a", true));
+    } else {
+      registry.FollowFolders();
+    }
+  });
+  executor.AwaitLoadsBegun(loads + 2);
+  for (const bool is_replace : {replace_ends_first, !replace_ends_first}) {
+    if (is_replace) {
+      replace_may_end.count_down();
+      replace.join();
+    } else {
+      executor.AllowSlowLoads();
+      reread.join();
+    }
+  }
+
+  const AdapterStatus status = registry.Lookup("a").value_or(AdapterStatus());
+  EXPECT_EQ(status.digest, "digest of b");
+  EXPECT_EQ(status.settings.path, "b");
+  EXPECT_TRUE(status.pinned);
+}
+
+TEST(AdapterRegistry, ARereadThatEndsFirstDoesNotCancelAReplace) {
+  for (const bool pin : {false, true})
+    ExpectAReplaceToOutlastAReread(pin, /*replace_ends_first=*/false);
+}
+
+TEST(AdapterRegistry, ARereadThatEndsLastDoesNotUndoAReplace) {
+  for (const bool pin : {false, true})
+    ExpectAReplaceToOutlastAReread(pin, /*replace_ends_first=*/true);
+}
+
+TEST(AdapterRegistry, APinThatAChangeOvertakesPinsTheNewVersion) {
+  Rig rig;
+  std::thread pin([&] { EXPECT_OK(rig.registry.Pin("slow", true)); });
+  rig.executor.AwaitLoadsBegun(1);
+  EXPECT_OK(rig.registry.Change("slow", {"b"}));
+  rig.executor.AllowSlowLoads();
+  pin.join();
+  EXPECT_EQ(Listed(rig, "slow").digest, "digest of b");
+  EXPECT_TRUE(Listed(rig, "slow").pinned);
 }
 
 TEST(AdapterRegistry, AChangeIsCheckedWhetherOrNotTheIdWasUsed) {
