@@ -14,12 +14,24 @@ namespace {
 // of its spelling, and the mark is easy to drop.
 constexpr unsigned char kLeastMarkByte = 0xF8;
 
+bool IsMarkByte(unsigned char byte) { return byte >= kLeastMarkByte; }
+
 std::string MarkOf(int32_t id) {
   std::string mark = "\xFF";
   for (int shift = 0; shift < 32; shift += 2) {
     mark += static_cast<char>(kLeastMarkByte + (id >> shift & 3));
   }
   return mark;
+}
+
+// Removes what a whole text loses at its start, behind any marks. False if there is no text yet.
+bool StripStartBehindMarks(const TokenTexts& texts, std::string& held) {
+  const auto start = std::ranges::find_if_not(held, IsMarkByte);
+  if (start == held.end()) return false;
+  std::string text(start, held.end());
+  texts.StripStart(text);
+  held.replace(start, held.end(), text);
+  return true;
 }
 
 }  // namespace
@@ -43,6 +55,7 @@ std::string OutputDecoder::Push(int32_t id) {
   } else if (!HoldSpecial(id, *token)) {
     return "";
   }
+  if (before_first_text_) before_first_text_ = !StripStartBehindMarks(*texts_, held_);
   // A newline is a fallback byte in some vocabularies, and must stop the output without delay.
   if (!stop_strings_.empty()) CutAtStop(joiner_.tentative_text());
   if (stopped_) return Release(held_.size());
@@ -57,6 +70,7 @@ std::string OutputDecoder::Push(int32_t id) {
 std::string OutputDecoder::Finish() {
   if (stopped_) return "";
   joiner_.Flush(held_);
+  if (before_first_text_) before_first_text_ = !StripStartBehindMarks(*texts_, held_);
   CutAtStop("");
   return Release(held_.size());
 }
@@ -81,14 +95,15 @@ bool OutputDecoder::HoldSpecial(int32_t id, const TokenText& token) {
 std::string OutputDecoder::Release(size_t bytes) {
   std::string text = held_.substr(0, bytes);
   held_.erase(0, bytes);
-  std::erase_if(text, [](unsigned char byte) { return byte >= kLeastMarkByte; });
-  if (!text.empty() && std::exchange(before_first_text_, false)) texts_->StripStart(text);
+  std::erase_if(text, IsMarkByte);
   return text;
 }
 
 void OutputDecoder::CutAtStop(std::string_view tentative) {
   std::string text = held_;
   text += tentative;
+  // The leading space may be a fallback byte, which the joiner still keeps.
+  if (before_first_text_) StripStartBehindMarks(*texts_, text);
   size_t first = std::string::npos;
   for (const std::string& stop : stop_strings_) first = std::min(first, text.find(stop));
   if (first == std::string::npos) return;

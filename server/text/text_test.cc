@@ -48,8 +48,9 @@ absl::StatusOr<std::unique_ptr<const Tokenizer>> Load(std::string_view document)
 
 // What each Push returns, then Finish. A piece that comes with a stop ends in "|".
 std::vector<std::string> Stream(const Tokenizer& tokenizer, const std::vector<int32_t>& ids,
-                                const std::vector<std::string>& stops = {}) {
-  OutputDecoder decoder(tokenizer, stops);
+                                const std::vector<std::string>& stops = {},
+                                bool starts_text = false) {
+  OutputDecoder decoder(tokenizer, stops, starts_text);
   std::vector<std::string> pieces;
   for (size_t i = 0; i <= ids.size(); ++i) {
     const bool was_stopped = decoder.stopped();
@@ -84,6 +85,31 @@ TEST(OutputDecoder, DecodesAnAnswerThatStartsATextAsAWholeText) {
   EXPECT_EQ(decoder.Push(kEnd), "");
   EXPECT_EQ(decoder.Push(kSpaceA), "a");
   EXPECT_EQ(decoder.Push(kSpaceA), " a");
+}
+
+TEST(OutputDecoder, NoStopStringSeesTheSpaceThatAWholeTextLoses) {
+  ASSERT_OK_AND_ASSIGN(const auto tokenizer, Load(kByteFallback));
+  const auto answer = [&](const std::vector<int32_t>& ids, const std::vector<std::string>& stops) {
+    return Stream(*tokenizer, ids, stops, /*starts_text=*/true);
+  };
+  EXPECT_THAT(answer({kSpaceA, kSpaceA, kSpaceA}, {" "}), ElementsAre("a", "|", "", ""));
+  EXPECT_THAT(answer({kSpaceA, kB}, {" ab"}), ElementsAre("a", "b", ""));
+  EXPECT_THAT(answer({kSpaceA, kSpaceA}, {"ab"}), ElementsAre("", "a ", "a"));
+  EXPECT_THAT(answer({kEnd, kSpaceA, kSpaceA}, {"</s>b", " "}), ElementsAre("", "a", "|", ""));
+  EXPECT_THAT(Stream(*tokenizer, {kSpaceA}, {" "}), ElementsAre("|", ""));
+}
+
+TEST(OutputDecoder, NoStopStringSeesALostSpaceThatIsAFallbackByte) {
+  constexpr int32_t kSpace = kNewline;
+  std::string document(kByteFallback);
+  document.replace(document.find("<0x0A>"), 6, "<0x20>");
+  ASSERT_OK_AND_ASSIGN(const auto tokenizer, Load(document));
+  const auto answer = [&](const std::vector<int32_t>& ids) {
+    return Stream(*tokenizer, ids, {" "}, /*starts_text=*/true);
+  };
+  EXPECT_THAT(answer({kSpace}), ElementsAre("", ""));
+  EXPECT_THAT(answer({kSpace, kA, kSpace}), ElementsAre("", "a", "|", ""));
+  EXPECT_THAT(answer({kSpace, kSpace}), ElementsAre("", "|", ""));
 }
 
 TEST(OutputDecoder, StopsAtASpecialTokenOnlyForAStopStringThatSpellsAllOfIt) {
