@@ -47,6 +47,7 @@ fuzz_target(
         "//backends/checkpoint:peft_config",
         "//backends/checkpoint:quantization_config",
         "//backends/models:model_config",
+        "//server:generation_config",
     ],
 )
 

@@ -1,5 +1,5 @@
-// The input is read as a model's config.json, as its quantization settings and as PEFT's
-// adapter_config.json. What is accepted must be fit to compute with.
+// The input is read as a model's config.json, as its quantization settings, as PEFT's
+// adapter_config.json and as generation_config.json. What is accepted must be fit to compute with.
 
 #include <cmath>
 
@@ -7,6 +7,7 @@
 #include "backends/checkpoint/quantization_config.h"
 #include "backends/models/model_config.h"
 #include "fuzz/target.h"
+#include "server/generation_config.h"
 
 namespace loraplex {
 namespace {
@@ -61,6 +62,22 @@ void CheckAdapter(const std::filesystem::path& folder) {
   }
 }
 
+void CheckGeneration(const std::filesystem::path& folder) {
+  const bool has_end_tokens = Accepted(ReadGenerationConfig(folder, false).status());
+  const absl::StatusOr<GenerationConfig> config = ReadGenerationConfig(folder, true);
+  if (!Accepted(config.status())) return;
+  Require(has_end_tokens);
+  for (const int32_t token : config->end_tokens) Require(token >= 0);
+  const SamplingDefaults& defaults = config->defaults;
+  Require(defaults.max_tokens.value_or(1) > 0 && defaults.top_k.value_or(0) >= -1);
+  for (const float share : {defaults.top_p.value_or(1), defaults.min_p.value_or(0)}) {
+    Require(share >= 0 && share <= 1);
+  }
+  const float temperature = defaults.temperature.value_or(1);
+  const float penalty = defaults.repetition_penalty.value_or(1);
+  Require(std::isfinite(temperature) && temperature >= 0 && std::isfinite(penalty) && penalty > 0);
+}
+
 }  // namespace
 
 void Fuzz(std::string_view input) {
@@ -68,6 +85,7 @@ void Fuzz(std::string_view input) {
   CheckModel(folder);
   CheckQuantization(folder);
   CheckAdapter(WriteScratchFile(PeftConfig::kFile, input));
+  CheckGeneration(WriteScratchFile(kGenerationConfigFile, input));
 }
 
 }  // namespace loraplex

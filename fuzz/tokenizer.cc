@@ -1,6 +1,7 @@
 // The input is a JSON file, a null byte and a text. The file is read as a tokenizer.json or as one
 // in which an adapter adds tokens, by its keys. The text goes through what it gives, and must come
-// back unchanged from a byte-level and a byte-fallback tokenizer.
+// back unchanged from a byte-level and a byte-fallback tokenizer. A tokenizer.json is read again
+// beside a tokenizer_config.json whose class replaces some of its steps.
 
 #include "server/text/tokenizer.h"
 
@@ -86,6 +87,10 @@ void Fuzz(std::string_view input) {
   if (name == whole) {
     const auto loaded = Tokenizer::Load(folder);
     if (Accepted(loaded.status())) RoundTrip(**loaded, text);
+    WriteScratchFile(config, R"({"tokenizer_class": "LlamaTokenizer"})");
+    const auto as_llama = Tokenizer::Load(folder);
+    if (Accepted(as_llama.status())) RoundTrip(**as_llama, text);
+    std::filesystem::remove(folder / config);
   }
   const auto added = lossless[0]->ForAdapter(folder);
   if (Accepted(added.status()) && *added) RoundTrip(**added, text);

@@ -83,17 +83,24 @@ cc_library(
 )
 
 cc_library(
+    name = "generation_config",
+    srcs = ["generation_config.cc"],
+    hdrs = ["generation_config.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        "//common:json_file",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "model_text",
-    srcs = [
-        "generation_config.cc",
-        "model_text.cc",
-    ],
-    hdrs = [
-        "generation_config.h",
-        "model_text.h",
-    ],
+    srcs = ["model_text.cc"],
+    hdrs = ["model_text.h"],
     visibility = ["//cli:__pkg__"],
     deps = [
+        ":generation_config",
         "//common:json_file",
         "//common:read_only_file",
         "//common:sha256",
