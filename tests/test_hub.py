@@ -30,6 +30,7 @@ from support.server import Process, Server, binary, refusal, serve, wait_until
 
 MODEL = "acme/tiny"
 FOLDER = "models--acme--tiny"
+ODD_TAG = "v1.0+fix#%41é"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -539,8 +540,9 @@ def test_an_adapter_is_the_revision_that_was_named(hub, checkpoint, tmp_path):
     first, second = (save_adapter(checkpoint, tmp_path / "adapters" / name) for name in "ab")
     (second / "generation_config.json").write_text('{"eos_token_id": 7}')
     hub.files = read_files(first)
-    hub.refs["v1"] = commit = hub.push(read_files(second))
-    revisions = {"commit": commit, "tag": "v1", "mark": "2026-03-01", "lost": "f" * 40}
+    hub.refs["v1"] = hub.refs[ODD_TAG] = commit = hub.push(read_files(second))
+    revisions = {"commit": commit, "tag": ODD_TAG, "mark": "2026-03-01", "lost": "f" * 40}
+    revisions["text"] = "March 1"
     entries = {name: {"hub_id": MODEL, "revision": text} for name, text in revisions.items()}
     manifest = tmp_path / "manifest.json"
     manifest.write_text(json.dumps({"version": 1, "adapters": entries}))
@@ -554,6 +556,8 @@ def test_an_adapter_is_the_revision_that_was_named(hub, checkpoint, tmp_path):
         old, new = server.load("a").digest, server.load("b").digest
         assert digests(server) == [old, old, new]
         server.process.wait_for_log('"lost": .*no such revision')
+        for mark in ("2026-03-01", "March 1"):
+            server.process.wait_for_log(f'"{mark}" only marks a change')
         with fails_with(grpc.StatusCode.NOT_FOUND, "no such revision"):
             server.generate(prompt([1], "lost"))
         assert server.load("sql", hub_id=f"{MODEL}@v1").digest == old
@@ -565,3 +569,43 @@ def test_an_adapter_is_the_revision_that_was_named(hub, checkpoint, tmp_path):
         assert server.load("sql", hub_id=f"{MODEL}@{hub.commit}", replace=True).digest == new
     with serve(checkpoint, hub.env(), **flags) as server:
         assert digests(server) == [old, old, new]
+        server.process.wait_for_log('"2026-03-01" only marks a change')
+
+    # Main is cached, and nothing says whether v2 is a tag.
+    entries["uncached"] = {"hub_id": MODEL, "revision": "v2"}
+    manifest.write_text(json.dumps({"version": 1, "adapters": entries}))
+    with serve(checkpoint, hub.env(HF_HUB_OFFLINE="1"), **flags) as server:
+        assert digests(server) == [old, old, new]
+        server.process.wait_for_log('"2026-03-01" only marks a change')
+        with fails_with(grpc.StatusCode.UNAVAILABLE, "v2", "start once online"):
+            server.generate(prompt([1], "uncached"))
+
+
+@pytest.mark.parametrize("error", ["RepoNotFound", ""])
+def test_a_missing_repository_leaves_nothing_in_the_cache(hub, checkpoint, tmp_path, error):
+    hub.failure = (404, error)
+    manifest = tmp_path / "manifest.json"
+    entries = {"typo": {"hub_id": MODEL, "revision": "v1"}}
+    manifest.write_text(json.dumps({"version": 1, "adapters": entries}))
+    with serve(checkpoint, hub.env(), allow_hub_adapters=True, adapter_manifest=manifest) as server:
+        server.process.wait_for_log('"typo": .*(no such model|not on the hub)')
+    assert "marks a change" not in server.process.log
+    assert not (hub.cache / FOLDER).exists()
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json"])
+def test_a_file_that_the_storage_misses_is_not_absent(hub, name):
+    def lose_the_file(request):
+        if request.path == f"/cache/resolve/{hub.commit}/{name}":
+            return request.reply(404, {"X-Error-Code": "EntryNotFound"})
+        return hub.answer(request)
+
+    with listen(lose_the_file) as url:
+        assert f"{name}: the hub has the file" in refusal(MODEL, hub.env(HF_ENDPOINT=url))
+    mark = hub.cache / FOLDER / ".no_exist" / hub.commit / name
+    assert not mark.exists()
+
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    mark.touch()
+    hub.start()
+    assert Path(try_to_load_from_cache(MODEL, name, hub.cache)).read_bytes() == hub.files[name]

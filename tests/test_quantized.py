@@ -347,6 +347,59 @@ def test_without_the_flag_the_named_original_is_used_or_the_adapter_is_refused(n
                 server.generate(prompt([1], adapter))
 
 
+def test_commits_of_one_repository_are_different_models(tmp_path):
+    case, original, quantized = original_case("dense"), "a" * 40, "b" * 40
+    cached = tmp_path / "models--acme--m"
+    (cached / "refs").mkdir(parents=True)
+    for ref, commit, model in [
+        ("main", original, case.model),
+        ("awq", quantized, checkpoint("awq")),
+    ]:
+        shutil.copytree(model, cached / "snapshots" / commit)
+        (cached / "refs" / ref).write_text(commit)
+        (cached / ".no_exist" / commit).mkdir(parents=True)
+        (cached / ".no_exist" / commit / "generation_config.json").touch()
+    elsewhere = tmp_path / "other" / "models--acme--float" / "snapshots" / ("c" * 40)
+    shutil.copytree(case.model, elsewhere)
+    remote = "/absent/models--acme--m/snapshots"
+    corrected = {"id": "acme/m", "snapshot": elsewhere, "remote": f"{remote}/{original}"}
+    left_alone = {"branch": "acme/m@awq", "remote_served": f"{remote}/{quantized}/"}
+    names = {"float": case.model, "served": cached / "snapshots" / quantized}
+    adapters = Case(case.model)
+    for adapter, base in (names | corrected | left_alone | {"lost": f"{remote}/d"}).items():
+        folder = shutil.copytree(case.adapter_dir / "lora", adapters.adapter_dir / adapter)
+        with edit_json(folder / ADAPTER_CONFIG) as config:
+            config["base_model_name_or_path"] = str(base)
+
+    def logprobs(adapter):
+        return server.generate(prompt([1, 2, 3], adapter))[0].logprobs
+
+    env = {"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": "1"}
+    flags = {"revision": "awq", "adapter_dir": adapters.adapter_dir, "dtype": "float32"}
+    for more in ({}, {"original_model": "acme/m"}):
+        with serve("acme/m", env, **flags, **more) as server:
+            assert logprobs("float") != logprobs("served")
+            for adapter in corrected:
+                assert logprobs(adapter) == logprobs("float"), adapter
+            for adapter in left_alone:
+                assert logprobs(adapter) == logprobs("served"), adapter
+            with fails_with(grpc.StatusCode.INVALID_ARGUMENT, "--original_model"):
+                logprobs("lost")
+
+
+@pytest.mark.parametrize("modifier", ["LogarithmicEqualization", "SpinQuant"])
+def test_any_modifier_but_rounding_and_pruning_may_fold(modifier):
+    served = copy_of(checkpoint("ct_w8a8"))
+    (served / "recipe.yaml").write_text(
+        f"stage:\n  modifiers:\n    GPTQModifier: {{}}\n    {modifier}Modifier: {{}}\n"
+    )
+    with (
+        serve_case(served, renamed(original_case("dense"), "acme/absent")) as server,
+        fails_with(grpc.StatusCode.INVALID_ARGUMENT, "pass --original_model"),
+    ):
+        server.load("lora")
+
+
 @pytest.mark.parametrize(("name", "recipe"), [("gptq_v1", ""), ("ct_w8a8", "GPTQModifier: {}")])
 def test_a_checkpoint_without_folds_needs_no_original(name, recipe):
     served = copy_of(checkpoint(name))

@@ -48,6 +48,7 @@ def case():
     case.add("saved", modules_to_save=["embed_tokens", "lm_head", "model.norm"])
     case.add("dora", target_modules=["embed_tokens", "v_proj"], use_dora=True)
     case.add("tokens", trainable_token_indices=TRAINED)
+    case.add("activated", target_modules=ATTENTION, alora_invocation_tokens=[7, 8])
     return case
 
 
@@ -125,6 +126,11 @@ def test_a_trainers_folder_gives_pefts_answer(server, case, rework):
         ({"lora_alpha": 0}, "verl"),
         ({"peft_version": "1.4.0", "lora_scaling": "cubic"}, "lora_scaling"),
         ({"share_factors": True}, "share_factors"),
+        ({"invocation_string": "<|start_of_role|>certainty"}, "as alora_invocation_tokens"),
+        ({"r_sum": 8}, "r_sum"),
+        ({"lora_nums": 3}, "lora_nums"),
+        ({"Scaling": 0.5}, "Scaling"),
+        ({"layer_replication": [[0, 1], [0, 2]]}, "layer_replication"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save names lm_head"),
         ({"modules_to_save": ["input_layernorm"]}, "layers.0.input_layernorm"),
         ({"trainable_token_indices": [1]}, "trainable_tokens_delta"),
@@ -133,6 +139,13 @@ def test_a_trainers_folder_gives_pefts_answer(server, case, rework):
 )
 def test_what_would_give_another_answer_is_refused(server, case, fields, phrase):
     assert_refused(server, copy(case, **fields), phrase)
+
+
+def test_an_invocation_string_beside_its_tokens_is_a_note(server, case):
+    folder = copy(case, "activated", invocation_string="certainty")
+    request = prompt([5, 6, 7, 8, 9], folder.name)
+    (expected,) = server.generate(prompt([5, 6, 7, 8, 9], "activated"))
+    assert server.generate(request)[0].logprobs == expected.logprobs
 
 
 def test_a_saved_module_that_this_model_lacks_is_ignored_as_peft_does(server, case):

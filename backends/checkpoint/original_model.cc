@@ -1,11 +1,13 @@
 #include "backends/checkpoint/original_model.h"
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/checkpoint/quantization_config.h"
@@ -28,25 +30,73 @@ std::string ModelName(const fs::path& path) {
   return std::string(absl::StripSuffix(path.lexically_normal().native(), "/"));
 }
 
-// Adapters are often trained on another machine, or on a local copy of a hub model.
-enum class Likeness { kNone, kLastPart, kWhole };
+struct Snapshot {
+  fs::path repository_folder;
+  std::string commit;
+};
+
+// Goes by the path alone, which may be another machine's.
+std::optional<Snapshot> SnapshotAt(const fs::path& path) {
+  const fs::path folder = (path / "").lexically_normal().parent_path();
+  const fs::path repository_folder = folder.parent_path().parent_path();
+  if (folder.parent_path().filename() != "snapshots" ||
+      !repository_folder.filename().native().starts_with("models--")) {
+    return std::nullopt;
+  }
+  return Snapshot{repository_folder, folder.filename()};
+}
+
+// `revision` is a commit, or a branch or tag that is looked up beside the snapshot.
+bool IsAtRevision(const Snapshot& snapshot, const std::string& revision) {
+  constexpr int64_t kMaxRefBytes = 256;
+  if (revision == snapshot.commit) return true;
+  if (revision.starts_with('/') || absl::StrContains(revision, "..")) return false;
+  const absl::StatusOr<std::string> commit =
+      ReadWholeFile(snapshot.repository_folder / "refs" / revision, kMaxRefBytes);
+  return commit.ok() && commit->starts_with(snapshot.commit);
+}
+
+// Adapters are often trained on another machine, or on a local copy of a hub model. One repository
+// may hold both the original and, on a branch, the quantized model.
+enum class Likeness { kNone, kLastPart, kRepository, kWhole };
 
 Likeness LikenessOf(const fs::path& named, const fs::path& folder) {
   if (named.empty() || folder.empty()) return Likeness::kNone;
   const fs::path first = ModelName(named);
   const fs::path second = ModelName(folder);
   std::error_code ignored;
-  if (first == second || fs::equivalent(named, folder, ignored)) return Likeness::kWhole;
+  if (fs::equivalent(named, folder, ignored)) return Likeness::kWhole;
+  const std::pair<std::string, std::string> id =
+      absl::StrSplit(first.native(), absl::MaxSplits('@', 1));
+  if (const auto snapshot = SnapshotAt(folder); snapshot && id.first == second.native()) {
+    std::string revision = id.second.empty() ? "main" : id.second;
+    if (const auto other = SnapshotAt(named)) revision = other->commit;
+    return IsAtRevision(*snapshot, revision) ? Likeness::kWhole : Likeness::kRepository;
+  }
+  if (first == second) return Likeness::kWhole;
   return absl::EqualsIgnoreCase(first.filename().native(), second.filename().native())
              ? Likeness::kLastPart
              : Likeness::kNone;
 }
 
+// These only round or prune weights. Any other modifier may move scales between them.
+constexpr std::string_view kModifiersWithoutFolds[] = {
+    "AutoRound",          "ConstantPruning", "GPTQ",      "MagnitudePruning",
+    "OutputDistillation", "Quantization",    "SparseGPT", "WandaPruning"};
+
 // llm-compressor writes one format for all its methods, and saves beside it which ones it ran.
 absl::StatusOr<bool> MayHaveFolds(const fs::path& folder) {
   constexpr int64_t kMaxRecipeBytes = 16 << 20;
   const absl::StatusOr<std::string> recipe = ReadWholeFile(folder / "recipe.yaml", kMaxRecipeBytes);
-  if (recipe.ok()) return absl::StrContains(*recipe, "Smooth") || absl::StrContains(*recipe, "AWQ");
+  if (recipe.ok()) {
+    bool names_modifier = false;
+    for (std::string_view word : absl::StrSplit(*recipe, absl::ByAnyChar(" \t\r\n:,!'\"{}[]"))) {
+      if (!absl::ConsumeSuffix(&word, "Modifier")) continue;
+      if (std::ranges::count(kModifiersWithoutFolds, word) == 0) return true;
+      names_modifier = true;
+    }
+    if (names_modifier) return false;
+  }
   ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder));
   return config.may_fold_scales();
 }
@@ -89,7 +139,10 @@ absl::StatusOr<OriginalModel::Scales> OriginalModel::Compare(const fs::path& fol
 absl::StatusOr<OriginalModel::Scales> OriginalModel::ScalesOfNamed(const std::string& name,
                                                                    Checkpoint& served,
                                                                    const BaseModules& base) const {
-  const std::optional<fs::path> folder = FindModelAtHand(ModelName(name));
+  std::optional<fs::path> folder = FindModelAtHand(name);
+  if (const auto snapshot = SnapshotAt(name); snapshot && !folder) {
+    folder = FindModelAtHand(absl::StrCat(ModelName(name), "@", snapshot->commit));
+  }
   if (!folder) return absl::NotFoundError("it is no folder here, nor in the Hugging Face cache");
   std::error_code ignored;
   const fs::path key = fs::weakly_canonical(*folder, ignored);
@@ -110,9 +163,9 @@ absl::Status OriginalModel::Rebase(PeftAdapter& adapter, Checkpoint& served,
   adapter.names_other_base =
       !name.empty() && to_served == Likeness::kNone && to_original == Likeness::kNone;
   if (scales_) {
-    if (to_served > to_original) return absl::OkStatus();
+    if (to_served > to_original && to_served != Likeness::kRepository) return absl::OkStatus();
     ASSIGN_OR_RETURN(const bool corrected, Correct(*scales_, adapter));
-    if (!corrected || to_served != to_original || to_served == Likeness::kNone) {
+    if (!corrected || to_served < to_original || to_served == Likeness::kNone) {
       return absl::OkStatus();
     }
     return Invalid("base_model_name_or_path = ", Printable(name),

@@ -61,6 +61,12 @@ constexpr std::string_view kNoteStarts[] = {"_",        "axolotl_",   "llamafact
                                             "swift_",   "torchtune_", "trl_",          "verl_",
                                             "unsloth_", "lora_dtype"};
 
+// Forks name their options with these words, as in r_sum, lora_nums, num_experts and group_size.
+constexpr std::string_view kOptionWords[] = {
+    "activation", "alpha", "bias",   "bits",   "dora",   "expert",  "experts",  "gate",    "group",
+    "init",       "layer", "layers", "mask",   "module", "modules", "moe",      "pattern", "r",
+    "rank",       "ranks", "rope",   "router", "scale",  "scaling", "sparsity", "target"};
+
 // Every other way to start an adapter also rewrites the base's weights.
 constexpr std::string_view kPlainStarts[] = {"eva", "gaussian", "mica", "nora", "orthogonal"};
 
@@ -78,13 +84,23 @@ bool IsBefore(const std::string& version, const std::array<int, 3>& release) {
   return numbers < release;
 }
 
+// IBM's activated LoRA had invocation_string before PEFT took it in.
+bool IsAboutInvocation(std::string_view key) {
+  return absl::StrContains(key, "invocation_string") || key == "invocation_tokens";
+}
+
 // PEFT drops a key that it does not know. That is right for a note, and wrong for an option of a
 // later release or of a fork, so an unknown key that could be such an option is no note.
 bool IsNote(const ConfigFields& fields, const std::string& key) {
   const auto starts = [&](std::string_view start) { return key.starts_with(start); };
   if (std::ranges::any_of(kNoteStarts, starts)) return true;
+  if (IsAboutInvocation(key)) return fields.IsOn("alora_invocation_tokens");
+  const std::vector<std::string> words = absl::StrSplit(absl::AsciiStrToLower(key), '_');
+  const auto is_option_word = [](const std::string& word) {
+    return Holds(kOptionWords, word) || word.starts_with("lora") || word.ends_with("lora");
+  };
   const bool is_like_option = key.starts_with("use_") || key.ends_with("_config") ||
-                              key == "layer_replication" || fields.IsFlag(key);
+                              fields.IsFlag(key) || std::ranges::any_of(words, is_option_word);
   return !is_like_option && IsBefore(fields.Text("peft_version"), kFirstUnknownPeft);
 }
 
@@ -118,7 +134,11 @@ void RefuseWhatIsNotApplied(const ConfigFields& fields) {
   }
   for (const std::string& key : fields.Keys()) {
     if (!fields.IsOn(key) || Holds(kAppliedFields, key) || Holds(kInertFields, key)) continue;
-    if (!IsNote(fields, key)) fields.Fail(key, "is not supported");
+    if (IsNote(fields, key)) continue;
+    fields.Fail(key, IsAboutInvocation(key)
+                         ? "marks an activated LoRA in IBM's older format; give the invocation's "
+                           "token ids as alora_invocation_tokens"
+                         : "is not supported");
   }
 }
 

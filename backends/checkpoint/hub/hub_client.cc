@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -46,6 +47,18 @@ absl::Status HttpError(int64_t code, std::string_view hub_code, bool has_token) 
   return may_pass ? absl::UnavailableError(answer) : absl::UnknownError(answer);
 }
 
+std::string PercentEscaped(std::string_view text) {
+  std::string escaped;
+  for (const char c : text) {
+    if (absl::ascii_isalnum(c) || absl::StrContains("-._", c)) {
+      escaped += c;
+    } else {
+      escaped += absl::AsciiStrToUpper(absl::StrCat("%", absl::Hex(c, absl::kZeroPad2)));
+    }
+  }
+  return escaped;
+}
+
 }  // namespace
 
 bool IsPlainName(std::string_view name) {
@@ -57,7 +70,14 @@ bool IsPlainName(std::string_view name) {
 
 bool IsRevision(std::string_view text) {
   const std::vector<std::string_view> parts = absl::StrSplit(text, '/');
-  return text.size() <= 200 && std::ranges::all_of(parts, IsPlainName);
+  const auto is_bad_part = [](std::string_view part) {
+    return part.empty() || part.starts_with('.') || part.ends_with(".lock");
+  };
+  return text.size() <= 200 && text != "@" && !text.ends_with('.') &&
+         !absl::StrContains(text, "..") && !absl::StrContains(text, "@{") &&
+         text.find_first_of(" ~^:?*[\\") == text.npos &&
+         std::ranges::none_of(text, absl::ascii_iscntrl) &&
+         std::ranges::none_of(parts, is_bad_part);
 }
 
 // One request with its redirects. With no writer it is a HEAD request.
@@ -68,6 +88,8 @@ struct HubClient::Exchange {
   int64_t code = 0;
   int64_t received = 0;
   std::map<std::string, std::string> headers;
+  // Whether the hub found the file, and the response comes from where it is stored.
+  bool from_storage = false;
   // Set when a callback ends the transfer.
   std::optional<absl::Status> outcome;
 
@@ -93,6 +115,7 @@ struct HubClient::Exchange {
   }
 
   void StartResponse(std::string_view status_line) {
+    from_storage = headers.contains("x-repo-commit");
     if (!absl::SimpleAtoi(status_line.substr(status_line.find(' ') + 1, 3), &code)) code = 0;
     std::erase_if(headers, [](const auto& header) {
       return header.first != "x-repo-commit" && header.first != "x-linked-etag";
@@ -136,7 +159,12 @@ HubClient::~HubClient() { curl_easy_cleanup(curl_); }
 
 absl::StatusOr<RemoteFile> HubClient::Describe(std::string_view revision, std::string_view file) {
   Exchange exchange;
-  RETURN_IF_ERROR(Perform(revision, file, exchange));
+  const absl::Status status = Perform(revision, file, exchange);
+  if (absl::IsNotFound(status) && exchange.from_storage) {
+    return absl::UnavailableError(
+        absl::StrCat("the hub has the file, but its storage answered HTTP ", exchange.code));
+  }
+  RETURN_IF_ERROR(status);
   std::string_view etag = absl::StripPrefix(exchange.Header("x-linked-etag", "etag"), "W/");
   etag = absl::StripSuffix(absl::StripPrefix(etag, "\""), "\"");
   RemoteFile remote = {.commit = exchange.headers["x-repo-commit"], .etag = std::string(etag)};
@@ -161,14 +189,17 @@ absl::Status HubClient::Read(std::string_view commit, std::string_view file, int
 
 absl::Status HubClient::Perform(std::string_view revision, std::string_view file,
                                 Exchange& exchange) {
-  const std::string escaped = absl::StrReplaceAll(revision, {{"/", "%2F"}});
+  const std::string escaped = PercentEscaped(revision);
   absl::Duration waited;
   for (int retries = 0;; ++retries) {
     absl::Status status = PerformOnce(escaped, file, exchange);
     last_code_ = exchange.code;
     // The hub names the commit in which it missed a file. A mirror may send no error code.
-    revision_is_unknown_ = exchange.headers["x-error-code"] == "RevisionNotFound" ||
-                           (exchange.code == 404 && !exchange.headers.contains("x-repo-commit"));
+    const std::string error = exchange.headers["x-error-code"];
+    const bool names_commit = exchange.headers.contains("x-repo-commit");
+    revision_is_unknown_ =
+        error.empty() ? exchange.code == 404 && !names_commit : error == "RevisionNotFound";
+    file_is_absent_ = error == "EntryNotFound" && names_commit && !exchange.from_storage;
     if (!absl::IsUnavailable(status) || exchange.code < 400 || retries == kMaxRetries)
       return status;
     const absl::Duration wait =

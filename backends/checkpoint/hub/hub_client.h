@@ -16,7 +16,8 @@ namespace loraplex {
 // Whether `name` is safe both as one part of a path and in a URL.
 bool IsPlainName(std::string_view name);
 
-// Whether `text` is one plain name, or several with slashes between them, as "refs/pr/1" is.
+// Whether git allows `text` as the name of a branch or a tag, such as "refs/pr/1" or "v1.0+fix",
+// and it has at most 200 bytes. Such a name is safe as a relative path.
 bool IsRevision(std::string_view text);
 
 struct RemoteFile {
@@ -51,6 +52,8 @@ class HubClient {
   int64_t last_code() const { return last_code_; }
   // Whether the last request failed because the repository has no such revision.
   bool revision_is_unknown() const { return revision_is_unknown_; }
+  // Whether the hub itself said, to the last request, that the commit has no such file.
+  bool file_is_absent() const { return file_is_absent_; }
 
  private:
   struct Exchange;
@@ -63,6 +66,7 @@ class HubClient {
   absl::Duration patience_;
   int64_t last_code_ = 0;
   bool revision_is_unknown_ = false;
+  bool file_is_absent_ = false;
   // libcurl's handle, which keeps connections open between requests.
   void* curl_;
 };

@@ -104,6 +104,8 @@ absl::Status RepositoryCache::Add(
   }
 
   if (!Exists(blob)) RETURN_IF_ERROR(make_blob(blob));
+  // huggingface_hub believes such a mark even beside the file.
+  unlink((folder_ / ".no_exist" / commit / file).c_str());
   if (Exists(link)) return absl::OkStatus();
   unlink(link.c_str());  // It may point to a blob that was deleted.
   if (symlink(absl::StrCat("../../blobs/", etag).c_str(), link.c_str()) != 0) {

@@ -18,6 +18,7 @@
 #include "backends/checkpoint/hub/hub_settings.h"
 #include "backends/checkpoint/hub/repository_cache.h"
 #include "common/json_file.h"
+#include "common/printable.h"
 #include "common/sha256.h"
 #include "common/status_macros.h"
 #include "spdlog/spdlog.h"
@@ -150,12 +151,23 @@ void WarnIfUnrecorded(const absl::Status& status) {
     spdlog::warn("cannot record the snapshot for offline use: {}", status.message());
 }
 
-absl::StatusOr<fs::path> FromCache(const RepositoryCache& cache, const Query& query, bool offline) {
-  std::optional<std::string> commit = cache.CommitOf(query.revision());
-  // Offline, the cache is all the hub there is. Otherwise the text may be a tag that is not cached.
-  if (!commit && query.may_be_mark &&
-      (offline || cache.IsAbsent(kNoRevisions, HexSha256(query.revision())))) {
-    commit = cache.CommitOf(kMain);
+void LogMark(std::string_view repository, std::string_view mark, std::string_view used) {
+  spdlog::info("{}: the revision {} only marks a change, and {} is used", repository,
+               InQuotes(mark), Printable(used));
+}
+
+// Without the hub's word for it, the text may be a tag that is not cached.
+bool IsKnownMark(const RepositoryCache& cache, const Query& query) {
+  return query.may_be_mark && !cache.CommitOf(query.revision()) &&
+         cache.IsAbsent(kNoRevisions, HexSha256(query.revision()));
+}
+
+absl::StatusOr<fs::path> FromCache(const RepositoryCache& cache, const Query& query) {
+  const std::optional<std::string> commit =
+      cache.CommitOf(IsKnownMark(cache, query) ? kMain : query.revision());
+  if (!commit && query.may_be_mark) {
+    return absl::NotFoundError(
+        "only the hub can tell a tag from a mark, so start once online; it is not in the cache");
   }
   if (!commit) return absl::NotFoundError("not in the cache");
   RETURN_IF_ERROR(ObtainFiles(cache.Snapshot(*commit), query.needed, [&](std::string_view file) {
@@ -174,10 +186,8 @@ absl::StatusOr<fs::path> FromHub(HubClient& client, const RepositoryCache& cache
   const FileSet& needed = query.needed;
   std::string_view revision = query.revision();
   absl::StatusOr<RemoteFile> config = client.Describe(revision, needed.config);
-  if (query.may_be_mark && client.revision_is_unknown()) {
-    spdlog::info("{} has no revision {}, so that only marks a change, and {} is used",
-                 query.id.repository, revision, kMain);
-    WarnIfUnrecorded(cache.SetAbsent(kNoRevisions, HexSha256(revision)));
+  const bool is_mark = query.may_be_mark && client.revision_is_unknown();
+  if (is_mark) {
     revision = kMain;
     config = client.Describe(revision, needed.config);
   }
@@ -192,7 +202,7 @@ absl::StatusOr<fs::path> FromHub(HubClient& client, const RepositoryCache& cache
     absl::StatusOr<RemoteFile> remote =
         file == needed.config ? config : client.Describe(commit, file);
     if (!remote.ok()) {
-      if (client.last_code() == 404) WarnIfUnrecorded(cache.SetAbsent(commit, file));
+      if (client.file_is_absent()) WarnIfUnrecorded(cache.SetAbsent(commit, file));
       return remote.status();
     }
     remote->commit = commit;
@@ -206,15 +216,24 @@ absl::StatusOr<fs::path> FromHub(HubClient& client, const RepositoryCache& cache
   }));
   // Last, so that an update that is cut short leaves the old snapshot in use.
   WarnIfUnrecorded(cache.SetCommitOf(revision, commit));
+  if (is_mark) {
+    WarnIfUnrecorded(cache.SetAbsent(kNoRevisions, HexSha256(query.revision())));
+    LogMark(query.id.repository, query.revision(), kMain);
+  }
   return cache.Snapshot(commit);
 }
 
 absl::StatusOr<fs::path> Resolve(const Query& query) {
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
   const RepositoryCache cache(settings.cache, query.id.repository);
-  absl::StatusOr<fs::path> cached = FromCache(cache, query, settings.offline);
+  absl::StatusOr<fs::path> cached = FromCache(cache, query);
+  const auto use_cached = [&] {
+    if (IsKnownMark(cache, query)) LogMark(query.id.repository, query.revision(), kMain);
+    return cached;
+  };
   if (settings.offline) {
-    if (cached.ok() || absl::IsInvalidArgument(cached.status())) return cached;
+    if (cached.ok()) return use_cached();
+    if (absl::IsInvalidArgument(cached.status())) return cached;
     return absl::UnavailableError(absl::StrCat(
         cached.status().message(), " at ", settings.cache.string(), ", and HF_HUB_OFFLINE is set"));
   }
@@ -224,7 +243,7 @@ absl::StatusOr<fs::path> Resolve(const Query& query) {
       FromHub(client, cache, query, settings.progress_bars && isatty(STDERR_FILENO) != 0);
   if (current.ok() || !has_copy) return current;
   spdlog::warn("using the cached copy of {}: {}", query.id.repository, current.status().message());
-  return cached;
+  return use_cached();
 }
 
 }  // namespace
@@ -256,9 +275,11 @@ absl::StatusOr<fs::path> ResolveHubAdapter(const std::string& hub_id, const std:
   if (id->revision.empty() && IsRevision(revision)) {
     query.id.revision = revision;
     query.may_be_mark = !LooksLikeCommit(revision);
-    absl::StrAppend(&name, " at revision ", revision);
+    absl::StrAppend(&name, " at revision ", Printable(revision));
   } else if (LooksLikeCommit(revision) && revision != id->revision) {
     return Invalid(name, " names another revision than ", revision);
+  } else if (!revision.empty() && revision != id->revision) {
+    LogMark(id->repository, revision, query.revision());
   }
   absl::StatusOr<fs::path> snapshot = Resolve(query);
   RETURN_IF_ERROR(WithContext(snapshot.status(), name));
@@ -273,7 +294,7 @@ std::optional<fs::path> FindModelAtHand(std::string_view model) {
   if (!id || !settings.ok()) return std::nullopt;
   const absl::StatusOr<fs::path> snapshot =
       FromCache(RepositoryCache(settings->cache, id->repository),
-                {*id, {.config = kConfig, .weights = kWeights}}, /*offline=*/true);
+                {*id, {.config = kConfig, .weights = kWeights}});
   return snapshot.ok() ? std::optional(*snapshot) : std::nullopt;
 }
 
