@@ -143,7 +143,7 @@ class AdapterRegistry {
     std::filesystem::path snapshot;
     // Whether its settings were given, and are not just its name.
     bool declared = false;
-    // When the read that gave its version began, or its settings last changed.
+    // When the load that gave its settings began, or they last changed.
     int64_t epoch = 0;
     // The stamp of its folder when its version was read.
     size_t stamp = 0;

@@ -2,11 +2,9 @@
 
 import json
 import random
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import grpc
 import httpx
@@ -71,11 +69,6 @@ def charged(http):
     return Metrics(http)("loraplex_request_memory_bytes")
 
 
-def peak_bytes(server):
-    status = Path(f"/proc/{server.process.popen.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) << 10
-
-
 def call(channel, method, wire, metadata=METADATA):
     """Sends bytes, which the test then need not hold as a message."""
     send = channel.unary_unary(f"/loraplex.v1.{method}")
@@ -133,7 +126,7 @@ def test_an_answer_may_outgrow_the_budget_only_if_it_is_read(http):
 
 
 def test_nothing_is_parsed_without_a_key_or_room_for_it(server, http):
-    before = peak_bytes(server)
+    before = server.peak_bytes()
     for method in ["Inference/Generate", "Inference/GetModelInfo", "Adapters/ListAdapters"]:
         for wire in [EMPTY_PROMPTS, b"\xff"]:
             assert call(server.channel, method, wire, metadata=[]).code() == Code.UNAUTHENTICATED
@@ -141,7 +134,7 @@ def test_nothing_is_parsed_without_a_key_or_room_for_it(server, http):
         assert call(server.channel, method, EMPTY_PROMPTS[:MIB]).code() == Code.RESOURCE_EXHAUSTED
     nested = b'{"metadata": [' + b"[]," * MIB + b"[]]}"
     assert http.post("/v1/completions", content=nested).status_code == 429
-    assert peak_bytes(server) - before < 200 * MIB
+    assert server.peak_bytes() - before < 200 * MIB
 
 
 def test_an_answer_that_nobody_reads_is_given_up(server, http):
@@ -162,7 +155,7 @@ def test_messages_that_overfill_the_buffers_of_grpc_leave_no_call_hanging(model,
         calls = [call(server.channel, "Inference/Generate", EMPTY_PROMPTS, []) for _ in range(48)]
         assert {each.code() for each in calls} <= REFUSALS
         await_small_call(server)
-        assert peak_bytes(server) < 1e9
+        assert server.peak_bytes() < 1e9
 
 
 def test_bad_flags(model):
@@ -218,6 +211,6 @@ def test_any_mix_is_served_or_refused_within_two_gigabytes(model, flags):
         assert {each.code() for each in calls} <= {Code.OK, Code.INVALID_ARGUMENT, *REFUSALS}
         assert {each.result() for each in posts} <= {200, 400, 413, 429}
         await_small_call(server)
-        assert peak_bytes(server) < 2e9
+        assert server.peak_bytes() < 2e9
         stack.close()
         wait_until(lambda: charged(http) == 0)

@@ -12,7 +12,8 @@ StepTables::StepTables(const Gpu& gpu, const DeviceAdapters& on_device, const Ad
   for (const Adapter* adapter : adapters) {
     const DeviceRecords* records = on_device.RecordsOf(adapter);
     if (records == nullptr) {
-      records = &of_mixes_.emplace_back(*adapter, sites, UploadRecords(gpu, adapter->records()));
+      const Adapter mix = adapter->WithAllRecords();
+      records = &of_mixes_.emplace_back(mix, sites, UploadRecords(gpu, mix.records()));
     }
     columns_.push_back(records);
   }

@@ -24,6 +24,8 @@ cc_library(
         "rms_norm.cc",
         "row_linear.cc",
         "row_patch.cc",
+        "site_table.cc",
+        "site_table.h",
         "vocabulary.cc",
     ],
     hdrs = [

@@ -9,26 +9,40 @@ Adapter Adapter::Mix(std::span<const Share> shares) {
   Adapter mix;
   mix.tokens_ = shares[0].adapter->tokens_;
   for (const Share& share : shares) mix.max_ranks_.push_back(share.adapter->max_ranks_[0]);
-  const size_t sites = shares[0].adapter->first_record_.size() - 1;
-  mix.first_record_.push_back(0);
-  for (size_t site = 0; site < sites; ++site) {
-    const size_t first = mix.records_.size();
-    // Each goes in front of those after it.
-    for (const auto& [adapter, weight] : shares | std::views::reverse) {
-      const size_t count = adapter->first_record_[site + 1] - adapter->first_record_[site];
-      mix.records_.resize(std::max(mix.records_.size(), first + count));
-      for (size_t matrix = 0; matrix < count; ++matrix) {
-        LoraRecord record = adapter->records_[adapter->first_record_[site] + matrix];
-        if (record.rank == 0) continue;
-        LoraRecord& head = mix.records_[first + matrix];
-        record.strength = weight;
-        if (head.rank > 0) record.next = &mix.chained_.emplace_back(head);
-        head = record;
-      }
-    }
-    mix.first_record_.push_back(static_cast<int32_t>(mix.records_.size()));
-  }
+  mix.shares_.assign(shares.begin(), shares.end());
   return mix;
+}
+
+LoraRecord Adapter::MixedRecord(int site, int64_t matrix, std::deque<LoraRecord>& chained) const {
+  LoraRecord head;
+  // Each goes in front of those after it.
+  for (const auto& [adapter, weight] : shares_ | std::views::reverse) {
+    const LoraRecord* const records = adapter->records(site);
+    if (records == nullptr || records[matrix].rank == 0) continue;
+    const LoraRecord* const next = head.rank > 0 ? &chained.emplace_back(head) : nullptr;
+    head = records[matrix];
+    head.strength = weight;
+    head.next = next;
+  }
+  return head;
+}
+
+Adapter Adapter::WithAllRecords() const {
+  Adapter whole;
+  whole.tokens_ = tokens_;
+  whole.first_record_.push_back(0);
+  for (int site = 0; site + 1 < std::ssize(shares_[0].adapter->first_record_); ++site) {
+    int32_t matrices = 0;
+    for (const Share& share : shares_) {
+      const std::vector<int32_t>& first = share.adapter->first_record_;
+      matrices = std::max(matrices, first[site + 1] - first[site]);
+    }
+    for (int32_t matrix = 0; matrix < matrices; ++matrix) {
+      whole.records_.push_back(MixedRecord(site, matrix, whole.chained_));
+    }
+    whole.first_record_.push_back(static_cast<int32_t>(whole.records_.size()));
+  }
+  return whole;
 }
 
 Adapter Adapter::Copy(const Mover& mover) const {

@@ -30,8 +30,14 @@ class Adapter {
     const Adapter* adapter = nullptr;
     float weight = 1;
   };
-  // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights.
+  // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights,
+  // and has no records of its own.
   static Adapter Mix(std::span<const Share> shares);
+  bool is_mix() const { return !shares_.empty(); }
+  // Returns a mix's record for one matrix of a site, and adds those that it leads to to `chained`.
+  LoraRecord MixedRecord(int site, int64_t matrix, std::deque<LoraRecord>& chained) const;
+  // Returns a mix as an adapter with a record for every matrix, for a device that routes by itself.
+  Adapter WithAllRecords() const;
 
   // How the parts of a loaded adapter get to other memory.
   struct Mover {
@@ -69,7 +75,8 @@ class Adapter {
   std::vector<LoraRecord> records_;
   // For each site, and then for the end.
   std::vector<int32_t> first_record_;
-  // The records that a mix's own lead to.
+  std::vector<Share> shares_;
+  // The records that those of WithAllRecords lead to.
   std::deque<LoraRecord> chained_;
   std::map<std::string, RowPatch, std::less<>> patches_;
   std::map<std::string, at::Tensor, std::less<>> norms_;

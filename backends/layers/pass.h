@@ -35,9 +35,12 @@ class Scratch {
   at::Tensor Take(at::IntArrayRef sizes, at::ScalarType dtype);
   // A copy on the device.
   at::Tensor Upload(std::span<const int32_t> values);
+  // Room for the records of mixes at one site. They are all empty between operations.
+  std::vector<LoraRecord>& mix_records() { return mix_records_; }
 
  private:
   at::TensorOptions activations_;
+  std::vector<LoraRecord> mix_records_;
   // For each place in the stack, a tensor of each dtype that was asked for there.
   std::vector<std::vector<at::Tensor>> stack_;
   size_t taken_ = 0;

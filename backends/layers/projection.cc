@@ -1,36 +1,12 @@
 #include "backends/layers/projection.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
 #include "backends/checkpoint/module_names.h"
+#include "backends/layers/site_table.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
-namespace {
-
-using Table = absl::InlinedVector<const LoraRecord*, 64>;
-
-// The result points into `table`.
-Adapters AdaptersAt(const Pass& pass, int site, bool by_index, Table& table) {
-  if (!pass.device_tables.empty()) {
-    if (pass.device_tables[site].entries == nullptr) return {};
-    // A graph's pass knows no segments, and any one tells the kernels that runs are long.
-    static constexpr RowSegment kAny[1] = {};
-    std::span<const RowSegment> segments = pass.segments;
-    if (segments.empty()) segments = kAny;
-    return {.indices = pass.indices,
-            .segments = segments.first(pass.long_runs ? segments.size() : 0),
-            .device_table = pass.device_tables[site]};
-  }
-  for (const Adapter* adapter : pass.adapters) table.push_back(adapter->records(site));
-  if (std::ranges::count(table, nullptr) == std::ssize(table)) return {};
-  if (by_index || !pass.long_runs) return {.table = table, .indices = pass.indices};
-  return {.table = table, .segments = pass.segments};
-}
-
-}  // namespace
 
 absl::StatusOr<at::Tensor> Loader::ReadBias(const std::string& module, int64_t size, Range range) {
   ASSIGN_OR_RETURN(const at::Tensor bias, checkpoint.ReadVector(module + ".bias", size));
@@ -88,16 +64,14 @@ LinearInput Projection::Prepare(const Pass& pass, const at::Tensor& x) const {
 void Projection::Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
                        const at::Tensor& out) const {
   if (pass.peaks != nullptr) pass.peaks->Observe(first_slice_, input.x);
-  Table table;
-  pass.kernels.Linear(input, *weight_, AdaptersAt(pass, site_, input.experts.defined(), table),
-                      epilogue, out);
+  const SiteTable table(pass, site_, *weight_, input);
+  pass.kernels.Linear(input, *weight_, table.adapters(), epilogue, out);
 }
 
 void Projection::Embed(const Pass& pass, const at::Tensor& tokens, int64_t first_token, float scale,
                        const at::Tensor& out) const {
-  Table table;
-  pass.kernels.Embed(tokens, *weight_, first_token,
-                     AdaptersAt(pass, site_, /*by_index=*/false, table), scale, out);
+  const SiteTable table(pass, site_, *weight_, /*input=*/{});
+  pass.kernels.Embed(tokens, *weight_, first_token, table.adapters(), scale, out);
 }
 
 }  // namespace loraplex

@@ -112,6 +112,11 @@ class Server:
     def info(self) -> Any:
         return self.stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=TIMEOUT_SECONDS)
 
+    def peak_bytes(self) -> int:
+        """The most memory that the process has had resident."""
+        status = Path(f"/proc/{self.process.popen.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) << 10
+
     def stats(self) -> Any:
         return self.info().stats
 

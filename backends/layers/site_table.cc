@@ -1,0 +1,77 @@
+#include "backends/layers/site_table.h"
+
+#include <algorithm>
+
+#include "backends/layers/adapter.h"
+
+namespace loraplex {
+namespace {
+
+Adapters OnDevice(const Pass& pass, int site) {
+  if (pass.device_tables[site].entries == nullptr) return {};
+  // A graph's pass knows no segments, and any one tells the kernels that runs are long.
+  static constexpr RowSegment kAny[1] = {};
+  std::span<const RowSegment> segments = pass.segments;
+  if (segments.empty()) segments = kAny;
+  return {.indices = pass.indices,
+          .segments = segments.first(pass.long_runs ? segments.size() : 0),
+          .device_table = pass.device_tables[site]};
+}
+
+}  // namespace
+
+SiteTable::SiteTable(const Pass& pass, int site, const Weight& weight, const LinearInput& input) {
+  if (!pass.device_tables.empty()) {
+    adapters_ = OnDevice(pass, site);
+    return;
+  }
+  for (const Adapter* adapter : pass.adapters) {
+    table_.push_back(adapter->is_mix() ? nullptr : adapter->records(site));
+  }
+  if (std::ranges::any_of(pass.adapters, &Adapter::is_mix)) FillMixes(pass, site, weight, input);
+  if (std::ranges::count(table_, nullptr) == std::ssize(table_)) return;
+  adapters_.table = table_;
+  if (input.experts.defined() || !pass.long_runs) {
+    adapters_.indices = pass.indices;
+  } else {
+    adapters_.segments = pass.segments;
+  }
+}
+
+SiteTable::~SiteTable() {
+  for (LoraRecord* record : written_) *record = {};
+}
+
+void SiteTable::FillMixes(const Pass& pass, int site, const Weight& weight,
+                          const LinearInput& input) {
+  const int64_t experts = weight.shape().experts, parts = weight.parts();
+  std::vector<LoraRecord>& room = pass.scratch.mix_records();
+  room.resize(std::max<size_t>(room.size(), table_.size() * experts * parts));
+  const auto fill = [&](int32_t adapter, int64_t expert) {
+    if (expert < 0 || expert >= experts) return;
+    LoraRecord* const records = &room[adapter * experts * parts];
+    for (int64_t matrix = expert * parts; matrix < (expert + 1) * parts; ++matrix) {
+      if (records[matrix].rank > 0) continue;
+      records[matrix] = pass.adapters[adapter]->MixedRecord(site, matrix, chained_);
+      if (records[matrix].rank == 0) continue;
+      written_.push_back(&records[matrix]);
+      table_[adapter] = records;
+    }
+  };
+
+  const at::Tensor picks =
+      input.experts.defined() ? input.experts.cpu().contiguous() : at::Tensor();
+  for (const RowSegment& segment : pass.segments) {
+    if (!pass.adapters[segment.adapter]->is_mix()) continue;
+    if (!picks.defined()) {
+      fill(segment.adapter, 0);
+      continue;
+    }
+    const int64_t slots = picks.size(1);
+    const std::span picked(picks.const_data_ptr<int32_t>() + segment.first_row * slots,
+                           segment.num_rows * slots);
+    for (const int32_t expert : picked) fill(segment.adapter, expert - input.first_expert);
+  }
+}
+
+}  // namespace loraplex
