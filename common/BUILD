@@ -100,3 +100,13 @@ cc_library(
     srcs = ["standard_error.cc"],
     hdrs = ["standard_error.h"],
 )
+
+# For tests that run under --config=tsan. It is empty in other builds.
+cc_library(
+    name = "thread_sanitizer",
+    testonly = True,
+    srcs = ["thread_sanitizer.cc"],
+    linkopts = ["-Wl,--export-dynamic-symbol=__tsan_default_suppressions"],
+    deps = ["@env//:absl"],
+    alwayslink = True,
+)

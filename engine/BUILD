@@ -204,7 +204,6 @@ cc_test(
         "engine_test.cc",
         "test_rig.h",
     ],
-    linkopts = ["-Wl,--export-dynamic-symbol=__tsan_default_suppressions"],
     deps = [
         ":adapter_registry",
         ":batcher",
@@ -212,6 +211,7 @@ cc_test(
         ":fake_executor",
         ":scheduler",
         "//common:status_testing",
+        "//common:thread_sanitizer",
         "@env//:gtest_main",
     ],
 )

@@ -15,13 +15,6 @@
 #include "engine/scheduler.h"
 #include "engine/test_rig.h"
 
-// Copies of a Status share their message, and count it down inside Abseil's library, which is not
-// instrumented. So ThreadSanitizer would report its freeing. Races on a Status itself still show.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:absl::*::StatusRep::Unref\nrace:absl::*::Status::Unref\n";
-}
-
 namespace loraplex {
 namespace {
 

@@ -269,6 +269,7 @@ cc_test(
         ":security",
         ":server",
         "//common:status_testing",
+        "//common:thread_sanitizer",
         "//engine:fake_executor",
         "//proto:adapters",
         "//proto:health",
