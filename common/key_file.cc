@@ -10,7 +10,8 @@
 
 namespace loraplex {
 
-absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path& path) {
+absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path& path,
+                                                     bool may_be_empty) {
   // Well within what HTTP and gRPC allow in a header.
   constexpr size_t kMaxKeyBytes = 4096;
   ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, /*max_bytes=*/16 << 20));
@@ -26,7 +27,7 @@ absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path
     }
     keys.emplace_back(line);
   }
-  if (keys.empty()) return Invalid("the file holds no key");
+  if (keys.empty() && !may_be_empty) return Invalid("the file holds no key");
   return keys;
 }
 

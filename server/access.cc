@@ -35,9 +35,11 @@ Access::Access(const std::filesystem::path& api_keys, const std::filesystem::pat
       admin_keys_(Watch("--admin_keys_file", admin_keys)) {}
 
 Watched<Access::Keys> Access::Watch(std::string_view flag, const std::filesystem::path& path) {
-  const auto read = [flag, path]() -> absl::StatusOr<std::shared_ptr<Keys>> {
+  // A file with no key is a mistake at start, and later on revokes them all.
+  auto read = [flag, path, started = false]() mutable -> absl::StatusOr<std::shared_ptr<Keys>> {
     if (path.empty()) return nullptr;
-    const absl::StatusOr<std::vector<std::string>> keys = ReadKeyFile(path);
+    const absl::StatusOr<std::vector<std::string>> keys =
+        ReadKeyFile(path, /*may_be_empty=*/std::exchange(started, true));
     RETURN_IF_ERROR(WithContext(keys.status(), flag));
     absl::flat_hash_set<Sha256Digest> digests;
     for (const std::string& key : *keys) digests.insert(Sha256(key));

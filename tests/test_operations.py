@@ -342,12 +342,15 @@ def test_keys(case, flags, tmp_path):
             run_client("adapters", address, f"--api_key_file={admin}", "pin", "a").returncode == 0
         )
 
-        replace_file(api, b"\n")
-        server.process.wait_for_log("holds no key; the last good keys stay")
+        replace_file(api, b"two words\n")
+        server.process.wait_for_log("line 1: .*; the last good keys stay")
         assert (outcomes(""), outcomes("sk-first")) == ([401] * 3, [200, 200, 403])
         replace_file(api, b"sk-next\n")
         server.process.wait_for_log("read the keys again")
         assert (outcomes("sk-first"), outcomes("sk-next")) == ([401] * 3, [200, 200, 403])
+        replace_file(api, b"# revoked\n")
+        wait_until(lambda: outcomes("sk-next") == [401] * 3)
+        assert outcomes("") == [401] * 3
         assert stream.is_active() and next(stream).outputs
         stream.cancel()
     assert "sk-" not in server.process.log
