@@ -13,9 +13,9 @@ struct GpuOptions {
   // Room for the adapters in use, for all ranks of this process together. 0: a share of the free
   // memory.
   int64_t adapter_bytes = 0;
-  // The most decoding sequences in a step that replays a graph. 0: none does.
+  // The most sequences in a step that replays a graph. 0: none does.
   int32_t max_graph_batch = 256;
-  // Whether LoRA runs beside the base product, on a stream of its own.
+  // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
   bool side_stream = true;
 };
 

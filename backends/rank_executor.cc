@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <functional>
-#include <future>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -66,9 +65,8 @@ class TaskThread {
 
 class RankExecutor final : public Executor {
  public:
-  RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard,
-               std::unique_ptr<TaskThread> steps)
-      : group_(std::move(group)), shard_(std::move(shard)), steps_(std::move(steps)) {
+  RankExecutor(std::shared_ptr<Group> group, std::unique_ptr<ModelShard> shard)
+      : group_(std::move(group)), shard_(std::move(shard)) {
     if (!shard_->asynchronous()) return;
     results_.emplace();
     arrivals_.emplace();
@@ -79,7 +77,7 @@ class RankExecutor final : public Executor {
   std::future<absl::StatusOr<StepResult>> Submit(StepPlan plan) override {
     Promise promise;
     std::future<absl::StatusOr<StepResult>> future = promise.get_future();
-    steps_->Add([this, plan = std::move(plan), promise = std::move(promise)]() mutable {
+    steps_.Add([this, plan = std::move(plan), promise = std::move(promise)]() mutable {
       TaskThread::Task finish = [this, step = Start(plan), promise = std::move(promise)]() mutable {
         absl::StatusOr<StepResult> result = step.ok() ? WithoutExceptions(*step) : step.status();
         BreakOn(result.status());
@@ -122,7 +120,7 @@ class RankExecutor final : public Executor {
         if (found != adapters_.end()) loaded.emplace_back(*found);
       }
     }
-    steps_->Add([this, off, loaded = std::move(loaded), arrived]() mutable {
+    steps_.Add([this, off, loaded = std::move(loaded), arrived]() mutable {
       PendingCopies copies;
       if (!Attempt([&] { copies = shard_->MoveAdapters(off, loaded); })) return;
       // It keeps the copies' sources, since freeing one that was unloaded waits for the device.
@@ -180,22 +178,15 @@ class RankExecutor final : public Executor {
   // Waits for the copies of adapters, which must hold up no result.
   std::optional<TaskThread> arrivals_;
   // Last, so that it is joined first.
-  const std::unique_ptr<TaskThread> steps_;
+  TaskThread steps_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Executor>> CreateRankExecutor(const ExecutorOptions& options,
                                                              std::shared_ptr<Group> group) {
-  std::packaged_task load(
-      [&] { return WithoutExceptions([&] { return ModelShard::Load(options, *group); }); });
-  auto loaded = load.get_future();
-  auto steps = std::make_unique<TaskThread>();
-  steps->Add(std::move(load));
-  auto shard = loaded.get();
-  if (shard.ok()) {
-    return std::make_unique<RankExecutor>(std::move(group), *std::move(shard), std::move(steps));
-  }
+  auto shard = WithoutExceptions([&] { return ModelShard::Load(options, *group); });
+  if (shard.ok()) return std::make_unique<RankExecutor>(std::move(group), *std::move(shard));
   // The others may be waiting for this rank in a collective.
   group->Abort(shard.status());
   return shard.status();

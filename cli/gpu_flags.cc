@@ -5,9 +5,9 @@
 ABSL_FLAG(loraplex::ByteSize, adapter_device_bytes, {loraplex::GpuOptions().adapter_bytes},
           "GPU memory for the adapters in use. 0 is a share of the free memory.");
 ABSL_FLAG(int32_t, cuda_graph_batch, loraplex::GpuOptions().max_graph_batch,
-          "The most decoding sequences in a step that replays a CUDA graph. 0 turns graphs off.");
+          "The most sequences in a decode step that replays a CUDA graph. 0 turns graphs off.");
 ABSL_FLAG(bool, cuda_side_stream, loraplex::GpuOptions().side_stream,
-          "Runs LoRA beside the base product. --nocuda_side_stream turns it off.");
+          "Runs LoRA's shrink beside the base GEMM. --nocuda_side_stream turns it off.");
 
 namespace loraplex {
 

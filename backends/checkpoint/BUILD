@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "slices",
@@ -190,21 +190,6 @@ cc_library(
         "//common:status_macros",
         "//common:whole_file",
         "@env//:absl",
-        "@env//:torch",
-    ],
-)
-
-cc_test(
-    name = "float8_inputs_test",
-    size = "small",
-    srcs = ["float8_inputs_test.cc"],
-    deps = [
-        ":module_names",
-        ":quantization_config",
-        ":quantizer",
-        "//common:status_testing",
-        "@env//:absl",
-        "@env//:gtest_main",
         "@env//:torch",
     ],
 )

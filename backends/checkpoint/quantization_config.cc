@@ -101,10 +101,9 @@ void ReadInputs(const ConfigFields& group, Scheme& scheme) {
   const ConfigFields inputs = group.Object("input_activations");
   RefuseOthers(inputs, kArguments);
   if (inputs.Count("num_bits", 8) != 8) inputs.Fail("num_bits", "must be 8");
-  // Kernels that round inputs to FP8 scale them by token, whatever the strategy.
+  // FP8 activations are a way to go faster on some GPUs. Here they stay in the model's dtype.
   if (Choice(inputs, "type", "int", {"int", "float"}) == "float") {
     if (scheme.values != Values::kFloat8) inputs.Fail("type", "needs FP8 weights");
-    scheme.float8_inputs = true;
     return;
   }
   if (scheme.values != Values::kInt8 || scheme.block_columns > 0 || scheme.needs_zeros) {
@@ -227,7 +226,7 @@ void QuantizationConfig::ReadFp8(const ConfigFields& fields) {
                "activation_scheme dequantize fmt ignored_layers modules_to_convert "
                "modules_to_not_convert quant_method scale_fmt weight_block_size");
   Choice(fields, "fmt", "e4m3", {"e4m3"});
-  Scheme scheme{.values = Values::kFloat8, .block_rows = 0, .float8_inputs = true};
+  Scheme scheme{.values = Values::kFloat8, .block_rows = 0};
   if (fields.Has("weight_block_size")) ReadBlock(fields, "weight_block_size", scheme);
   otherwise_ = scheme;
 }

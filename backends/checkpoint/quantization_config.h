@@ -27,8 +27,6 @@ struct Scheme {
   int64_t block_rows = 1;
   int64_t block_columns = 0;
   Input input = Input::kPlain;
-  // Whether the config rounds the inputs of FP8 weights to FP8 too.
-  bool float8_inputs = false;
   // Whether these tensors must be there. Where they are, they count either way.
   bool needs_zeros = false;
   bool needs_group_index = false;

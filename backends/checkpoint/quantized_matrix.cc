@@ -80,7 +80,6 @@ class SliceReader {
     ASSIGN_OR_RETURN(matrix.scales, ReadScales());
     ASSIGN_OR_RETURN(matrix.zeros, ReadZeros(matrix.scales));
     ASSIGN_OR_RETURN(matrix.input, ReadInput());
-    matrix.float8_inputs = scheme_.float8_inputs;
     RETURN_IF_ERROR(CheckLeftovers());
     return matrix;
   }

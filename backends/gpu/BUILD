@@ -26,6 +26,8 @@ cc_library(
 cc_library(
     name = "gpu",
     srcs = [
+        "decode_graphs.cc",
+        "decode_graphs.h",
         "device_adapters.cc",
         "device_adapters.h",
         "gpu_accelerator.cc",
@@ -33,10 +35,6 @@ cc_library(
         "gpu_group.h",
         "gpu_runner.cc",
         "gpu_runner.h",
-        "step_graphs.cc",
-        "step_graphs.h",
-        "step_stager.cc",
-        "step_stager.h",
         "step_tables.cc",
         "step_tables.h",
     ],
@@ -49,7 +47,6 @@ cc_library(
         "//backends/kernels/cuda:launch",
         "//backends/kernels/cuda/torch:cuda_kernels",
         "//backends/kernels/cuda/torch:gpu",
-        "//backends/layers",
         "//common:status_macros",
         "@env//:absl",
         "@env//:spdlog",

@@ -97,9 +97,8 @@ class AdapterWriter {
   std::vector<float> values_;
 };
 
-// kPatched replaces a norm, the embedding and the head. kHuge takes all the rank that graphs have
-// room for, on one expert or MLP alone.
-enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched, kHuge };
+// kLarge's rank is past the graphs', and kPatched replaces a norm, the embedding and the head.
+enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched };
 
 struct Model {
   explicit Model(bool moe) {
@@ -116,10 +115,6 @@ struct Model {
       }
       adapters[handle] = writer.Write();
     }
-    AdapterWriter huge(4096);
-    huge.AddLora(moe ? "model.layers.0.mlp.experts.0.up_proj" : "model.layers.0.mlp.up_proj",
-                 kWidth, kHidden);
-    adapters[kHuge] = huge.Write();
   }
 
   fs::path folder = NewFolder();
@@ -193,12 +188,6 @@ class Driver {
   std::vector<HeadResult> results_;
 };
 
-// Matches a log that counts so many replays of each kind of graph.
-testing::Matcher<std::string> Replayed(int decode, int mixed) {
-  return testing::AllOf(HasSubstr(absl::StrCat("] ", decode, " steps replayed a graph")),
-                        HasSubstr(absl::StrCat("] ", mixed, " more with prompt chunks")));
-}
-
 class ExecutorTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -215,23 +204,18 @@ class ExecutorTest : public testing::Test {
             .threads = 1,
             .max_step_tokens = 72,
             .kv_cache_bytes = 1 << 20,
-            .gpu = {.adapter_bytes = 4 << 20, .max_graph_batch = 4}};
+            .gpu = {.adapter_bytes = 1 << 20, .max_graph_batch = 4}};
   }
 
-  using Script = std::vector<HeadResult> (*)(Executor&);
-
-  std::vector<HeadResult> Run(const Model& model, const ExecutorOptions& options) const {
+  // Six of these steps can replay a graph.
+  static std::vector<HeadResult> Run(const Model& model, const ExecutorOptions& options) {
     const absl::StatusOr<std::unique_ptr<Executor>> created = CreateExecutor(options);
     EXPECT_OK(created.status());
     if (!created.ok()) return {};
+    Executor& executor = **created;
     for (const auto& [handle, folder] : model.adapters) {
-      EXPECT_OK((*created)->LoadAdapter(handle, {folder}).status());
+      EXPECT_OK(executor.LoadAdapter(handle, {folder}).status());
     }
-    return script_(**created);
-  }
-
-  // Seven of these steps can replay a decode graph, and two a mixed one.
-  static std::vector<HeadResult> AllKindsOfStep(Executor& executor) {
     Driver driver(executor, {{{}, 30},
                              {{{kSmall, 1}}, 31, {.presence_penalty = 2}},
                              {{{kOther, 1}}, 9, {.temperature = 0.5, .top_k = 5, .seed = 1}},
@@ -255,26 +239,6 @@ class ExecutorTest : public testing::Test {
     return driver.Finish();
   }
 
-  // Three of these steps can replay a mixed graph, and one a decode graph.
-  static std::vector<HeadResult> StepsAtTheGraphsLimits(Executor& executor) {
-    std::vector<Driver::Sequence> sequences = {{{}, 45},
-                                               {{{kSmall, 1}}, 33},
-                                               {{{kHuge, 1}}, 30},
-                                               {{{kSmall, 1}, {kHuge, 1}}, 2},
-                                               {{{kSmall, 1}}, 2}};
-    sequences.resize(11, {{}, 2});
-    Driver driver(executor, sequences);
-    executor.MoveAdapters({}, {kSmall, kHuge}, [] {});
-    driver.Step({0});     // A chunk of several runs, with no adapter.
-    driver.Step({0, 1});  // Its last run has one row.
-    driver.Step({0, 2});  // So has the padding.
-    driver.Step({0, 1, 2});
-    driver.Step({3});                  // The mix's rank is too large.
-    driver.Step({5, 6, 7, 8, 9, 10});  // There are too many chunks,
-    driver.Step({0, 5, 6, 7, 8, 4});   // and too many decodes.
-    return driver.Finish();
-  }
-
   // Returns the log of the run on the GPU.
   std::string ExpectAsOnTheCpu(const Model& model, ExecutorOptions options,
                                float tolerance = 1e-4) {
@@ -284,7 +248,7 @@ class ExecutorTest : public testing::Test {
     options.device = "cpu";
     options.backend = "reference";
     const std::vector<HeadResult> expected = Run(model, options);
-    EXPECT_EQ(expected.size(), script_ == AllKindsOfStep ? 33 : 32);
+    EXPECT_EQ(expected.size(), 33);
     EXPECT_EQ(actual.size(), expected.size());
     for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
       SCOPED_TRACE(i);
@@ -298,41 +262,17 @@ class ExecutorTest : public testing::Test {
     return log;
   }
 
-  Script script_ = AllKindsOfStep;
   std::ostringstream log_;
   const Model dense_{/*moe=*/false};
   const Model moe_{/*moe=*/true};
 };
 
 TEST_F(ExecutorTest, Dense) {
-  EXPECT_THAT(ExpectAsOnTheCpu(dense_, Options(dense_)), Replayed(7, 2));
+  EXPECT_THAT(ExpectAsOnTheCpu(dense_, Options(dense_)), HasSubstr("] 6 steps replayed a graph"));
 }
 
 TEST_F(ExecutorTest, MixtureOfExperts) {
-  EXPECT_THAT(ExpectAsOnTheCpu(moe_, Options(moe_)), Replayed(7, 2));
-}
-
-TEST_F(ExecutorTest, StepsBeyondAGraphsRoomRunWithoutOne) {
-  script_ = StepsAtTheGraphsLimits;
-  EXPECT_THAT(ExpectAsOnTheCpu(dense_, Options(dense_)), Replayed(1, 3));
-}
-
-TEST_F(ExecutorTest, MixedGraphsOnTensorCores) {
-  script_ = StepsAtTheGraphsLimits;
-  ExecutorOptions options = Options(dense_);
-  options.dtype = "float16";
-  // Activations have 11 bits here, and 24 in the reference kernels.
-  EXPECT_THAT(ExpectAsOnTheCpu(dense_, options, 5e-3), Replayed(1, 3));
-}
-
-// One rank holds nothing of kHuge.
-TEST_F(ExecutorTest, RanksWithDifferentExpertsAgreeOnWhatReplays) {
-  script_ = StepsAtTheGraphsLimits;
-  ExecutorOptions options = Options(moe_);
-  options.tensor_parallel = 2;
-  options.expert_parallel = true;
-  options.reduce = "fused";
-  EXPECT_THAT(ExpectAsOnTheCpu(moe_, options), Replayed(1, 3));
+  EXPECT_THAT(ExpectAsOnTheCpu(moe_, Options(moe_)), HasSubstr("] 6 steps replayed a graph"));
 }
 
 TEST_F(ExecutorTest, WithoutGraphsOrSideStreamOrRoomForAdapters) {
@@ -363,7 +303,7 @@ TEST_F(ExecutorTest, RanksReduceThroughPeerMemoryInGraphs) {
   options.tensor_parallel = 2;
   options.reduce = "fused";
   EXPECT_THAT(ExpectAsOnTheCpu(dense_, options),
-              testing::AllOf(HasSubstr("through peer memory"), Replayed(7, 2)));
+              testing::AllOf(HasSubstr("through peer memory"), HasSubstr("] 6 steps replayed")));
 }
 
 TEST_F(ExecutorTest, RanksExchangeExpertsThroughHostMemory) {
@@ -383,7 +323,7 @@ TEST_F(ExecutorTest, RanksOnSeveralGpusReduceThroughNccl) {
     options.reduce = reduce;
     const std::string log = ExpectAsOnTheCpu(moe_, options);
     if (options.reduce == "c10d") {
-      EXPECT_THAT(log, testing::AllOf(HasSubstr("through NCCL"), Replayed(7, 2)));
+      EXPECT_THAT(log, testing::AllOf(HasSubstr("through NCCL"), HasSubstr("] 6 steps replayed")));
     }
   }
 }

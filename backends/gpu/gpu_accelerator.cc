@@ -13,7 +13,7 @@ namespace loraplex {
 namespace {
 
 // Left free for the graphs, for LoRA's scratch, and for kernels that load later.
-constexpr int64_t kReservedBytes = int64_t{2} << 30;
+constexpr int64_t kReservedBytes = int64_t{3} << 29;
 // The default share of adapters has room for so many usual ones, within its bounds.
 constexpr int64_t kUsualAdapters = 8;
 
@@ -36,9 +36,8 @@ class GpuAccelerator final : public Accelerator {
                                         int32_t max_step_tokens) override {
     // The sizes of an all-to-all depend on the routing.
     const bool graphs = group_->can_be_captured() && placement != ExpertPlacement::kAllToAll;
-    return NewGpuRunner(
-        {*gpu_, *group_, static_cast<CudaKernels&>(kernels), decoder, sites},
-        {.decodes = graphs ? options_.gpu.max_graph_batch : 0, .rows = max_step_tokens});
+    return NewGpuRunner({*gpu_, *group_, static_cast<CudaKernels&>(kernels), decoder, sites},
+                        graphs ? std::min(options_.gpu.max_graph_batch, max_step_tokens) : 0);
   }
 
   absl::StatusOr<Shares> DivideMemory(absl::FunctionRef<absl::Status()> largest_step,

@@ -17,33 +17,25 @@ using EventRef = std::shared_ptr<const Gpu::Event>;
 
 class GpuRunner final : public StepRunner {
  public:
-  GpuRunner(const GpuShard& shard, GraphLimits limits)
+  GpuRunner(const GpuShard& shard, int32_t max_graph_batch)
       : shard_(shard),
-        limits_(limits),
+        max_graph_batch_(max_graph_batch),
         scratch_(shard.kernels.activations()),
-        adapters_(shard.gpu, shard.sites),
-        stager_(shard.gpu, shard.decoder.rotary()) {}
+        adapters_(shard.gpu, shard.sites) {}
 
   ~GpuRunner() override {
-    if (shard_.group.rank() > 0) return;
-    if (decodes_.steps > 0) {
-      const double total_ms = decodes_.busy_ms + idle_ms_;
-      spdlog::info(
-          "{} steps replayed a graph, in {:.3f} ms each; the GPU waited for {:.2f}% of that",
-          decodes_.steps, total_ms / decodes_.steps, 100 * idle_ms_ / total_ms);
-    }
-    if (mixed_.steps > 0) {
-      spdlog::info("{} more with prompt chunks replayed one, in {:.3f} ms each", mixed_.steps,
-                   mixed_.busy_ms / mixed_.steps);
-    }
+    if (replays_ == 0 || shard_.group.rank() > 0) return;
+    spdlog::info("{} steps replayed a graph, in {:.3f} ms each; the GPU waited for {:.2f}% of that",
+                 replays_, (busy_ms_ + idle_ms_) / replays_,
+                 100 * idle_ms_ / (busy_ms_ + idle_ms_));
   }
 
   bool asynchronous() const override { return true; }
 
   absl::Status Prepare(std::span<const KvCache> caches, int64_t adapter_bytes) override {
     adapters_.Reserve(adapter_bytes);
-    if (limits_.decodes > 0) {
-      ASSIGN_OR_RETURN(graphs_, StepGraphs::Capture(shard_, stager_, caches, limits_));
+    if (max_graph_batch_ > 0) {
+      ASSIGN_OR_RETURN(graphs_, DecodeGraphs::Capture(shard_, caches, max_graph_batch_));
     }
     shard_.gpu.Record()->Wait();
     return shard_.group.Health();
@@ -59,12 +51,9 @@ class GpuRunner final : public StepRunner {
     ASSIGN_OR_RETURN(const std::vector<const Adapter*> copies, adapters_.Use(plan.segments));
     StepAdapters adapters(plan, copies);
     StepTables tables(shard_.gpu, adapters_, shard_.sites, adapters.distinct);
-    const std::optional<StepGraphs::Staged> staged =
-        graphs_ ? graphs_->Stage(plan, adapters, tables) : std::nullopt;
-    const bool decode_graph = staged && staged->logits.defined();
-    const Scratch::Scope scope(scratch_);
-    ASSIGN_OR_RETURN(const Queued queued, staged ? Replay(plan, adapters, tables, *staged)
-                                                 : Run(plan, adapters, tables, caches));
+    const bool replays = graphs_ && graphs_->Cover(plan, adapters, tables);
+    ASSIGN_OR_RETURN(const Queued queued, replays ? Replay(plan, adapters, tables)
+                                                  : Run(plan, adapters, tables, caches));
 
     sampled_ = queued.samples.tokens();
     auto read_heads = queued.samples.Download();
@@ -72,20 +61,18 @@ class GpuRunner final : public StepRunner {
     if (queued.experts_touched.defined()) touched = shard_.gpu.Download(queued.experts_touched);
     const EventRef end = shard_.gpu.Record();
     adapters_.KeepUntil(plan.segments, end);
-    return
-        [this, read_heads = std::move(read_heads), touched, begin = queued.begin, end, decode_graph,
-         before = std::exchange(last_replay_end_,
-                                decode_graph ? end : nullptr)]() -> absl::StatusOr<StepResult> {
-          end->Wait();
-          RETURN_IF_ERROR(shard_.group.Health());
-          if (begin) {
-            Replays& replays = decode_graph ? decodes_ : mixed_;
-            ++replays.steps;
-            replays.busy_ms += end->MillisecondsSince(*begin);
-            if (decode_graph && before) idle_ms_ += begin->MillisecondsSince(*before);
-          }
-          return StepResult{read_heads(), touched.defined() ? *touched.const_data_ptr<float>() : 0};
-        };
+    return [this, read_heads = std::move(read_heads), touched, begin = queued.begin, end,
+            before = std::exchange(last_replay_end_,
+                                   replays ? end : nullptr)]() -> absl::StatusOr<StepResult> {
+      end->Wait();
+      RETURN_IF_ERROR(shard_.group.Health());
+      if (begin) {
+        ++replays_;
+        busy_ms_ += end->MillisecondsSince(*begin);
+        if (before) idle_ms_ += begin->MillisecondsSince(*before);
+      }
+      return StepResult{read_heads(), touched.defined() ? *touched.const_data_ptr<float>() : 0};
+    };
   }
 
  private:
@@ -96,69 +83,40 @@ class GpuRunner final : public StepRunner {
     EventRef begin;
   };
 
-  struct Replays {
-    int64_t steps = 0;
-    double busy_ms = 0;
-  };
-
-  // Whatever can wait comes after the graph's launch, while the device is busy.
-  absl::StatusOr<Queued> Replay(const StepPlan& plan, StepAdapters& adapters, StepTables& tables,
-                                const StepGraphs::Staged& staged) {
-    ResolveStandIns(plan, staged.inputs.tokens);
-    EventRef begin = shard_.gpu.Record();
-    RETURN_IF_ERROR(shard_.group.Together([&] { staged.graph.Replay(); }));
-    Queued queued{NewSamples(plan, staged.inputs), staged.experts_touched, std::move(begin)};
-    if (staged.logits.defined()) {
-      queued.samples.Sample(0, Rows(staged.logits, {0, std::ssize(plan.tokens)}));
-    } else {
-      const Pass pass = NewPass(plan, adapters, tables, staged.inputs);
-      RETURN_IF_ERROR(SampleHeadRows(pass, plan, staged.hidden, queued.samples));
-    }
+  absl::StatusOr<Queued> Replay(const StepPlan& plan, const StepAdapters& adapters,
+                                const StepTables& tables) {
+    Gpu::Graph& graph = graphs_->Stage(plan, adapters, tables);
+    ResolveStandIns(plan, graphs_->tokens());
+    Queued queued{
+        .samples = {shard_.gpu, plan.head_rows, plan, graphs_->positions(), graphs_->tokens()},
+        .experts_touched = graphs_->experts_touched(),
+        .begin = shard_.gpu.Record()};
+    RETURN_IF_ERROR(shard_.group.Together([&] { graph.Replay(); }));
+    queued.samples.Sample(0, Rows(graphs_->logits(), {0, std::ssize(plan.tokens)}));
     return queued;
   }
 
   absl::StatusOr<Queued> Run(const StepPlan& plan, StepAdapters& adapters, StepTables& tables,
                              std::span<const KvCache> caches) {
-    const size_t adapted_rows = adapters.distinct.empty() ? 0 : plan.tokens.size();
-    const StagedStep staged =
-        stager_.Stage({plan, RowRuns(plan), std::span(adapters.of_rows).first(adapted_rows),
-                       tables.Entries(adapters.distinct.size())});
-    const CudaKernels::PlanScope plan_scope(shard_.kernels, staged.plan);
-    ResolveStandIns(plan, staged.tokens);
+    const Scratch::Scope scope(scratch_);
+    const DevicePlan staged(shard_.gpu, plan);
+    const CudaKernels::PlanScope plan_scope(shard_.kernels, staged);
+    const at::Tensor tokens = scratch_.Upload(plan.tokens);
+    ResolveStandIns(plan, tokens);
     ExpertUse expert_use;
-    Pass pass = NewPass(plan, adapters, tables, staged);
-    pass.expert_use = &expert_use;
-
-    const at::Tensor hidden = scratch_.Take({std::ssize(plan.tokens), shard_.decoder.hidden()});
-    RETURN_IF_ERROR(shard_.decoder.ThroughLastAttention(pass, plan, staged.tokens, staged.angles,
-                                                        caches, hidden));
-    Queued queued{NewSamples(plan, staged)};
-    RETURN_IF_ERROR(SampleHeadRows(pass, plan, hidden, queued.samples));
-    queued.experts_touched = expert_use.Mean();
-    return queued;
-  }
-
-  Pass NewPass(const StepPlan& plan, StepAdapters& adapters, StepTables& tables,
-               const StagedStep& staged) {
     Pass pass{.kernels = shard_.kernels,
               .scratch = scratch_,
               .adapters = adapters.distinct,
+              .expert_use = &expert_use,
               .long_runs = plan.tokens.size() > plan.sequences.size(),
-              .device_tables = tables.Over(staged.table_entries)};
-    if (!adapters.distinct.empty()) {
-      pass.AssignAdapters(std::move(adapters.of_rows), staged.row_adapters);
-    }
-    return pass;
-  }
+              .device_tables = tables.Upload()};
+    if (!adapters.distinct.empty()) pass.AssignAdapters(std::move(adapters.of_rows));
 
-  DeviceSamples NewSamples(const StepPlan& plan, const StagedStep& staged) const {
-    return {shard_.gpu, plan.head_rows, plan, staged.plan.positions, staged.tokens};
-  }
-
-  absl::Status SampleHeadRows(const Pass& pass, const StepPlan& plan, const at::Tensor& hidden,
-                              DeviceSamples& samples) const {
-    return shard_.decoder.RunHeadRows(pass, plan, hidden,
-                                      std::bind_front(&DeviceSamples::Sample, &samples));
+    Queued queued{.samples = {shard_.gpu, plan.head_rows, plan, staged.positions, tokens}};
+    RETURN_IF_ERROR(shard_.decoder.Run(pass, plan, tokens, caches,
+                                       std::bind_front(&DeviceSamples::Sample, &queued.samples)));
+    queued.experts_touched = expert_use.Mean();
+    return queued;
   }
 
   void ResolveStandIns(const StepPlan& plan, const at::Tensor& tokens) {
@@ -171,27 +129,26 @@ class GpuRunner final : public StepRunner {
   }
 
   const GpuShard shard_;
-  const GraphLimits limits_;
+  const int32_t max_graph_batch_;
   Scratch scratch_;
   DeviceAdapters adapters_;
-  StepStager stager_;
-  std::unique_ptr<StepGraphs> graphs_;
+  std::unique_ptr<DecodeGraphs> graphs_;
   // By the last step, for the next one's stand-ins.
   at::Tensor sampled_;
-  // Null if the last step ran without a decode graph.
+  // Null if the last step ran without a graph.
   EventRef last_replay_end_;
 
-  // Written by the pending steps, which are called in turn. The idle time lies between two decode
-  // graphs and includes the second one's uploads.
-  Replays decodes_;
-  Replays mixed_;
+  // Written by the pending steps, which are called in turn. The idle time lies between two replays
+  // and includes the second one's uploads.
+  int64_t replays_ = 0;
+  double busy_ms_ = 0;
   double idle_ms_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<StepRunner> NewGpuRunner(const GpuShard& shard, GraphLimits limits) {
-  return std::make_unique<GpuRunner>(shard, limits);
+std::unique_ptr<StepRunner> NewGpuRunner(const GpuShard& shard, int32_t max_graph_batch) {
+  return std::make_unique<GpuRunner>(shard, max_graph_batch);
 }
 
 }  // namespace loraplex

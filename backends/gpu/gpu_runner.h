@@ -3,15 +3,15 @@
 
 #include <memory>
 
-#include "backends/gpu/step_graphs.h"
+#include "backends/gpu/decode_graphs.h"
 
 namespace loraplex {
 
 // Queues each step and returns while the device runs it. Sampled tokens stay there for the next
-// step. Steps within `limits` replay a graph where StepGraphs has one for them.
+// step. Steps of up to `max_graph_batch` decodes replay a graph where DecodeGraphs covers them.
 //
 // When it ends, it logs how long those took and how long the device waited between them.
-std::unique_ptr<StepRunner> NewGpuRunner(const GpuShard& shard, GraphLimits limits);
+std::unique_ptr<StepRunner> NewGpuRunner(const GpuShard& shard, int32_t max_graph_batch);
 
 }  // namespace loraplex
 

@@ -8,7 +8,7 @@ namespace loraplex {
 
 StepTables::StepTables(const Gpu& gpu, const DeviceAdapters& on_device, const AdapterSites& sites,
                        std::span<const Adapter* const> adapters)
-    : sites_(sites.sites().size()) {
+    : gpu_(gpu), sites_(sites.sites().size()) {
   for (const Adapter* adapter : adapters) {
     const DeviceRecords* records = on_device.RecordsOf(adapter);
     if (records == nullptr) {
@@ -19,25 +19,34 @@ StepTables::StepTables(const Gpu& gpu, const DeviceAdapters& on_device, const Ad
   }
 }
 
-std::vector<const LoraRecord*> StepTables::Entries(size_t columns) const {
+int32_t StepTables::max_rank() const {
+  int32_t most = 0;
+  for (const DeviceRecords* records : columns_) {
+    most = std::max(most, std::ranges::max(records->ranks));
+  }
+  return most;
+}
+
+void StepTables::Upload(int64_t columns, const at::Tensor& to) const {
   std::vector<const LoraRecord*> entries(sites_ * columns);
   for (size_t column = 0; column < columns_.size(); ++column) {
     for (size_t site = 0; site < sites_; ++site) {
       entries[site * columns + column] = columns_[column]->first[site];
     }
   }
-  return entries;
+  gpu_.Upload<const LoraRecord*>(entries, to);
 }
 
-std::span<const DeviceTable> StepTables::Over(const at::Tensor& entries) {
+std::span<const DeviceTable> StepTables::Upload() {
   if (columns_.empty()) return {};
-  const auto* const first = static_cast<const LoraRecord**>(entries.data_ptr());
-  const size_t columns = entries.nbytes() / sizeof(void*) / sites_;
+  memory_ = gpu_.Empty({static_cast<int64_t>(sites_), std::ssize(columns_)}, at::kLong);
+  Upload(std::ssize(columns_), memory_);
+  const auto* const entries = static_cast<const LoraRecord**>(memory_.data_ptr());
   tables_.assign(sites_, {});
   for (const DeviceRecords* records : columns_) {
     for (size_t site = 0; site < sites_; ++site) {
       if (records->first[site] == nullptr) continue;
-      tables_[site] = {first + site * columns,
+      tables_[site] = {entries + site * columns_.size(),
                        std::max(tables_[site].max_rank, records->ranks[site])};
     }
   }

@@ -17,15 +17,19 @@ class StepTables {
   StepTables(const Gpu& gpu, const DeviceAdapters& on_device, const AdapterSites& sites,
              std::span<const Adapter* const> adapters);
 
-  // Returns the tables' entries, in rows of `columns`. There must be a column for each adapter.
-  std::vector<const LoraRecord*> Entries(size_t columns) const;
-  // Gives a Pass::device_tables for the device's copy of such entries.
-  std::span<const DeviceTable> Over(const at::Tensor& entries);
+  int32_t max_rank() const;
+
+  // Queues the upload to the start of `to`, in rows of `columns` pointers.
+  void Upload(int64_t columns, const at::Tensor& to) const;
+  // Uploads to memory of its own, and gives a Pass::device_tables.
+  std::span<const DeviceTable> Upload();
 
  private:
+  const Gpu& gpu_;
   size_t sites_;
   std::vector<const DeviceRecords*> columns_;
   std::deque<DeviceRecords> of_mixes_;
+  at::Tensor memory_;
   std::vector<DeviceTable> tables_;
 };
 

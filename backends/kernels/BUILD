@@ -49,7 +49,6 @@ cc_library(
             "//backends/kernels/cpu",
             "//backends/kernels/cpu:instruction_sets",
             "//backends/kernels/cuda/torch:" + gpu,
-            "//backends/kernels/cuda/torch:cuda_kernels",
             "//backends/kernels/cuda/torch:gpu",
             "//backends/kernels/cuda/torch:mirrored_kernels",
             "//backends/kernels/reference",

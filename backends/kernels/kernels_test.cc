@@ -19,7 +19,6 @@
 #include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
-#include "backends/kernels/cuda/torch/attention_bands.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/mirrored_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
@@ -335,7 +334,7 @@ TEST_P(KernelsTest, GroupedLinearComputesHeldExpertsAndZeroesTheRest) {
 }
 
 // `block` is the side of the weight's blocks of one scale, or 0 for a scale for each output. With
-// enough rows, a GPU rounds the inputs too. LoRA reads them whole.
+// the second, a GPU rounds the inputs too. LoRA reads them whole.
 void KernelsTest::ExpectFloat8(int64_t inputs, const std::vector<int64_t>& widths, int64_t block) {
   const Batch batch = MixedBatch();
   const int64_t rows = std::ssize(batch.indices), groups = block > 0 ? inputs / block : 1;
@@ -363,7 +362,7 @@ void KernelsTest::ExpectFloat8(int64_t inputs, const std::vector<int64_t>& width
     for (Matrix& matrix : matrices) matrix.float8_inputs = allowed;
     layer.weight = kernels_->PackWeight(matrices, 3);
     const auto has_hardware = [&](const Gpu::Properties& card) {
-      return block > 0 ? card.scales_blocks : card.multiplies_float8;
+      return block == 0 && card.multiplies_float8;
     };
     const bool rounds = allowed && GetParam().target == kCuda && dtype() != at::kFloat &&
                         has_hardware(Gpu::Open(0)->properties());
@@ -638,142 +637,6 @@ TEST_P(KernelsTest, Float8CacheRoundsSaturatesAndKeepsNan) {
   const at::Tensor broken = at::zeros({1, kShape.head_dim}, all.options());
   broken[0][5] = NAN;
   EXPECT_TRUE(stored(broken).isnan().equal(broken.isnan()));
-}
-
-TEST(AttentionBandsTest, FitTheirSquaresAndLeaveFewRows) {
-  constexpr int32_t kUnit = 32;
-  for (int32_t first = 0; first < 5 * kUnit; ++first) {
-    for (int32_t rows = 1; rows < 5 * kUnit; ++rows) {
-      int32_t position = first;
-      for (const AttentionBand& band : CutIntoBands(first, rows, kUnit)) {
-        ASSERT_EQ(band.position, position);
-        ASSERT_TRUE(band.square % kUnit == 0 && band.square <= position &&
-                    position <= band.square + kUnit);
-        ASSERT_TRUE(band.rows > kUnit / 2 && (band.rows <= kUnit || band.square == 0));
-        position += band.rows;
-        ASSERT_LE(position, std::min(band.square + 2 * kUnit, first + rows));
-      }
-      ASSERT_LT(first + rows - position, position < kUnit ? 2 * kUnit : kUnit);
-    }
-  }
-}
-
-// Its sizes follow the GPU, so that they reach the library's attention there.
-class LongChunksTest : public KernelsTest {
- protected:
-  static constexpr int64_t kHeads = 32, kKvHeads = 2;
-  static constexpr float kScale = 0.2;
-
-  struct Chunk {
-    int32_t position = 0;
-    int32_t rows = 0;
-    // They have one more position than the cache gets.
-    at::Tensor keys;
-    at::Tensor values;
-  };
-
-  // Fills in the keys and values, and returns a step of all the chunks, in scattered blocks.
-  std::pair<StepPlan, KvCache> NewStep(Kernels& kernels, int64_t head_dim,
-                                       std::span<Chunk> chunks) {
-    int64_t blocks = 0;
-    for (const Chunk& chunk : chunks)
-      blocks += CeilDiv(chunk.position + chunk.rows, kKvBlockTokens);
-    const KvCache cache =
-        kernels.NewKvCache({kHeads, kKvHeads, head_dim, kHeads / kKvHeads}, blocks);
-    cache.blocks.view(at::kByte).fill_(0xff);
-    const at::Tensor order = at::randperm(blocks, generator_, at::kInt);
-    StepPlan plan;
-    for (Chunk& chunk : chunks) {
-      const int32_t length = chunk.position + chunk.rows;
-      const int32_t* const first = order.const_data_ptr<int32_t>() + plan.block_tables.size();
-      const std::vector<int32_t> table(first, first + CeilDiv(length, kKvBlockTokens));
-      plan.sequences.push_back({static_cast<int32_t>(plan.positions.size()), chunk.rows,
-                                static_cast<int32_t>(plan.block_tables.size())});
-      for (int32_t i = chunk.position; i < length; ++i) plan.positions.push_back(i);
-      plan.block_tables.insert(plan.block_tables.end(), table.begin(), table.end());
-      chunk.keys = Normal({length + 1, kKvHeads, head_dim}, dtype());
-      chunk.values = Normal(chunk.keys.sizes(), dtype());
-      StoreSequence(kernels, chunk.keys.narrow(0, 0, length), chunk.values.narrow(0, 0, length),
-                    table, cache);
-    }
-    return {plan, cache};
-  }
-
-  // Checks the rows at the edges of bands, and some between. Both tensors are [rows, heads,
-  // head_dim].
-  static void ExpectAttended(const Chunk& chunk, int32_t unit, bool float8,
-                             const at::Tensor& queries, const at::Tensor& out) {
-    std::vector<int64_t> rows = {chunk.rows - 1};
-    for (int32_t row = 0; row < chunk.rows; row += unit / 4 + 1) rows.push_back(row);
-    for (const AttentionBand& band : CutIntoBands(chunk.position, chunk.rows, unit)) {
-      const int32_t end = band.position + band.rows - chunk.position;
-      rows.insert(rows.end(), {end - 1, std::min(end, chunk.rows - 1)});
-    }
-    const auto cached = [&](const at::Tensor& all) {
-      return (float8 ? InFloat8(all) : Exact(all)).transpose(0, 1).contiguous();
-    };
-    const at::Tensor keys = cached(chunk.keys), values = cached(chunk.values);
-    std::vector<at::Tensor> by_row;
-    for (const int64_t row : rows) {
-      const int64_t seen = chunk.position + row + 1;
-      const at::Tensor scores =
-          Exact(queries[row]).unflatten(0, {kKvHeads, -1}).bmm(keys.narrow(1, 0, seen).mT());
-      by_row.push_back(scores.mul(kScale).softmax(2).bmm(values.narrow(1, 0, seen)).flatten(0, 1));
-    }
-    const at::Tensor actual = out.index_select(0, at::tensor(rows)), expected = at::stack(by_row);
-    // The first head's values are far larger than the others'.
-    ExpectClose(actual.slice(1, 0, 1), expected.slice(1, 0, 1));
-    ExpectClose(actual.slice(1, 1), expected.slice(1, 1));
-  }
-};
-
-INSTANTIATE_TEST_SUITE_P(Gpu, LongChunksTest,
-                         testing::Values(Variant{kCuda, at::kBFloat16}, Variant{kCuda, at::kHalf}),
-                         NameOf);
-
-TEST_P(LongChunksTest, AttendBesideShortOnesAndDecodes) {
-  const int32_t unit = Gpu::Open(0)->AttentionRows(kHeads);
-  if (unit == 0) GTEST_SKIP() << "this GPU leaves all attention to the paged kernel";
-  for (const bool float8 : {false, true}) {
-    const int64_t head_dim = float8 == (dtype() == at::kHalf) ? 128 : 64;
-    const std::unique_ptr<Kernels> kernels = NewKernels(1, float8);
-    // The first leaves one row to the paged kernel, and the fourth several. The third has bands
-    // with the most parts, with a square at the start of a slab, and with padding.
-    Chunk chunks[] = {{0, 3 * unit + 1},
-                      {40, 1},
-                      {31 * unit + 7, 11 * unit / 4},
-                      {2 * unit, 5 * unit / 4},
-                      {3, 9}};
-    auto [plan, cache] = NewStep(*kernels, head_dim, chunks);
-    const int64_t rows = std::ssize(plan.positions);
-    const at::Tensor queries = Activations(rows, kHeads * head_dim),
-                     out = Poisoned(rows, kHeads * head_dim);
-    const auto own = [&](const at::Tensor& all, size_t i) {
-      return all.narrow(0, plan.sequences[i].first_row, chunks[i].rows).unflatten(1, {kHeads, -1});
-    };
-    for (size_t i = 0; i < std::size(chunks); ++i) {
-      // Two heads look for the row's own key and for the next, so that a mask off by one shows.
-      for (const int64_t head : {0, 1}) {
-        own(queries, i)
-            .select(1, head)
-            .copy_(
-                chunks[i].keys.select(1, 0).narrow(0, chunks[i].position + head, chunks[i].rows));
-      }
-    }
-    kernels->Attend(queries, plan, cache, /*window=*/0, kScale, out);
-    EXPECT_TRUE(out.isfinite().all().item<bool>());
-    for (size_t i = 0; i < std::size(chunks); ++i) {
-      SCOPED_TRACE(testing::Message() << "chunk " << i << ", float8 " << float8);
-      ExpectAttended(chunks[i], unit, float8, own(queries, i), own(out, i));
-    }
-
-    // A window keeps the paged kernel, so other last bits show that the library has run.
-    const at::Tensor paged = Poisoned(rows, kHeads * head_dim);
-    plan.sequences.resize(1);
-    kernels->Attend(queries, plan, cache, /*window=*/chunks[0].rows, kScale, paged);
-    ExpectClose(own(paged, 0), Exact(own(out, 0)));
-    EXPECT_FALSE(own(paged, 0).narrow(0, 0, 3 * unit).equal(own(out, 0).narrow(0, 0, 3 * unit)));
-  }
 }
 
 TEST_P(KernelsTest, GreedySamplingAndLogprobs) {

@@ -46,7 +46,6 @@ cc_library(
     ],
     visibility = [
         "//backends:__pkg__",
-        "//backends/gpu:__pkg__",
         "//backends/models:__pkg__",
     ],
     deps = [

@@ -8,7 +8,6 @@ namespace loraplex {
 Adapter Adapter::Mix(std::span<const Share> shares) {
   Adapter mix;
   mix.tokens_ = shares[0].adapter->tokens_;
-  for (const Share& share : shares) mix.max_ranks_.push_back(share.adapter->max_ranks_[0]);
   mix.shares_.assign(shares.begin(), shares.end());
   return mix;
 }
@@ -71,7 +70,6 @@ Adapter Adapter::Copy(const Mover& mover) const {
   }
   for (const auto& [module, weight] : norms_) copy.norms_[module] = mover.tensor(weight);
   copy.tokens_ = tokens_;
-  copy.max_ranks_ = max_ranks_;
   return copy;
 }
 

@@ -61,8 +61,6 @@ class Adapter {
   bool only_records() const { return patches_.empty() && norms_.empty(); }
   // The size of its vocabulary.
   int64_t tokens() const { return tokens_; }
-  // The largest rank of each adapter that it sums, over the whole model and not only this share.
-  std::span<const int32_t> max_ranks() const { return max_ranks_; }
 
   int64_t bytes() const;
 
@@ -81,7 +79,6 @@ class Adapter {
   std::map<std::string, RowPatch, std::less<>> patches_;
   std::map<std::string, at::Tensor, std::less<>> norms_;
   int64_t tokens_ = 0;
-  std::vector<int32_t> max_ranks_;
 };
 
 }  // namespace loraplex

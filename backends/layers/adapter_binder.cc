@@ -85,7 +85,6 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
     info.not_mixable = "activated LoRA (alora_invocation_tokens)";
   }
   binder.adapter_.tokens_ = source.tokens;
-  binder.adapter_.max_ranks_ = {info.max_rank};
   binder.Pack();
 
   info.digest = source.digest;

@@ -1,7 +1,6 @@
 #include "backends/layers/moe.h"
 
 #include "ATen/ops/arange.h"
-#include "ATen/ops/empty.h"
 #include "backends/layers/expert_dispatch.h"
 #include "backends/layers/row_patch.h"
 #include "common/status_macros.h"
@@ -79,8 +78,7 @@ absl::Status Moe::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor&
 absl::Status Moe::AddOnAllTokens(const Pass& pass, const at::Tensor& x,
                                  const at::Tensor& hidden) const {
   const int64_t slots = spec_.top_k + riders_;
-  // Not from the scratch, since ExpertUse reads it when the step ends.
-  const at::Tensor experts = at::empty({x.size(0), slots}, x.options().dtype(at::kInt));
+  const at::Tensor experts = pass.scratch.Take({x.size(0), slots}, at::kInt);
   const at::Tensor weights = pass.scratch.Take({x.size(0), slots}, at::kFloat);
   const at::Tensor pairs = pass.scratch.Take({x.size(0) * slots, x.size(1)});
   const Range routed{0, spec_.top_k};
@@ -142,8 +140,7 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   };
   Route(pass.Narrow(share), own_x, experts_in(mine, share.size()), weights_in(mine, share.size()));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
-  const at::Tensor experts =
-      experts_in(all.flatten(0, 1), x.size(0)).clone(at::MemoryFormat::Contiguous).flatten();
+  const at::Tensor experts = experts_in(all.flatten(0, 1), x.size(0)).contiguous().flatten();
   const at::Tensor weights = weights_in(all.flatten(0, 1), x.size(0)).flatten();
   CountExperts(pass, experts, spec_.experts);
 

@@ -1,12 +1,11 @@
 #include "backends/layers/pass.h"
 
-#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
-#include "ATen/ops/stack.h"
 
 namespace loraplex {
 
@@ -36,26 +35,19 @@ at::Tensor Scratch::Upload(std::span<const int32_t> values) {
 }
 
 void ExpertUse::Add(const at::Tensor& picks, int64_t experts) {
-  picks_.push_back(picks);
-  experts_ = std::max(experts_, experts);
+  picks_.push_back(picks.add(experts_).flatten());
+  experts_ += experts;
 }
 
 at::Tensor ExpertUse::Mean() const {
   if (picks_.empty()) return {};
-  const int64_t layers = std::ssize(picks_);
-  const at::Tensor touched = picks_[0].new_zeros({layers, experts_}, at::kFloat);
-  // Layers of one shape are marked together. The last may have run on fewer rows.
-  for (int64_t first = 0, end = 0; first < layers; first = end) {
-    while (end < layers && picks_[end].sizes() == picks_[first].sizes()) ++end;
-    const at::Tensor alike = at::stack(at::TensorList(picks_).slice(first, end - first));
-    touched.slice(0, first, end).scatter_(1, alike.flatten(1).to(at::kLong), 1);
-  }
-  return touched.sum().div(layers);
+  const at::Tensor all = at::cat(picks_).to(at::kLong);
+  return all.new_zeros({experts_}, at::kFloat).index_fill_(0, all, 1).sum().div(std::ssize(picks_));
 }
 
-void Pass::AssignAdapters(std::vector<int32_t> of_rows, const at::Tensor& on_device) {
+void Pass::AssignAdapters(std::vector<int32_t> of_rows) {
   row_adapters = std::move(of_rows);
-  indices = on_device.defined() ? on_device : scratch.Upload(row_adapters);
+  indices = scratch.Upload(row_adapters);
   segments.clear();
   for (int32_t row = 0; row < std::ssize(row_adapters); ++row) {
     if (row_adapters[row] < 0) continue;

@@ -49,15 +49,14 @@ class Scratch {
 // Counts the distinct experts that the layers of a step run, without waiting for the device.
 class ExpertUse {
  public:
-  // `picks` are one layer's, each below `experts`. It keeps the tensor, which must not be
-  // written again, and queues no work.
+  // `picks` are one layer's, each below `experts`.
   void Add(const at::Tensor& picks, int64_t experts);
   // The mean over the layers: a float32 scalar on the device, or undefined if there were none.
   at::Tensor Mean() const;
 
  private:
+  // Numbered through all layers.
   std::vector<at::Tensor> picks_;
-  // The most that a layer has.
   int64_t experts_ = 0;
 };
 
@@ -68,8 +67,7 @@ struct Pass {
   // The step's adapters, which all indices count in. With none, the row fields are all empty.
   std::span<const Adapter* const> adapters;
   ExpertUse* expert_use = nullptr;
-  // Whether kernels are to take the segment form. The gather form has static shapes, and so
-  // have both with `device_tables`, which need no `segments`.
+  // Whether kernels are to take the segment form. The gather form has static shapes.
   bool long_runs = false;
   // Set while calibrating.
   InputPeaks* peaks = nullptr;
@@ -81,9 +79,8 @@ struct Pass {
   at::Tensor indices;
   std::vector<RowSegment> segments;
 
-  // Sets those three. Unless `on_device` has the same values, `indices` is taken from scratch
-  // memory, as it is for the two below.
-  void AssignAdapters(std::vector<int32_t> of_rows, const at::Tensor& on_device = {});
+  // Sets those three. `indices` is taken from scratch memory, as it is for the two below.
+  void AssignAdapters(std::vector<int32_t> of_rows);
 
   // The pass for some of these rows.
   Pass Select(std::span<const int32_t> rows) const;

@@ -9,10 +9,7 @@ namespace {
 
 Adapters OnDevice(const Pass& pass, int site) {
   if (pass.device_tables[site].entries == nullptr) return {};
-  // A graph's pass knows no segments, and any one tells the kernels that runs are long.
-  static constexpr RowSegment kAny[1] = {};
-  std::span<const RowSegment> segments = pass.segments;
-  if (segments.empty()) segments = kAny;
+  const std::span<const RowSegment> segments = pass.segments;
   return {.indices = pass.indices,
           .segments = segments.first(pass.long_runs ? segments.size() : 0),
           .device_table = pass.device_tables[site]};

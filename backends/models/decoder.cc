@@ -43,13 +43,8 @@ absl::Status Decoder::Run(const Pass& pass, const StepPlan& plan, const at::Tens
       RotaryAngles(rotary_, plan.positions).to(tokens.device(), at::kFloat, /*non_blocking=*/true);
   const at::Tensor hidden = pass.scratch.Take({tokens.numel(), hidden_});
   RETURN_IF_ERROR(ThroughLastAttention(pass, plan, tokens, angles, caches, hidden));
-  return RunHeadRows(pass, plan, hidden, sink);
-}
 
-absl::Status Decoder::RunHeadRows(const Pass& pass, const StepPlan& plan, const at::Tensor& hidden,
-                                  LogitsSink sink) const {
   if (plan.head_rows.empty()) return absl::OkStatus();
-  const Scratch::Scope scope(pass.scratch);
   std::vector<int32_t> wanted;
   wanted.reserve(plan.head_rows.size());
   for (const HeadRow& head_row : plan.head_rows) wanted.push_back(head_row.row);

@@ -22,7 +22,6 @@ class Decoder {
                                       ExpertPlacement placement);
 
   int64_t layers() const { return std::ssize(blocks_); }
-  int64_t hidden() const { return hidden_; }
   // The same in every layer.
   const HeadShape& head_shape() const { return blocks_[0].attention.shape(); }
   const RotarySpec& rotary() const { return rotary_; }
@@ -37,15 +36,6 @@ class Decoder {
                           const at::Tensor& angles, std::span<const KvCache> caches,
                           const at::Tensor& logits) const;
 
-  // These are the two halves of Run. The first leaves each row's state in `hidden`, and copies no
-  // more than RunAllRows does. After it, only the rows that are sampled or scored matter.
-  absl::Status ThroughLastAttention(const Pass& pass, const StepPlan& plan,
-                                    const at::Tensor& tokens, const at::Tensor& angles,
-                                    std::span<const KvCache> caches,
-                                    const at::Tensor& hidden) const;
-  absl::Status RunHeadRows(const Pass& pass, const StepPlan& plan, const at::Tensor& hidden,
-                           LogitsSink sink) const;
-
  private:
   struct Block {
     RmsNorm attention_norm;
@@ -57,6 +47,11 @@ class Decoder {
                              FollowingNorm* norm) const;
   };
 
+  // The two halves of a step. After the first, only the rows that are sampled or scored matter.
+  absl::Status ThroughLastAttention(const Pass& pass, const StepPlan& plan,
+                                    const at::Tensor& tokens, const at::Tensor& angles,
+                                    std::span<const KvCache> caches,
+                                    const at::Tensor& hidden) const;
   absl::Status ThroughFinalNorm(const Pass& pass, const at::Tensor& hidden) const;
 
   int64_t hidden_ = 0;

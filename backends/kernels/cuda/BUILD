@@ -8,8 +8,6 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
-    "attention_parts.cc",
-    "expand.cc",
     "finish.cc",
     "inputs.cc",
     "look_up.cc",
@@ -31,7 +29,6 @@ cc_library(
     ],
     hdrs = [
         "attention.h",
-        "attention_parts.h",
         "launch.h",
         "linear.h",
         "peer_exchange.h",
@@ -53,6 +50,7 @@ cc_library(
         "codes.h",
         "cooperate.h",
         "draw.h",
+        "expand.h",
         "inputs.h",
         "kv_cache.h",
         "kv_codes.h",

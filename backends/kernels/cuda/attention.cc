@@ -91,8 +91,7 @@ TilePlan PlanTiles(const AttendArgs& args) {
   const int warps = queries <= kWarpQueries ? 1 : kPrefillWarps;
   Dim grid{Pieces(queries, warps * kWarpQueries) * static_cast<int>(shape.kv_heads), args.num_runs};
   const int64_t tiles = Max<int64_t>(1, int64_t{grid.x} * grid.y);
-  const int wanted = Multiprocessors() * (warps == 1 ? tuning::kDecodeAttentionBlocks
-                                                     : tuning::kPrefillAttentionBlocks);
+  const int wanted = warps == 1 ? tuning::kDecodeAttentionBlocks : tuning::kPrefillAttentionBlocks;
   if (tiles <= kCounters) {
     grid.z = static_cast<int>(Min<int64_t>(tuning::kMostAttentionSplits, CeilDiv(wanted, tiles)));
   }

@@ -38,8 +38,6 @@ LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream);
 
 // Rows of one sequence, at consecutive positions.
 struct RowRun {
-  bool operator==(const RowRun&) const = default;
-
   int32_t first_row = 0;
   int32_t num_rows = 0;
 };

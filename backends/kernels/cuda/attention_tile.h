@@ -36,7 +36,6 @@ struct AttentionKernel : Kernel {
   using Args = AttentionTileArgs;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kMinBlocks = kWarps == 1 ? 8 : 3;
-  static constexpr bool kWaitsItself = true;
   static constexpr int kStages = tuning::kAttentionStages;
   static constexpr bool kCodes = std::is_same_v<T, Float8>;
   static constexpr int kPerPack = sizeof(Pack) / sizeof(T);
@@ -148,18 +147,6 @@ struct AttentionKernel : Kernel {
           Mma<Operand>(sums[n + i], weights, {{v.word[2 * i], v.word[2 * i + 1]}});
         }
       }
-    }
-  }
-
-  // The step's own keys may not be there yet, but nearly all are those of earlier steps.
-  static LORAPLEX_DEVICE void PrefetchBlock(const PagedKv& kv, const Tile& tile, int block) {
-    const auto dim = static_cast<int>(kv.shape.head_dim);
-    const T* const keys =
-        static_cast<const T*>(kv.blocks) + FirstCacheRow(kv, block, tile.kv_head) * dim;
-    LORAPLEX_ROLLED
-    for (int i = ThreadIndex() * 4 * kPerPack; i < kKeys * dim; i += kThreads * 4 * kPerPack) {
-      Prefetch(keys + i);
-      Prefetch(keys + kv.shape.kv_heads * kKeys * dim + i);
     }
   }
 
@@ -325,19 +312,16 @@ struct AttentionKernel : Kernel {
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const AttendArgs& attend = args.attend;
     const Tile tile = FindTile(attend);
-    if (tile.queries <= 0) return WaitForEarlierKernels<AttentionKernel>();
+    if (tile.queries <= 0) return;
     const int blocks = Pieces(tile.end, kKeys) - tile.begin / kKeys;
     const int per_split = Max(args.least_split_blocks, Pieces(blocks, GridSize().z));
     const int count = Min(per_split, blocks - BlockIndex().z * per_split);
-    if (count <= 0) return WaitForEarlierKernels<AttentionKernel>();
+    if (count <= 0) return;
     const int first = tile.begin / kKeys + BlockIndex().z * per_split;
     const int32_t* const table = attend.kv.block_tables + attend.kv.first_blocks[tile.first_row];
 
     // The table is read a turn before it is needed.
     int block = table[first];
-    for (int i = 0; kWarps == 1 && i < Min(count, kStages); ++i)
-      PrefetchBlock(attend.kv, tile, table[first + i]);
-    WaitForEarlierKernels<AttentionKernel>();
     State state = {};
     LoadQueries(attend, tile, state);
     // Turn i attends to KV block i, and then refills its stage.

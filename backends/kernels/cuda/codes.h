@@ -39,57 +39,23 @@ LORAPLEX_DEVICE Octet CodesAsFloats(const Codes<kBits>& codes, uint32_t zero, bo
   return out;
 }
 
-// Twice 128 or 1024, whose last bit counts 1.
-template <typename T>
-inline constexpr uint32_t kIntegerPair = std::is_same_v<T, BFloat16> ? 0x43004300 : 0x64006400;
-
-// The low bytes of a word's halves, less kInt8Bias. bfloat16 has room for seven bits under 128, and
-// the eighth decides whether 128 or 256 is taken off.
-LORAPLEX_DEVICE uint32_t SignedBytePair(uint32_t pair) {
-  return SubtractPairs<BFloat16>(MaskAndSet(pair, 0x007f007f, 0x43004300),
-                                 MaskAndSet(pair, 0x00800080, 0x43804380));
-}
-
-// A stored zero point in the form in which CodesAs takes it.
-template <typename T, Coding kCoding>
-LORAPLEX_DEVICE uint32_t ZeroPoint(uint32_t zero) {
+// The same as elements of type T. `high` is for floats alone.
+template <typename T, int kBits>
+LORAPLEX_DEVICE RawOctet CodesAs(const Codes<kBits>& codes, uint32_t zero, bool float8) {
   if constexpr (std::is_same_v<T, float>) {
-    return zero;
-  } else if constexpr (std::is_same_v<T, BFloat16> && kCoding == Coding::kInt8) {
-    return SignedBytePair(zero * 0x10001);
+    return Encode(CodesAsFloats<kBits>(codes, zero, float8), DType::kFloat32);
+  } else if constexpr (kBits == 8) {
+    return Encode(CodesAsFloats<kBits>(codes, zero, float8),
+                  std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16);
   } else {
-    return kIntegerPair<T> | zero * 0x10001;
-  }
-}
-
-// Places 2i and 2i + 1 of the eight, as 16-bit floats.
-template <typename T, Coding kCoding>
-LORAPLEX_DEVICE uint32_t CodePair(const Codes<CodeBits(kCoding)>& codes, int i, uint32_t zero) {
-  constexpr bool kBrain = std::is_same_v<T, BFloat16>;
-  if constexpr (kCoding == Coding::kUInt4) {
-    const uint32_t pair = codes.word[0] >> NibbleShift(2 * i);
-    return SubtractPairs<T>(MaskAndSet(pair, 0x000f000f, kIntegerPair<T>), zero);
-  } else if constexpr (kCoding == Coding::kInt8) {
-    const uint32_t pair = PickBytes(codes.word[i / 2], 0x64, i % 2 == 0 ? 0x4140 : 0x4342);
-    return SubtractPairs<T>(kBrain ? SignedBytePair(pair) : pair, zero);
-  } else {
-    // The sign stays on top, and the rest moves under an exponent whose bias is 120 or 8 higher.
-    const uint32_t pair = PickBytes(codes.word[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xb3a2);
-    return kBrain ? MultiplyPairs<T>(pair << 4 & 0x87f087f0, 0x7b807b80)
-                  : MultiplyPairs<T>(pair << 7 & 0xbf80bf80, 0x5c005c00);
-  }
-}
-
-// CodesAsFloats as elements of type T. `high` is for floats alone.
-template <typename T, Coding kCoding>
-LORAPLEX_DEVICE RawOctet CodesAs(const Codes<CodeBits(kCoding)>& codes, uint32_t zero) {
-  if constexpr (std::is_same_v<T, float>) {
-    return Encode(CodesAsFloats<CodeBits(kCoding)>(codes, zero, kCoding == Coding::kFloat8),
-                  DType::kFloat32);
-  } else {
+    // Twice 128 or 1024, whose last bit counts 1.
+    constexpr uint32_t kIntegers = std::is_same_v<T, BFloat16> ? 0x43004300 : 0x64006400;
     RawOctet out = {};
     LORAPLEX_UNROLL
-    for (int i = 0; i < 4; ++i) out.low.word[i] = CodePair<T, kCoding>(codes, i, zero);
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t pair = MaskAndSet(codes.word[0] >> NibbleShift(2 * i), 0x000f000f, kIntegers);
+      out.low.word[i] = SubtractPairs<T>(pair, kIntegers | zero * 0x10001);
+    }
     return out;
   }
 }

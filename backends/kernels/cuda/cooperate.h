@@ -18,14 +18,6 @@ LORAPLEX_DEVICE uint64_t Shuffle(uint64_t value, int lane) {
   const uint64_t high = Shuffle(static_cast<uint32_t>(value >> 32), lane);
   return high << 32 | Shuffle(static_cast<uint32_t>(value), lane);
 }
-LORAPLEX_DEVICE int Shuffle(int value, int lane) {
-  return static_cast<int>(Shuffle(static_cast<uint32_t>(value), lane));
-}
-template <typename T>
-LORAPLEX_DEVICE const T* Shuffle(const T* value, int lane) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can trade only numbers.
-  return reinterpret_cast<const T*>(Shuffle(reinterpret_cast<uint64_t>(value), lane));
-}
 
 struct Plus {
   template <typename T>
@@ -48,17 +40,6 @@ LORAPLEX_DEVICE T ReduceLanes(T value, Combine combine) {
   LORAPLEX_UNROLL
   for (int step = 1; step < kLanes; step *= 2)
     value = combine(value, Shuffle(value, Lane() ^ step));
-  return value;
-}
-
-// The sum over this lane and those before it.
-template <typename T>
-LORAPLEX_DEVICE T ScanLanes(T value) {
-  LORAPLEX_UNROLL
-  for (int step = 1; step < kWarp; step *= 2) {
-    const T other = Shuffle(value, Max(0, Lane() - step));
-    if (Lane() >= step) value += other;
-  }
   return value;
 }
 

@@ -2,21 +2,39 @@
 #include <type_traits>
 
 #include "backends/kernels/cuda/cooperate.h"
+#include "backends/kernels/cuda/expand.h"
 #include "backends/kernels/cuda/linear.h"
-#include "backends/kernels/cuda/lora_window.h"
+#include "backends/kernels/cuda/rowwise.h"
 #include "backends/kernels/cuda/weight_layout.h"
 
 namespace loraplex::cuda {
 namespace {
 
+constexpr int kFinishWarps = tuning::kFinishWarps;
+constexpr int kMostGridRows = 65535;
+
 struct FinishArgs {
   LinearArgs linear;
-  LoraScratch lora;
-  // Of a row of the output: its columns, and its octets, none of which spans two parts.
-  int width;
-  int octets;
-  // Whether the product is the result already, in rows that no adapter changes.
-  bool only_adapters;
+  ShrinkPlan shrunk;
+  // A warp's rows, and the log of how many such windows a block has.
+  int window;
+  int stack_shift;
+  // For each part, how many warps take those before it.
+  int first_warps[kMaxParts];
+  int out_width;
+  bool fused_norm;
+};
+
+// What a kernel may assume, each on top of the last.
+enum class Form {
+  kAny,
+  // Every warp's outputs are whole and aligned.
+  kWhole,
+  // All rows have the weight's type, the product has one split, and the epilogue is one of a plain
+  // decoder's: a merged SwiGLU, or scales and the residual.
+  kLean,
+  // There are no adapters.
+  kBase,
 };
 
 // Adds the product's other splits to its first.
@@ -44,28 +62,19 @@ LORAPLEX_DEVICE void AddSplits(const Product& product, int row, int column, Coun
   }
 }
 
-// x W^T from a product of the codes of both, for the octet at `tile`.
 template <typename Count>
-LORAPLEX_DEVICE Octet ScaleCodes(const LinearArgs& args, int row, OutputTile tile, Count count,
-                                 const RawOctet& sums) {
+LORAPLEX_DEVICE Octet ScaleIntegers(const LinearArgs& args, int row, int part, int column,
+                                    Count count, const RawOctet& sums) {
   const Product& product = args.product;
-  const DeviceWeight& weight = args.weight;
-  const float input_scale = product.input_scales[product.scales_part_stride != 0
-                                                     ? tile.part * product.scales_part_stride + row
-                                                     : InputRow(args.pairs, row)];
-  const int64_t expert = HeldExpert(args.pairs, weight.shape.experts, row);
-  if (weight.coding == Coding::kFloat8) {
-    const GroupTile& group = weight.groups[FirstGroupTile(weight, expert, tile.part, tile.first)];
-    Octet y = Read(group.scales + tile.first % GroupTile::kOutputs, count);
-    Scale(y, input_scale);
-    Scale(y, Decode(sums, product.values.type));
-    return y;
-  }
+  const float input_scale =
+      product.input_scales[product.scales_part_stride != 0 ? part * product.scales_part_stride + row
+                                                           : InputRow(args.pairs, row)];
+  const WeightShape& shape = args.weight.shape;
   const int64_t output =
-      expert * weight.shape.outputs() + weight.shape.FirstOutput(tile.part) + tile.first;
-  const Pack offsets[] = {FetchWords<4>(weight.output_offsets + output, count),
-                          FetchWords<4>(weight.output_offsets + output + 4, count - 4)};
-  Octet y = Read(weight.output_scales + output, count);
+      int64_t{HeldExpert(args.pairs, shape.experts, row)} * shape.outputs() + column;
+  const Pack offsets[] = {FetchWords<4>(args.weight.output_offsets + output, count),
+                          FetchWords<4>(args.weight.output_offsets + output + 4, count - 4)};
+  Octet y = Read(args.weight.output_scales + output, count);
   LORAPLEX_UNROLL
   for (int i = 0; i < kOctet; ++i) {
     const uint32_t sum = (i < 4 ? sums.low : sums.high).word[i % 4] - offsets[i / 4].word[i % 4];
@@ -74,10 +83,22 @@ LORAPLEX_DEVICE Octet ScaleCodes(const LinearArgs& args, int row, OutputTile til
   return y;
 }
 
+// The same for a dense product of float8 codes, whose weight has one group.
+template <typename Count>
+LORAPLEX_DEVICE Octet ScaleFloat8(const LinearArgs& args, int row, int part, int column,
+                                  Count count, const RawOctet& sums) {
+  const int first = column - args.weight.shape.FirstOutput(part);
+  const GroupTile& group = args.weight.groups[FirstGroupTile(args.weight, 0, part, first)];
+  Octet y = Read(group.scales + first % GroupTile::kOutputs, count);
+  Scale(y, args.product.input_scales[row]);
+  Scale(y, Decode(sums, args.product.values.type));
+  return y;
+}
+
 // A chain's gain and offsets, for outputs of its part from `first` on.
 template <typename Count>
 LORAPLEX_DEVICE void Adjust(const LoraRecord* record, int first, Count count, Octet& y) {
-  if (record->gain != nullptr) Scale(y, Read(record->gain + first, count));
+  if (record != nullptr && record->gain != nullptr) Scale(y, Read(record->gain + first, count));
   LORAPLEX_ROLLED
   for (; record != nullptr; record = record->next) {
     if (record->offset != nullptr) Add(y, Read(record->offset + first, count), record->strength);
@@ -86,187 +107,195 @@ LORAPLEX_DEVICE void Adjust(const LoraRecord* record, int first, Count count, Oc
 
 LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog2E * x)); }
 
-// A thread takes an octet of a row, in registers from the product to the result. With two slices,
-// they are the same outputs of a merged gate and up projection. With `kNorm`, one block takes a
-// whole row.
+// A lane takes an octet of two rows, in registers from the product to the result. With two slices,
+// they are the same outputs of a merged gate and up projection.
 //
-// A 16-bit T promises whole and aligned octets, and that all rows but the product's have that type.
-// That keeps the code short, which matters as much as the bytes do in a decode step.
-template <typename T, int kSlices, bool kNorm>
+// A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
+// the forms.
+template <typename T, Form kForm, int kSlices>
 struct FinishKernel : Kernel {
   using Args = FinishArgs;
+  using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
   using Shared = BlockExchange;
-  static constexpr bool kLean = sizeof(T) == 2;
-  using Count = std::conditional_t<kLean, Whole, int>;
-  static constexpr int kThreads = kNorm ? 512 : 128;
-  static constexpr int kMinBlocks = (!kLean ? 512 : kSlices == 2 ? 768 : 1024) / kThreads;
-  static constexpr bool kWaitsItself = true;
+  static constexpr bool kLean = kForm >= Form::kLean;
+  static constexpr int kThreads = kFinishWarps * kWarp;
+  static constexpr int kResidentWarps = kForm == Form::kBase    ? 32
+                                        : kForm == Form::kAny   ? 8
+                                        : kLean && kSlices == 1 ? tuning::kLeanWarps
+                                        : kLean || kSlices == 1 ? tuning::kMergedWarps
+                                                                : 12;
+  static constexpr int kMinBlocks = kResidentWarps / kFinishWarps;
 
-  // An octet of a row of the output.
-  struct Spot {
-    OutputTile tile;
-    int column;
-    Count count;
+  // A lane's share of one row.
+  struct Share {
+    int row = 0;
+    bool held = false;
+    RawOctet product[kSlices] = {};
+    RawOctet residual = {};
   };
-
-  static LORAPLEX_DEVICE Spot SpotAt(const Args& args, int octet) {
-    const WeightShape& shape = args.linear.weight.shape;
-    const OutputTile tile =
-        kSlices == 2 ? OutputTile{0, octet * kOctet} : FindTile(shape, octet, kOctet);
-    Spot spot{tile, shape.FirstOutput(tile.part) + tile.first};
-    if constexpr (!kLean) spot.count = shape.part_outputs[tile.part] - tile.first;
-    return spot;
-  }
 
   static LORAPLEX_DEVICE Rows Typed(const Rows& rows) {
-    return {rows.data, rows.stride, kLean ? kTypeOf<T> : rows.type};
+    constexpr DType kType = std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
+    return {rows.data, rows.stride, kLean ? kType : rows.type};
   }
 
-  // Everything is fetched before anything is used, even a change that turns out not to be there.
-  struct Terms {
-    RawOctet product;
-    RawOctet change = {};
-    uint8_t effects = 0;
-  };
-
-  static LORAPLEX_DEVICE Terms FetchTerms(const Args& args, int row, const Spot& spot) {
-    Terms terms{Fetch(args.linear.product.values, BlockIndex().x, spot.column, spot.count)};
-    if (args.linear.lora.table != nullptr) {
-      terms.change = Fetch(Typed(args.lora.change), row, spot.column, spot.count);
-      terms.effects = args.lora.Effects(spot.tile.part, row);
-    }
-    return terms;
+  static LORAPLEX_DEVICE bool Adapted(const LinearArgs& linear) {
+    return kLean ? kForm == Form::kLean : linear.lora.table != nullptr;
   }
 
-  // x W^T as the row's adapter changes it, plus the bias.
-  static LORAPLEX_DEVICE Octet Sum(const Args& args, int row, const Spot& spot, Terms terms) {
+  static LORAPLEX_DEVICE bool HasResidual(const LinearArgs& linear) {
+    return !(kLean && kSlices == 2) && linear.residual.data != nullptr;
+  }
+
+  // Only adapters need the sorted order.
+  static LORAPLEX_DEVICE int RowOf(const LinearArgs& linear, int place) {
+    return Adapted(linear) ? RowAt(linear.pairs, linear.rows, linear.weight.shape.experts, place)
+                           : place;
+  }
+
+  static LORAPLEX_DEVICE Share StartShare(const Args& args, int place, int column, Count count) {
     const LinearArgs& linear = args.linear;
-    const Product& product = linear.product;
-    Octet y = {};
-    if (HeldExpert(linear.pairs, linear.weight.shape.experts, row) >= 0) {
-      AddSplits(product, BlockIndex().x, spot.column, spot.count, terms.product);
-      y = product.input_scales != nullptr
-              ? ScaleCodes(linear, row, spot.tile, spot.count, terms.product)
-              : Decode(terms.product, product.values.type);
+    Share share{.row = RowOf(linear, place)};
+    LORAPLEX_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      share.product[slice] =
+          Fetch(Typed(linear.product.values), share.row, column + slice * args.out_width, count);
     }
-    if ((terms.effects & kAddsChange) != 0)
-      Add(y, Decode(terms.change, Typed(args.lora.change).type));
-    if ((terms.effects & kAdjusts) != 0) {
-      Adjust(FindRecords(linear, row) + spot.tile.part, spot.tile.first, spot.count, y);
-    }
-    if (linear.bias != nullptr) Add(y, Read(linear.bias + spot.column, spot.count));
-    return y;
+    if (HasResidual(linear))
+      share.residual = Fetch(Typed(linear.residual), share.row, column, count);
+    share.held = HeldExpert(linear.pairs, linear.weight.shape.experts, share.row) >= 0;
+    return share;
   }
 
-  // Returns the octet as it was stored.
-  static LORAPLEX_DEVICE RawOctet FinishOctet(const Args& args, int row, const Spot& spot) {
-    const LinearArgs& linear = args.linear;
-    const Spot up{{1, spot.tile.first}, spot.column + args.width, spot.count};
-    const Terms first = FetchTerms(args, row, spot);
-    Terms second = {};
-    if constexpr (kSlices == 2) second = FetchTerms(args, row, up);
-    const bool has_residual = linear.residual.data != nullptr;
-    RawOctet residual = {};
-    if (has_residual) residual = Fetch(Typed(linear.residual), row, spot.column, spot.count);
-    const float scale = linear.scale * (linear.row_scale != nullptr ? linear.row_scale[row] : 1);
+  // x W^T for outputs from `column` on.
+  static LORAPLEX_DEVICE Octet BaseProduct(const LinearArgs& linear, int row, int part, int column,
+                                           Count count, RawOctet raw) {
+    if constexpr (!kLean) {
+      if (linear.product.splits > 1) AddSplits(linear.product, row, column, count, raw);
+      if (linear.product.values.type == DType::kInt32) {
+        return ScaleIntegers(linear, row, part, column, count, raw);
+      }
+      if (linear.product.input_scales != nullptr)
+        return ScaleFloat8(linear, row, part, column, count, raw);
+    }
+    return Decode(raw, Typed(linear.product.values).type);
+  }
 
-    Octet y = Sum(args, row, spot, first);
-    if (kSlices == 2 || linear.activation == Activation::kSwiGlu) {
-      const Octet gate = kSlices == 2 ? y : Read(Typed(linear.gate), row, spot.column, spot.count);
-      if constexpr (kSlices == 2) y = Sum(args, row, up, second);
+  static LORAPLEX_DEVICE void Activate(const LinearArgs& linear, int row, int column, Count count,
+                                       Octet gate, Octet& y) {
+    if (kSlices == 2 || (!kLean && linear.activation == Activation::kSwiGlu)) {
+      if (kSlices == 1) gate = Read(linear.gate, row, column, count);
       LORAPLEX_UNROLL
-      for (int i = 0; i < kOctet; ++i) y.at[i] *= gate.at[i] * Sigmoid(gate.at[i]);
-    } else if (linear.activation == Activation::kSigmoid) {
+      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(gate.at[j]);
+    } else if (!kLean && linear.activation == Activation::kSigmoid) {
       LORAPLEX_UNROLL
       for (float& value : y.at) value = Sigmoid(value);
     }
-    Scale(y, scale);
-    if (has_residual) Add(y, Decode(residual, Typed(linear.residual).type));
-    const RawOctet stored = Encode(y, Typed(linear.out).type);
-    Put(Typed(linear.out), row, spot.column, spot.count, stored);
-    return stored;
   }
 
-  // A thread's last octet stays in registers, and it reads any others back.
-  static LORAPLEX_DEVICE void FinishAndNormalize(const Args& args, int row, Shared& shared) {
-    const RowNorm& norm = args.linear.norm;
-    const Rows out = Typed(args.linear.out);
-    RawOctet last = {};
-    float squares = 0;
-    LORAPLEX_ROLLED
-    for (int octet = ThreadIndex(); octet < args.octets; octet += kThreads) {
-      const Spot spot = SpotAt(args, octet);
-      last = FinishOctet(args, row, spot);
-      const Octet values = Decode(last, out.type);
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kOctet; ++i) {
-        if constexpr (!kLean) {
-          if (i >= spot.count) break;
-        }
-        squares += values.at[i] * values.at[i];
-      }
+  static LORAPLEX_DEVICE void FinishTile(const Args& args, const ExpandTile& tile) {
+    const LinearArgs& linear = args.linear;
+    const int column = linear.weight.shape.FirstOutput(tile.part) + tile.first;
+    Count count = {};
+    if constexpr (kForm == Form::kAny) count = tile.outputs;
+    // Lanes past the last row read it too, which takes fewer instructions than not to.
+    Share shares[2];
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      shares[i] = StartShare(args, tile.place + Min(OwnRow(i), tile.rows - 1), column, count);
     }
-    squares = ReduceBlock<kThreads>(squares, Plus(), shared);
-    const float inverse = 1 / sqrtf(squares / static_cast<float>(args.width) + norm.epsilon);
-    LORAPLEX_ROLLED
-    for (int octet = ThreadIndex(); octet < args.octets; octet += kThreads) {
-      const Spot spot = SpotAt(args, octet);
-      Octet values =
-          Decode(octet + kThreads < args.octets ? Fetch(out, row, spot.column, spot.count) : last,
-                 out.type);
-      Scale(values, inverse);
-      Scale(values, Read(norm.weight + spot.column, spot.count));
-      Write(Typed(norm.out), row, spot.column, spot.count, values);
+    Octet y[kSlices][2] = {};
+    const uint32_t adjusted =
+        Adapted(linear) ? Expand<T, kForm != Form::kAny>(args.shrunk, tile, y) : 0;
+
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int row = shares[i].row;
+      if (OwnRow(i) >= tile.rows) continue;
+      LORAPLEX_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int part = tile.part + slice, own = column + slice * args.out_width;
+        Octet& sums = y[slice][i];
+        if (shares[i].held)
+          Add(sums, BaseProduct(linear, row, part, own, count, shares[i].product[slice]));
+        if ((adjusted >> OwnRow(i) & 1) != 0)
+          Adjust(FindRecord(linear, row, part), tile.first, count, sums);
+        if (!kLean && linear.bias != nullptr) Add(sums, Read(linear.bias + own, count));
+      }
+      Octet& out = y[kSlices - 1][i];
+      Activate(linear, row, column, count, y[0][i], out);
+      Scale(out, linear.scale * (linear.row_scale != nullptr ? linear.row_scale[row] : 1));
+      if (HasResidual(linear)) Add(out, Decode(shares[i].residual, Typed(linear.residual).type));
+      Write(Typed(linear.out), row, column, count, out);
     }
   }
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const LinearArgs& linear = args.linear;
-    const int octet = BlockIndex().y * kThreads + ThreadIndex();
-    if (kNorm && octet < args.octets) Prefetch(linear.norm.weight + SpotAt(args, octet).column);
-    WaitForEarlierKernels<FinishKernel>();
-    const int row = linear.product.sorted ? RowAt(linear.pairs, linear.rows,
-                                                  linear.weight.shape.experts, BlockIndex().x)
-                                          : BlockIndex().x;
-    if constexpr (kNorm) {
-      FinishAndNormalize(args, row, shared);
-    } else if (octet < args.octets) {
-      const Spot spot = SpotAt(args, octet);
-      if (args.only_adapters && args.lora.Effects(spot.tile.part, row) == 0) return;
-      FinishOctet(args, row, spot);
+    const int group = BlockIndex().z * kMostGridRows + BlockIndex().y;
+    const int stacked = WarpIndex() & ((1 << args.stack_shift) - 1);
+    const int place = ((group << args.stack_shift) + stacked) * args.window;
+    const int rows = Min(args.window, linear.rows - place);
+    const int across = (BlockIndex().x * kFinishWarps + WarpIndex()) >> args.stack_shift;
+    int part = 0;
+    LORAPLEX_UNROLL
+    for (int i = 1; i < kMaxParts; ++i) part += kSlices == 1 && across >= args.first_warps[i];
+    const int first = (across - args.first_warps[part]) * kExpandOutputs;
+    const int outputs = linear.weight.shape.part_outputs[part] - first, own = Quad() * kOctet;
+    if (rows > 0 && outputs > 0) FinishTile(args, {place, rows, part, first + own, outputs - own});
+
+    if (kSlices == 2 || !args.fused_norm ||
+        !ArrivesLast(linear.counters + group, GridSize().x, shared))
+      return;
+    const RowNorm norm{linear.norm.weight, linear.norm.epsilon, Typed(linear.norm.out)};
+    LORAPLEX_ROLLED
+    for (int i = place; i < place + rows; ++i) {
+      Normalize<kThreads>(Typed(linear.out), RowOf(linear, i), 0, args.out_width, norm, shared);
     }
   }
 };
 
-bool IsLean(const LinearArgs& args) {
-  const Rows all[] = {args.gate, args.residual, args.out, args.norm.out};
-  const auto suits = [&](const Rows& rows) {
-    return rows.data == nullptr || (rows.type == args.weight.type && HasAlignedOctets(rows));
+Form FormOf(const LinearArgs& args) {
+  const Rows all[] = {args.product.values, args.gate, args.residual, args.out, args.norm.out};
+  const auto whole = [](int width) { return width % kExpandOutputs == 0; };
+  const auto typed = [&](const Rows& rows) {
+    return rows.data == nullptr || rows.type == args.weight.type;
   };
-  const auto aligned = [](const float* values) {
-    return reinterpret_cast<uintptr_t>(values) % sizeof(Pack) == 0;
-  };
-  const auto whole = [](int width) { return width % kOctet == 0; };
-  return std::ranges::all_of(all, suits) && HasAlignedOctets(args.product.values) &&
-         std::ranges::all_of(args.weight.shape.part_outputs, whole) &&
-         args.product.split_stride % kOctet == 0 && aligned(args.bias) && aligned(args.norm.weight);
+  if (!std::ranges::all_of(args.weight.shape.part_outputs, whole) ||
+      !std::ranges::all_of(all, HasAlignedOctets) || args.product.split_stride % kOctet != 0 ||
+      reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) != 0) {
+    return Form::kAny;
+  }
+  const bool plain_epilogue =
+      args.bias == nullptr && args.gate.data == nullptr &&
+      (args.activation == Activation::kNone ||
+       (args.activation == Activation::kSwiGlu && args.residual.data == nullptr));
+  if (!std::ranges::all_of(all, typed) || args.product.splits > 1 ||
+      args.product.input_scales != nullptr || !plain_epilogue) {
+    return Form::kWhole;
+  }
+  return args.lora.table != nullptr ? Form::kLean : Form::kBase;
 }
 
 template <typename T, int kSlices>
-LaunchStatus LaunchFinish(const FinishArgs& args, Stream stream) {
-  using Plain = FinishKernel<T, kSlices, false>;
-  const int rows = args.linear.rows;
-  if (args.linear.norm.weight != nullptr) {
-    // No model normalizes a merged SwiGLU, so that is not worth more kernels.
-    using Typed = std::conditional_t<kSlices == 2, float, T>;
-    return Launch<FinishKernel<Typed, kSlices, true>>({rows}, args, stream);
+LaunchStatus LaunchForm(Dim grid, const FinishArgs& args, Stream stream) {
+  // float32 is for checking, and not worth more kernels.
+  if constexpr (sizeof(T) == 2) {
+    const Form form = FormOf(args.linear);
+    if (form == Form::kBase)
+      return Launch<FinishKernel<T, Form::kBase, kSlices>>(grid, args, stream);
+    if (form == Form::kLean)
+      return Launch<FinishKernel<T, Form::kLean, kSlices>>(grid, args, stream);
+    if (form == Form::kWhole)
+      return Launch<FinishKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
   }
-  return Launch<Plain>({rows, Pieces(args.octets, Plain::kThreads)}, args, stream);
+  return Launch<FinishKernel<T, Form::kAny, kSlices>>(grid, args, stream);
 }
 
 }  // namespace
 
 LaunchStatus Finish(const LinearArgs& args, Stream stream) {
+  if (args.rows == 0) return {};
   const WeightShape& shape = args.weight.shape;
   const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
   if (merged && (shape.parts != 2 || shape.part_outputs[0] != shape.part_outputs[1])) {
@@ -275,19 +304,31 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
   if (args.product.splits > 1 && ElementBytes(args.product.values.type) != 4) {
     return {"Finish: a product in splits must be float32 or int32"};
   }
-  const bool only_adapters =
-      args.product.values.data == args.out.data && args.product.input_scales == nullptr &&
-      args.pairs.experts == nullptr && args.bias == nullptr &&
-      args.activation == Activation::kNone && args.row_scale == nullptr && args.scale == 1 &&
-      args.residual.data == nullptr && args.norm.weight == nullptr;
-  if (only_adapters && args.lora.table == nullptr) return {};
-  const int parts = merged ? 1 : shape.parts;
-  const FinishArgs own{args, LoraScratch(args), shape.FirstOutput(parts),
-                       TilesBefore(shape, parts, kOctet), only_adapters};
-  return WithFloatType(IsLean(args) ? args.weight.type : DType::kFloat32, [&](auto element) {
+  const bool norm = args.norm.weight != nullptr;
+  const int across = TilesBefore(shape, merged ? 1 : shape.parts, kExpandOutputs);
+  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastFinishWarps);
+  // Warps that take the same outputs share their B.
+  const int stack_shift =
+      args.lora.long_runs && window == kExpandRows ? tuning::kFinishStackShift : 0;
+  const int groups = Pieces(args.rows, window << stack_shift);
+  FinishArgs own{
+      .linear = args,
+      .shrunk = PlanShrink(args),
+      .window = window,
+      .stack_shift = stack_shift,
+      .out_width = merged ? shape.part_outputs[0] : shape.outputs(),
+      .fused_norm = norm && !merged && window <= tuning::kMostFusedNormRows && groups <= kCounters};
+  for (int part = 0; part < kMaxParts; ++part)
+    own.first_warps[part] = TilesBefore(shape, part, kExpandOutputs);
+  const Dim grid{Pieces(across << stack_shift, kFinishWarps), Min(groups, kMostGridRows),
+                 Pieces(groups, kMostGridRows)};
+  const LaunchStatus status = WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
-    return merged ? LaunchFinish<T, 2>(own, stream) : LaunchFinish<T, 1>(own, stream);
+    return merged ? LaunchForm<T, 2>(grid, own, stream) : LaunchForm<T, 1>(grid, own, stream);
   });
+  if (!status.ok() || !norm || own.fused_norm) return status;
+  return RmsNorm({.rows = args.rows, .width = own.out_width, .x = args.out, .norm = args.norm},
+                 stream);
 }
 
 }  // namespace loraplex::cuda

@@ -7,19 +7,6 @@
 namespace loraplex::cuda {
 namespace {
 
-// The bits of the largest magnitude. As integers, magnitudes keep their order, and NaN is above
-// all.
-LORAPLEX_DEVICE uint32_t PeakOf(const Octet& x) {
-  uint32_t peak = 0;
-  LORAPLEX_UNROLL
-  for (const float value : x.at) peak = Max(peak, BitsOf(value) & 0x7fffffffu);
-  return peak;
-}
-
-LORAPLEX_DEVICE float ScaleFor(uint32_t peak, float largest_code) {
-  return Max(FloatOf(peak) / largest_code, kLeastInt8Scale);
-}
-
 LORAPLEX_DEVICE Words<2> ToInt8(const Octet& x, float scale, float zero) {
   Words<2> codes = {};
   LORAPLEX_UNROLL
@@ -40,26 +27,18 @@ LORAPLEX_DEVICE Words<2> ToFloat8(Octet x, float scale) {
   return codes;
 }
 
-struct RoundArgs {
-  QuantizeArgs rows;
-  Pairs pairs;
-  // Of a row of codes. Those past the inputs meet weights of zero.
-  int width;
-};
-
-// A block for each row and part. `Count` is Whole if all octets are whole and aligned.
-template <Coding kCoding, typename Count>
+// A block for each row and part.
 struct QuantizeKernel : Kernel {
-  using Args = RoundArgs;
-  using Shared = BlockExchange;
-  static constexpr int kThreads = 512;
-  static constexpr int kMinBlocks = 3;
-  static constexpr bool kInt8 = kCoding == Coding::kInt8Inputs;
+  static constexpr int kThreads = 256;
+  static constexpr int kMinBlocks = 4;
 
-  static LORAPLEX_DEVICE Count Left(int count) {
-    if constexpr (std::is_same_v<Count, int>) return count;
-    return {};
-  }
+  struct Args {
+    QuantizeArgs rows;
+    Pairs pairs;
+    // Of a row of codes. Those past the inputs meet weights of zero.
+    int width;
+  };
+  using Shared = BlockExchange;
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const QuantizeArgs& own = args.rows;
@@ -68,60 +47,32 @@ struct QuantizeKernel : Kernel {
     const int expert = HeldExpert(args.pairs, weight.shape.experts, row);
     if (expert < 0) return;
     const int64_t matrix = expert * weight.shape.parts + part;
-    const int input_row = InputRow(args.pairs, row);
     const auto smoothed = [&](int i) {
-      Octet x = Read(own.x, input_row, i, Left(inputs - i));
-      if (kInt8 && weight.smooth != nullptr) {
-        Scale(x, Read(weight.smooth + matrix * inputs + i, Left(inputs - i)));
-      }
+      Octet x = Read(own.x, InputRow(args.pairs, row), i, inputs - i);
+      if (weight.smooth != nullptr) Scale(x, Read(weight.smooth + matrix * inputs + i, inputs - i));
       return x;
     };
 
+    // As integers, magnitudes keep their order, and NaN is above them all.
     uint32_t peak = 0;
     for (int i = ThreadIndex() * kOctet; i < inputs; i += kThreads * kOctet) {
-      peak = Max(peak, PeakOf(smoothed(i)));
+      const Octet x = smoothed(i);
+      LORAPLEX_UNROLL
+      for (const float value : x.at) peak = Max(peak, BitsOf(value) & 0x7fffffffu);
     }
     peak = ReduceBlock<kThreads>(peak, Larger(), shared);
-    float scale = kInt8 ? weight.static_scales[matrix] : 0;
-    if (scale <= 0) scale = ScaleFor(peak, kInt8 ? 127 : kLargestFloat8);
+    const bool float8 = weight.coding == Coding::kFloat8;
+    float scale = float8 ? 0 : weight.static_scales[matrix];
+    if (scale <= 0) scale = Max(FloatOf(peak) / (float8 ? kLargestFloat8 : 127), kLeastInt8Scale);
     const int64_t out_row = int64_t{part} * own.rows + row;
     if (ThreadIndex() == 0) own.scales[out_row] = peak < BitsOf(INFINITY) ? scale : NAN;
 
-    const auto zero = static_cast<float>(kInt8 ? weight.static_zeros[matrix] : 0);
+    const auto zero = static_cast<float>(float8 ? 0 : weight.static_zeros[matrix]);
     for (int i = ThreadIndex() * kOctet; i < args.width; i += kThreads * kOctet) {
-      StoreWords(own.codes + (out_row * own.codes_stride + i), Left(args.width - i),
-                 kInt8 ? ToInt8(smoothed(i), scale, zero) : ToFloat8(smoothed(i), scale));
+      const Octet x = smoothed(i);
+      StoreWords(own.codes + (out_row * own.codes_stride + i), args.width - i,
+                 float8 ? ToFloat8(x, scale) : ToInt8(x, scale, zero));
     }
-  }
-};
-
-template <Coding kCoding>
-LaunchStatus LaunchQuantize(int parts, const RoundArgs& args, Stream stream) {
-  const QuantizeArgs& own = args.rows;
-  const bool whole = args.width == own.weight.shape.inputs && args.width % kOctet == 0 &&
-                     HasAlignedOctets(own.x) && HasAlignedOctets({own.codes, own.codes_stride});
-  return whole ? Launch<QuantizeKernel<kCoding, Whole>>({own.rows, parts}, args, stream)
-               : Launch<QuantizeKernel<kCoding, int>>({own.rows, parts}, args, stream);
-}
-
-// A thread for each octet of each row.
-struct QuantizeBlocksKernel : Kernel {
-  using Args = QuantizeBlocksArgs;
-  static constexpr int kThreads = 256;
-  static constexpr int kMinBlocks = 8;
-  static constexpr int kLanes = kScaleBlock / kOctet;
-
-  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
-    const int row = BlockIndex().x, column = (BlockIndex().y * kThreads + ThreadIndex()) * kOctet;
-    const int width = args.blocks * kScaleBlock;
-    const Octet x = Read(args.x, row, column, width - column);
-    const uint32_t peak = ReduceLanes<kLanes>(PeakOf(x), Larger());
-    if (column >= width) return;
-    const float scale = ScaleFor(peak, kLargestFloat8);
-    Store(args.codes + (int64_t{row} * width + column), ToFloat8(x, scale));
-    if (Lane() % kLanes != 0) return;
-    args.scales[column / kScaleBlock * args.scales_stride + row] =
-        peak < BitsOf(INFINITY) ? scale : NAN;
   }
 };
 
@@ -167,15 +118,10 @@ LaunchStatus Gather(const GatherArgs& args, Stream stream) {
 }  // namespace
 
 LaunchStatus Quantize(const QuantizeArgs& args, Stream stream) {
-  const RoundArgs own{args, {}, args.weight.shape.inputs};
-  if (args.weight.coding == Coding::kFloat8) return LaunchQuantize<Coding::kFloat8>(1, own, stream);
-  if (args.weight.coding != Coding::kInt8Inputs) return {"Quantize: the weight takes no codes"};
-  return LaunchQuantize<Coding::kInt8Inputs>(1, own, stream);
-}
-
-LaunchStatus QuantizeBlocks(const QuantizeBlocksArgs& args, Stream stream) {
-  constexpr int kAtOnce = QuantizeBlocksKernel::kThreads / QuantizeBlocksKernel::kLanes;
-  return Launch<QuantizeBlocksKernel>({args.rows, Pieces(args.blocks, kAtOnce)}, args, stream);
+  if (args.weight.coding != Coding::kInt8Inputs && args.weight.coding != Coding::kFloat8) {
+    return {"Quantize: the weight takes no codes"};
+  }
+  return Launch<QuantizeKernel>({args.rows}, {args, {}, args.weight.shape.inputs}, stream);
 }
 
 LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales, Stream stream) {
@@ -190,8 +136,8 @@ LaunchStatus PrepareInputs(const MultiplyArgs& args, void* inputs, float* scales
   }
   const QuantizeArgs rows{weight,       args.rows, args.x, static_cast<int8_t*>(inputs),
                           weight.depth, scales};
-  return LaunchQuantize<Coding::kInt8Inputs>(weight.shape.parts, {rows, args.pairs, weight.depth},
-                                             stream);
+  return Launch<QuantizeKernel>({args.rows, weight.shape.parts}, {rows, args.pairs, weight.depth},
+                                stream);
 }
 
 }  // namespace loraplex::cuda

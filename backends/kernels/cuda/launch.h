@@ -5,10 +5,6 @@
 // arguments alone, never on what they point to, so that a graph can replay it. Work with no rows is
 // allowed. No kernel adds floats atomically: a run repeats to the bit.
 //
-// A kernel may start while those before it in the stream still run. It then reads ahead what a step
-// does not change: weights, adapters, and the step's tables and angles. A kernel that writes any of
-// those must come before the step's Embed, which lets no later kernel start until it has waited.
-//
 // `scratch` is memory of the size that ScratchBytes gives for the same arguments, aligned to 16
 // bytes, with any contents. `counters` are kCounters numbers that start as zero and that every
 // launch leaves so. Launches on one stream may share them.

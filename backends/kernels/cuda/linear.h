@@ -2,8 +2,8 @@
 //
 //   SortPairs             for a weight with experts; both of a block's weights can share the result
 //   Multiply, or cuBLAS   the base product
-//   Shrink, then Expand   what adapters add; independent of the product, so they can run beside it
-//   Finish                the sum of both, and the epilogue
+//   Shrink                with adapters; independent of the product, so it can run beside it
+//   Finish                expand and the epilogue
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_LINEAR_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_LINEAR_H_
@@ -27,8 +27,6 @@ struct Pairs {
   bool input_by_token = false;
   // SortPairs fills this scratch, and the other steps read it.
   void* sorted = nullptr;
-  // Optional. SortPairs writes where each held expert's pairs end in the sorted order.
-  int32_t* ends = nullptr;
 };
 
 inline constexpr int kMaxHeldExperts = 4096;
@@ -37,26 +35,11 @@ int64_t SortedPairsBytes(int32_t rows, int32_t held_experts);
 // A stable sort by expert, so pairs that share an adapter stay together.
 LaunchStatus SortPairs(const Pairs& pairs, int32_t rows, int32_t held_experts, Stream stream);
 
-// Copies each pair's row of `x`, of `width` 16-bit columns, to its place in the sorted order. That
-// is how a library's grouped product takes its inputs.
-struct SortRowsArgs {
-  Pairs pairs;
-  int32_t rows = 0;
-  int32_t held_experts = 0;
-  int32_t width = 0;
-  Rows x;
-  Rows out;
-};
-
-LaunchStatus SortRows(const SortRowsArgs& args, Stream stream);
-
 // x W^T for all parts, as the sum of `splits` matrices.
 struct Product {
   // Of any type. With `input_scales`, it is a product of codes, which Finish multiplies by those
   // and by the weight's scales.
   Rows values;
-  // Whether its rows are in the sorted order of the pairs.
-  bool sorted = false;
   int32_t splits = 1;
   int64_t split_stride = 0;  // In elements.
   // The scale of each row of the input or, if the stride is not 0, of each row of the
@@ -76,8 +59,6 @@ struct MultiplyArgs {
   const int8_t* codes = nullptr;
   int64_t codes_stride = 0;
   const float* code_scales = nullptr;
-  // Keeps the product from being rounded to the weight's type.
-  bool float32_product = false;
   void* scratch = nullptr;
 };
 
@@ -99,22 +80,6 @@ struct QuantizeArgs {
 
 LaunchStatus Quantize(const QuantizeArgs& args, Stream stream);
 
-// The side of the square blocks in which some float8 weights have their scales.
-inline constexpr int kScaleBlock = 128;
-
-// Rounds rows of `x` to float8, with a scale for each kScaleBlock columns. `codes` is contiguous,
-// and `scales` has a row for each block of columns.
-struct QuantizeBlocksArgs {
-  int32_t rows = 0;
-  int32_t blocks = 0;
-  Rows x;
-  int8_t* codes = nullptr;
-  float* scales = nullptr;
-  int64_t scales_stride = 0;
-};
-
-LaunchStatus QuantizeBlocks(const QuantizeBlocksArgs& args, Stream stream);
-
 // Writes a weight-only weight without experts as [outputs, inputs].
 LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stream);
 
@@ -124,18 +89,18 @@ inline constexpr int kRankStep = 16;
 // Which adapters change an operation. Absent if `table` is null.
 //
 // Both forms read `indices`, and multiply runs of rows that share an adapter on tensor cores. They
-// differ in how many rows of a run they take at once, so only in speed.
+// differ in how many rows a block takes, so only in speed.
 struct Lora {
-  // For each adapter, its records indexed as the weight's matrices are, or null. B is transposed,
-  // to row-major [rank, outputs]. Arrays start at multiples of 16 bytes.
+  // For each adapter, its records indexed as the weight's matrices are, or null. B is row-major
+  // [outputs, rank], as the reference kernels have it. Arrays start at multiples of 16 bytes.
   const LoraRecord* const* table = nullptr;
   // For each token, an index into `table` or -1. Null: 0 for all.
   const int32_t* indices = nullptr;
   // The segment form, for long runs. Otherwise the gather form.
   bool long_runs = false;
-  // Bounds the sum of RoomFor(rank) in any one chain of records. Only the scratch grows with it.
+  // Bounds the sum of RoomFor(rank) in any one chain of records.
   int32_t max_rank = 0;
-  // Shrink and Expand fill it, and Finish reads it.
+  // Shrink fills it, and Finish reads it.
   void* scratch = nullptr;
 };
 
@@ -150,11 +115,7 @@ struct LinearArgs {
   Pairs pairs;
   Lora lora;
 
-  // Only Shrink needs them.
-  int32_t* counters = nullptr;
-
-  // Finish reads the rest, which is as in Kernels' Epilogue. Rows may be of any float type, and
-  // what adapters add is kept in the type of `out`.
+  // Only Finish reads the rest, which is as in Kernels' Epilogue. Rows may be of any float type.
   Product product;
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
@@ -164,14 +125,14 @@ struct LinearArgs {
   Rows residual;
   // May be `gate`, `residual`, or the product's values.
   Rows out;
-  // Of `out` as it was stored.
+  // Of `out` as it was stored. Needs `counters`.
   RowNorm norm;
+  int32_t* counters = nullptr;
 };
 
 // The size of `lora.scratch`.
 int64_t ScratchBytes(const LinearArgs& args);
 LaunchStatus Shrink(const LinearArgs& args, Stream stream);
-LaunchStatus Expand(const LinearArgs& args, Stream stream);
 LaunchStatus Finish(const LinearArgs& args, Stream stream);
 
 // As Kernels::Embed. `lora.scratch` is not used.

@@ -67,16 +67,15 @@ struct DequantizeKernel : Kernel {
   }
 };
 
-// With adapters, it prepares what Expand and Finish take: the table's rows as the product, the
-// tokens' rows of A as t, and a row scale of 0 for tokens outside the table.
+// With adapters, it prepares what Finish takes: the table's rows as the product, the tokens' rows
+// of A as t, and a row scale of 0 for tokens outside the table.
 struct EmbedKernel : Kernel {
   static constexpr int kThreads = kLookUpThreads;
-  static constexpr NextStarts kNextStarts = NextStarts::kAfterWait;
 
   struct Args {
     EmbedArgs embed;
     LinearArgs finish;
-    LoraScratch scratch;
+    ShrinkPlan plan;
     float* row_scale;
   };
 
@@ -90,19 +89,18 @@ struct EmbedKernel : Kernel {
             plain ? embed.out : args.finish.product.values, row);
     if (plain || BlockIndex().y > 0) return;
 
-    const LoraRecord* const chain = FindRecords(args.finish, row);
-    const ChainSummary summary(chain);
-    if (ThreadIndex() == 0) {
-      args.row_scale[row] = token >= 0 ? 1 : 0;
-      args.scratch.Effects(0, row) = summary.effects;
-    }
-    for (int i = ThreadIndex(); i < summary.steps * kRankStep; i += kThreads) {
-      const RankStep step(chain, i / kRankStep);
-      const Rows a{const_cast<void*>(step.record->a), step.record->rank, embed.table.type};
-      const int rank = i % kRankStep;
-      args.scratch.Shrunk(i / kRankStep, 0, row)[rank] =
-          token >= 0 && rank < step.count ? Read(a, token, step.first + rank, 1).at[0] * step.scale
-                                          : 0;
+    if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
+    const int rank = ThreadIndex();
+    if (rank >= kRankStep) return;
+    auto cursor = RankCursor::At(FindRecord(args.finish, row, 0));
+    for (int step = 0;; ++step, cursor = cursor.Next()) {
+      const int64_t index = args.plan.Index(step, 0, row);
+      const Rows a{const_cast<void*>(cursor.record.a), cursor.record.rank, embed.table.type};
+      const bool held = token >= 0 && rank < cursor.count();
+      args.plan.t[index * kRankStep + rank] =
+          held ? Read(a, token, cursor.first + rank, 1).at[0] * cursor.scale() : 0;
+      if (rank == 0) args.plan.steps[index] = cursor.step(embed.table.type);
+      if (!cursor.more()) return;
     }
   }
 };
@@ -110,6 +108,7 @@ struct EmbedKernel : Kernel {
 // All but its addresses in the scratch, which holds the product, LoRA's share and the row scales.
 LinearArgs FinishOf(const EmbedArgs& args) {
   const int32_t width = args.table.shape.inputs;
+  // With one input, t has one split.
   return {.weight = {.shape = {.inputs = 1, .part_outputs = {width}}, .type = args.table.type},
           .rows = args.rows,
           .lora = args.lora,
@@ -136,11 +135,9 @@ int64_t ScratchBytes(const EmbedArgs& args) {
 LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   if (args.table.coding == Coding::kInt8Inputs) return {"Embed: the table takes int8"};
   const Dim grid = GridFor(args.table, args.rows);
-  LinearArgs finish = FinishOf(args);
-  if (args.lora.table == nullptr) {
-    return Launch<EmbedKernel>(grid, {args, finish, LoraScratch(finish)}, stream);
-  }
+  if (args.lora.table == nullptr) return Launch<EmbedKernel>(grid, {args}, stream);
 
+  LinearArgs finish = FinishOf(args);
   auto* const product = static_cast<float*>(args.scratch);
   auto* const of_lora =
       reinterpret_cast<std::byte*>(product + args.rows * finish.product.values.stride);
@@ -148,9 +145,8 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   finish.product.values.data = product;
   finish.lora.scratch = of_lora;
   finish.row_scale = row_scale;
-  LaunchStatus status =
-      Launch<EmbedKernel>(grid, {args, finish, LoraScratch(finish), row_scale}, stream);
-  if (status.ok()) status = Expand(finish, stream);
+  const LaunchStatus status =
+      Launch<EmbedKernel>(grid, {args, finish, PlanShrink(finish), row_scale}, stream);
   return status.ok() ? Finish(finish, stream) : status;
 }
 

@@ -31,11 +31,9 @@ void PlanGrid(const MultiplyArgs& args, Plan& plan) {
     plan.grid.y = Pieces(args.rows, plan.tile_rows);
   }
   plan.grid.x = TilesBefore(shape, shape.parts, GroupTile::kOutputs);
-  const int stages = Pieces(static_cast<int>(RowBytes(args.weight)),
-                            StageRowBytes(args.weight.coding, args.weight.type, plan.tile_rows));
-  const int most = Min(tuning::kMostMultiplySplits, shape.inputs / tuning::kLeastSplitInputs);
-  const int wanted = tuning::kMultiplyBlocks * Multiprocessors();
-  const int splits = Max(1, Min(most, wanted / Max(1, plan.grid.x * plan.grid.y)));
+  const int stages = Pieces(static_cast<int>(RowBytes(args.weight)), kStageRowBytes);
+  const int most = Min(tuning::kMostMultiplySplits, stages / tuning::kLeastStagesPerSplit);
+  const int splits = Max(1, Min(most, tuning::kMultiplyBlocks / Max(1, plan.grid.x * plan.grid.y)));
   plan.stages_per_split = Pieces(stages, splits);
   plan.grid.z = Pieces(stages, plan.stages_per_split);
 }
@@ -47,7 +45,7 @@ Plan PlanMultiply(const MultiplyArgs& args) {
 
   const bool int8 = weight.coding == Coding::kInt8Inputs;
   // A product in one piece is rounded as cuBLAS would round it, which halves what Finish reads.
-  const bool rounded = plan.grid.z == 1 && !args.float32_product;
+  const bool rounded = weight.coding == Coding::kPlain && plan.grid.z == 1;
   Product& product = plan.product;
   product.values = {.stride = RoundUp(weight.shape.outputs(), kOctet),
                     .type = int8      ? DType::kInt32
@@ -79,11 +77,11 @@ T* InScratch(const MultiplyArgs& args, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(args.scratch) + offset);
 }
 
-template <typename T, Coding kCoding>
+template <typename T, int kBits>
 LaunchStatus LaunchTiles(const Plan& plan, const TileArgs& args, Stream stream) {
   return plan.tile_rows == kShortTile
-             ? Launch<TileKernel<T, kCoding, kShortTile>>(plan.grid, args, stream)
-             : Launch<TileKernel<T, kCoding, kTallTile>>(plan.grid, args, stream);
+             ? Launch<TileKernel<T, kBits, kShortTile>>(plan.grid, args, stream)
+             : Launch<TileKernel<T, kBits, kTallTile>>(plan.grid, args, stream);
 }
 
 }  // namespace
@@ -131,14 +129,12 @@ LaunchStatus Multiply(const MultiplyArgs& args, Stream stream) {
     tile.part_bytes = args.rows * plan.stride_bytes;
     tile.input_bytes = static_cast<int>(plan.stride_bytes);
   }
-  if (weight.coding == Coding::kInt8Inputs)
-    return LaunchTiles<int8_t, Coding::kInt8Inputs>(plan, tile, stream);
+  if (weight.coding == Coding::kInt8Inputs) return LaunchTiles<int8_t, 0>(plan, tile, stream);
   return WithFloatType(weight.type, [&](auto element) {
     using T = decltype(element);
-    if (weight.coding == Coding::kPlain) return LaunchTiles<T, Coding::kPlain>(plan, tile, stream);
-    if (weight.coding == Coding::kUInt4) return LaunchTiles<T, Coding::kUInt4>(plan, tile, stream);
-    if (weight.coding == Coding::kInt8) return LaunchTiles<T, Coding::kInt8>(plan, tile, stream);
-    return LaunchTiles<T, Coding::kFloat8>(plan, tile, stream);
+    if (weight.coding == Coding::kPlain) return LaunchTiles<T, 0>(plan, tile, stream);
+    if (weight.coding == Coding::kUInt4) return LaunchTiles<T, 4>(plan, tile, stream);
+    return LaunchTiles<T, 8>(plan, tile, stream);
   });
 }
 

@@ -13,27 +13,8 @@
 
 namespace loraplex::cuda {
 
-// What a stage of the pipeline holds of each row of the weight. Codes stand for many inputs, which
-// a tall tile has little room for.
-constexpr int StageRowBytes(Coding coding, DType type, int tile_rows) {
-  return IsWeightOnly(coding) && (tile_rows == kTallTile || type == DType::kFloat32) ? 64 : 128;
-}
-
-// Rows of shared memory, of which a quad reads `kQuadBytes` at once. Their packs trade places, so
-// that the rows which one load reads lie in different banks.
-template <int kRows, int kRowBytes, int kQuadBytes>
-struct SwizzledRows {
-  static constexpr int kPacks = kRowBytes / 16;
-
-  static LORAPLEX_DEVICE int Offset(int row, int at) {
-    constexpr int kRowsInLine = Max(1, 128 / kRowBytes);
-    return row * kRowBytes + (at ^ (row / kRowsInLine * kQuadBytes & (Min(kRowBytes, 128) - 1)));
-  }
-  LORAPLEX_DEVICE std::byte* At(int row, int at) { return bytes + Offset(row, at); }
-  LORAPLEX_DEVICE const std::byte* At(int row, int at) const { return bytes + Offset(row, at); }
-
-  alignas(Pack) std::byte bytes[kRows * kRowBytes];
-};
+// What a stage of the pipeline holds of each row of the weight.
+inline constexpr int kStageRowBytes = 64;
 
 struct TileArgs {
   DeviceWeight weight;
@@ -50,47 +31,45 @@ struct TileArgs {
 };
 
 // A block multiplies `kRows` rows by 128 outputs, over one split of the inputs. The weight is the
-// tensor cores' 16-row operand, so that few rows waste little. T is the type of the inputs.
-template <typename T, Coding kCoding, int kRows>
+// tensor cores' 16-row operand, so that few rows waste little. T is the type of the inputs, and
+// `kBits` is the size of a weight-only code, or 0 if the weight is of type T as well.
+template <typename T, int kBits, int kRows>
 struct TileKernel : Kernel {
   using Args = TileArgs;
   using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
 
   static constexpr int kThreads = 128;
-  static constexpr bool kCoded = IsWeightOnly(kCoding);
-  static constexpr int kMinBlocks = kRows == kShortTile ? 4 : sizeof(T) < 4 ? 3 : 2;
-  static constexpr NextStarts kNextStarts = NextStarts::kAfterWait;
-  static constexpr bool kWaitsItself = true;
-
+  static constexpr int kMinBlocks = kRows == kShortTile ? 4 : kBits == 0 && sizeof(T) < 4 ? 3 : 2;
   static constexpr int kOutputs = GroupTile::kOutputs;
   static constexpr int kRowTiles = kRows / 8;
-  static constexpr int kBits = kCoded ? CodeBits(kCoding) : 8 * sizeof(T);
-  static constexpr int kRowBytes = StageRowBytes(kCoding, kTypeOf<T>, kRows);
-  static constexpr int kStageInputs = 8 * kRowBytes / kBits;
-  static constexpr int kChunks = kStageInputs / kChunk;
+  static constexpr int kStageInputs = 8 * kStageRowBytes / (kBits > 0 ? kBits : 8 * sizeof(T));
+  static constexpr int kChunks = kBits > 0 ? kStageInputs / kChunk : 1;
   static constexpr int kInputBytes = kStageInputs * sizeof(T);
+  // Both put the rows that one load reads in different banks.
+  static constexpr int kWeightStride = kStageRowBytes + 4 * kBits;
+  static constexpr int kInputStride = kInputBytes | 64;
 
   struct PlainStage {
-    SwizzledRows<kOutputs, kRowBytes, kCoded ? 4 * kBits : 16> weights;
-    SwizzledRows<kRows, kInputBytes, kCoded ? 64 : 16> inputs;
+    alignas(Pack) std::byte weights[kOutputs][kWeightStride];
+    alignas(Pack) std::byte inputs[kRows][kInputStride];
   };
   struct CodedStage : PlainStage {
     alignas(Pack) GroupTile groups[kChunks];
   };
-  using Stage = std::conditional_t<kCoded, CodedStage, PlainStage>;
-  static constexpr int kStages = Max<int>(2, tuning::kMultiplySharedBytes / sizeof(Stage));
+  using Stage = std::conditional_t<kBits == 0, PlainStage, CodedStage>;
+  static constexpr int kStages =
+      Max(2, Min<int>(tuning::kMostMultiplyStages, tuning::kMultiplySharedBytes / sizeof(Stage)));
 
   struct Shared {
     Stage stages[kStages];
+    const std::byte* inputs[kRows];
     int32_t rows[kRows];
-    int32_t input_rows[kRows];
   };
 
   // The block's share of the weight.
   struct Source {
     const std::byte* weights;
     const GroupTile* groups;
-    const std::byte* inputs;
     int row_bytes;
     int outputs;
     int rows;
@@ -102,144 +81,113 @@ struct TileKernel : Kernel {
     return (output & ~31) | (output & 3) << 3 | (output >> 2 & 7);
   }
 
-  // Outputs past the last repeat it, and are not stored.
-  static LORAPLEX_DEVICE void StartWeights(const Args& args, const Source& source, int index,
-                                           Stage& stage) {
-    constexpr int kPacks = kRowBytes / 16;
-    const int at = ThreadIndex() % kPacks * 16, from = index * kRowBytes + at;
-    const bool valid = from < source.row_bytes;
-    const std::byte* const first = source.weights + (valid ? from : 0);
+  static LORAPLEX_DEVICE void StartStage(const Args& args, const Source& source, int index,
+                                         const Shared& shared, Stage& stage) {
     LORAPLEX_UNROLL
-    for (int i = 0; i < kOutputs; i += kThreads / kPacks) {
-      const int output = i + ThreadIndex() / kPacks;
-      CopyAsync(stage.weights.At(StageRow(output), at),
-                first + Min(output, source.outputs - 1) * source.row_bytes, valid);
+    for (int i = 0; i < kOutputs * 4 / kThreads; ++i) {
+      const int output = i * kThreads / 4 + (ThreadIndex() >> 2), at = (ThreadIndex() & 3) * 16;
+      const int from = index * kStageRowBytes + at;
+      const bool valid = output < source.outputs && from < source.row_bytes;
+      CopyAsync(&stage.weights[StageRow(output)][at],
+                source.weights + (valid ? output * source.row_bytes + from : 0), valid);
     }
-    if constexpr (kCoded) {
-      constexpr int kPacksInGroup = sizeof(GroupTile) / 16;
-      const int shift = args.weight.group_shift, group = index * kStageInputs >> shift;
-      const int count = Min(Max(1, kStageInputs >> shift), GroupsInRow(args.weight) - group);
-      LORAPLEX_ROLLED
-      for (int pack = ThreadIndex(); pack < count * kPacksInGroup; pack += kThreads) {
-        CopyAsync(reinterpret_cast<Pack*>(stage.groups) + pack,
-                  reinterpret_cast<const Pack*>(source.groups + group) + pack, true);
-      }
-    }
-  }
-
-  // Rows past the last hold anything, and reach only sums that are not stored.
-  static LORAPLEX_DEVICE void StartInputs(const Args& args, const Source& source, int index,
-                                          const Shared& shared, Stage& stage) {
-    constexpr int kPacks = kInputBytes / 16;
-    const int at = ThreadIndex() % kPacks * 16, from = index * kInputBytes + at;
+    constexpr int kPacksInRow = kInputBytes / 16;
+    constexpr int kRowsAtOnce = kThreads / kPacksInRow;
+    const int at = (ThreadIndex() & (kPacksInRow - 1)) * 16, from = index * kInputBytes + at;
     const bool valid = from < args.input_bytes;
-    const std::byte* const first = source.inputs + (valid ? from : 0);
     LORAPLEX_UNROLL
-    for (int i = 0; i < kRows; i += kThreads / kPacks) {
-      const int row = i + ThreadIndex() / kPacks;
-      if (row >= source.rows) break;
-      CopyAsync(stage.inputs.At(row, at), first + shared.input_rows[row] * args.stride_bytes,
-                valid);
+    for (int i = 0; i < kRows; i += kRowsAtOnce) {
+      // Rows past the last hold anything, and reach only sums that are not stored.
+      const int row = i + ThreadIndex() / kPacksInRow;
+      if (row < source.rows)
+        CopyAsync(&stage.inputs[row][at], shared.inputs[row] + (valid ? from : 0), valid);
+    }
+    if constexpr (kBits > 0) {
+      constexpr int kPacksInGroup = sizeof(GroupTile) / 16;
+      const int shift = args.weight.group_shift, first = index * kStageInputs >> shift;
+      const int count = Min(Max(1, kStageInputs >> shift), GroupsInRow(args.weight) - first);
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kChunks * kPacksInGroup; i += kThreads) {
+        const int pack = i + ThreadIndex();
+        if (pack >= count * kPacksInGroup) break;
+        CopyAsync(reinterpret_cast<Pack*>(stage.groups) + pack,
+                  reinterpret_cast<const Pack*>(source.groups + first) + pack, true);
+      }
     }
   }
 
   // sums[m][n] is for outputs 4g + 2m and 4g + 2m + 1, and the n-th tile of rows.
   using Sums = Sum[2][kRowTiles][4];
 
-  // This and the next take the first `kTiles` tiles of rows.
-  template <int kTiles>
-  static LORAPLEX_DEVICE void MultiplyPlain(const Stage& stage, Sums& sums) {
+  static LORAPLEX_DEVICE const std::byte* OwnWeights(const Stage& stage, int j) {
+    return stage.weights[WarpIndex() * 32 + 8 * j + Quad()];
+  }
+
+  static LORAPLEX_DEVICE void MultiplyPlain(const Stage& stage, int rows, Sums& sums) {
+    Pack weights[4], x[kRowTiles];
     LORAPLEX_UNROLL
-    for (int first = 0; first < kRowBytes; first += 64) {
-      Pack weights[2][2];
-      LORAPLEX_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        weights[i / 2][i % 2] = LoadMatrices(stage.weights.At(
-            WarpIndex() * 32 + i / 2 * 16 + Lane() % 16, first + i % 2 * 32 + Lane() / 16 * 16));
-      }
-      LORAPLEX_UNROLL
-      for (int n = 0; n < kTiles; ++n) {
-        const Pack x = LoadMatrices(stage.inputs.At(8 * n + Lane() % 8, first + Lane() / 8 * 16));
-        LORAPLEX_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int m = i % 2, half = i / 2;
-          MultiplyTile<T>(sums[m][n], weights[m][half], {{x.word[2 * half], x.word[2 * half + 1]}});
-        }
-      }
+    for (int j = 0; j < 4; ++j) weights[j] = Load<Pack>(OwnWeights(stage, j) + 16 * InQuad());
+    LORAPLEX_UNROLL
+    for (int n = 0; n < kRowTiles; ++n)
+      x[n] = Load<Pack>(&stage.inputs[8 * n + Quad()][16 * InQuad()]);
+    LORAPLEX_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      if (n == kRowTiles / 2 && 8 * n >= rows) break;
+      MultiplyPacks<T>(sums[0][n], weights[0], weights[1], x[n]);
+      MultiplyPacks<T>(sums[1][n], weights[2], weights[3], x[n]);
     }
   }
 
-  // The `kSpan` chunks from number `chunk` on must lie in one group.
-  template <int kTiles, int kSpan>
-  static LORAPLEX_DEVICE void MultiplyCodes(const Args& args, const Stage& stage, int chunk,
-                                            Sums& sums) {
+  static LORAPLEX_DEVICE void MultiplyChunk(const Args& args, const Stage& stage, int chunk,
+                                            int rows, Sums& sums) {
     const GroupTile& group = stage.groups[chunk * kChunk >> args.weight.group_shift];
     const int output = WarpIndex() * 32 + 4 * Quad(), place = chunk * kChunk + kOctet * InQuad();
     const Pack scales = Load<Pack>(&group.scales[output]);
     const auto zeros = Load<uint32_t>(&group.zeros[output]);
-    RawOctet weights[kSpan][4];
+    RawOctet weights[4];
     LORAPLEX_UNROLL
     for (int j = 0; j < 4; ++j) {
-      const uint32_t zero = ZeroPoint<T, kCoding>(zeros >> (8 * j) & 0xff);
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kSpan; ++i) {
-        const std::byte* const codes =
-            stage.weights.At(WarpIndex() * 32 + 8 * j + Quad(), (place + i * kChunk) * kBits / 8);
-        weights[i][j] = CodesAs<T, kCoding>(Load<Codes<kBits>>(codes), zero);
-      }
+      weights[j] =
+          CodesAs<T, kBits>(Load<Codes<kBits>>(OwnWeights(stage, j) + place * kBits / 8),
+                            zeros >> (8 * j) & 0xff, args.weight.coding == Coding::kFloat8);
     }
     LORAPLEX_UNROLL
-    for (int n = 0; n < kTiles; ++n) {
-      float unscaled[2][4] = {};
+    for (int n = 0; n < kRowTiles; ++n) {
+      if (n == kRowTiles / 2 && 8 * n >= rows) break;
+      const std::byte* const x = &stage.inputs[8 * n + Quad()][place * sizeof(T)];
+      const Pack low = Load<Pack>(x);
       LORAPLEX_UNROLL
-      for (int i = 0; i < kSpan; ++i) {
-        const std::byte* const x =
-            stage.inputs.At(8 * n + Quad(), (place + i * kChunk) * sizeof(T));
-        const Pack low = Load<Pack>(x);
+      for (int m = 0; m < 2; ++m) {
+        float unscaled[4] = {};
+        MultiplyPacks<T>(unscaled, weights[2 * m].low, weights[2 * m + 1].low, low);
+        if constexpr (std::is_same_v<T, float>) {
+          MultiplyPacks<T>(unscaled, weights[2 * m].high, weights[2 * m + 1].high,
+                           Load<Pack>(x + 16));
+        }
         LORAPLEX_UNROLL
-        for (int m = 0; m < 2; ++m) {
-          const RawOctet &upper = weights[i][2 * m], &lower = weights[i][2 * m + 1];
-          MultiplyPacks<T>(unscaled[m], upper.low, lower.low, low);
-          if constexpr (std::is_same_v<T, float>) {
-            MultiplyPacks<T>(unscaled[m], upper.high, lower.high, Load<Pack>(x + 16));
-          }
+        for (int i = 0; i < 4; ++i) {
+          sums[m][n][i] += unscaled[i] * FloatOf(scales.word[2 * m + i / 2]);
         }
       }
-      LORAPLEX_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        sums[i / 4][n][i % 4] =
-            fmaf(unscaled[i / 4][i % 4], FloatOf(scales.word[i / 2]), sums[i / 4][n][i % 4]);
-      }
-    }
-  }
-
-  // A whole stage without a branch, so that one chunk's decoding overlaps another's products.
-  template <int kTiles>
-  static LORAPLEX_DEVICE void MultiplyWhole(const Args& args, const Stage& stage, Sums& sums) {
-    if constexpr (kCoded) {
-      LORAPLEX_UNROLL
-      for (int chunk = 0; chunk < kChunks; chunk += 2)
-        MultiplyCodes<kTiles, 2>(args, stage, chunk, sums);
-    } else {
-      MultiplyPlain<kTiles>(stage, sums);
     }
   }
 
   static LORAPLEX_DEVICE void MultiplyStage(const Args& args, const Stage& stage, int index,
                                             int rows, Sums& sums) {
-    if constexpr (kCoded) {
-      const int chunks = Min(kChunks, (args.weight.depth - index * kStageInputs) / kChunk);
-      if (sizeof(T) == 4 || chunks < kChunks || args.weight.group_shift == kChunkShift) {
-        LORAPLEX_ROLLED
-        for (int chunk = 0; chunk < chunks; ++chunk)
-          MultiplyCodes<kRowTiles, 1>(args, stage, chunk, sums);
-        return;
-      }
-    }
-    if (sizeof(T) < 4 && rows <= kRows / 2) {
-      MultiplyWhole<kRowTiles / 2>(args, stage, sums);
+    if constexpr (kBits == 0) {
+      MultiplyPlain(stage, rows, sums);
     } else {
-      MultiplyWhole<kRowTiles>(args, stage, sums);
+      const int chunks = (args.weight.depth - index * kStageInputs) / kChunk;
+      if (kRows == kShortTile && sizeof(T) == 2 && chunks >= kChunks) {
+        // Decode is bound by these instructions, so one chunk's overlap the next's.
+        LORAPLEX_UNROLL
+        for (int chunk = 0; chunk < kChunks; ++chunk) MultiplyChunk(args, stage, chunk, rows, sums);
+      } else {
+        LORAPLEX_ROLLED
+        for (int chunk = 0; chunk < Min(chunks, kChunks); ++chunk) {
+          MultiplyChunk(args, stage, chunk, rows, sums);
+        }
+      }
     }
   }
 
@@ -254,7 +202,7 @@ struct TileKernel : Kernel {
       if (row >= source.rows) continue;
       const Sum four[] = {sums[0][n][i % 2], sums[0][n][2 + i % 2], sums[1][n][i % 2],
                           sums[1][n][2 + i % 2]};
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (sizeof(T) == 2 && kBits == 0) {
         if (out.type != DType::kFloat32) {
           StoreWords(Address<T>(out, shared.rows[row], column), count,
                      Words<2>{{RoundPair<T>(four[0], four[1]), RoundPair<T>(four[2], four[3])}});
@@ -277,40 +225,32 @@ struct TileKernel : Kernel {
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
     const DeviceWeight& weight = args.weight;
     const WeightShape& shape = weight.shape;
-    // Which weights a tile of pairs needs is the work of earlier kernels.
-    const bool routed = args.pairs.experts != nullptr;
-    if (routed) WaitForEarlierKernels<TileKernel>();
     const int y = BlockIndex().y;
-    const RowTile rows = routed ? PairTiles(args.pairs)[y]
-                                : RowTile{0, y * kRows, Min(kRows, args.rows - y * kRows)};
+    const RowTile rows = args.pairs.experts != nullptr
+                             ? PairTiles(args.pairs)[y]
+                             : RowTile{0, y * kRows, Min(kRows, args.rows - y * kRows)};
     if (rows.count == 0) return;
     const OutputTile tile = FindTile(shape, BlockIndex().x, kOutputs);
+    if (ThreadIndex() < rows.count) {
+      const int row = RowAt(args.pairs, args.rows, shape.experts, rows.first + ThreadIndex());
+      shared.rows[ThreadIndex()] = row;
+      shared.inputs[ThreadIndex()] =
+          args.inputs + tile.part * args.part_bytes +
+          (args.part_bytes != 0 ? row : InputRow(args.pairs, row)) * args.stride_bytes;
+    }
     const int first_column = shape.FirstOutput(tile.part) + tile.first;
     const Source source{
         .weights = static_cast<const std::byte*>(weight.values) +
                    (int64_t{rows.expert} * shape.outputs() + first_column) * RowBytes(weight),
-        .groups = kCoded
+        .groups = kBits > 0
                       ? weight.groups + FirstGroupTile(weight, rows.expert, tile.part, tile.first)
                       : nullptr,
-        .inputs = args.inputs + tile.part * args.part_bytes,
         .row_bytes = static_cast<int>(RowBytes(weight)),
         .outputs = shape.part_outputs[tile.part] - tile.first,
         .rows = rows.count};
     const int begin = BlockIndex().z * args.stages_per_split;
-    const int count = Min(args.stages_per_split, Pieces(source.row_bytes, kRowBytes) - begin);
-
-    // The weights of all stages are on their way while the kernel before makes the inputs. They
-    // belong to the first group of copies.
-    LORAPLEX_ROLLED
-    for (int i = 0; i < Min(count, kStages); ++i)
-      StartWeights(args, source, begin + i, shared.stages[i]);
-    if (ThreadIndex() < rows.count) {
-      const int row = RowAt(args.pairs, args.rows, shape.experts, rows.first + ThreadIndex());
-      shared.rows[ThreadIndex()] = row;
-      shared.input_rows[ThreadIndex()] = args.part_bytes != 0 ? row : InputRow(args.pairs, row);
-    }
+    const int count = Min(args.stages_per_split, Pieces(source.row_bytes, kStageRowBytes) - begin);
     SyncBlock();
-    if (!routed) WaitForEarlierKernels<TileKernel>();
 
     Sums sums = {};
     // Turn i multiplies stage i, and starts the one that takes the place of stage i - 1.
@@ -320,11 +260,9 @@ struct TileKernel : Kernel {
         WaitForCopies<kStages - 2>();
         SyncBlock();
       }
-      if (const int next = i + kStages - 1; next < count) {
-        Stage& stage = shared.stages[next % kStages];
-        if (next >= kStages) StartWeights(args, source, begin + next, stage);
-        StartInputs(args, source, begin + next, shared, stage);
-      }
+      const int next = i + kStages - 1;
+      if (next < count)
+        StartStage(args, source, begin + next, shared, shared.stages[next % kStages]);
       CommitCopies();
       if (i >= 0) MultiplyStage(args, shared.stages[i % kStages], begin + i, rows.count, sums);
     }

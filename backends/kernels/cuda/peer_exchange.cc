@@ -36,8 +36,6 @@ struct ExchangeKernel : Kernel {
   using Shared = BlockExchange;
   static constexpr int kThreads = 256;
   static constexpr int kMinBlocks = 2;
-  // The next kernel's waiting blocks could fill a device that a peer needs too.
-  static constexpr NextStarts kNextStarts = NextStarts::kAtEnd;
 
   static LORAPLEX_DEVICE Mailbox& MailboxOf(const Peers& peers, int rank) {
     return *static_cast<Mailbox*>(peers.mailboxes[rank]);

@@ -30,18 +30,10 @@ enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 enum class Tf32 : uint32_t {};
 
-// When the next kernel in the stream may start, on devices that let kernels overlap. It then
-// prepares, and waits for this one to end.
-enum class NextStarts { kAtOnce, kAfterWait, kAtEnd };
-
 // A kernel derives from this, and adds `Args`, `kThreads` and Run(const Args&, Shared&).
 struct Kernel {
   // Registers are limited so that this many blocks fit on a multiprocessor.
   static constexpr int kMinBlocks = 1;
-  static constexpr NextStarts kNextStarts = NextStarts::kAtOnce;
-  // Whether Run calls WaitForEarlierKernels itself, in every thread. Before that it must write
-  // nothing but shared memory, and read nothing that a kernel may still be writing.
-  static constexpr bool kWaitsItself = false;
   // The block's shared memory, which starts with any contents.
   struct Shared {};
 };

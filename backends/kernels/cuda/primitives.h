@@ -1,7 +1,7 @@
 // All that kernels ask of the device. Any compiler but nvcc gets a twin that runs them on the host.
 //
-// Shuffle, Ballot, Mma and the loads of matrices need all 32 lanes of a warp. Below, lane 4g + t is
-// member t of quad g.
+// Shuffle, Ballot, Mma and LoadTransposed need all 32 lanes of a warp. Below, lane 4g + t is member
+// t of quad g.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_PRIMITIVES_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_PRIMITIVES_H_
@@ -12,7 +12,6 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -25,43 +24,16 @@
 
 namespace loraplex::cuda {
 
-LORAPLEX_DEVICE void LetNextKernelStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
-#endif
-}
-
-// Returns once all earlier kernels of the stream have ended, and what they wrote can be seen.
-template <typename K>
-LORAPLEX_DEVICE void WaitForEarlierKernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" : : : "memory");
-#endif
-  if (K::kNextStarts != NextStarts::kAtEnd) LetNextKernelStart();
-}
-
 template <typename K>
 __global__ void __launch_bounds__(K::kThreads, K::kMinBlocks)
     RunKernel(const __grid_constant__ typename K::Args args) {
   extern __shared__ Pack shared_memory[];
-  if (K::kNextStarts == NextStarts::kAtOnce) LetNextKernelStart();
-  if (!K::kWaitsItself) WaitForEarlierKernels<K>();
   K::Run(args, *reinterpret_cast<typename K::Shared*>(shared_memory));
 }
 
-// Of the calling thread's device. A failure gives 1, and shows at the launch that follows.
-inline int DeviceAttribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 1;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
-  return value;
-}
-
-inline int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
-
 // An empty grid is allowed.
 template <typename K>
-LaunchStatus Launch(Dim grid, const typename K::Args& args, Stream stream) {
+LaunchStatus Launch(Dim grid, typename K::Args args, Stream stream) {
   constexpr int kBytes = sizeof(typename K::Shared);
   static_assert(kBytes <= kMaxSharedBytes);
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return {};
@@ -69,18 +41,11 @@ LaunchStatus Launch(Dim grid, const typename K::Args& args, Stream stream) {
   if (kBytes > 48 * 1024) {
     error = cudaFuncSetAttribute(RunKernel<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   }
-  // Code for older devices cannot wait, even where a newer one runs it.
-  const bool overlaps = std::max({__CUDA_ARCH_LIST__}) >= 900 &&
-                        DeviceAttribute(cudaDevAttrComputeCapabilityMajor) >= 9;
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y, grid.z),
-                                  .blockDim = dim3(K::kThreads),
-                                  .dynamicSmemBytes = kBytes,
-                                  .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = overlaps ? 1u : 0u};
-  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, RunKernel<K>, args);
+  void* pointers[] = {&args};
+  if (error == cudaSuccess) {
+    error = cudaLaunchKernel(RunKernel<K>, dim3(grid.x, grid.y, grid.z), dim3(K::kThreads),
+                             pointers, kBytes, static_cast<cudaStream_t>(stream));
+  }
   return {error == cudaSuccess ? nullptr : cudaGetErrorString(error)};
 }
 
@@ -99,7 +64,6 @@ LORAPLEX_DEVICE void SyncBlock() { __syncthreads(); }
 LORAPLEX_DEVICE uint32_t Shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 LORAPLEX_DEVICE uint32_t Ballot(bool vote) { return __ballot_sync(~0u, vote); }
 LORAPLEX_DEVICE int CountBits(uint32_t bits) { return __popc(bits); }
-LORAPLEX_DEVICE int LeadingZeros(uint32_t bits) { return __clz(static_cast<int>(bits)); }
 
 // Addresses are multiples of the value's size.
 template <typename Value>
@@ -143,16 +107,6 @@ LORAPLEX_DEVICE Pack LoadTransposed(const void* row) {
   return out;
 }
 
-// The same without transposing: word m of the result is word t of that matrix's row g.
-LORAPLEX_DEVICE Pack LoadMatrices(const void* row) {
-  Pack out;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out.word[0]), "=r"(out.word[1]), "=r"(out.word[2]), "=r"(out.word[3])
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
-               : "memory");
-  return out;
-}
-
 // sums += A B^T, where A has 16 rows and B has 8, each of 8 words of elements of type T. A lane
 // holds:
 //   a      words t of rows g and g + 8, then words t + 4 of the same
@@ -181,19 +135,10 @@ LORAPLEX_DEVICE void Mma(Sum (&sums)[4], const Pack& a, const Words<2>& b) {
 LORAPLEX_DEVICE uint32_t BitsOf(float value) { return __float_as_uint(value); }
 LORAPLEX_DEVICE float FloatOf(uint32_t bits) { return __uint_as_float(bits); }
 
-// (bits & mask) ^ set, in one instruction.
+// bits & mask | set, in one instruction.
 LORAPLEX_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
-  uint32_t out;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(bits), "r"(mask), "r"(set));
-  return out;
-}
-
-// Hex digit i of `picks` names byte i of the result: 0 to 3 for the bytes of `low`, and 4 to 7 for
-// those of `high`. With 8 added, the result's byte is filled with the top bit of the named one.
-LORAPLEX_DEVICE uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t picks) {
-  uint32_t out;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(picks));
-  return out;
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
 }
 
 // Both are within 2 units of the last place, and give 0 in place of a subnormal.
@@ -239,18 +184,6 @@ LORAPLEX_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(b), "r"(0xbf80bf80), "r"(a));
   } else {
     asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  }
-  return pair;
-}
-
-// Subnormal operands count in full.
-template <typename T>
-LORAPLEX_DEVICE uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
-  } else {
-    asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   }
   return pair;
 }

@@ -13,7 +13,6 @@ struct RotateKernel : Kernel {
   using Args = RotateArgs;
   static constexpr int kThreads = 128;
   static constexpr int kMinBlocks = 4;
-  static constexpr bool kWaitsItself = true;
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
     const HeadShape& shape = args.kv.shape;
@@ -21,16 +20,15 @@ struct RotateKernel : Kernel {
     const int head = item / OctetsInHalf(shape), first = item % OctetsInHalf(shape) * kOctet;
     const int half = static_cast<int>(shape.head_dim / 2), count = half - first;
     const int cached_head = head - static_cast<int>(shape.heads);
-    if (cached_head >= 2 * shape.kv_heads) return WaitForEarlierKernels<RotateKernel>();
+    if (cached_head >= 2 * shape.kv_heads) return;
     const int column = 2 * half * head + first;
 
+    const RawOctet raw[] = {Fetch(args.qkv, row, column, count),
+                            Fetch(args.qkv, row, column + half, count)};
     const float* const angles = args.angles + row * args.angles_stride + first;
     const Octet cos = Read(angles, count), sin = Read(angles + half, count);
     const int64_t slot =
         cached_head >= 0 ? CacheRow(args.kv, row, args.kv.positions[row], cached_head) : 0;
-    WaitForEarlierKernels<RotateKernel>();
-    const RawOctet raw[] = {Fetch(args.qkv, row, column, count),
-                            Fetch(args.qkv, row, column + half, count)};
     Octet x[] = {Decode(raw[0], args.qkv.type), Decode(raw[1], args.qkv.type)};
     if (args.bias != nullptr) {
       Add(x[0], Read(args.bias + column, count));

@@ -59,19 +59,18 @@ struct SampleKernel : Kernel {
   }
 
   static LORAPLEX_DEVICE int Pick(const Args& args, const HeadRow& row, const float* logits,
-                                  uint64_t own, uint64_t best, Shared& shared) {
+                                  int best, Shared& shared) {
     if (row.token != HeadRow::kSample) return Max(0, Min(row.token, args.vocabulary - 1));
     if (row.num_tallies > 0 || row.tally_own_token) {
       float* const tallied = args.tallied + int64_t{BlockIndex().x} * args.vocabulary;
       ApplyTallies(args, row, logits, tallied);
       logits = tallied;
-      own = OwnBest(logits, args.vocabulary);
-      best = ReduceBlock<kThreads>(own, Larger(), shared.exchange);
+      best = IndexOfKey(
+          ReduceBlock<kThreads>(OwnBest(logits, args.vocabulary), Larger(), shared.exchange));
     }
-    if (row.sampling.temperature == 0) return IndexOfKey(best);
-    return Draw({logits, args.vocabulary, logits[IndexOfKey(best)], row.sampling.temperature},
-                own != 0 ? logits[IndexOfKey(own)] : -INFINITY, row.sampling,
-                args.positions[row.row], shared.draw);
+    if (row.sampling.temperature == 0) return best;
+    return Draw(logits, args.vocabulary, logits[best], row.sampling, args.positions[row.row],
+                shared.draw);
   }
 
   // Takes the best of the threads' best tokens in turn. The winner's warp finds its next one.
@@ -102,7 +101,7 @@ struct SampleKernel : Kernel {
     const uint64_t own = OwnBest(logits, args.vocabulary);
     const uint64_t best = ReduceBlock<kThreads>(own, Larger(), shared.exchange);
     RowScore score{.finite = best != ~uint64_t{0}};
-    const int token = score.finite != 0 ? Pick(args, row, logits, own, best, shared) : 0;
+    const int token = score.finite != 0 ? Pick(args, row, logits, IndexOfKey(best), shared) : 0;
     if (score.finite != 0 && (row.logprob || row.top_logprobs > 0)) {
       const float largest = logits[IndexOfKey(best)];
       float total = 0;

@@ -5,35 +5,38 @@
 namespace loraplex::cuda {
 namespace {
 
-// A warp's inputs in one turn are at most this many bytes of a row.
-constexpr int kMostTurnBytes = 256;
+struct ShrinkArgs {
+  LinearArgs linear;
+  ShrinkPlan plan;
+  int split_inputs;
+};
 
-// Fills LoraScratch's `shrunk` and `effects`. An item is one step of one run, and the blocks of a
-// window and part take its items in turn. Where there are few, several blocks split the inputs of
-// each, and the last of them to finish adds up their sums.
-//
-// No byte of A is used twice in a block, so it goes straight to registers. `kWhole` promises
-// aligned rows of whole turns.
-template <typename T, bool kWhole, int kRunRows>
+// A warp has this many packs of each row in flight for each lane.
+constexpr int kBatch = 4;
+
+template <typename T>
+constexpr int kWarpInputs = kBatch * 4 * sizeof(Pack) / sizeof(T);
+
+// t = strength * scale * x A^T for a window, a part and a split of the inputs, a step of all rows
+// at a time. No byte of A is used twice in a block, so it goes straight to registers. `kWhole`
+// promises aligned rows of whole turns.
+template <typename T, bool kWhole>
 struct ShrinkKernel : Kernel {
-  using Args = LoraArgs;
-  static constexpr int kWarps = 4;
+  using Args = ShrinkArgs;
+  static constexpr int kWarps = tuning::kShrinkWarps;
   static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kMinBlocks = !kWhole ? 2 : kRunRows == kShortRun ? 5 : 4;
-  // Expand finds the runs before its own wait.
-  static constexpr NextStarts kNextStarts = NextStarts::kAfterWait;
-
-  static constexpr int kTiles = kRunRows / 8;
+  static constexpr int kMinBlocks = (kWhole ? tuning::kShrinkResident : 8) / kWarps;
   static constexpr int kInPack = sizeof(Pack) / sizeof(T);
-  // A lane has this many packs of each of its rows in flight.
-  static constexpr int kBatch = kTiles == 1 ? 4 : 2;
-  static constexpr int kWarpInputs = kBatch * 4 * kInPack;
-  static constexpr int kMostSplits = 8;
 
   struct Shared {
-    float of_warp[kWarps][kRunRows * kRankStep];
-    BlockExchange exchange;
+    RankCursor cursors[kMaxShrinkWindow];
+    const T* x[kMaxShrinkWindow];
+    float of_warp[kWarps][kMaxShrinkWindow][kRankStep];
   };
+
+  static LORAPLEX_DEVICE const T* RanksOf(const RankCursor& cursor, int inputs) {
+    return static_cast<const T*>(cursor.record.a) + int64_t{cursor.first} * inputs;
+  }
 
   // A lane's packs of a row that has `left` inputs from `from` on.
   static LORAPLEX_DEVICE void FetchRow(const T* from, int left, Pack (&packs)[kBatch]) {
@@ -44,104 +47,98 @@ struct ShrinkKernel : Kernel {
     }
   }
 
-  // Leaves each warp's sums in shared memory. Tiles are filled up with the last rank and the last
-  // row. `x` is the lane's own row of the window.
-  static LORAPLEX_DEVICE void MultiplyRun(int inputs, const RankStep& step, const T* x, int start,
-                                          int rows, int split, int splits, Shared& shared) {
-    const T *a[2], *of_tile[kTiles];
+  // This warp's share of the sums of a run. Tiles are filled up with the last rank and the last
+  // row.
+  static LORAPLEX_DEVICE void MultiplyRun(const Args& args, int start, int rows, int count,
+                                          Shared& shared) {
+    const int inputs = args.linear.weight.shape.inputs;
+    const int begin = BlockIndex().y * args.split_inputs,
+              end = Min(inputs, begin + args.split_inputs);
+    const RankCursor& cursor = shared.cursors[start];
+    const T *a[2], *x[2];
     LORAPLEX_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int64_t rank = step.first + Min(Quad() + 8 * half, step.count - 1);
-      a[half] = static_cast<const T*>(step.record->a) + rank * inputs;
+      a[half] = RanksOf(cursor, inputs) + Min(Quad() + 8 * half, cursor.count() - 1) * inputs;
+      x[half] = shared.x[start + Min(Quad() + 8 * half, rows - 1)];
     }
-    LORAPLEX_UNROLL
-    for (int n = 0; n < kTiles; ++n) of_tile[n] = Shuffle(x, start + Min(Quad() + 8 * n, rows - 1));
-    float sums[kTiles][4] = {};
+    const T* later = nullptr;
+    if (const int next = start + rows;
+        tuning::kShrinkRunsAhead > 0 && next < count && Lane() / 2 < shared.cursors[next].count()) {
+      later = RanksOf(shared.cursors[next], inputs) +
+              (Lane() / 2 * inputs + Lane() % 2 * kWarpInputs<T> / 2);
+    }
+    float sums[2][4] = {};
     LORAPLEX_ROLLED
-    for (int k = (split * kWarps + WarpIndex()) * kWarpInputs; k < inputs;
-         k += splits * kWarps * kWarpInputs) {
+    for (int k = begin + WarpIndex() * kWarpInputs<T>; k < end; k += kWarps * kWarpInputs<T>) {
       const int column = k + InQuad() * kInPack;
-      Pack upper[kBatch], lower[kBatch], of_x[kTiles][kBatch];
-      FetchRow(a[0] + column, inputs - column, upper);
-      FetchRow(a[1] + column, inputs - column, lower);
+      Pack upper[kBatch], lower[kBatch], of_x[2][kBatch];
+      FetchRow(a[0] + column, end - column, upper);
+      FetchRow(a[1] + column, end - column, lower);
+      FetchRow(x[0] + column, end - column, of_x[0]);
+      if (rows > 8) FetchRow(x[1] + column, end - column, of_x[1]);
+      // The next run's turn, while this one's is on its way.
+      if (kWhole && later != nullptr) {
+        Prefetch(later + k);
+        if (tuning::kShrinkRunsAhead > 1) Prefetch(later + k + kWarpInputs<T> / 4);
+      }
       LORAPLEX_UNROLL
-      for (int n = 0; n < kTiles; ++n) FetchRow(of_tile[n] + column, inputs - column, of_x[n]);
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kTiles * kBatch; ++i) {
-        const int n = i % kTiles, pack = i / kTiles;
-        MultiplyPacks<T>(sums[n], upper[pack], lower[pack], of_x[n][pack]);
+      for (int half = 0; half < 2; ++half) {
+        if (8 * half >= rows) break;
+        LORAPLEX_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          MultiplyPacks<T>(sums[half], upper[i], lower[i], of_x[half][i]);
       }
     }
     LORAPLEX_UNROLL
-    for (int i = 0; i < 4 * kTiles; ++i) {
+    for (int i = 0; i < 8; ++i) {
       const int row = i / 4 * 8 + 2 * InQuad() + i % 2, rank = Quad() + i % 4 / 2 * 8;
-      shared.of_warp[WarpIndex()][row * kRankStep + rank] = sums[i / 4][i % 4];
+      if (row < rows) shared.of_warp[WarpIndex()][start + row][rank] = sums[i / 4][i % 4];
     }
   }
 
-  static LORAPLEX_DEVICE void StoreSums(const Shared& shared, const RankStep& step, int rows,
-                                        float* to) {
+  // `index` is that of the window's first row.
+  static LORAPLEX_DEVICE void StoreStep(const Args& args, const Shared& shared, int index,
+                                        int count) {
+    float* const t = args.plan.t + (BlockIndex().y * args.plan.size + index) * kRankStep;
     LORAPLEX_ROLLED
-    for (int i = ThreadIndex(); i < rows * kRankStep; i += kThreads) {
+    for (int i = ThreadIndex(); i < count * kRankStep; i += kThreads) {
+      const int row = i / kRankStep, rank = i % kRankStep;
+      const RankCursor& cursor = shared.cursors[row];
       float sum = 0;
       LORAPLEX_UNROLL
-      for (int warp = 0; warp < kWarps; ++warp) sum += shared.of_warp[warp][i];
-      to[i] = i % kRankStep < step.count ? sum * step.scale : 0;
-    }
-  }
-
-  static LORAPLEX_DEVICE void AddSplits(const float* partials, int splits, int rows, float* to) {
-    LORAPLEX_ROLLED
-    for (int i = ThreadIndex(); i < rows * kRankStep; i += kThreads) {
-      float terms[kMostSplits], sum = 0;
-      LORAPLEX_UNROLL
-      for (int j = 0; j < kMostSplits; ++j) {
-        terms[j] = j < splits ? partials[j * kWindow * kRankStep + i] : 0;
-      }
-      LORAPLEX_UNROLL
-      for (const float term : terms) sum += term;
-      to[i] = sum;
+      for (int warp = 0; warp < kWarps; ++warp) sum += shared.of_warp[warp][row][rank];
+      t[i] = rank < cursor.count() ? sum * cursor.scale() : 0;
+      if (rank == 0 && BlockIndex().y == 0)
+        args.plan.steps[index + row] = cursor.step(args.linear.weight.type);
     }
   }
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
-    const auto& [linear, scratch] = args;
-    const int inputs = linear.weight.shape.inputs, blocks = GridSize().y;
+    const LinearArgs& linear = args.linear;
+    const WeightShape& shape = linear.weight.shape;
     // The parts of a window are neighbours, so that x comes from memory once.
-    const int part = BlockIndex().x % scratch.parts, window = BlockIndex().x / scratch.parts;
-    const WindowPlace own = WindowPlace::Find<kRunRows>(linear, window);
-    const LoraRecord* const chain = own.records != nullptr ? own.records + part : nullptr;
-    const ChainSummary summary(chain);
-    if (BlockIndex().y == 0 && WarpIndex() == 0 && own.row >= 0) {
-      scratch.Effects(part, own.row) = summary.effects;
+    const int part = BlockIndex().x % shape.parts;
+    const int first = BlockIndex().x / shape.parts * args.plan.window;
+    const int count = Min(args.plan.window, linear.rows - first);
+    if (ThreadIndex() < count) {
+      const int row = RowAt(linear.pairs, linear.rows, shape.experts, first + ThreadIndex());
+      shared.cursors[ThreadIndex()] = RankCursor::At(FindRecord(linear, row, part));
+      shared.x[ThreadIndex()] = Address<T>(linear.x, InputRow(linear.pairs, row), 0);
     }
-    const T* const x = Address<T>(linear.x, InputRow(linear.pairs, Max(0, own.row)), 0);
-    const int own_items = own.run_rows > 0 ? summary.steps : 0, through = ScanLanes(own_items);
-    const int items = Shuffle(through, kWarp - 1);
-    if (items == 0) return;
-    const int most_splits = Min(kMostSplits, Pieces(inputs, kWarps * kWarpInputs));
-    const int splits = Max(1, Min(blocks / items, most_splits));
-
     LORAPLEX_ROLLED
-    for (int unit = BlockIndex().y; unit < items * splits; unit += blocks) {
-      const int item = unit / splits, split = unit % splits, start = OwnerOf(item, through);
-      const int index = item - Shuffle(through - own_items, start);
-      const int rows = Shuffle(own.run_rows, start);
-      const RankStep step(Shuffle(chain, start), index);
-      MultiplyRun(inputs, step, x, start, rows, split, splits, shared);
+    for (int step = 0;; ++step) {
+      Expect(args.plan.Index(step, 0, 0) < args.plan.size, "a chain passes max_rank");
       SyncBlock();
-      float* const shrunk = scratch.Shrunk(index, part, window * kWindow + start);
-      if (splits == 1) {
-        StoreSums(shared, step, rows, shrunk);
-        SyncBlock();
-        continue;
-      }
-      const int first = BlockIndex().x * blocks + item * splits;
-      float* const partials = scratch.partials + first * kWindow * kRankStep;
-      StoreSums(shared, step, rows, partials + split * kWindow * kRankStep);
-      if (ArrivesLast(linear.counters + first, splits, shared.exchange)) {
-        AddSplits(partials, splits, rows, shrunk);
-      }
+      const RankCursor& own = shared.cursors[Min(Lane(), count - 1)];
+      const bool more = Ballot(own.more()) != 0;
+      const T* const a = Lane() < count && own.count() > 0 ? RanksOf(own, shape.inputs) : nullptr;
+      ForEachRun(a != nullptr, EndsRun(a),
+                 [&](int start, int rows) { MultiplyRun(args, start, rows, count, shared); });
+      SyncBlock();
+      StoreStep(args, shared, args.plan.Index(step, part, first), count);
+      if (!more) return;
+      SyncBlock();
+      if (ThreadIndex() < count) shared.cursors[ThreadIndex()] = own.Next();
     }
   }
 };
@@ -149,25 +146,25 @@ struct ShrinkKernel : Kernel {
 }  // namespace
 
 int64_t ScratchBytes(const LinearArgs& args) {
-  return args.lora.table != nullptr ? LoraScratch(args).bytes : 0;
+  if (args.lora.table == nullptr) return 0;
+  const ShrinkPlan plan = PlanShrink(args);
+  return plan.size * (sizeof(RankStep) + sizeof(float) * kRankStep * plan.splits);
 }
 
 LaunchStatus Shrink(const LinearArgs& args, Stream stream) {
   if (args.lora.table == nullptr) return {};
   if (args.x.type != args.weight.type) return {"Shrink: x is not of the weight's type"};
-  const LoraArgs own{args, LoraScratch(args)};
-  const WeightShape& shape = args.weight.shape;
-  const Dim grid{Pieces(args.rows, kWindow) * shape.parts, own.scratch.shrink_blocks};
+  const ShrinkPlan plan = PlanShrink(args);
+  if (plan.size > INT32_MAX) return {"Shrink: too many rows for their ranks"};
+  const Dim grid{Pieces(args.rows, plan.window) * args.weight.shape.parts, plan.splits};
   return WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
-    // float32 is for checking, and not worth more kernels.
-    if constexpr (sizeof(T) == 2) {
-      if (shape.inputs * sizeof(T) % kMostTurnBytes == 0 && HasAlignedOctets(args.x)) {
-        return args.lora.long_runs ? Launch<ShrinkKernel<T, true, kWindow>>(grid, own, stream)
-                                   : Launch<ShrinkKernel<T, true, kShortRun>>(grid, own, stream);
-      }
-    }
-    return Launch<ShrinkKernel<T, false, kWindow>>(grid, own, stream);
+    const int inputs = args.weight.shape.inputs;
+    const ShrinkArgs own{args, plan, Pieces(inputs, plan.splits * kWarpInputs<T>) * kWarpInputs<T>};
+    // float32 is for checking, and not worth a second kernel.
+    return inputs % kWarpInputs<T> == 0 && HasAlignedOctets(args.x)
+               ? Launch<ShrinkKernel<T, sizeof(T) == 2>>(grid, own, stream)
+               : Launch<ShrinkKernel<T, false>>(grid, own, stream);
   });
 }
 

@@ -70,8 +70,6 @@ struct SortKernel : Kernel {
 
     const bool held = own < args.experts;
     const int count = held ? static_cast<int>(shared.counts[own]) : 0;
-    if (held && ThreadIndex() == 0 && args.pairs.ends != nullptr)
-      args.pairs.ends[own] = first + count;
     const int tiles =
         held ? Pieces(count, tile_rows) : MostPairTiles(args.rows, args.experts) - first_tile;
     for (int i = ThreadIndex(); i < tiles; i += kThreads) {
@@ -90,42 +88,7 @@ struct SortKernel : Kernel {
   }
 };
 
-// A warp for each place.
-struct SortRowsKernel : Kernel {
-  using Args = SortRowsArgs;
-  static constexpr int kThreads = 128;
-  static constexpr int kWarps = kThreads / kWarp;
-  static constexpr int kBatch = 4;
-
-  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
-    const int place = BlockIndex().x * kWarps + WarpIndex();
-    if (place >= args.rows) return;
-    const int row = InputRow(args.pairs, RowAt(args.pairs, args.rows, args.held_experts, place));
-    LORAPLEX_ROLLED
-    for (int first = Lane() * kOctet; first < args.width; first += kBatch * kWarp * kOctet) {
-      Pack packs[kBatch];
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int column = first + i * kWarp * kOctet;
-        packs[i] = FetchWords<4>(Address<uint16_t>(args.x, row, column), args.width - column);
-      }
-      LORAPLEX_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int column = first + i * kWarp * kOctet;
-        StoreWords(Address<uint16_t>(args.out, place, column), args.width - column, packs[i]);
-      }
-    }
-  }
-};
-
 }  // namespace
-
-LaunchStatus SortRows(const SortRowsArgs& args, Stream stream) {
-  if (ElementBytes(args.x.type) != 2 || args.out.type != args.x.type) {
-    return {"SortRows: the rows are not of one 16-bit type"};
-  }
-  return Launch<SortRowsKernel>({Pieces(args.rows, SortRowsKernel::kWarps)}, args, stream);
-}
 
 int64_t SortedPairsBytes(int32_t rows, int32_t held_experts) {
   return MostPairTiles(rows, held_experts) * sizeof(RowTile) + rows * sizeof(int32_t);

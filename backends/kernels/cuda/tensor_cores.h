@@ -34,16 +34,6 @@ LORAPLEX_DEVICE void MmaFloat32(float (&sums)[4], const Pack& a, const Words<2>&
   for (int i = 0; i < 4; ++i) sums[i] += step[i];
 }
 
-// Mma for any of the kernels' types.
-template <typename T, typename Sum>
-LORAPLEX_DEVICE void MultiplyTile(Sum (&sums)[4], const Pack& a, const Words<2>& b) {
-  if constexpr (std::is_same_v<T, float>) {
-    MmaFloat32(sums, a, b);
-  } else {
-    Mma<T>(sums, a, b);
-  }
-}
-
 // sums += A B^T over 64 bytes of each row. `upper` and `lower` are from A's rows g and g + 8, and
 // `b` is from B's row g.
 template <typename T, typename Sum>
@@ -51,8 +41,13 @@ LORAPLEX_DEVICE void MultiplyPacks(Sum (&sums)[4], const Pack& upper, const Pack
                                    const Pack& b) {
   LORAPLEX_UNROLL
   for (int i = 0; i < 4; i += 2) {
-    MultiplyTile<T>(sums, {{upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]}},
-                    {{b.word[i], b.word[i + 1]}});
+    const Pack a_words = {{upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]}};
+    const Words<2> b_words = {{b.word[i], b.word[i + 1]}};
+    if constexpr (std::is_same_v<T, float>) {
+      MmaFloat32(sums, a_words, b_words);
+    } else {
+      Mma<T>(sums, a_words, b_words);
+    }
   }
 }
 

@@ -6,29 +6,43 @@
 
 namespace loraplex::cuda::tuning {
 
-// The blocks of Shrink and Expand for each multiprocessor. With short runs they share it with the
-// base product, and with long ones they have it to themselves.
-inline constexpr int kShortShrinkBlocks = 2;
-inline constexpr int kLongShrinkBlocks = 4;
-inline constexpr int kShortExpandBlocks = 2;
-inline constexpr int kLongExpandBlocks = 12;
-inline constexpr int kMostShrinkBlocksForRow = 32;
-// While a warp of Expand works on one slice of B, this many more are on their way to L2.
-inline constexpr int kSlicesAhead = 2;
+inline constexpr int kMultiprocessors = 132;
 
-// Multiply splits its inputs until it has this many blocks for each multiprocessor.
-inline constexpr int kMultiplyBlocks = 2;
+// More rows in a window read a shared adapter fewer times, but distinct adapters then take turns.
+// Both kernels take the most that leave this much work to do side by side.
+inline constexpr int kLeastFinishWarps = 2048;
+inline constexpr int kLeastShrinkBlocks = 128;
+inline constexpr int kMostGatherRows = 8;
+// Shrink splits its inputs until it has this many blocks, and Finish adds up the pieces.
+inline constexpr int kShrinkBlocks = 512;
+inline constexpr int kMostShrinkSplits = 8;
+inline constexpr int kLeastShrinkInputs = 512;
+inline constexpr int kShrinkWarps = 4;
+inline constexpr int kFinishWarps = 4;
+inline constexpr int kMergedWarps = 16;
+inline constexpr int kLeanWarps = 20;
+inline constexpr int kFinishStackShift = 2;
+inline constexpr int kShrinkResident = 16;
+// While a warp works on one run, the matrices of this many more are on their way to L2.
+inline constexpr int kShrinkRunsAhead = 1;
+
+// In windows of up to this many rows, the last of Finish's blocks normalizes them.
+inline constexpr int kMostFusedNormRows = 2;
+
+// Multiply splits its inputs until it has this many blocks.
+inline constexpr int kMultiplyBlocks = 4 * kMultiprocessors;
 inline constexpr int kMostMultiplySplits = 8;
-inline constexpr int kLeastSplitInputs = 256;
-// Its pipeline is as deep as fits this.
-inline constexpr int kMultiplySharedBytes = 74 * 1024;
+inline constexpr int kLeastStagesPerSplit = 4;
+// Its pipeline is as deep as fits these.
+inline constexpr int kMostMultiplyStages = 4;
+inline constexpr int kMultiplySharedBytes = 72 * 1024;
 // From this many pairs an expert, tiles have 64 rows and not 16.
 inline constexpr int kPairsForTallTiles = 24;
 
-// Attention launches splits for this many blocks on each multiprocessor. Those that a short context
-// does not need end at once.
-inline constexpr int kDecodeAttentionBlocks = 16;
-inline constexpr int kPrefillAttentionBlocks = 2;
+// Attention launches splits for this many blocks. Those that a short context does not need end at
+// once.
+inline constexpr int kDecodeAttentionBlocks = 16 * kMultiprocessors;
+inline constexpr int kPrefillAttentionBlocks = 2 * kMultiprocessors;
 inline constexpr int kMostAttentionSplits = 64;
 // A split has at least one KV block for this many tiles of queries in the launch, within bounds.
 inline constexpr int kTilesPerKvBlock = 16;

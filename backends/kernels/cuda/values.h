@@ -41,11 +41,6 @@ LaunchStatus WithFloatType(DType type, const Visit& visit) {
   return visit(float());
 }
 
-template <typename T>
-inline constexpr DType kTypeOf = std::is_same_v<T, BFloat16>  ? DType::kBFloat16
-                                 : std::is_same_v<T, Float16> ? DType::kFloat16
-                                                              : DType::kFloat32;
-
 template <int kBytes>
 using UnsignedOfSize =
     std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;

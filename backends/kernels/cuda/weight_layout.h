@@ -23,11 +23,9 @@ constexpr bool IsWeightOnly(Coding coding) {
   return coding != Coding::kPlain && coding != Coding::kInt8Inputs;
 }
 
-// `coding` is not kPlain.
-constexpr int CodeBits(Coding coding) { return coding == Coding::kUInt4 ? 4 : 8; }
-
 constexpr int CodeBits(const DeviceWeight& weight) {
-  return weight.coding == Coding::kPlain ? 8 * ElementBytes(weight.type) : CodeBits(weight.coding);
+  if (weight.coding == Coding::kPlain) return 8 * ElementBytes(weight.type);
+  return weight.coding == Coding::kUInt4 ? 4 : 8;
 }
 
 constexpr int64_t RowBytes(const DeviceWeight& weight) {

@@ -10,7 +10,6 @@
 #include <memory>
 #include <numeric>
 #include <random>
-#include <utility>
 #include <vector>
 
 namespace loraplex::cuda::emulation {
@@ -52,7 +51,6 @@ struct Fiber {
   void* operands = nullptr;
   std::vector<Copy> copies;
   int committed_groups = 0;
-  bool waited = false;
 };
 
 struct Machine {
@@ -80,7 +78,6 @@ void FiberMain() {
   for (;;) {
     (*machine->body)(machine->shared.data());
     if (!machine->current().copies.empty()) Fail("a thread ended with copies in flight");
-    if (!std::exchange(machine->current().waited, false)) Fail("a thread ended without its wait");
     machine->Park(Fiber::State::kDone);
   }
 }
@@ -176,8 +173,6 @@ bool IsShared(const void* address, size_t bytes) {
       reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(machine->shared.data());
   return offset < machine->shared.size() && offset + bytes <= machine->shared.size();
 }
-
-void NoteWait() { machine->current().waited = true; }
 
 void BlockBarrier() { machine->Park(Fiber::State::kAtBarrier); }
 

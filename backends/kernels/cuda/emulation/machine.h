@@ -35,9 +35,6 @@ const Place& CurrentPlace();
 // Whether these bytes are in the block's shared memory.
 bool IsShared(const void* address, size_t bytes);
 
-// Every thread must call this before it ends, or later kernels could overtake earlier ones.
-void NoteWait();
-
 void BlockBarrier();
 
 // Waits until the whole warp is here, then calls `operation` once with every lane's operands.

@@ -26,18 +26,9 @@
 namespace loraplex::cuda {
 
 template <typename K>
-void WaitForEarlierKernels() {
-  emulation::NoteWait();
-}
-
-// An H100's, so that work is split as it is there.
-inline int Multiprocessors() { return 132; }
-
-template <typename K>
 LaunchStatus Launch(Dim grid, const typename K::Args& args, Stream) {
   static_assert(sizeof(typename K::Shared) <= kMaxSharedBytes);
   return emulation::RunGrid(grid, K::kThreads, sizeof(typename K::Shared), [&](void* shared) {
-    if (!K::kWaitsItself) WaitForEarlierKernels<K>();
     K::Run(args, *static_cast<typename K::Shared*>(shared));
   });
 }
@@ -53,19 +44,9 @@ inline void Expect(bool kept, const char* rule) {
 inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
 inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int CountBits(uint32_t bits) { return std::popcount(bits); }
-inline int LeadingZeros(uint32_t bits) { return std::countl_zero(bits); }
 
 inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
-  return (bits & mask) ^ set;
-}
-
-inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t picks) {
-  uint32_t out = 0;
-  for (int i = 0; i < 4; ++i, picks >>= 4) {
-    const uint32_t byte = ((picks & 4) != 0 ? high : low) >> (picks % 4 * 8) & 0xff;
-    out |= ((picks & 8) != 0 ? byte / 128 * 0xff : byte) << (8 * i);
-  }
-  return out;
+  return (bits & mask) | set;
 }
 
 inline void Prefetch(const void*) {}
@@ -155,19 +136,6 @@ struct TransposeOperands {
   Pack result = {};
 };
 
-struct MatrixOperands {
-  static void Run(Lanes lanes) {
-    for (int i = 0; i < 4 * kWarp; ++i) {
-      const int lane = i / 4, m = i % 4;
-      Of<MatrixOperands>(lanes, lane).result.word[m] =
-          Of<MatrixOperands>(lanes, 8 * m + lane / 4).row.word[lane % 4];
-    }
-  }
-
-  Pack row;
-  Pack result = {};
-};
-
 template <typename T, typename Sum>
 struct MmaOperands {
   static void Run(Lanes lanes) {
@@ -251,13 +219,6 @@ inline Pack LoadTransposed(const void* row) {
   return mine.result;
 }
 
-inline Pack LoadMatrices(const void* row) {
-  Expect(emulation::IsShared(row, sizeof(Pack)), "a matrix is outside shared memory");
-  emulation::MatrixOperands mine{Load<Pack>(row)};
-  emulation::WarpCollective(&decltype(mine)::Run, &mine);
-  return mine.result;
-}
-
 template <typename T, typename Sum>
 void Mma(Sum (&sums)[4], const Pack& a, const Words<2>& b) {
   emulation::MmaOperands<T, Sum> mine{sums, a, b};
@@ -273,12 +234,6 @@ template <typename T>
 uint32_t SubtractPairs(uint32_t a, uint32_t b) {
   using emulation::Element;
   return RoundPair<T>(Element<T>(a, 0) - Element<T>(b, 0), Element<T>(a, 1) - Element<T>(b, 1));
-}
-
-template <typename T>
-uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
-  using emulation::Element;
-  return RoundPair<T>(Element<T>(a, 0) * Element<T>(b, 0), Element<T>(a, 1) * Element<T>(b, 1));
 }
 
 inline uint32_t AtomicAdd(uint32_t* to, uint32_t amount) { return (*to += amount) - amount; }

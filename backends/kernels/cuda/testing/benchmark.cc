@@ -24,11 +24,7 @@ namespace loraplex::cuda::testing {
 namespace {
 
 constexpr DType kType = DType::kBFloat16;
-constexpr int kRank = 16, kHeadDim = 128, kGroupShift = 7, kOneGroupShift = 30;
-constexpr std::pair<Coding, const char*> kCodings[] = {{Coding::kPlain, "bfloat16"},
-                                                       {Coding::kInt8, "int8"},
-                                                       {Coding::kFloat8, "float8"},
-                                                       {Coding::kUInt4, "4 bits"}};
+constexpr int kRank = 16, kHeadDim = 128, kGroupShift = 7;
 
 struct Model {
   int layers, hidden, width, heads, kv_heads, vocabulary;
@@ -40,7 +36,7 @@ struct Model {
 
 constexpr Model kFull{32, 4096, 14336, 32,  8,    128256,          2048, 768, 128,
                       8,  64,   512,   640, 2048, int64_t{4} << 30};
-constexpr Model kTiny{1, 128, 128, 2, 1, 300, 128, 128, 4, 2, 8, 8, 40, 16, 1 << 27};
+constexpr Model kTiny{1, 128, 128, 2, 1, 300, 128, 128, 4, 2, 8, 8, 40, 16, 1 << 22};
 
 template <typename T>
 T* Upload(const std::vector<T>& values) {
@@ -79,24 +75,31 @@ class Benchmark {
 
   void Run() {
     const Model& m = model_;
-    for (const int rows : {1, m.batch}) {
-      for (const Operation& operation : DenseLayer(rows)) {
-        for (const auto& [coding, name] : kCodings) TimeProduct(operation, coding, name);
+    const int queries = m.heads * kHeadDim, keys = m.kv_heads * kHeadDim;
+    const std::pair<const char*, WeightShape> dense[] = {
+        {"qkv", {1, m.hidden, 3, {queries, keys, keys}}},
+        {"o", {1, queries, 1, {m.hidden}}},
+        {"gate_up", {1, m.hidden, 2, {m.width, m.width}}},
+        {"down", {1, m.width, 1, {m.hidden}}}};
+    for (const auto& [name, shape] : dense) {
+      for (const auto& [rows, adapters] :
+           {std::pair(1, 1), {m.batch, 0}, {m.batch, 8}, {m.batch, m.batch}, {m.step_tokens, 4}}) {
+        TimeLora(name, Dense(shape, rows), adapters);
+      }
+      for (const Coding coding : {Coding::kPlain, Coding::kInt8, Coding::kUInt4}) {
+        for (const int rows : {1, m.batch}) TimeProduct(name, Dense(shape, rows), coding);
       }
     }
-    for (const int tokens : {1, m.batch, m.step_tokens}) {
-      for (const Operation& operation : DenseLayer(tokens))
-        TimeLora(operation, std::min(tokens, 8));
-      for (const Operation& operation : RoutedLayer(tokens)) {
-        TimeProduct(operation, Coding::kPlain, "bfloat16");
-        TimeLora(operation, std::min(tokens, 8));
+    const std::pair<const char*, WeightShape> routed[] = {
+        {"experts gate_up", {m.experts, m.moe_hidden, 2, {m.expert_width, m.expert_width}}},
+        {"experts down", {m.experts, m.expert_width, 1, {m.moe_hidden}}}};
+    for (const auto& [name, shape] : routed) {
+      for (const int tokens : {1, m.batch, m.step_tokens}) {
+        const Operation operation = Routed(shape, tokens);
+        TimeProduct(name, operation, Coding::kPlain);
+        TimeLora(name, operation, std::min(tokens, 8));
       }
     }
-    for (const int rows : {1, m.batch}) {
-      for (const auto& [coding, name] : kCodings) TimeLayer(name, DenseLayer(rows), coding, 0);
-      TimeLayer("bfloat16", DenseLayer(rows), Coding::kPlain, std::min(rows, 8));
-    }
-    TimeLayer("bfloat16", DenseLayer(m.batch), Coding::kPlain, m.batch);
     TimeAttention(1, 1, m.context);
     TimeAttention(1, 1, 32 * m.context);
     TimeAttention(m.batch, 1, m.context);
@@ -106,22 +109,11 @@ class Benchmark {
 
  private:
   struct Operation {
-    std::string name;
     WeightShape shape;
     int tokens;
     Pairs pairs;
     // Of each row, on the host.
     std::vector<int32_t> experts;
-  };
-
-  // An operation with all its arguments, and adapters of its own for each layer.
-  struct Step {
-    LinearArgs linear;
-    void* product_scratch;
-    std::vector<const LoraRecord* const*> tables;
-    // The distinct experts, and the distinct pairs of an adapter and an expert.
-    int64_t experts;
-    int64_t records;
   };
 
   // `launch` queues one layer's work.
@@ -140,45 +132,51 @@ class Benchmark {
                 bytes / each * 1e-9);
   }
 
-  std::vector<Operation> DenseLayer(int rows) const {
-    const Model& m = model_;
-    const int queries = m.heads * kHeadDim, keys = m.kv_heads * kHeadDim;
-    const std::vector<int32_t> experts(rows);
-    return {{"qkv", {1, m.hidden, 3, {queries, keys, keys}}, rows, {}, experts},
-            {"o", {1, queries, 1, {m.hidden}}, rows, {}, experts},
-            {"gate_up", {1, m.hidden, 2, {m.width, m.width}}, rows, {}, experts},
-            {"down", {1, m.width, 1, {m.hidden}}, rows, {}, experts}};
+  static Operation Dense(const WeightShape& shape, int rows) {
+    return {shape, rows, {}, std::vector<int32_t>(rows)};
   }
 
-  std::vector<Operation> RoutedLayer(int tokens) {
-    const Model& m = model_;
-    std::vector<int32_t> all(m.experts), experts;
+  Operation Routed(const WeightShape& shape, int tokens) {
+    Operation operation{shape, tokens};
+    std::vector<int32_t> all(shape.experts);
     std::iota(all.begin(), all.end(), 0);
     for (int token = 0; token < tokens; ++token) {
-      std::ranges::sample(all, std::back_inserter(experts), m.top_k, random_);
+      std::ranges::sample(all, std::back_inserter(operation.experts), model_.top_k, random_);
     }
-    const int rows = tokens * m.top_k;
-    const Pairs by_pair{Upload(experts), m.top_k, 0, /*input_by_token=*/false,
-                        Upload(std::vector<std::byte>(SortedPairsBytes(rows, m.experts)))};
-    Pairs by_token = by_pair;
-    by_token.input_by_token = true;
+    const int rows = tokens * model_.top_k;
+    operation.pairs = {Upload(operation.experts), model_.top_k, 0, shape.parts == 2,
+                       Upload(std::vector<std::byte>(SortedPairsBytes(rows, shape.experts)))};
     Time("sort pairs", rows, 8.0 * rows,
-         [&](int) { return SortPairs(by_pair, rows, m.experts, ThreadStream()); });
-    return {
-        {"experts gate_up",
-         {m.experts, m.moe_hidden, 2, {m.expert_width, m.expert_width}},
-         tokens,
-         by_token,
-         experts},
-        {"experts down", {m.experts, m.expert_width, 1, {m.moe_hidden}}, tokens, by_pair, experts}};
+         [&](int) { return SortPairs(operation.pairs, rows, shape.experts, ThreadStream()); });
+    return operation;
+  }
+
+  void TimeProduct(const std::string& name, const Operation& operation, Coding coding) {
+    const WeightShape& shape = operation.shape;
+    const int rows = std::ssize(operation.experts);
+    const int bits = coding == Coding::kPlain ? 16 : coding == Coding::kInt8 ? 8 : 4;
+    const int64_t expert_bytes = int64_t{shape.outputs()} * shape.inputs * bits / 8;
+    const int64_t groups = shape.outputs() / GroupTile::kOutputs * (shape.inputs >> kGroupShift);
+    MultiplyArgs args{{shape, coding, kType, nullptr, shape.inputs, kGroupShift},
+                      rows,
+                      weights_.TakeRows(rows, shape.inputs),
+                      operation.pairs};
+    args.scratch = outputs_.Take(ScratchBytes(args));
+    const auto touched = std::ssize(std::set(operation.experts.begin(), operation.experts.end()));
+    Time("multiply " + name + ", " + std::to_string(bits) + " bits", rows, touched * expert_bytes,
+         [&](int) {
+           args.weight.values = weights_.Take(shape.experts * expert_bytes);
+           args.weight.groups = weights_.Take<GroupTile>(groups * sizeof(GroupTile));
+           return Multiply(args, ThreadStream());
+         });
   }
 
   const LoraRecord* const* NewTable(const WeightShape& shape, int adapters) {
     const int matrices = shape.experts * shape.parts;
     std::vector<LoraRecord> records(static_cast<size_t>(adapters) * matrices);
     for (size_t i = 0; i < records.size(); ++i) {
-      records[i] = {adapters_.Take(2 * kRank * shape.inputs),
-                    adapters_.Take(2 * kRank * shape.part_outputs[i % shape.parts]), kRank, 1};
+      records[i] = {weights_.Take(2 * kRank * shape.inputs),
+                    weights_.Take(2 * kRank * shape.part_outputs[i % shape.parts]), kRank, 1};
     }
     std::vector<const LoraRecord*> table(adapters, Upload(records));
     for (int i = 0; i < adapters; ++i) table[i] += i * matrices;
@@ -186,7 +184,7 @@ class Benchmark {
   }
 
   // Two parts end in SwiGLU, and one dense part in the residual and the norm.
-  Step NewStep(const Operation& operation, int adapters) {
+  void TimeLora(const std::string& name, const Operation& operation, int adapters) {
     const WeightShape& shape = operation.shape;
     const int rows = std::ssize(operation.experts), tokens = operation.tokens;
     const int width = shape.parts == 2 ? shape.outputs() / 2 : shape.outputs();
@@ -196,113 +194,33 @@ class Benchmark {
       const int token = row / operation.pairs.slots;
       records.emplace(indices[token] = token * adapters / tokens, operation.experts[row]);
     }
-    Step step{
-        .linear = {.weight = {shape, Coding::kPlain, kType, nullptr, shape.inputs, kGroupShift},
-                   .rows = rows,
-                   .x = weights_.TakeRows(rows, shape.inputs),
-                   .pairs = operation.pairs,
-                   .lora = {.indices = Upload(indices),
-                            .long_runs = tokens > model_.batch,
-                            .max_rank = kRank},
-                   .counters = counters_,
-                   .product = {weights_.TakeRows(rows, shape.outputs())},
-                   .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
-                   .out = outputs_.TakeRows(rows, width)},
-        .experts = std::ssize(std::set(operation.experts.begin(), operation.experts.end())),
-        .records = adapters > 0 ? std::ssize(records) : 0};
-    LinearArgs& args = step.linear;
+    LinearArgs args{
+        .weight = {.shape = shape, .type = kType},
+        .rows = rows,
+        .x = weights_.TakeRows(rows, shape.inputs),
+        .pairs = operation.pairs,
+        .lora = {.indices = Upload(indices), .long_runs = tokens > model_.batch, .max_rank = kRank},
+        .product = {weights_.TakeRows(rows, shape.outputs())},
+        .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
+        .out = outputs_.TakeRows(rows, width),
+        .counters = counters_};
     if (shape.parts == 1 && shape.experts == 1) {
       args.residual = weights_.TakeRows(rows, width);
       args.norm = {weights_.Take<float>(4 * width), 1e-5, outputs_.TakeRows(rows, width)};
     }
-    for (int layer = 0; layer < model_.layers; ++layer) {
-      args.lora.table = step.tables.emplace_back(NewTable(shape, adapters));
-    }
+    std::vector<const LoraRecord* const*> tables(model_.layers);
+    for (auto& table : tables) args.lora.table = table = NewTable(shape, adapters);
     args.lora.scratch = outputs_.Take(ScratchBytes(args));
-    int64_t product_bytes = 0;
-    for (const auto& [coding, name] : kCodings) {
-      product_bytes = std::max(product_bytes, ScratchBytes(NewProduct(step, coding)));
-    }
-    step.product_scratch = outputs_.Take(product_bytes);
-    return step;
-  }
-
-  static int64_t ExpertBytes(const WeightShape& shape, Coding coding) {
-    const int bits = coding == Coding::kPlain ? 16 : coding == Coding::kUInt4 ? 4 : 8;
-    return int64_t{shape.outputs()} * shape.inputs * bits / 8;
-  }
-
-  // Each call takes other weights. 4 bits are in groups, and 8 have a scale for each output.
-  MultiplyArgs NewProduct(const Step& step, Coding coding) {
-    MultiplyArgs args{step.linear.weight, step.linear.rows, step.linear.x, step.linear.pairs};
-    DeviceWeight& weight = args.weight;
-    const WeightShape& shape = weight.shape;
-    weight.coding = coding;
-    weight.group_shift = coding == Coding::kUInt4 ? kGroupShift : kOneGroupShift;
-    weight.values = weights_.Take(shape.experts * ExpertBytes(shape, coding));
-    weight.groups = weights_.Take<GroupTile>(shape.outputs() / GroupTile::kOutputs *
-                                             (shape.inputs >> kGroupShift) * sizeof(GroupTile));
-    args.scratch = step.product_scratch;
-    return args;
-  }
-
-  // As a decode step queues it, with LoRA beside the product.
-  LaunchStatus RunStep(const Step& step, Coding coding, int layer) {
-    const MultiplyArgs multiply = NewProduct(step, coding);
-    LinearArgs args = step.linear;
-    args.lora.table = step.tables[layer];
-    args.product = ProductOf(multiply);
-    const bool adapted = args.lora.table != nullptr;
-    if (adapted) Order(ThreadStream(), SideStream());
-    LaunchStatus status = Shrink(args, SideStream());
-    if (status.ok()) status = Expand(args, SideStream());
-    if (status.ok()) status = Multiply(multiply, ThreadStream());
-    if (adapted) Order(SideStream(), ThreadStream());
-    return status.ok() ? Finish(args, ThreadStream()) : status;
-  }
-
-  void TimeProduct(const Operation& operation, Coding coding, const std::string& coding_name) {
-    const Step step = NewStep(operation, 0);
-    Time("multiply " + operation.name + ", " + coding_name, step.linear.rows,
-         step.experts * ExpertBytes(operation.shape, coding),
-         [&](int) { return Multiply(NewProduct(step, coding), ThreadStream()); });
-  }
-
-  void TimeLora(const Operation& operation, int adapters) {
-    Step step = NewStep(operation, adapters);
-    const WeightShape& shape = operation.shape;
-    const int64_t rows = step.linear.rows;
-    const auto time = [&](const char* kernel, auto launch, int64_t of_rank, int64_t of_row) {
-      Time(kernel + operation.name + ", " + std::to_string(adapters) + " adapters", rows,
-           2 * (kRank * step.records * of_rank + rows * of_row), [&](int layer) {
-             step.linear.lora.table = step.tables[layer];
-             return launch(step.linear, ThreadStream());
+    const auto time = [&](const char* step, auto launch, int64_t of_rank, int64_t of_row) {
+      const int64_t ranks = adapters > 0 ? kRank * std::ssize(records) : 0;
+      Time(step + name + ", " + std::to_string(adapters) + " adapters", rows,
+           2 * (ranks * of_rank + rows * of_row), [&](int layer) {
+             args.lora.table = tables[layer];
+             return launch(args, ThreadStream());
            });
     };
-    time("shrink ", Shrink, shape.parts * shape.inputs, shape.inputs);
-    time("expand ", Expand, shape.outputs(), shape.outputs());
-    time("finish ", Finish, 0, 2 * shape.outputs() + step.linear.out.stride);
-  }
-
-  // All launches of a layer's linear operations, which overlap.
-  void TimeLayer(const std::string& coding_name, const std::vector<Operation>& operations,
-                 Coding coding, int adapters) {
-    std::vector<Step> steps;
-    int64_t bytes = 0;
-    for (const Operation& operation : operations) {
-      const WeightShape& shape = operation.shape;
-      bytes += ExpertBytes(shape, coding) +
-               2 * kRank * steps.emplace_back(NewStep(operation, adapters)).records *
-                   (shape.parts * shape.inputs + shape.outputs());
-    }
-    Time("layer, " + coding_name + ", " + std::to_string(adapters) + " adapters",
-         operations[0].tokens, bytes, [&](int layer) {
-           LaunchStatus status;
-           for (const Step& step : steps) {
-             if (status.ok()) status = RunStep(step, coding, layer);
-           }
-           return status;
-         });
+    if (adapters > 0) time("shrink ", Shrink, shape.parts * shape.inputs, shape.inputs);
+    time("finish ", Finish, shape.outputs(), shape.outputs() + width);
   }
 
   void TimeAttention(int sequences, int fresh, int length) {
@@ -388,9 +306,8 @@ class Benchmark {
   Model model_;
   // NOLINTNEXTLINE(bugprone-random-generator-seed): runs should be alike.
   std::mt19937 random_{1};
-  // Only the last is written.
+  // Only the second is written.
   Arena weights_{model_.arena_bytes, random_};
-  Arena adapters_{model_.arena_bytes, random_};
   Arena outputs_{model_.arena_bytes / 2, random_};
   int32_t* counters_ = Upload(std::vector<int32_t>(kCounters));
 };

@@ -101,10 +101,10 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
                   .rows = rows,
                   .x = x.rows(),
                   .lora = layer.LoraFor(adapters, call.long_runs),
-                  .counters = Counters(),
                   .activation = call.activation,
                   .gate = call.give_gate ? gate.rows() : Rows(),
-                  .out = out.rows()};
+                  .out = out.rows(),
+                  .counters = Counters()};
   std::vector<int32_t> experts(rows, 1);
   if (call.slots > 0) {
     for (int32_t& expert : experts) expert = Uniform(0, spec.experts + 1);
@@ -136,7 +136,6 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
   RunProduct(call, input_rows, args);
   args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
-  Run(Expand(args, ThreadStream()));
   Run(Finish(args, ThreadStream()));
   out.ExpectClose(expected, spec.type);
   if (call.whole_epilogue) {
@@ -156,7 +155,7 @@ const Case kLora("LoraInBothFormsWithRanksFrom1To512", [] {
   }
 });
 
-// Sizes as models have them take kernels of their own.
+// Sizes as models have them take kernels of their own, and the rows choose the windows.
 const Case kWhole("WholeTilesWithAndWithoutAdapters", [] {
   using Ranks = std::vector<std::vector<int>>;
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
@@ -170,14 +169,18 @@ const Case kWhole("WholeTilesWithAndWithoutAdapters", [] {
           {.tokens = 21, .slots = 2, .input_by_token = true, .activation = Activation::kSwiGlu});
     }
   }
-  for (const bool long_runs : {false, true}) {
+  for (const int tokens : {131, 259, 517}) {
     LayerSpec spec{.type = DType::kBFloat16,
-                   .inputs = 640,
-                   .widths = {640},
+                   .inputs = 8,
+                   .widths = {2048},
                    .ranks = {{16, 0}, {20, 4}, {3, 16}}};
-    CheckLinear(spec, {.tokens = 70, .long_runs = long_runs, .whole_epilogue = true});
-    spec.widths = {192, 192};
-    CheckLinear(spec, {.tokens = 70, .long_runs = long_runs, .activation = Activation::kSwiGlu});
+    CheckLinear(spec, {.tokens = tokens,
+                       .long_runs = tokens > 500,
+                       .whole_epilogue = true,
+                       .without_bias = true});
+    spec.widths = {2048, 2048};
+    CheckLinear(spec,
+                {.tokens = tokens, .long_runs = tokens > 500, .activation = Activation::kSwiGlu});
   }
 });
 
@@ -218,7 +221,7 @@ const Case kExperts("ExpertsInShortAndTallTiles", [] {
     CheckLinear({.type = type, .experts = 2, .inputs = 21, .widths = {131}},
                 {.tokens = 150, .slots = 2, .layout = Layout::kOdd, .whole_epilogue = true});
   }
-  // So many pairs that a window has one block.
+  // So many pairs that the gather form takes whole windows.
   CheckLinear({.type = DType::kFloat16, .experts = 3, .inputs = 8, .widths = {8}, .ranks = {{4}}},
               {.tokens = 1100, .slots = 8, .input_by_token = true});
 });
@@ -233,8 +236,6 @@ const Case kCoded("WeightOnlyCodesInEveryGrouping", [] {
                        : group == 64 ? 9
                                      : 1});
       }
-      for (const int tokens : {12, 20, 40})
-        CheckLinear({type, coding, 1, 520, {24}, 128}, {tokens});
       CheckLinear({type, coding, 3, 75, {12, 12}, -1, false, {{4}}},
                   {.tokens = 6, .slots = 2, .input_by_token = true, .layout = Layout::kOdd});
     }
@@ -275,12 +276,10 @@ const Case kNeighbours("ANanAdapterHarmsNoOtherRow", [] {
                            .indices = Upload(adapters),
                            .long_runs = true,
                            .max_rank = kRank},
-                  .counters = Counters(),
                   .product = {x.rows()},
                   .out = out.rows()};
   args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
-  Run(Expand(args, ThreadStream()));
   Run(Finish(args, ThreadStream()));
   for (int i = 0; i < 5 * kWidth; ++i) {
     Check(std::isnan(out.At(i / kWidth, i % kWidth)) == (adapters[i / kWidth] == 0),

@@ -41,19 +41,6 @@ std::shared_ptr<std::byte> Allocate(size_t bytes) {
 
 Stream ThreadStream() { return cudaStreamPerThread; }
 
-Stream SideStream() {
-  static cudaStream_t stream = nullptr;
-  if (stream == nullptr) Require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1));
-  return stream;
-}
-
-void Order(Stream earlier, Stream later) {
-  static cudaEvent_t event = nullptr;
-  if (event == nullptr) Require(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  Require(cudaEventRecord(event, static_cast<cudaStream_t>(earlier)));
-  Require(cudaStreamWaitEvent(static_cast<cudaStream_t>(later), event));
-}
-
 LaunchStatus Synchronize(Stream stream) {
   const cudaError_t error = cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
   return {error == cudaSuccess ? nullptr : cudaGetErrorString(error)};
@@ -62,10 +49,9 @@ LaunchStatus Synchronize(Stream stream) {
 void* FillDevice(size_t bytes, const void* pattern, size_t pattern_bytes) {
   std::byte* memory = nullptr;
   Require(cudaMalloc(&memory, std::max<size_t>(bytes, 1)));
-  Require(cudaMemcpy(memory, pattern, std::min(pattern_bytes, bytes), cudaMemcpyHostToDevice));
-  for (size_t done = pattern_bytes; done < bytes; done *= 2) {
-    Require(
-        cudaMemcpy(memory + done, memory, std::min(done, bytes - done), cudaMemcpyDeviceToDevice));
+  for (size_t done = 0; done < bytes; done += pattern_bytes) {
+    Require(cudaMemcpy(memory + done, pattern, std::min(pattern_bytes, bytes - done),
+                       cudaMemcpyHostToDevice));
   }
   Require(cudaDeviceSynchronize());
   return memory;
@@ -79,7 +65,7 @@ double TimeGraph(const std::function<void()>& launch) {
   Require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
   launch();
   Require(cudaStreamEndCapture(stream, &graph));
-  Require(cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority));
+  Require(cudaGraphInstantiate(&replay, graph));
   Require(cudaEventCreate(&start));
   Require(cudaEventCreate(&end));
   std::array<float, 9> milliseconds;
@@ -109,8 +95,6 @@ std::shared_ptr<std::byte> Allocate(size_t bytes) {
 }
 
 Stream ThreadStream() { return nullptr; }
-Stream SideStream() { return nullptr; }
-void Order(Stream, Stream) {}
 
 LaunchStatus Synchronize(Stream) { return {}; }
 

@@ -18,10 +18,6 @@ std::shared_ptr<std::byte> Allocate(size_t bytes);
 
 // Each thread has its own.
 Stream ThreadStream();
-// The process has one.
-Stream SideStream();
-// What `later` is given from now on runs after what `earlier` has been given.
-void Order(Stream earlier, Stream later);
 LaunchStatus Synchronize(Stream stream);
 
 // Device memory that repeats `pattern`, and lasts as long as the process.

@@ -109,7 +109,7 @@ void RandomLayer::AddAdapter(const std::vector<int>& ranks) {
     const int to = spec_.embedding ? spec_.inputs : matrices_[i].outputs;
     const Table a = spec_.embedding ? Table(from, rank, spec_.type).Randomize()
                                     : Table(rank, from, spec_.type).Randomize(1 / std::sqrt(from));
-    const Table b = Table(rank, to, spec_.type).Randomize(1 / std::sqrt(rank + 1));
+    const Table b = Table(to, rank, spec_.type).Randomize(1 / std::sqrt(rank + 1));
     LoraRecord& record = records[i];
     if (rank > 0) record = {a.rows().data, b.rows().data, rank, 0.75f};
     if (adapter == kWithGains) record.gain = NormalFloats(to);
@@ -145,7 +145,7 @@ void RandomLayer::Apply(int matrix, int adapter, const Shrink& shrink,
   const LoraRecord& record = *change.record;
   for (int r = 0; r < record.rank; ++r) {
     const double t = shrink(change.a, record.rank, r) * record.strength * record.scale;
-    for (size_t i = 0; i < y.size(); ++i) y[i] += t * change.b[r * y.size() + i];
+    for (size_t i = 0; i < y.size(); ++i) y[i] += t * change.b[i * record.rank + r];
   }
   for (size_t i = 0; i < y.size(); ++i) {
     if (record.gain != nullptr) y[i] *= record.gain[i];

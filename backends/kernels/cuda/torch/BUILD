@@ -20,18 +20,13 @@ cc_library(
         "cuda_weight.cc",
         "device_samples.cc",
         "linear.cc",
-        "products.cc",
-        "products.h",
-        "prompt_attention.cc",
         "staging.cc",
     ],
     hdrs = [
         "arguments.h",
-        "attention_bands.h",
         "cuda_kernels.h",
         "cuda_weight.h",
         "device_samples.h",
-        "prompt_attention.h",
         "staging.h",
     ],
     deps = [
@@ -41,7 +36,6 @@ cc_library(
         "//backends/kernels/cuda:launch",
         "//engine:step",
         "@env//:absl",
-        "@env//:spdlog",
         "@env//:torch",
     ],
 )

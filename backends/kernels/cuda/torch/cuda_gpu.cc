@@ -1,14 +1,11 @@
 // Gpu on the CUDA runtime and LibTorch's CUDA libraries.
 
 #include <algorithm>
-#include <bit>
 #include <mutex>
 #include <utility>
 
 #include "ATen/Context.h"
 #include "ATen/cuda/CUDAGraph.h"
-#include "ATen/ops/_grouped_mm.h"
-#include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
 #include "ATen/ops/_scaled_mm.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
@@ -49,21 +46,17 @@ struct CudaGraph final : Gpu::Graph {
 
 class CudaGpu final : public Gpu {
  public:
-  // The streams of LibTorch's pool never wait for the default one. The side stream's few blocks
-  // come first, or a product of many blocks would keep them waiting until it ends.
+  // The streams of LibTorch's pool never wait for the default one.
   explicit CudaGpu(c10::DeviceIndex index)
-      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
-                 c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
+      : streams_{c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
+                 c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index),
                  c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index)} {
     Bind(Stream::kMain);
     cudaDeviceProp found{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&found, index));
     properties_ = {.name = found.name,
                    .index = index,
-                   .multiplies_float8 = 10 * found.major + found.minor >= 89,
-                   .scales_blocks = found.major == 9,
-                   // On other cards, LibTorch reads the ends back to the host.
-                   .multiplies_groups = found.major == 9 || found.major == 10};
+                   .multiplies_float8 = 10 * found.major + found.minor >= 89};
     std::ranges::copy(found.uuid.bytes, properties_.uuid.begin());
     TORCH_CHECK(found.major >= 8, found.name, " has compute capability ", found.major, ".",
                 found.minor, ", and the CUDA back end needs 8.0; use --device=cpu");
@@ -94,49 +87,14 @@ class CudaGpu final : public Gpu {
 
   void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) override {
     at::Tensor result = out;
-    if (out.scalar_type() == x.scalar_type()) {
+    if (x.scalar_type() == at::kFloat8_e4m3fn) {
+      at::_scaled_mm_out(result, x, weight.t(), one_, one_, /*bias=*/{}, /*scale_result=*/{},
+                         out.scalar_type());
+    } else if (out.scalar_type() == x.scalar_type()) {
       at::mm_out(result, x, weight.t());
     } else {
       at::mm_out(result, x, weight.t(), out.scalar_type());
     }
-  }
-
-  void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
-                      const at::Tensor& x_scales, const at::Tensor& weight_scales) override {
-    at::Tensor result = out;
-    const bool scaled = x_scales.defined();
-    at::_scaled_mm_out(result, x, weight.t(), scaled ? x_scales.t() : one_,
-                       scaled ? weight_scales.t() : one_, /*bias=*/{}, /*scale_result=*/{},
-                       out.scalar_type());
-  }
-
-  at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
-                            const at::Tensor& ends) override {
-    return at::_grouped_mm(x, weights.transpose(1, 2), ends);
-  }
-
-  int32_t AttentionRows(int64_t heads) const override {
-    // LibTorch itself prefers cuDNN on these generations alone.
-    int major = 0;
-    C10_CUDA_CHECK(
-        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, properties_.index));
-    if (major != 9 && major != 10) return 0;
-    // In tiles of 128, this many queries come to two tiles a multiprocessor.
-    constexpr int64_t kQueries = 32768;
-    return static_cast<int32_t>(
-        std::bit_floor<uint64_t>(std::clamp<int64_t>(kQueries / heads, 1024, 4096)));
-  }
-
-  Attended Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  bool causal, float scale) override {
-    // The strides are part of a plan's key, and these follow from the sizes.
-    const auto batch = [](const at::Tensor& rows) { return rows.unsqueeze(0).transpose(1, 2); };
-    const auto results = at::_scaled_dot_product_cudnn_attention(
-        batch(queries), batch(keys), batch(values), /*attn_bias=*/std::nullopt,
-        /*compute_log_sumexp=*/true, /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale);
-    // Neither is copied: the output has the layout of the queries.
-    return {std::get<0>(results)[0].transpose(0, 1).contiguous(),
-            std::get<1>(results).reshape({queries.size(1), queries.size(0)}).contiguous()};
   }
 
   void Order(Stream earlier, Stream later) override {
@@ -238,7 +196,7 @@ class CudaGpu final : public Gpu {
 
   const std::array<c10::cuda::CUDAStream, 3> streams_;
   Properties properties_;
-  // The scale of float8 products that have none.
+  // The scale of float8 products.
   at::Tensor one_;
   c10::cuda::CUDAEvent order_;
   cudaMemPool_t adapter_pool_ = nullptr;

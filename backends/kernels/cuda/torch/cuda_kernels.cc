@@ -48,10 +48,8 @@ PackedLora CudaKernels::PackLora(std::span<const LoraMatrices> modules) const {
   return PackLoraAs(
       {.allocate = [&](int64_t bytes) { return gpu_.Pinned({bytes}, at::kByte); },
        .b_bytes = [](const at::Tensor& b) { return static_cast<int64_t>(b.nbytes()); },
-       .write_b =
-           [&](const at::Tensor& b, void* to) {
-             at::from_blob(to, {b.size(1), b.size(0)}, dtype_).copy_(b.t());
-           }},
+       .write_b = [&](const at::Tensor& b,
+                      void* to) { at::from_blob(to, b.sizes(), dtype_).copy_(b); }},
       modules);
 }
 
@@ -85,10 +83,7 @@ void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
 
 void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
                          int64_t window, float scale, const at::Tensor& out) {
-  DevicePlan staged = Staged(plan);
-  if (window == 0 && !gpu_.capturing()) {
-    prompt_attention_.AttendToLongChunks(qkv, plan, KvOf(cache, staged), scale, out, staged);
-  }
+  const DevicePlan staged = Staged(plan);
   const auto attend = [&](int32_t first_run, int32_t count, int32_t longest) {
     if (count == 0) return;
     cuda::AttendArgs args{

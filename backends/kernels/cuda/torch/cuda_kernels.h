@@ -4,13 +4,12 @@
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/torch/cuda_weight.h"
 #include "backends/kernels/cuda/torch/gpu.h"
-#include "backends/kernels/cuda/torch/prompt_attention.h"
 #include "backends/kernels/cuda/torch/staging.h"
 #include "backends/kernels/kernels.h"
 
 namespace loraplex {
 
-// The tuned kernels for a GPU: libraries for large products, and those of the folder above for the
+// The tuned kernels for a GPU: cuBLAS for dense products, and those of the folder above for the
 // rest. Activations have the model's dtype. All but Sample only queue work, on the main stream.
 //
 // What it packs for an adapter is in pinned host memory, from where it is copied to the device. A
@@ -30,7 +29,7 @@ class CudaKernels final : public Kernels {
     CudaKernels& kernels_;
   };
 
-  // With `side_stream`, LoRA runs beside the base product. `gpu` must outlive the kernels.
+  // With `side_stream`, LoRA's shrink runs beside the base product. `gpu` must outlive the kernels.
   // With `float8_kv`, their caches hold the NearestFloat8 of keys and values.
   CudaKernels(Gpu& gpu, at::ScalarType dtype, bool side_stream, bool float8_kv = false);
 
@@ -72,6 +71,10 @@ class CudaKernels final : public Kernels {
   cuda::Pairs SortedPairs(const LinearInput& input, const Weight& weight, int32_t rows, Held& held);
   cuda::Lora LoraOf(const Adapters& adapters, const Weight& weight, int64_t tokens,
                     Held& held) const;
+  // `spare` is memory for the result, if it is defined and fits.
+  cuda::Product Multiply(const LinearInput& input, const CudaWeight& weight,
+                         const cuda::LinearArgs& args, const at::Tensor& spare, Held& held);
+  cuda::Product MultiplyCodes(LinearInput input, const CudaWeight& weight, Held& held);
   DevicePlan Staged(const StepPlan& plan) const;
 
   Gpu& gpu_;
@@ -79,11 +82,9 @@ class CudaKernels final : public Kernels {
   const bool side_stream_;
   const at::ScalarType kv_dtype_;
   const at::Tensor counters_;
-  PromptAttention prompt_attention_{gpu_};
   const DevicePlan* plan_ = nullptr;
   // Of the last operation on experts.
   at::Tensor sorted_pairs_;
-  at::Tensor pair_ends_;
 };
 
 }  // namespace loraplex

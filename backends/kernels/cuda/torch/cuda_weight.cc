@@ -4,10 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "ATen/ops/arange.h"
-#include "ATen/ops/cat.h"
 #include "ATen/ops/zeros.h"
-#include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/torch/arguments.h"
 
 namespace loraplex {
@@ -17,23 +14,6 @@ cuda::Coding CodingOf(const Matrix& matrix) {
   if (matrix.input.enabled) return cuda::Coding::kInt8Inputs;
   if (matrix.values.scalar_type() == at::kByte) return cuda::Coding::kUInt4;
   return matrix.values.scalar_type() == at::kChar ? cuda::Coding::kInt8 : cuda::Coding::kFloat8;
-}
-
-// One scale for each square block of all the matrices, or none if they do not have such blocks.
-at::Tensor BlockScales(std::span<const Matrix> matrices) {
-  constexpr int64_t kSide = cuda::kScaleBlock;
-  std::vector<at::Tensor> all;
-  for (const Matrix& matrix : matrices) {
-    const int64_t inputs = matrix.values.size(1);
-    if (!matrix.groups.defined() || matrix.values.size(0) % kSide != 0 ||
-        inputs % (4 * kSide) != 0 ||
-        !matrix.groups.equal(at::arange(inputs, matrix.groups.options()).floor_divide(kSide))) {
-      return {};
-    }
-    const at::Tensor blocks = matrix.scales.to(at::kFloat).unflatten(0, {-1, kSide});
-    if (!all.emplace_back(blocks.amin(1)).equal(blocks.amax(1))) return {};
-  }
-  return at::cat(all);
 }
 
 }  // namespace
@@ -105,15 +85,10 @@ void CudaWeight::PackCodes(std::span<const Matrix> matrices, at::ScalarType dtyp
   for (int64_t i = 0; i < std::ssize(sources); ++i) packer.Write(i, packed.data_ptr());
   storage_ = allocate(packed.sizes(), at::kChar).copy_(packed);
   raw_ = packer.At(storage_.data_ptr());
-  if (raw_.coding != cuda::Coding::kInt8Inputs) {
-    if (shape().experts > 1 || !std::ranges::all_of(matrices, &Matrix::float8_inputs)) return;
-    const auto by_output = [](const Matrix& matrix) { return matrix.scales.size(1) == 1; };
-    if (!std::ranges::all_of(matrices, by_output)) {
-      const at::Tensor scales = BlockScales(matrices);
-      if (!scales.defined()) return;
-      block_scales_ = allocate(scales.sizes(), at::kFloat).copy_(scales);
-    }
-  }
+  const bool float8 = std::ranges::all_of(matrices, [](const Matrix& matrix) {
+    return matrix.float8_inputs && matrix.scales.size(1) == 1;
+  });
+  if (!float8 && raw_.coding != cuda::Coding::kInt8Inputs) return;
   // The values come first in the storage.
   matrix_ =
       storage_.view(matrices[0].values.scalar_type())

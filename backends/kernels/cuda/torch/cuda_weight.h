@@ -30,11 +30,8 @@ class CudaWeight final : public Weight {
   // The rows of all experts, as [experts * outputs, inputs], for a library's product. It is
   // undefined for a weight that is weight-only, unless it takes_float8.
   const at::Tensor& matrix() const { return matrix_; }
-  // Whether it is of float8 whose inputs may be rounded to float8 too, with one scale for each
-  // output or with block_scales.
+  // Whether it is of float8 with one scale an output, and its inputs may be rounded to float8.
   bool takes_float8() const { return matrix_.defined() && raw_.coding == cuda::Coding::kFloat8; }
-  // They are [outputs, inputs] / cuda::kScaleBlock, or undefined.
-  const at::Tensor& block_scales() const { return block_scales_; }
 
  private:
   void PackFloats(std::span<const Matrix> matrices, at::ScalarType dtype, Allocate allocate);
@@ -43,7 +40,6 @@ class CudaWeight final : public Weight {
 
   at::Tensor storage_;
   at::Tensor matrix_;
-  at::Tensor block_scales_;
   cuda::DeviceWeight raw_;
 };
 

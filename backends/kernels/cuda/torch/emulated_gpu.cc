@@ -4,15 +4,12 @@
 // that they had then. So, as on a GPU, it sees nothing new but the contents of tensors.
 
 #include <chrono>
-#include <cmath>
 #include <set>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "ATen/core/dispatch/Dispatcher.h"
-#include "ATen/ops/arange.h"
-#include "ATen/ops/bucketize.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "backends/collectives/group.h"
@@ -115,44 +112,6 @@ class EmulatedGpu final : public Gpu {
     out.copy_(x.to(at::kFloat).mm(weight.to(at::kFloat).t()));
   }
 
-  void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
-                      const at::Tensor& x_scales, const at::Tensor& weight_scales) override {
-    if (!x_scales.defined()) return Multiply(x, weight, out);
-    TORCH_CHECK(x_scales.size(1) % 4 == 0 && weight_scales.size(1) % 4 == 0, "misaligned scales");
-    const auto spread = [](const at::Tensor& scales, int64_t rows) {
-      return scales.unsqueeze(1).unsqueeze(3).expand({-1, rows, -1, 128}).flatten(2).flatten(0, 1);
-    };
-    Multiply(x.to(at::kFloat).mul(spread(x_scales.t(), 1)),
-             weight.to(at::kFloat).mul(spread(weight_scales, 128)), out);
-  }
-
-  at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
-                            const at::Tensor& ends) override {
-    const at::Tensor groups =
-        at::bucketize(at::arange(x.size(0), at::kInt), ends, /*out_int32=*/false, /*right=*/true);
-    const at::Tensor of_rows = weights.index_select(0, groups.clamp_max(ends.numel() - 1));
-    const at::Tensor out = of_rows.to(at::kFloat).bmm(x.to(at::kFloat).unsqueeze(2)).squeeze(2);
-    return out.masked_fill(groups.eq(ends.numel()).unsqueeze(1), NAN).to(at::kBFloat16);
-  }
-
-  // So few that short prompts reach Attend.
-  int32_t AttentionRows(int64_t) const override { return 32; }
-
-  Attended Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  bool causal, float scale) override {
-    CheckNotCapturing("a library's attention");
-    const auto by_head = [&](const at::Tensor& rows) {
-      TORCH_CHECK(rows.is_contiguous(), "attention needs contiguous tensors");
-      return rows.to(at::kFloat)
-          .repeat_interleave(queries.size(1) / rows.size(1), 1)
-          .transpose(0, 1);
-    };
-    const at::Tensor scores = by_head(queries).bmm(by_head(keys).mT()).mul(scale);
-    if (causal) scores.add_(scores.new_full(scores.sizes().slice(1), -INFINITY).triu(1));
-    const at::Tensor attended = scores.softmax(2).bmm(by_head(values)).transpose(0, 1);
-    return {attended.to(queries.scalar_type()).contiguous(), scores.logsumexp(2).contiguous()};
-  }
-
   void Order(Stream earlier, Stream later) override {
     if (later == Stream::kSide) forked_ = true;
     if (earlier == Stream::kSide) forked_ = false;
@@ -208,10 +167,7 @@ class EmulatedGpu final : public Gpu {
     return at::from_blob(memory.data_ptr(), sizes, release, memory.options());
   }
 
-  const Properties properties_{.name = "emulated",
-                               .multiplies_float8 = true,
-                               .scales_blocks = true,
-                               .multiplies_groups = true};
+  const Properties properties_{.name = "emulated", .multiplies_float8 = true};
   bool forked_ = false;
 };
 

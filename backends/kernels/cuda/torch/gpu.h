@@ -56,18 +56,8 @@ class Gpu {
     // Its number in this process, and what tells it from any other on any host.
     int index = 0;
     std::array<char, 16> uuid{};
-    // Whether MultiplyFloat8 may be called, whether it takes scales, and whether MultiplyGroups may
-    // be called.
+    // Whether Multiply takes float8.
     bool multiplies_float8 = false;
-    bool scales_blocks = false;
-    bool multiplies_groups = false;
-  };
-
-  struct Attended {
-    // It is contiguous, and shaped and typed as the queries.
-    at::Tensor values;
-    // The natural logarithm of each query's sum of e^score: contiguous float32 [heads, rows].
-    at::Tensor log_totals;
   };
 
   using NcclId = std::array<char, 128>;
@@ -86,26 +76,8 @@ class Gpu {
   // Calls `launch` with the current cudaStream_t. It may be called again at each replay of a graph,
   // so it captures by value.
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
-  // out = x weight^T, where `out` has their dtype or is float32.
+  // out = x weight^T, where `out` has their dtype or is float32. For float8 it may be bfloat16.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
-  // The same for float8, into any float type. With scales, `x_scales` is [inputs / 128, rows], and
-  // `weight_scales` is [outputs / 128, inputs / 128]. Each is then a multiple of 4 wide.
-  virtual void MultiplyFloat8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out,
-                              const at::Tensor& x_scales, const at::Tensor& weight_scales) = 0;
-  // Returns the rows of `x` from ends[i - 1] to ends[i] times weights[i]^T, in bfloat16. Rows past
-  // the last end hold anything.
-  virtual at::Tensor MultiplyGroups(const at::Tensor& x, const at::Tensor& weights,
-                                    const at::Tensor& ends) = 0;
-
-  // Returns how many rows of `heads` queries keep the device busy in Attend, as a multiple of
-  // kKvBlockTokens. It is 0 on a device where Attend is not known to beat the paged kernel.
-  virtual int32_t AttentionRows(int64_t heads) const = 0;
-  // Runs a library's attention on contiguous 16-bit [rows, heads, head_dim] tensors, of which the
-  // keys and values may have fewer heads. If `causal`, row i sees keys 0 to i. A thread's first
-  // call with a shape is slow, since it makes a plan, and a shape that has thrown must not be tried
-  // again. It is not for a capture.
-  virtual Attended Attend(const at::Tensor& queries, const at::Tensor& keys,
-                          const at::Tensor& values, bool causal, float scale) = 0;
 
   // What `later` is given from now on runs after what `earlier` has been given.
   virtual void Order(Stream earlier, Stream later) = 0;

@@ -2,11 +2,37 @@
 
 #include <algorithm>
 
+#include "ATen/ops/_int_mm.h"
 #include "backends/kernels/cuda/torch/arguments.h"
 #include "backends/kernels/cuda/torch/cuda_kernels.h"
-#include "backends/kernels/cuda/torch/products.h"
 
 namespace loraplex {
+namespace {
+
+// Up to here a product takes as long as reading its weight, and the kernel that reads the codes as
+// they are stored is the faster one.
+constexpr int32_t kFewRows = 64;
+
+// at::_int_mm needs more than 16 rows, and both other sizes in multiples of 8.
+bool SuitsCublasLt(const LinearInput& input, const CudaWeight& weight) {
+  return weight.takes_int8() && input.x.size(0) > kFewRows && weight.matrix().is_contiguous() &&
+         weight.matrix().size(0) % 8 == 0 &&
+         (!input.codes.defined() || input.codes.is_contiguous());
+}
+
+// at::_scaled_mm needs both sizes of the weight in multiples of 16. Logits stay exact.
+bool SuitsFloat8(const CudaWeight& weight, const cuda::LinearArgs& args) {
+  return weight.takes_float8() && args.out.type != cuda::DType::kFloat32 &&
+         weight.matrix().is_contiguous() && weight.matrix().size(0) % 16 == 0;
+}
+
+bool ChangesProduct(const cuda::LinearArgs& args) {
+  return args.lora.table != nullptr || args.bias != nullptr ||
+         args.activation != Activation::kNone || args.row_scale != nullptr || args.scale != 1 ||
+         args.norm.weight != nullptr;
+}
+
+}  // namespace
 
 void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
                          const Epilogue& epilogue, const at::Tensor& out) {
@@ -18,7 +44,6 @@ void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const A
                           .x = RowsOf(input.x),
                           .pairs = SortedPairs(input, weight, rows, held),
                           .lora = LoraOf(adapters, weight, tokens, held),
-                          .counters = DataOf<int32_t>(counters_),
                           .bias = DataOf<float>(epilogue.bias),
                           .activation = epilogue.activation,
                           .gate = RowsOf(epilogue.gate),
@@ -26,30 +51,43 @@ void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const A
                           .scale = epilogue.scale,
                           .residual = RowsOf(epilogue.residual),
                           .out = RowsOf(out),
-                          .norm = Take(epilogue.norm)};
+                          .norm = Take(epilogue.norm),
+                          .counters = DataOf<int32_t>(counters_)};
     args.lora.scratch = NewScratch(cuda::ScratchBytes(args), held);
     const bool adapted = args.lora.table != nullptr;
     // A large product leaves no room beside it, and would push x out of the cache.
     const bool forks = adapted && side_stream_ && !args.lora.long_runs;
-    if (forks) gpu_.Order(Gpu::Stream::kMain, Gpu::Stream::kSide);
-    if (adapted) {
-      const Gpu::OnStream stream(gpu_, forks ? Gpu::Stream::kSide : Gpu::Stream::kMain);
+    if (forks) {
+      gpu_.Order(Gpu::Stream::kMain, Gpu::Stream::kSide);
+    } else if (adapted) {
       Launch(gpu_, cuda::Shrink, args);
-      Launch(gpu_, cuda::Expand, args);
     }
     const bool out_is_read = epilogue.gate.defined() || epilogue.residual.defined();
-    const BaseProduct product(gpu_, input, CudaWeight::Of(weight), args, pair_ends_,
-                              out_is_read ? at::Tensor() : out);
-    args.product = product.result();
-    if (forks) gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
-    Launch(gpu_, cuda::Finish, args);
+    args.product =
+        Multiply(input, CudaWeight::Of(weight), args, out_is_read ? at::Tensor() : out, held);
+    if (forks) {
+      // After the product: cuBLAS needs whole multiprocessors, and Shrink takes those that it
+      // leaves.
+      const Gpu::OnStream beside(gpu_, Gpu::Stream::kSide);
+      Launch(gpu_, cuda::Shrink, args);
+      gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
+    }
+    if (args.product.values.data != args.out.data || ChangesProduct(args)) {
+      Launch(gpu_, cuda::Finish, args);
+    }
   }
   if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
 }
 
 void CudaKernels::Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
                            const at::Tensor& scales) {
-  QuantizeRows(gpu_, x, CudaWeight::Of(weight), codes, scales);
+  Launch(gpu_, cuda::Quantize,
+         {.weight = CudaWeight::Of(weight).raw(),
+          .rows = Size(x, 0),
+          .x = RowsOf(x),
+          .codes = DataOf<int8_t>(codes),
+          .codes_stride = codes.stride(0),
+          .scales = DataOf<float>(scales)});
 }
 
 void CudaKernels::Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
@@ -72,14 +110,12 @@ cuda::Pairs CudaKernels::SortedPairs(const LinearInput& input, const Weight& wei
   const auto experts = static_cast<int32_t>(weight.shape().experts);
   if (!input.same_experts) {
     sorted_pairs_ = gpu_.Empty({cuda::SortedPairsBytes(rows, experts)}, at::kByte);
-    pair_ends_ = gpu_.Empty({experts}, at::kInt);
   }
   const cuda::Pairs pairs{.experts = DataOf<int32_t>(held.emplace_back(input.experts.contiguous())),
                           .slots = Size(input.experts, 1),
                           .first_expert = static_cast<int32_t>(input.first_expert),
                           .input_by_token = input.x.size(0) != rows,
-                          .sorted = sorted_pairs_.data_ptr(),
-                          .ends = DataOf<int32_t>(pair_ends_)};
+                          .sorted = sorted_pairs_.data_ptr()};
   if (!input.same_experts) {
     gpu_.Launch([=](void* stream) { Check(cuda::SortPairs(pairs, rows, experts, stream)); });
   }
@@ -114,6 +150,65 @@ cuda::Lora CudaKernels::LoraOf(const Adapters& adapters, const Weight& weight, i
           .indices = DataOf<int32_t>(indices),
           .long_runs = !adapters.segments.empty(),
           .max_rank = table.max_rank};
+}
+
+cuda::Product CudaKernels::Multiply(const LinearInput& input, const CudaWeight& weight,
+                                    const cuda::LinearArgs& args, const at::Tensor& spare,
+                                    Held& held) {
+  const cuda::DeviceWeight& raw = weight.raw();
+  const bool dense = !input.experts.defined();
+  const bool float8 = gpu_.properties().multiplies_float8 && SuitsFloat8(weight, args);
+  if (dense && (float8 || SuitsCublasLt(input, weight))) return MultiplyCodes(input, weight, held);
+
+  // Logits and routers keep float32.
+  const at::ScalarType dtype = args.out.type == cuda::DType::kFloat32 ? at::kFloat : dtype_;
+  at::Tensor floats = raw.coding == cuda::Coding::kPlain ? weight.matrix() : at::Tensor();
+  // A head would take a gigabyte, for few more rows.
+  if (dense && raw.coding != cuda::Coding::kPlain && raw.coding != cuda::Coding::kInt8Inputs &&
+      args.rows > kFewRows && dtype == dtype_) {
+    floats = held.emplace_back(gpu_.Empty({raw.shape.outputs(), raw.shape.inputs}, dtype_));
+    gpu_.Launch(
+        [raw, to = RowsOf(floats)](void* stream) { Check(cuda::Dequantize(raw, to, stream)); });
+  }
+  if (dense && floats.defined()) {
+    const at::Tensor product =
+        spare.defined() && spare.size(1) == floats.size(0)
+            ? spare
+            : held.emplace_back(gpu_.Empty({args.rows, floats.size(0)}, dtype));
+    gpu_.Multiply(input.x, floats, product);
+    return {.values = RowsOf(product)};
+  }
+
+  cuda::MultiplyArgs own{.weight = raw,
+                         .rows = args.rows,
+                         .x = args.x,
+                         .pairs = args.pairs,
+                         .codes = DataOf<int8_t>(input.codes),
+                         .codes_stride = input.codes.defined() ? input.codes.stride(0) : 0,
+                         .code_scales = DataOf<float>(input.scales)};
+  own.scratch = NewScratch(cuda::ScratchBytes(own), held);
+  Launch(gpu_, cuda::Multiply, own);
+  return cuda::ProductOf(own);
+}
+
+// The scales of rows and outputs are left to Finish, since the library is slower with them.
+cuda::Product CudaKernels::MultiplyCodes(LinearInput input, const CudaWeight& weight, Held& held) {
+  const int64_t rows = input.x.size(0);
+  if (!input.codes.defined()) {
+    input.codes = held.emplace_back(gpu_.Empty(input.x.sizes(), weight.matrix().scalar_type()));
+    input.scales = held.emplace_back(gpu_.Empty({rows}, at::kFloat));
+    Quantize(input.x, weight, input.codes, input.scales);
+  }
+  // Sums of float8 codes pass the range of float16.
+  const at::ScalarType floats = dtype_ == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  at::Tensor sums = held.emplace_back(
+      gpu_.Empty({rows, weight.matrix().size(0)}, weight.takes_float8() ? floats : at::kInt));
+  if (weight.takes_float8()) {
+    gpu_.Multiply(input.codes, weight.matrix(), sums);
+  } else {
+    at::_int_mm_out(sums, input.codes, weight.matrix().t());
+  }
+  return {.values = RowsOf(sums), .input_scales = DataOf<float>(input.scales)};
 }
 
 }  // namespace loraplex

@@ -3,42 +3,38 @@
 #include <algorithm>
 #include <vector>
 
+#include "backends/kernels/cuda/attention.h"
 #include "backends/kernels/cuda/linear.h"
 
 namespace loraplex {
 
-RowRuns::RowRuns(const StepPlan& plan, int32_t most_rows) {
-  for (const SequenceRows& sequence : plan.sequences) {
-    std::vector<cuda::RowRun>& list = sequence.num_rows == 1 ? singles : longer;
-    for (int32_t done = 0; done < sequence.num_rows; done += list.back().num_rows) {
-      list.push_back({sequence.first_row + done, std::min(most_rows, sequence.num_rows - done)});
-      longest = std::max(longest, list.back().num_rows);
-    }
-  }
-}
-
-DevicePlan::DevicePlan(const StepPlan& plan, const RowRuns& row_runs, Upload upload)
-    : single_runs(static_cast<int32_t>(row_runs.singles.size())),
-      long_runs(static_cast<int32_t>(row_runs.longer.size())),
-      longest_run(row_runs.longest) {
-  const auto send = [&](const auto& values) { return upload(std::as_bytes(std::span(values))); };
-  std::vector<int32_t> firsts;
-  for (const SequenceRows& sequence : plan.sequences) {
-    firsts.insert(firsts.end(), sequence.num_rows, sequence.first_block);
-  }
-  positions = send(plan.positions);
-  first_blocks = send(firsts);
-  if (long_runs > 0) {
-    std::vector<cuda::RowRun> all = row_runs.singles;
-    all.insert(all.end(), row_runs.longer.begin(), row_runs.longer.end());
-    runs = send(all);
-  }
-  block_tables = send(plan.block_tables);
-}
+DevicePlan::DevicePlan(const Gpu& gpu, int64_t rows, int64_t blocks)
+    : positions(gpu.Empty({rows}, at::kInt)),
+      first_blocks(gpu.Empty({rows}, at::kInt)),
+      block_tables(gpu.Empty({blocks}, at::kInt)) {}
 
 DevicePlan::DevicePlan(const Gpu& gpu, const StepPlan& plan)
-    : DevicePlan(plan, RowRuns(plan),
-                 [&gpu](std::span<const std::byte> bytes) { return gpu.Upload(bytes); }) {}
+    : DevicePlan(gpu, std::ssize(plan.positions), std::ssize(plan.block_tables)) {
+  Fill(gpu, plan);
+}
+
+void DevicePlan::Fill(const Gpu& gpu, const StepPlan& plan) {
+  std::vector<int32_t> firsts;
+  std::vector<cuda::RowRun> all_runs;
+  longest_run = 1;
+  for (const SequenceRows& sequence : plan.sequences) {
+    firsts.insert(firsts.end(), sequence.num_rows, sequence.first_block);
+    all_runs.push_back({sequence.first_row, sequence.num_rows});
+    longest_run = std::max(longest_run, sequence.num_rows);
+  }
+  const auto is_single = [](const cuda::RowRun& run) { return run.num_rows == 1; };
+  long_runs = static_cast<int32_t>(std::ranges::stable_partition(all_runs, is_single).size());
+  single_runs = static_cast<int32_t>(all_runs.size()) - long_runs;
+  gpu.Upload<int32_t>(plan.positions, positions);
+  gpu.Upload<int32_t>(firsts, first_blocks);
+  gpu.Upload<int32_t>(plan.block_tables, block_tables);
+  runs = long_runs > 0 ? gpu.Upload<cuda::RowRun>(all_runs) : at::Tensor();
+}
 
 int32_t MaxRank(std::span<const LoraRecord> records) {
   int32_t most = 0;

@@ -1,0 +1,130 @@
+#include "backends/gpu/decode_graphs.h"
+
+#include <algorithm>
+#include <bit>
+#include <ranges>
+#include <utility>
+
+#include "backends/checkpoint/module_names.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+// Entries of block tables in a step, the padding's included: contexts of 32 million tokens.
+constexpr int64_t kMaxBlocks = int64_t{1} << 20;
+
+// 1, 2, 4, 8, and then steps of 8 or a quarter of the last power of two, whichever is more.
+int32_t NextSize(int32_t rows) {
+  const auto power = static_cast<int32_t>(std::bit_floor<uint32_t>(rows));
+  return rows < 8 ? 2 * rows : rows + std::max(8, power / 4);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<DecodeGraphs>> DecodeGraphs::Capture(const GpuShard& shard,
+                                                                    std::span<const KvCache> caches,
+                                                                    int32_t max_batch) {
+  const auto spare_block = static_cast<int32_t>(caches[0].blocks.size(0) - 1);
+  std::unique_ptr<DecodeGraphs> graphs(new DecodeGraphs(shard, spare_block, max_batch));
+  // The largest first, so that the others fit in the memory that it leaves.
+  for (Bucket& bucket : graphs->buckets_ | std::views::reverse) {
+    ASSIGN_OR_RETURN(bucket.adapted, graphs->CaptureOne(caches, bucket.rows, /*adapted=*/true));
+    ASSIGN_OR_RETURN(bucket.base, graphs->CaptureOne(caches, bucket.rows, /*adapted=*/false));
+  }
+  return graphs;
+}
+
+DecodeGraphs::DecodeGraphs(const GpuShard& shard, int32_t spare_block, int32_t max_batch)
+    : shard_(shard), spare_block_(spare_block), plan_(shard.gpu, max_batch, kMaxBlocks) {
+  const Gpu& gpu = shard.gpu;
+  const int64_t vocabulary = shard.sites.modules().modules.at(kHeadModule).outputs;
+  tokens_ = gpu.Empty({max_batch}, at::kInt);
+  angles_ = gpu.Empty({max_batch, 2 * std::ssize(shard.decoder.rotary().frequencies)}, at::kFloat);
+  indices_ = gpu.Empty({max_batch}, at::kInt);
+  tables_ = gpu.Empty({std::ssize(shard.sites.sites()) * max_batch}, at::kLong).zero_();
+  logits_ = gpu.Empty({max_batch, vocabulary}, at::kFloat);
+  experts_touched_ = gpu.Empty({}, at::kFloat).zero_();
+  for (int32_t rows = 1; rows < max_batch; rows = NextSize(rows)) buckets_.push_back({rows});
+  buckets_.push_back({max_batch});
+}
+
+bool DecodeGraphs::Cover(const StepPlan& plan, const StepAdapters& adapters,
+                         const StepTables& tables) const {
+  const size_t rows = plan.tokens.size();
+  const auto fits = [&](const Adapter* adapter) {
+    return adapter->only_records() && adapter->tokens() == logits_.size(1);
+  };
+  return rows == plan.sequences.size() && rows == plan.head_rows.size() &&
+         std::cmp_less_equal(rows, buckets_.back().rows) &&
+         std::ssize(plan.block_tables) < kMaxBlocks && tables.max_rank() <= kMaxRank &&
+         std::ranges::all_of(adapters.distinct, fits);
+}
+
+Gpu::Graph& DecodeGraphs::Stage(const StepPlan& plan, const StepAdapters& adapters,
+                                const StepTables& tables) {
+  const Bucket& bucket =
+      *std::ranges::lower_bound(buckets_, std::ssize(plan.tokens), {}, &Bucket::rows);
+  StageRows(plan, bucket.rows);
+  if (adapters.distinct.empty()) return *bucket.base;
+  StageAdapters(adapters.of_rows, bucket.rows);
+  tables.Upload(bucket.rows, tables_);
+  return *bucket.adapted;
+}
+
+StepPlan DecodeGraphs::StageRows(const StepPlan& plan, int32_t rows) {
+  StepPlan padded{plan.tokens, plan.positions, plan.sequences, plan.block_tables};
+  // Each padding row is token 0 at the start of the spare block.
+  for (auto row = static_cast<int32_t>(plan.tokens.size()); row < rows; ++row) {
+    padded.sequences.push_back({row, 1, static_cast<int32_t>(plan.block_tables.size())});
+  }
+  padded.tokens.resize(rows);
+  padded.positions.resize(rows);
+  padded.block_tables.push_back(spare_block_);
+
+  const Gpu& gpu = shard_.gpu;
+  const at::Tensor angles = RotaryAngles(shard_.decoder.rotary(), padded.positions);
+  gpu.Upload(std::span(angles.const_data_ptr<float>(), angles.numel()), angles_);
+  gpu.Upload<int32_t>(padded.tokens, tokens_);
+  plan_.Fill(gpu, padded);
+  return padded;
+}
+
+void DecodeGraphs::StageAdapters(std::vector<int32_t> of_rows, int32_t rows) {
+  of_rows.resize(rows, -1);
+  shard_.gpu.Upload<int32_t>(of_rows, indices_);
+}
+
+absl::StatusOr<std::unique_ptr<Gpu::Graph>> DecodeGraphs::CaptureOne(
+    std::span<const KvCache> caches, int32_t rows, bool adapted) {
+  const StepPlan padding = StageRows({}, rows);
+  StageAdapters({}, rows);
+  std::vector<DeviceTable> tables(adapted ? shard_.sites.sites().size() : 0);
+  for (size_t site = 0; site < tables.size(); ++site) {
+    tables[site] = {static_cast<const LoraRecord**>(tables_.data_ptr()) + site * rows, kMaxRank};
+  }
+
+  absl::Status status;
+  const auto run = [&] {
+    const CudaKernels::PlanScope staged(shard_.kernels, plan_);
+    // Its own, so that a graph's memory is never a step's that runs without one.
+    Scratch scratch(shard_.kernels.activations());
+    ExpertUse expert_use;
+    const Pass pass{.kernels = shard_.kernels,
+                    .scratch = scratch,
+                    .expert_use = &expert_use,
+                    .device_tables = tables,
+                    .indices = Rows(indices_, {0, rows})};
+    status = shard_.decoder.RunAllRows(pass, padding, Rows(tokens_, {0, rows}), angles_, caches,
+                                       Rows(logits_, {0, rows}));
+    if (const at::Tensor mean = expert_use.Mean(); mean.defined()) experts_touched_.copy_(mean);
+  };
+  // Libraries set themselves up at the first call with a shape, which a capture does not allow.
+  run();
+  RETURN_IF_ERROR(status);
+  std::unique_ptr<Gpu::Graph> graph = shard_.gpu.Capture(run);
+  RETURN_IF_ERROR(status);
+  return graph;
+}
+
+}  // namespace loraplex

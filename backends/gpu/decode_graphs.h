@@ -1,0 +1,81 @@
+#ifndef LORAPLEX_BACKENDS_GPU_DECODE_GRAPHS_H_
+#define LORAPLEX_BACKENDS_GPU_DECODE_GRAPHS_H_
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backends/gpu/gpu_group.h"
+#include "backends/gpu/step_tables.h"
+#include "backends/kernels/cuda/torch/cuda_kernels.h"
+
+namespace loraplex {
+
+// What one rank's steps run on. All of it outlives them.
+struct GpuShard {
+  Gpu& gpu;
+  GpuGroup& group;
+  CudaKernels& kernels;
+  const Decoder& decoder;
+  const AdapterSites& sites;
+};
+
+// The graphs of steps in which every sequence has one row, from the tokens to the logits. There are
+// two for each of a few batch sizes, with and without adapters, and a step is padded to the next.
+//
+// They read all that changes from tensors of their own. Those with adapters run LoRA at every site,
+// through a table, so no adapter needs a new capture.
+class DecodeGraphs {
+ public:
+  // The LoRA scratch of a graph has room for this rank, summed over a mix.
+  static constexpr int32_t kMaxRank = 64;
+
+  // Captures them all. Every rank calls it. Padding rows use the caches' last block.
+  static absl::StatusOr<std::unique_ptr<DecodeGraphs>> Capture(const GpuShard& shard,
+                                                               std::span<const KvCache> caches,
+                                                               int32_t max_batch);
+
+  // Whether a graph can run the step.
+  bool Cover(const StepPlan& plan, const StepAdapters& adapters, const StepTables& tables) const;
+
+  // Queues the upload of a step that they cover, and returns the graph that it is for.
+  Gpu::Graph& Stage(const StepPlan& plan, const StepAdapters& adapters, const StepTables& tables);
+
+  // The staged step's, with padding after its rows.
+  const at::Tensor& tokens() const { return tokens_; }
+  const at::Tensor& positions() const { return plan_.positions; }
+  // What a replay leaves. The second is ExpertUse::Mean, and counts the padding's experts too.
+  const at::Tensor& logits() const { return logits_; }
+  const at::Tensor& experts_touched() const { return experts_touched_; }
+
+ private:
+  struct Bucket {
+    int32_t rows = 0;
+    std::unique_ptr<Gpu::Graph> base;
+    std::unique_ptr<Gpu::Graph> adapted;
+  };
+
+  DecodeGraphs(const GpuShard& shard, int32_t spare_block, int32_t max_batch);
+
+  // Returns the padded plan.
+  StepPlan StageRows(const StepPlan& plan, int32_t rows);
+  void StageAdapters(std::vector<int32_t> of_rows, int32_t rows);
+  absl::StatusOr<std::unique_ptr<Gpu::Graph>> CaptureOne(std::span<const KvCache> caches,
+                                                         int32_t rows, bool adapted);
+
+  const GpuShard shard_;
+  const int32_t spare_block_;
+  DevicePlan plan_;
+  at::Tensor tokens_;
+  at::Tensor angles_;
+  at::Tensor indices_;
+  at::Tensor tables_;
+  at::Tensor logits_;
+  at::Tensor experts_touched_;
+  // By size.
+  std::vector<Bucket> buckets_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_GPU_DECODE_GRAPHS_H_
