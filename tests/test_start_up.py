@@ -1,13 +1,15 @@
 """A model or flag that cannot be served exactly is refused at start, by name."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 from support.checkpoints import edit_json, edit_tensors, save_checkpoint
 from support.damage import DAMAGE
 from support.dense_models import dense_case
-from support.server import refusal, scratch_folder, serve
+from support.server import binary, refusal, scratch_folder, serve
 
 
 @pytest.fixture
@@ -89,3 +91,17 @@ def test_missing_adapter_dir(model):
 def test_address_in_use(model):
     with serve(model) as server:
         assert server.address in refusal(model, grpc_address=server.address)
+
+
+def test_gpu_driver_that_is_too_old(model, tmp_path):
+    if b"libtorch_cuda" not in binary().read_bytes():
+        pytest.skip("needs `./run build --config=cuda`, but no GPU")
+    subprocess.run(
+        [os.environ["CC"], "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"],
+        input=b"int cuDriverGetVersion(int* version) { *version = 11040; return 0; }",
+        check=True,
+    )
+    env = {"LD_LIBRARY_PATH": tmp_path}
+    assert "the driver has CUDA 11.4" in refusal(model, env)
+    with serve(model, env, device="cpu") as server:
+        assert "device cpu" in server.process.log
