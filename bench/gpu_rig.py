@@ -202,7 +202,8 @@ class Rig:
             report = self.bench(load, repeats=self.options.repeats)
             self._runs[load] = Run(
                 report["output_tokens_per_second"]["p50"],
-                report["time_between_tokens_ms"]["p50"] / 1000,
+                # A tiny model's tokens may all arrive at once, and stages divide by this.
+                max(report["time_between_tokens_ms"]["p50"] / 1000, 1e-9),
             )
         return self._runs[load]
 
