@@ -349,7 +349,9 @@ def test_keys(case, flags, tmp_path):
         server.process.wait_for_log("read the keys again")
         assert (outcomes("sk-first"), outcomes("sk-next")) == ([401] * 3, [200, 200, 403])
         replace_file(api, b"# revoked\n")
-        wait_until(lambda: outcomes("sk-next") == [401] * 3)
+        revoked = [("authorization", "Bearer sk-next")]
+        wait_until(lambda: code_of(server.stub.Generate, REQUEST, metadata=revoked) != Code.OK)
+        assert outcomes("sk-next") == [401] * 3
         assert outcomes("") == [401] * 3
         assert stream.is_active() and next(stream).outputs
         stream.cancel()

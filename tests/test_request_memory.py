@@ -120,6 +120,8 @@ def test_an_answer_may_outgrow_the_budget_only_if_it_is_read(http):
     # It is only just too large, so that even a reader far behind makes enough room.
     body = {"prompt": "hi", "n": 14, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True}
     assert http.post("/v1/completions", json=body).status_code == 429
+    # A call's charge may outlast its answer by a moment.
+    wait_until(lambda: charged(http) == 0)
     text = http.post("/v1/completions", json=body | {"stream": True}).text
     assert text.count('"finish_reason":"length"') == 14, text[-500:]
     wait_until(lambda: charged(http) == 0)
