@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "backends/checkpoint/module_names.h"
 #include "backends/checkpoint/tensor_index.h"
+#include "c10/util/accumulate.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -34,8 +35,7 @@ absl::StatusOr<double> StoredBytes(const std::filesystem::path& folder, bool tie
     if (tied && name.starts_with(kHeadModule)) continue;
     auto bytes = static_cast<double>(c10::elementSize(tensor.dtype));
     if (c10::isFloatingType(tensor.dtype)) bytes = std::min<double>(bytes, value_bytes);
-    for (const int64_t size : tensor.shape) bytes *= size;
-    total += bytes;
+    total += bytes * c10::multiply_integers(tensor.shape);
   }
   return total;
 }

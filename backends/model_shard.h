@@ -17,8 +17,7 @@ namespace loraplex {
 // One rank's kernels, weights and KV cache. May throw LibTorch's exceptions.
 class ModelShard {
  public:
-  // `group` must outlive the shard. The thread that loads it should also start its steps, since a
-  // GPU's libraries prepare themselves for each thread.
+  // `group` must outlive the shard.
   static absl::StatusOr<std::unique_ptr<ModelShard>> Load(const ExecutorOptions& options,
                                                           Group& group);
 

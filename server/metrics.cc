@@ -13,7 +13,6 @@
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
 #include "prometheus/text_serializer.h"
-#include "server/memory_budget.h"
 #include "server/served_model.h"
 
 namespace loraplex {

@@ -13,7 +13,6 @@
 
 namespace loraplex {
 
-class MemoryBudget;
 struct ServedModel;
 
 // One adapter's counters.

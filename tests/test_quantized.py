@@ -325,6 +325,16 @@ def test_scales_that_smoothquant_folded():
     assert max(corrected) < 1.5 * base < min(uncorrected)
 
 
+def trained_on(case, bases):
+    """Copies of the adapter "lora" under the keys of `bases`, each naming its value as its base."""
+    adapters = Case(case.model)
+    for adapter, base in bases.items():
+        folder = shutil.copytree(case.adapter_dir / "lora", adapters.adapter_dir / adapter)
+        with edit_json(folder / ADAPTER_CONFIG) as config:
+            config["base_model_name_or_path"] = str(base)
+    return adapters
+
+
 @pytest.mark.parametrize("name", ["awq", "ct_w8a8"])
 def test_without_the_flag_the_named_original_is_used_or_the_adapter_is_refused(name, tmp_path):
     case, request = original_case("dense"), prompt([1, 2, 3], "lora")
@@ -333,9 +343,7 @@ def test_without_the_flag_the_named_original_is_used_or_the_adapter_is_refused(n
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("a" * 40)
     names = {"lora": case.model, "hub": "acme/float", "far": "acme/absent", "none": ""}
-    adapters = Case(case.model)
-    for adapter, base in names.items():
-        shutil.copytree(renamed(case, base).adapter_dir / "lora", adapters.adapter_dir / adapter)
+    adapters = trained_on(case, names)
     with serve_case(checkpoint(name), adapters, original_model=case.model) as server:
         (expected,) = server.generate(request)
     flags = {"adapter_dir": adapters.adapter_dir, "dtype": "float32"}
@@ -365,11 +373,7 @@ def test_commits_of_one_repository_are_different_models(tmp_path):
     corrected = {"id": "acme/m", "snapshot": elsewhere, "remote": f"{remote}/{original}"}
     left_alone = {"branch": "acme/m@awq", "remote_served": f"{remote}/{quantized}/"}
     names = {"float": case.model, "served": cached / "snapshots" / quantized}
-    adapters = Case(case.model)
-    for adapter, base in (names | corrected | left_alone | {"lost": f"{remote}/d"}).items():
-        folder = shutil.copytree(case.adapter_dir / "lora", adapters.adapter_dir / adapter)
-        with edit_json(folder / ADAPTER_CONFIG) as config:
-            config["base_model_name_or_path"] = str(base)
+    adapters = trained_on(case, names | corrected | left_alone | {"lost": f"{remote}/d"})
 
     def logprobs(adapter):
         return server.generate(prompt([1, 2, 3], adapter))[0].logprobs

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backends/checkpoint/tensor_index.h"
+#include "c10/util/accumulate.h"
 #include "common/sha256.h"
 
 namespace loraplex {
@@ -19,8 +20,7 @@ std::string SampleWeights(const std::filesystem::path& folder) {
     // By name, since a stride might pass over the same module in every layer.
     const uint64_t lot = std::bit_cast<std::array<uint64_t, 4>>(Sha256(name))[0];
     if (lot % tensors.all().size() >= kMostTensors) continue;
-    auto bytes = static_cast<int64_t>(c10::elementSize(tensor.dtype));
-    for (const int64_t size : tensor.shape) bytes *= size;
+    const int64_t bytes = c10::multiply_integers(tensor.shape) * c10::elementSize(tensor.dtype);
     std::string sample(std::min(bytes, kSampleBytes), '\0');
     const int64_t middle = tensor.offset + (bytes - std::ssize(sample)) / 2;
     if (!tensor.file->Read(middle, std::ssize(sample), sample.data()).ok()) return "";

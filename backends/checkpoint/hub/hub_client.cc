@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -45,18 +46,6 @@ absl::Status HttpError(int64_t code, std::string_view hub_code, bool has_token) 
   }
   const bool may_pass = code == 408 || code == 429 || code >= 500;
   return may_pass ? absl::UnavailableError(answer) : absl::UnknownError(answer);
-}
-
-std::string PercentEscaped(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    if (absl::ascii_isalnum(c) || absl::StrContains("-._", c)) {
-      escaped += c;
-    } else {
-      escaped += absl::AsciiStrToUpper(absl::StrCat("%", absl::Hex(c, absl::kZeroPad2)));
-    }
-  }
-  return escaped;
 }
 
 }  // namespace
@@ -189,10 +178,9 @@ absl::Status HubClient::Read(std::string_view commit, std::string_view file, int
 
 absl::Status HubClient::Perform(std::string_view revision, std::string_view file,
                                 Exchange& exchange) {
-  const std::string escaped = PercentEscaped(revision);
   absl::Duration waited;
   for (int retries = 0;; ++retries) {
-    absl::Status status = PerformOnce(escaped, file, exchange);
+    absl::Status status = PerformOnce(revision, file, exchange);
     last_code_ = exchange.code;
     // The hub names the commit in which it missed a file. A mirror may send no error code.
     const std::string error = exchange.headers["x-error-code"];
@@ -216,6 +204,9 @@ absl::Status HubClient::Perform(std::string_view revision, std::string_view file
 absl::Status HubClient::PerformOnce(std::string_view revision, std::string_view file,
                                     Exchange& exchange) {
   if (curl_ == nullptr) return absl::UnknownError("libcurl did not start");
+  const std::unique_ptr<char, void (*)(void*)> escaped(
+      curl_easy_escape(curl_, std::string(revision).c_str(), /*length=*/0), curl_free);
+  if (escaped == nullptr) return absl::UnknownError("libcurl has no memory");
   curl_easy_reset(curl_);
   CURLcode result = CURLE_OK;
   const auto set = [&](CURLoption option, auto value) {
@@ -224,7 +215,8 @@ absl::Status HubClient::PerformOnce(std::string_view revision, std::string_view 
   std::array<char, CURL_ERROR_SIZE> error{};
   set(CURLOPT_ERRORBUFFER, error.data());
   set(CURLOPT_URL,
-      absl::StrCat(settings_.endpoint, "/", repository_, "/resolve/", revision, "/", file).c_str());
+      absl::StrCat(settings_.endpoint, "/", repository_, "/resolve/", escaped.get(), "/", file)
+          .c_str());
   set(CURLOPT_USERAGENT, "loraplex");
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_FOLLOWLOCATION, 1L);

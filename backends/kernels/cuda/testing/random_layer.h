@@ -34,7 +34,7 @@ class RandomLayer {
   // Row-major, with the scales applied.
   const std::vector<double>& values(int matrix) const { return values_[matrix]; }
 
-  // For tokens with these adapters. `t` is not set.
+  // For tokens with these adapters. `scratch` is not set.
   Lora LoraFor(const std::vector<int32_t>& adapters, bool long_runs) const;
 
   // x W^T for one matrix, as the adapter changes it.
