@@ -4,7 +4,7 @@ cc_library(
     name = "executor_options",
     hdrs = ["executor_options.h"],
     visibility = [
-        "//backends:__subpackages__",
+        ":__subpackages__",
         "//cli:__pkg__",
     ],
 )
@@ -41,15 +41,15 @@ cc_library(
     deps = [
         ":executor_options",
         ":step_runner",
-        "//backends/checkpoint",
-        "//backends/checkpoint:module_names",
-        "//backends/checkpoint:original_model",
-        "//backends/checkpoint:quantizer",
         "//backends/collectives:group",
         "//backends/kernels/cpu",
         "//backends/kernels/reference",
         "//backends/models:decoder",
         "//backends/models:model_config",
+        "//backends/models:module_names",
+        "//backends/quantization:original_model",
+        "//backends/quantization:quantizer",
+        "//backends/weights:checkpoint",
         "//common:status_macros",
         "//engine:executor",
         "@env//:absl",

@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "absl/strings/str_format.h"
-#include "backends/checkpoint/module_names.h"
-#include "backends/checkpoint/tensor_index.h"
+#include "backends/models/module_names.h"
+#include "backends/weights/tensor_index.h"
 #include "c10/util/accumulate.h"
 #include "common/status_macros.h"
 

@@ -8,10 +8,10 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "backends/checkpoint/checkpoint.h"
-#include "backends/checkpoint/quantizer.h"
 #include "backends/executor_options.h"
 #include "backends/models/model_config.h"
+#include "backends/quantization/quantizer.h"
+#include "backends/weights/checkpoint.h"
 
 namespace loraplex {
 

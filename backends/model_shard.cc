@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "ATen/Parallel.h"
-#include "backends/checkpoint/module_names.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "backends/layers/adapter_binder.h"
 #include "backends/memory_check.h"
 #include "backends/models/calibration.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "backends/accelerator.h"
-#include "backends/checkpoint/original_model.h"
 #include "backends/executor_options.h"
+#include "backends/quantization/original_model.h"
 #include "backends/step_runner.h"
 #include "engine/executor.h"
 

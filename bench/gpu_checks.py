@@ -109,7 +109,7 @@ def python_tests(
     status, output = logged(
         sys.executable,
         *("-m", "pytest", "-q", "-rPf", "--tb=short", f"--numprocesses={options.workers}"),
-        *(f"tests/test_{name}.py" for name in files.split()),
+        *(f"tests/parity/test_{name}.py" for name in files.split()),
         *("-k", " and ".join(f"({part})" for part in (selection, options.tests) if part)),
         # The oracle's models are tiny, and the workers already fill the cores.
         OMP_NUM_THREADS="1",

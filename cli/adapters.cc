@@ -5,10 +5,10 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
-#include "bench/connection.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
+#include "loadtest/connection.h"
 #include "loraplex/v1/adapters.grpc.pb.h"
 
 ABSL_FLAG(bool, pin, false, "With load or replace: keeps the adapter in memory.");

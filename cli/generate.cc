@@ -6,10 +6,10 @@
 #include "absl/flags/flag.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "bench/connection.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
+#include "loadtest/connection.h"
 
 ABSL_FLAG(std::vector<std::string>, adapters, {},
           "The adapters that answer, separated by commas. Default: only the base model.");

@@ -3,10 +3,10 @@
 #include <system_error>
 
 #include "absl/flags/flag.h"
-#include "backends/checkpoint/hub/resolve_model.h"
-#include "backends/checkpoint/quantization_config.h"
 #include "backends/executor_options.h"
+#include "backends/hub/resolve_model.h"
 #include "backends/models/model_config.h"
+#include "backends/quantization/quantization_config.h"
 #include "cli/shared_flags.h"
 #include "common/status_macros.h"
 #include "spdlog/spdlog.h"

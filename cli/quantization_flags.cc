@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
-#include "backends/checkpoint/hub/resolve_model.h"
+#include "backends/hub/resolve_model.h"
 #include "cli/calibration_sample.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"

@@ -13,8 +13,8 @@
 
 #include "absl/flags/flag.h"
 #include "absl/time/clock.h"
-#include "backends/checkpoint/hub/resolve_model.h"
 #include "backends/executor_options.h"
+#include "backends/hub/resolve_model.h"
 #include "backends/parallel/create_executor.h"
 #include "backends/parallel/rank_secret.h"
 #include "backends/parallel/resources.h"

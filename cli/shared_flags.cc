@@ -9,7 +9,7 @@
 #include "common/key_file.h"
 #include "common/status_macros.h"
 #include "common/whole_file.h"
-#include "engine/adapter_names.h"
+#include "engine/adapters/adapter_names.h"
 
 ABSL_FLAG(std::string, grpc_address, "127.0.0.1:50051", "HOST:PORT of the gRPC service.");
 ABSL_FLAG(std::string, model, "", "The base model: a folder, or a Hugging Face hub id.");

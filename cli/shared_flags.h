@@ -11,8 +11,8 @@
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/declare.h"
 #include "absl/status/statusor.h"
-#include "bench/client_credentials.h"
 #include "engine/executor.h"
+#include "loadtest/client_credentials.h"
 
 ABSL_DECLARE_FLAG(std::string, grpc_address);
 ABSL_DECLARE_FLAG(std::string, model);

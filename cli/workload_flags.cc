@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/flags/flag.h"
-#include "bench/trace.h"
 #include "cli/subcommand.h"
 #include "common/status_macros.h"
+#include "loadtest/trace.h"
 
 ABSL_FLAG(std::string, workload, "cpu-16", "cpu-1, cpu-16, gpu-1, gpu-64 or gpu-moe.");
 ABSL_FLAG(std::optional<int>, concurrency, std::nullopt,

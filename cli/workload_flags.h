@@ -11,7 +11,7 @@
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/declare.h"
 #include "absl/status/statusor.h"
-#include "bench/workload.h"
+#include "loadtest/workload.h"
 
 ABSL_DECLARE_FLAG(std::optional<int>, num_adapters);
 ABSL_DECLARE_FLAG(std::string, adapter_prefix);

@@ -110,3 +110,19 @@ cc_library(
     deps = ["@env//:absl"],
     alwayslink = True,
 )
+
+cc_library(
+    name = "worker_pool",
+    srcs = ["worker_pool.cc"],
+    hdrs = ["worker_pool.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "periodic",
+    hdrs = ["periodic.h"],
+    deps = [
+        ":worker_pool",
+        "@env//:absl",
+    ],
+)

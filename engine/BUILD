@@ -5,8 +5,7 @@ cc_library(
     hdrs = ["step.h"],
     visibility = [
         "//backends:__subpackages__",
-        "//bench:__subpackages__",
-        "//server:__subpackages__",
+        "//engine/adapters:__pkg__",
     ],
 )
 
@@ -15,8 +14,8 @@ cc_library(
     hdrs = ["executor.h"],
     visibility = [
         "//backends:__subpackages__",
-        "//bench:__subpackages__",
         "//cli:__pkg__",
+        "//engine/adapters:__pkg__",
         "//server:__subpackages__",
     ],
     deps = [
@@ -26,82 +25,15 @@ cc_library(
 )
 
 cc_library(
-    name = "adapter_version",
-    srcs = [
-        "adapter_mix.cc",
-        "adapter_names.cc",
-    ],
-    hdrs = [
-        "adapter_mix.h",
-        "adapter_names.h",
-        "adapter_version.h",
-    ],
+    name = "submission",
+    hdrs = ["submission.h"],
     visibility = [
-        "//cli:__pkg__",
-        "//server:__subpackages__",
-    ],
-    deps = [
-        ":executor",
-        ":step",
-        "//common:printable",
-        "//common:sha256",
-        "//common:status_macros",
-        "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "adapter_store",
-    srcs = ["adapter_store.cc"],
-    hdrs = [
-        "adapter_store.h",
-        "file_stamp.h",
-    ],
-    visibility = [
-        "//cli:__pkg__",
+        "//engine/cache:__pkg__",
         "//server:__pkg__",
     ],
     deps = [
-        ":adapter_version",
-        ":executor",
-        ":worker_pool",
-        "//common:printable",
-        "//common:sha256",
-        "//common:status_macros",
-        "@env//:absl",
-        "@env//:spdlog",
-    ],
-)
-
-cc_library(
-    name = "adapter_registry",
-    srcs = [
-        "adapter_registry.cc",
-        "host_tier.cc",
-    ],
-    hdrs = [
-        "adapter_registry.h",
-        "host_tier.h",
-    ],
-    visibility = ["//server:__pkg__"],
-    deps = [
-        ":adapter_store",
-        ":adapter_version",
-        ":executor",
-        ":worker_pool",
-        "//common:status_macros",
-        "@env//:absl",
-        "@env//:spdlog",
-    ],
-)
-
-cc_library(
-    name = "call",
-    hdrs = ["call.h"],
-    visibility = ["//server:__pkg__"],
-    deps = [
-        ":adapter_version",
         ":step",
+        "//engine/adapters:adapter_version",
         "@env//:absl",
     ],
 )
@@ -110,20 +42,17 @@ cc_library(
     name = "scheduler",
     srcs = [
         "admission_queue.cc",
-        "block_pool.cc",
-        "device_tier.cc",
         "scheduler.cc",
     ],
     hdrs = [
         "admission_queue.h",
-        "block_pool.h",
-        "device_tier.h",
         "scheduler.h",
     ],
     deps = [
-        ":adapter_version",
         ":executor",
-        "//common:sha256",
+        "//engine/adapters:adapter_version",
+        "//engine/adapters:device_tier",
+        "//engine/cache:block_pool",
         "@env//:absl",
     ],
 )
@@ -133,21 +62,20 @@ cc_library(
     srcs = [
         "batcher.cc",
         "plan_builder.cc",
-        "prefix_keys.cc",
         "token_tallies.cc",
     ],
     hdrs = [
         "batcher.h",
         "plan_builder.h",
-        "prefix_keys.h",
         "token_tallies.h",
     ],
     deps = [
-        ":call",
         ":executor",
         ":scheduler",
         ":step",
+        ":submission",
         "//common:sha256",
+        "//engine/cache:prefix_keys",
         "@env//:absl",
     ],
 )
@@ -159,27 +87,9 @@ cc_library(
     visibility = ["//server:__pkg__"],
     deps = [
         ":batcher",
-        ":call",
         ":executor",
+        ":submission",
         "//common:status_macros",
-        "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "worker_pool",
-    srcs = ["worker_pool.cc"],
-    hdrs = ["worker_pool.h"],
-    visibility = ["//server:__pkg__"],
-    deps = ["@env//:absl"],
-)
-
-cc_library(
-    name = "periodic",
-    hdrs = ["periodic.h"],
-    visibility = ["//server:__pkg__"],
-    deps = [
-        ":worker_pool",
         "@env//:absl",
     ],
 )
@@ -205,13 +115,13 @@ cc_test(
         "test_rig.h",
     ],
     deps = [
-        ":adapter_registry",
         ":batcher",
         ":engine",
         ":fake_executor",
         ":scheduler",
         "//common:status_testing",
         "//common:thread_sanitizer",
+        "//engine/adapters:adapter_registry",
         "@env//:gtest_main",
     ],
 )

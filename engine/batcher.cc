@@ -21,17 +21,18 @@ int32_t Size(const Container& container) {
 Batcher::Batcher(const ModelInfo& model, bool cache_prefixes)
     : block_tokens_(model.kv_block_tokens), cache_prefixes_(cache_prefixes), scheduler_(model) {}
 
-void Batcher::Add(Call call) {
-  const auto open = std::make_shared<OpenCall>(std::move(call.sink), call.deadline);
-  for (SequenceRequest& request : call.sequences) {
+void Batcher::Add(Submission submission) {
+  const auto open =
+      std::make_shared<OpenSubmission>(std::move(submission.sink), submission.deadline);
+  for (SequenceRequest& request : submission.sequences) {
     const SequenceId id = next_id_++;
     Sequence& sequence = sequences_[id];
-    sequence.call = open;
+    sequence.submission = open;
     sequence.keys = PrefixKeys(request, block_tokens_);
     sequence.tokens = std::move(request.prompt);
     sequence.settled_tokens = sequence.prompt_tokens = Size(sequence.tokens);
     sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
-    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, call.arrival);
+    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, submission.arrival);
     sequence.request = std::move(request);
   }
 }
@@ -40,13 +41,13 @@ void Batcher::Sweep(absl::Time now) {
   for (auto next = sequences_.begin(); next != sequences_.end();) {
     const auto found = next++;
     const auto& [id, sequence] = *found;
-    if (!sequence.call->sink->Wants(sequence.request.index)) {
+    if (!sequence.submission->sink->Wants(sequence.request.index)) {
       End(found);
-    } else if (now >= sequence.call->deadline) {
+    } else if (now >= sequence.submission->deadline) {
       Fail(found, absl::DeadlineExceededError("the call's deadline has passed"));
     } else if (IsRecalled(id, sequence)) {
-      MarkForDelivery(sequence.call);
-      sequence.call->recalled.push_back(sequence.request.index);
+      MarkForDelivery(sequence.submission);
+      sequence.submission->recalled.push_back(sequence.request.index);
       End(found);
     }
   }
@@ -131,8 +132,8 @@ absl::Status Batcher::Commit(StepResult result) {
     // Finite logits vouch for the KV that they were computed from.
     if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position));
     const Ending ending = EndingAt(sequence, position, head);
-    MarkForDelivery(sequence.call);
-    sequence.call->events.push_back(
+    MarkForDelivery(sequence.submission);
+    sequence.submission->events.push_back(
         {sequence.request.index, in_prompt, std::move(head), ending, *sequence.cached_tokens});
     if (ending != Ending::kNone) End(found);
   }
@@ -150,9 +151,9 @@ void Batcher::FailAll(const absl::Status& status) {
   for (auto next = sequences_.begin(); next != sequences_.end();) Fail(next++, status);
 }
 
-void Batcher::MarkForDelivery(const std::shared_ptr<OpenCall>& call) {
-  if (call->events.empty() && call->recalled.empty() && call->error.ok()) {
-    to_deliver_.push_back(call);
+void Batcher::MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission) {
+  if (submission->events.empty() && submission->recalled.empty() && submission->error.ok()) {
+    to_deliver_.push_back(submission);
   }
 }
 
@@ -162,16 +163,18 @@ void Batcher::End(Sequences::iterator sequence) {
 }
 
 void Batcher::Fail(Sequences::iterator sequence, const absl::Status& status) {
-  MarkForDelivery(sequence->second.call);
-  sequence->second.call->error = status;
+  MarkForDelivery(sequence->second.submission);
+  sequence->second.submission->error = status;
   End(sequence);
 }
 
 void Batcher::Deliver() {
-  for (const std::shared_ptr<OpenCall>& call : to_deliver_) {
-    if (!call->events.empty()) call->sink->OnTokens(std::exchange(call->events, {}));
-    if (!call->recalled.empty()) call->sink->OnRecalled(std::exchange(call->recalled, {}));
-    if (!call->error.ok()) call->sink->OnError(call->error);
+  for (const std::shared_ptr<OpenSubmission>& submission : to_deliver_) {
+    if (!submission->events.empty())
+      submission->sink->OnTokens(std::exchange(submission->events, {}));
+    if (!submission->recalled.empty())
+      submission->sink->OnRecalled(std::exchange(submission->recalled, {}));
+    if (!submission->error.ok()) submission->sink->OnError(submission->error);
   }
   to_deliver_.clear();
 }

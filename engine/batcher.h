@@ -10,12 +10,12 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "engine/call.h"
+#include "engine/cache/prefix_keys.h"
 #include "engine/executor.h"
 #include "engine/plan_builder.h"
-#include "engine/prefix_keys.h"
 #include "engine/scheduler.h"
 #include "engine/step.h"
+#include "engine/submission.h"
 
 namespace loraplex {
 
@@ -36,8 +36,8 @@ struct EngineStats {
   int32_t kv_blocks_cached = 0;
 };
 
-// Turns calls into step plans, and step results into their tokens. It is all of the engine that
-// needs no thread, executor or clock. Not thread-safe.
+// Turns submissions into step plans, and step results into their tokens. It is all of the engine
+// that needs no thread, executor or clock. Not thread-safe.
 class Batcher {
  public:
   // A stand-in token can name only the step just before its own.
@@ -47,10 +47,10 @@ class Batcher {
 
   explicit Batcher(const ModelInfo& model, bool cache_prefixes = true);
 
-  void Add(Call call);
+  void Add(Submission submission);
 
-  // Drops the sequences that their sinks no longer want, fails the calls past their deadline, and
-  // gives back the waiting sequences of recalled adapters.
+  // Drops the sequences that their sinks no longer want, fails the submissions past their deadline,
+  // and gives back the waiting sequences of recalled adapters.
   void Sweep(absl::Time now);
 
   // The next step, unless there is nothing to compute or kMaxStepsInFlight are not yet committed.
@@ -75,8 +75,8 @@ class Batcher {
   EngineStats stats() const;
 
  private:
-  struct OpenCall {
-    std::shared_ptr<CallSink> sink;
+  struct OpenSubmission {
+    std::shared_ptr<SubmissionSink> sink;
     absl::Time deadline;
     // Not yet delivered.
     std::vector<TokenEvent> events;
@@ -85,7 +85,7 @@ class Batcher {
   };
 
   struct Sequence : SequenceTokens {
-    std::shared_ptr<OpenCall> call;
+    std::shared_ptr<OpenSubmission> submission;
     PrefixKeys keys;
     // The leading tokens that are no stand-ins.
     int32_t settled_tokens = 0;
@@ -106,7 +106,7 @@ class Batcher {
   std::span<const BlockKey> KeysOf(Sequence& sequence, int32_t tokens) const;
   static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
   void Count(const StepPlan& plan);
-  void MarkForDelivery(const std::shared_ptr<OpenCall>& call);
+  void MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission);
   void End(Sequences::iterator sequence);
   void Fail(Sequences::iterator sequence, const absl::Status& status);
 
@@ -116,7 +116,7 @@ class Batcher {
   Sequences sequences_;
   SequenceId next_id_ = 0;
   std::deque<StepInFlight> in_flight_;
-  std::vector<std::shared_ptr<OpenCall>> to_deliver_;
+  std::vector<std::shared_ptr<OpenSubmission>> to_deliver_;
   EngineStats totals_;
 };
 

@@ -38,10 +38,10 @@ int32_t Engine::max_context_tokens() const {
   return static_cast<int32_t>(std::min<int64_t>(model.max_positions, capacity));
 }
 
-absl::Status Engine::Submit(Call call) {
+absl::Status Engine::Submit(Submission submission) {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(refusal_);
-  arrivals_.push_back(std::move(call));
+  arrivals_.push_back(std::move(submission));
   changed_.notify_one();
   return absl::OkStatus();
 }
@@ -105,10 +105,10 @@ void Engine::SubmitSteps() {
 
 bool Engine::TakeArrivals() {
   std::unique_lock lock(mutex_);
-  std::vector<Call> calls = std::exchange(arrivals_, {});
+  std::vector<Submission> submissions = std::exchange(arrivals_, {});
   const bool open = refusal_.ok();
   lock.unlock();
-  for (Call& call : calls) batcher_.Add(std::move(call));
+  for (Submission& submission : submissions) batcher_.Add(std::move(submission));
   return open;
 }
 

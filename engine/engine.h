@@ -15,16 +15,16 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "engine/batcher.h"
-#include "engine/call.h"
 #include "engine/executor.h"
+#include "engine/submission.h"
 
 namespace loraplex {
 
 struct EngineOptions {
   bool cache_prefixes = true;
-  // The clock of the calls' deadlines.
+  // The clock of the submissions' deadlines.
   std::function<absl::Time()> now = absl::Now;
-  // Called once, on the step thread, if the executor breaks; then the open calls fail.
+  // Called once, on the step thread, if the executor breaks; then the open submissions fail.
   std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
 };
 
@@ -35,14 +35,14 @@ class Engine {
   // `executor` must outlive the engine.
   Engine(Executor& executor, EngineOptions options);
 
-  // Fails the open calls with UNAVAILABLE, and waits for the steps in flight.
+  // Fails the open submissions with UNAVAILABLE, and waits for the steps in flight.
   ~Engine();
 
   // The most tokens that a prompt and its output may have together.
   int32_t max_context_tokens() const;
 
-  // UNAVAILABLE if the executor has broken; the call's sink then hears nothing.
-  absl::Status Submit(Call call);
+  // UNAVAILABLE if the executor has broken; the submission's sink then hears nothing.
+  absl::Status Submit(Submission submission);
 
   // At least as new as anything that a sink has heard.
   EngineStats stats() const;
@@ -65,8 +65,8 @@ class Engine {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Call> arrivals_;
-  // Once it is not OK, the step thread stops, and calls get this.
+  std::vector<Submission> arrivals_;
+  // Once it is not OK, the step thread stops, and submissions get this.
   absl::Status refusal_;
   EngineStats stats_;
   std::atomic<std::chrono::steady_clock::time_point> progressed_ = std::chrono::steady_clock::now();

@@ -166,7 +166,7 @@ TEST(Scheduler, StartsOnlySoManyCopiesAhead) {
 }
 
 // Keeps what a call was told. Read it after Wait(), or on the thread that drives the batcher.
-class Recorder final : public CallSink {
+class Recorder final : public SubmissionSink {
  public:
   struct Output {
     Tokens tokens;

@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "engine/call.h"
 #include "engine/scheduler.h"
 #include "engine/step.h"
+#include "engine/submission.h"
 #include "engine/token_tallies.h"
 
 namespace loraplex {

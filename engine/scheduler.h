@@ -9,10 +9,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
-#include "engine/adapter_mix.h"
+#include "engine/adapters/adapter_mix.h"
+#include "engine/adapters/device_tier.h"
 #include "engine/admission_queue.h"
-#include "engine/block_pool.h"
-#include "engine/device_tier.h"
+#include "engine/cache/block_pool.h"
 #include "engine/executor.h"
 
 namespace loraplex {

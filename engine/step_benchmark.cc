@@ -14,7 +14,7 @@ namespace {
 constexpr int32_t kPromptTokens = 512;
 constexpr int32_t kSteps = 1024;
 
-class NullSink final : public CallSink {
+class NullSink final : public SubmissionSink {
  public:
   bool Wants(int32_t) const override { return true; }
   void OnTokens(std::vector<TokenEvent> events) override { benchmark::DoNotOptimize(events); }
@@ -22,7 +22,7 @@ class NullSink final : public CallSink {
   void OnError(absl::Status) override {}
 };
 
-// Each sequence is a call of its own, with an adapter of its own.
+// Each sequence is a submission of its own, with an adapter of its own.
 void DecodeStep(benchmark::State& state) {
   const auto running = static_cast<int32_t>(state.range(0));
   const auto waiting = static_cast<int32_t>(state.range(1));

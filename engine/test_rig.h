@@ -9,9 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "common/status_macros.h"
-#include "engine/adapter_registry.h"
-#include "engine/call.h"
+#include "engine/adapters/adapter_registry.h"
 #include "engine/fake_executor.h"
+#include "engine/submission.h"
 
 namespace loraplex {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "engine/call.h"
 #include "engine/step.h"
+#include "engine/submission.h"
 
 namespace loraplex {
 

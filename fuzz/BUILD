@@ -44,9 +44,9 @@ fuzz_target(
     name = "config",
     mutator = ":json_mutator",
     deps = [
-        "//backends/checkpoint:peft_config",
-        "//backends/checkpoint:quantization_config",
         "//backends/models:model_config",
+        "//backends/peft:peft_config",
+        "//backends/quantization:quantization_config",
         "//server:generation_config",
     ],
 )
@@ -54,7 +54,7 @@ fuzz_target(
 fuzz_target(
     name = "safetensors",
     mutator = ":json_mutator",
-    deps = ["//backends/checkpoint:safetensors"],
+    deps = ["//backends/weights:safetensors"],
 )
 
 fuzz_target(

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "backends/checkpoint/peft_config.h"
-#include "backends/checkpoint/quantization_config.h"
 #include "backends/models/model_config.h"
+#include "backends/peft/peft_config.h"
+#include "backends/quantization/quantization_config.h"
 #include "fuzz/target.h"
 #include "server/generation_config.h"
 

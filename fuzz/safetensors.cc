@@ -1,7 +1,7 @@
 // The input is a safetensors file. So that a header can change its length, one that begins with `{`
 // is the header, a null byte and the data.
 
-#include "backends/checkpoint/safetensors.h"
+#include "backends/weights/safetensors.h"
 
 #include <cstdint>
 #include <string>

@@ -4,8 +4,8 @@ grpc_library(
     name = "inference",
     src = "loraplex/v1/inference.proto",
     visibility = [
-        "//bench:__subpackages__",
         "//cli:__pkg__",
+        "//loadtest:__pkg__",
         "//server:__subpackages__",
     ],
 )

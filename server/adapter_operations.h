@@ -5,7 +5,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "engine/worker_pool.h"
+#include "common/worker_pool.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "server/core.h"
 #include "server/queue_limit.h"

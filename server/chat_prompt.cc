@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/status_macros.h"
-#include "engine/adapter_names.h"
+#include "engine/adapters/adapter_names.h"
 
 namespace loraplex {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "engine/adapter_mix.h"
+#include "engine/adapters/adapter_mix.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/model_text.h"
 

@@ -82,7 +82,8 @@ void Generation::OnRecalled(std::vector<int32_t> indices) {
 }
 
 void Generation::Submit(std::vector<ReadyPrompt> prompts) {
-  Call call{.deadline = options_.deadline, .sink = shared_from_this(), .arrival = arrival_};
+  Submission submission{
+      .deadline = options_.deadline, .sink = shared_from_this(), .arrival = arrival_};
   for (ReadyPrompt& ready : prompts) {
     Prompt& prompt = prompts_[ready.sequence.index];
     if (ready.tokenizer) {
@@ -92,10 +93,10 @@ void Generation::Submit(std::vector<ReadyPrompt> prompts) {
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
     prompt.logprobs = ready.sequence.logprobs;
     responder_.Begin(ready.sequence.index, ready.sequence.prompt, ready.tokenizer);
-    call.sequences.push_back(std::move(ready.sequence));
+    submission.sequences.push_back(std::move(ready.sequence));
     prompt.ready = std::move(ready);
   }
-  if (const absl::Status status = model_.engine.Submit(std::move(call)); !status.ok()) {
+  if (const absl::Status status = model_.engine.Submit(std::move(submission)); !status.ok()) {
     Finish(status);
   }
 }

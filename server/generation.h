@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "engine/call.h"
+#include "engine/submission.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/intake.h"
 #include "server/metrics.h"
@@ -50,7 +50,7 @@ struct TokenCounts {
 //
 // Thread-safe, and no method blocks: events queue up as tasks that run one at a time on the model's
 // output workers, and those alone touch the call's state.
-class Generation final : public CallSink, public std::enable_shared_from_this<Generation> {
+class Generation final : public SubmissionSink, public std::enable_shared_from_this<Generation> {
  public:
   // It adds the OutputBytes() of each output to `memory` before it sends it, and ends the call if
   // they do not fit. Whoever delivers the output may remove them.

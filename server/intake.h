@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/adapter_registry.h"
+#include "engine/adapters/adapter_registry.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/generate_options.h"
 #include "server/memory_budget.h"

@@ -10,10 +10,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "engine/adapter_names.h"
-#include "engine/adapter_registry.h"
-#include "engine/file_stamp.h"
-#include "engine/periodic.h"
+#include "common/periodic.h"
+#include "engine/adapters/adapter_names.h"
+#include "engine/adapters/adapter_registry.h"
+#include "engine/adapters/file_stamp.h"
 
 namespace loraplex {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "engine/call.h"
+#include "engine/submission.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/generate_options.h"
 

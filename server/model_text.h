@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/adapter_store.h"
-#include "engine/adapter_version.h"
+#include "engine/adapters/adapter_store.h"
+#include "engine/adapters/adapter_version.h"
 #include "server/generation_config.h"
 #include "server/text/chat_template.h"
 #include "server/text/tokenizer.h"

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/call.h"
+#include "engine/submission.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/generate_options.h"
 #include "server/served_model.h"

@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "engine/adapter_registry.h"
+#include "common/worker_pool.h"
+#include "engine/adapters/adapter_registry.h"
 #include "engine/engine.h"
 #include "engine/executor.h"
-#include "engine/worker_pool.h"
 #include "server/model_text.h"
 #include "server/queue_limit.h"
 #include "server/server_options.h"

@@ -11,9 +11,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/periodic.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
-#include "engine/periodic.h"
 #include "server/access.h"
 #include "server/adapter_operations.h"
 #include "server/adapters_service.h"

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "engine/adapter_store.h"
+#include "engine/adapters/adapter_store.h"
 #include "engine/executor.h"
 
 namespace loraplex {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <mutex>
 
-#include "engine/worker_pool.h"
+#include "common/worker_pool.h"
 
 namespace loraplex {
 

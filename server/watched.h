@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/file_stamp.h"
+#include "engine/adapters/file_stamp.h"
 
 namespace loraplex {
 

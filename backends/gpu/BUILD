@@ -42,11 +42,11 @@ cc_library(
     deps = [
         "//backends:executor_options",
         "//backends:step_runner",
-        "//backends/checkpoint:module_names",
         "//backends/collectives:group",
         "//backends/kernels/cuda:launch",
         "//backends/kernels/cuda/torch:cuda_kernels",
         "//backends/kernels/cuda/torch:gpu",
+        "//backends/models:module_names",
         "//common:status_macros",
         "@env//:absl",
         "@env//:spdlog",

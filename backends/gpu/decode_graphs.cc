@@ -5,7 +5,7 @@
 #include <ranges>
 #include <utility>
 
-#include "backends/checkpoint/module_names.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

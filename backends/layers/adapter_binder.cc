@@ -7,8 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "backends/checkpoint/module_names.h"
 #include "backends/layers/pass.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

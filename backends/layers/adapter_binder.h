@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "backends/checkpoint/peft_adapter.h"
 #include "backends/layers/adapter.h"
 #include "backends/layers/adapter_sites.h"
+#include "backends/peft/peft_adapter.h"
 
 namespace loraplex {
 

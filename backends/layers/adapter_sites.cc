@@ -1,6 +1,6 @@
 #include "backends/layers/adapter_sites.h"
 
-#include "backends/checkpoint/module_names.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

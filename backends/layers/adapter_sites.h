@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/checkpoint/checkpoint.h"
-#include "backends/checkpoint/module_changes.h"
+#include "backends/peft/module_changes.h"
+#include "backends/weights/checkpoint.h"
 
 namespace loraplex {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/checkpoint/slices.h"
+#include "backends/models/slices.h"
 
 namespace loraplex {
 

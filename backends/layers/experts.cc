@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "backends/checkpoint/module_names.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

@@ -9,13 +9,13 @@
 #include "ATen/ops/randn.h"
 #include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
-#include "backends/checkpoint/module_names.h"
 #include "backends/collectives/shared_memory_group.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/layers/adapter_binder.h"
 #include "backends/layers/attention.h"
 #include "backends/layers/moe.h"
 #include "backends/layers/vocabulary.h"
+#include "backends/models/module_names.h"
 #include "common/status_testing.h"
 
 namespace loraplex {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "backends/checkpoint/slices.h"
 #include "backends/kernels/kernels.h"
+#include "backends/models/slices.h"
 
 namespace loraplex {
 

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "backends/checkpoint/module_names.h"
 #include "backends/layers/site_table.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

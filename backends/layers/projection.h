@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/checkpoint/checkpoint.h"
-#include "backends/checkpoint/quantizer.h"
 #include "backends/layers/adapter.h"
 #include "backends/layers/adapter_sites.h"
 #include "backends/layers/pass.h"
+#include "backends/quantization/quantizer.h"
+#include "backends/weights/checkpoint.h"
 
 namespace loraplex {
 

@@ -1,8 +1,8 @@
 #include "backends/layers/row_patch.h"
 
 #include "ATen/ops/searchsorted.h"
-#include "backends/checkpoint/module_names.h"
 #include "backends/layers/adapter.h"
+#include "backends/models/module_names.h"
 
 namespace loraplex {
 namespace {

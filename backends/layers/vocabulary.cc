@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "backends/checkpoint/module_names.h"
 #include "backends/layers/row_patch.h"
+#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {

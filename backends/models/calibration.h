@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "backends/checkpoint/quantizer.h"
 #include "backends/models/decoder.h"
+#include "backends/quantization/quantizer.h"
 
 namespace loraplex {
 

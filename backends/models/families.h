@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "backends/checkpoint/config_fields.h"
+#include "backends/models/config_fields.h"
 #include "backends/models/model_config.h"
 
 namespace loraplex {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "backends/checkpoint/config_fields.h"
+#include "backends/models/config_fields.h"
 #include "backends/models/families.h"
 #include "backends/models/rope_config.h"
 #include "common/status_macros.h"

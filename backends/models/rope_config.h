@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "backends/checkpoint/config_fields.h"
 #include "backends/layers/specs.h"
+#include "backends/models/config_fields.h"
 
 namespace loraplex {
 

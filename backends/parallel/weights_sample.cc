@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/checkpoint/tensor_index.h"
+#include "backends/weights/tensor_index.h"
 #include "c10/util/accumulate.h"
 #include "common/sha256.h"
 

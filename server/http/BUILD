@@ -57,7 +57,7 @@ cc_library(
         "//common:printable",
         "//common:status_macros",
         "//common:version",
-        "//engine:adapter_version",
+        "//engine/adapters:adapter_version",
         "//proto:adapters",
         "//proto:inference",
         "//server:core",

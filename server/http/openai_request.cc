@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "engine/adapter_names.h"
+#include "engine/adapters/adapter_names.h"
 #include "server/http/json_fields.h"
 #include "server/memory_costs.h"
 #include "server/request_check.h"

@@ -1,4 +1,5 @@
-// For tests/test_chat_template.py: answers each line of JSON on standard input with one line.
+// For tests/parity/test_chat_template.py: answers each line of JSON on standard input with one
+// line.
 //   {"folder": ..., "base_folder": ...} or {"file": ..., "folder": ...} loads a template
 //   {"messages": [...], "variables": {...}, "add_generation_prompt": ..., ...} renders it
 // The answer has "error", or else "text" for a rendering and "found" for a load.

@@ -1,5 +1,5 @@
-// tests/test_tokenizer.py compares whole texts with the `tokenizers` library. These tests cover
-// streaming and refusals.
+// tests/parity/test_tokenizer.py compares whole texts with the `tokenizers` library. These tests
+// cover streaming and refusals.
 
 #include <filesystem>
 #include <fstream>

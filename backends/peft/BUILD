@@ -1,0 +1,45 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "peft_config",
+    srcs = ["peft_config.cc"],
+    hdrs = ["peft_config.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        "//backends/models:config_fields",
+        "//backends/models:module_pattern",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "peft_adapter",
+    srcs = [
+        "fused_experts.cc",
+        "fused_experts.h",
+        "peft_adapter.cc",
+        "peft_tables.cc",
+        "peft_tables.h",
+        "peft_tensors.cc",
+        "peft_tensors.h",
+    ],
+    hdrs = [
+        "module_changes.h",
+        "peft_adapter.h",
+    ],
+    visibility = ["//backends:__subpackages__"],
+    deps = [
+        ":peft_config",
+        "//backends/models:config_fields",
+        "//backends/models:module_names",
+        "//backends/weights:safetensors",
+        "//common:printable",
+        "//common:sha256",
+        "//common:status_macros",
+        "//engine:executor",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)

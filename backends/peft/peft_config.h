@@ -1,0 +1,101 @@
+#ifndef LORAPLEX_BACKENDS_PEFT_PEFT_CONFIG_H_
+#define LORAPLEX_BACKENDS_PEFT_PEFT_CONFIG_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/models/module_pattern.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+class ConfigFields;
+
+// An adapter's adapter_config.json. Paths are spelled as the adapter spells them.
+class PeftConfig {
+ public:
+  static constexpr char kFile[] = "adapter_config.json";
+
+  struct Scaling {
+    int64_t rank = 0;
+    float scale = 0;
+  };
+
+  // Refuses, by name, any option that is switched on and that Loraplex does not apply. A trainer's
+  // note is no option.
+  static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder);
+
+  // For a module, or for a parameter if that is what was targeted.
+  absl::StatusOr<Scaling> ScalingOf(std::string_view path) const;
+
+  // Whether PEFT would put an adapter on this module, and so would read its tensors.
+  absl::StatusOr<bool> TargetsModule(std::string_view path) const;
+  bool TargetsParameter(std::string_view path) const;
+  // Whether the adapter has a copy of its own of the module, by modules_to_save.
+  bool SavesModule(std::string_view path) const;
+  // Whether modules_to_save names the module, or one around it, by whole components of its path.
+  // Every release of PEFT then saves it.
+  bool PromisesModule(std::string_view path) const;
+  // The rows of the embedding or the head that trainable_token_indices names.
+  std::vector<int32_t> TrainedTokens(std::string_view path) const;
+
+  const std::string& base_model() const { return base_model_; }
+  bool dora() const { return dora_; }
+  bool lora_bias() const { return lora_bias_; }
+  const std::vector<int32_t>& invocation_tokens() const { return invocation_tokens_; }
+
+  // The layout of the fused experts' gate_up_proj or down_proj. kFromConfig if the file has no
+  // mark.
+  ExpertLayout expert_layout(bool gate_up) const {
+    return gate_up ? gate_up_layout_ : down_layout_;
+  }
+  bool from_unsloth() const { return from_unsloth_; }
+  // Whether PEFT of this version swapped the inputs and outputs of fused experts.
+  bool may_transpose_experts() const { return may_transpose_experts_; }
+  bool ties_weights() const { return ties_weights_; }
+  // The whole config, for a digest.
+  const std::string& text() const { return text_; }
+
+ private:
+  // A list of path endings, or one expression.
+  struct ModuleSet {
+    std::vector<std::string> endings;
+    std::optional<ModulePattern> pattern;
+
+    static ModuleSet Read(const ConfigFields& fields, const std::string& key);
+    absl::StatusOr<bool> Contains(std::string_view path) const;
+  };
+  using Overrides = std::vector<std::pair<ModulePattern, double>>;
+
+  double rank_ = 0;
+  double alpha_ = 0;
+  bool rslora_ = false;
+  Overrides rank_overrides_;
+  Overrides alpha_overrides_;
+  ModuleSet targets_;
+  ModuleSet excluded_;
+  std::vector<int32_t> layers_;
+  std::vector<std::string> parameters_;
+  std::vector<std::string> saved_modules_;
+  // By the ending of a module's path.
+  std::vector<std::pair<std::string, std::vector<int32_t>>> trained_tokens_;
+  bool dora_ = false;
+  bool lora_bias_ = false;
+  std::vector<int32_t> invocation_tokens_;
+  ExpertLayout gate_up_layout_ = ExpertLayout::kFromConfig;
+  ExpertLayout down_layout_ = ExpertLayout::kFromConfig;
+  bool from_unsloth_ = false;
+  bool may_transpose_experts_ = false;
+  bool ties_weights_ = false;
+  std::string base_model_;
+  std::string text_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_PEFT_PEFT_CONFIG_H_

@@ -1,0 +1,164 @@
+#include "backends/peft/peft_tensors.h"
+
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "backends/models/module_names.h"
+#include "common/printable.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+constexpr char kFile[] = "adapter_model.safetensors";
+
+struct Suffix {
+  std::string_view text;
+  std::optional<StoredTensor> ModuleTensors::* slot;
+};
+
+// The first that fits a key is taken.
+constexpr Suffix kSuffixes[] = {
+    {".lora_A.weight", &ModuleTensors::a},
+    {".lora_B.weight", &ModuleTensors::b},
+    {".lora_embedding_A", &ModuleTensors::a},
+    {".lora_embedding_B", &ModuleTensors::b},
+    {".lora_B.bias", &ModuleTensors::lora_bias},
+    {".lora_magnitude_vector", &ModuleTensors::magnitude},
+    {".lora_magnitude_vector.weight", &ModuleTensors::magnitude},
+    {".token_adapter.trainable_tokens_delta", &ModuleTensors::token_rows},
+    {".token_adapter.base_layer.weight", &ModuleTensors::base_weight},
+    {".base_layer.weight", &ModuleTensors::base_weight},
+    {".original_module.weight", &ModuleTensors::base_weight},
+    {".modules_to_save.weight", &ModuleTensors::copied_weight},
+    {".weight", &ModuleTensors::weight},
+    {".base_layer.bias", &ModuleTensors::bias},
+    {".bias", &ModuleTensors::bias},
+};
+
+// torch.compile, FSDP and activation checkpointing each put a module inside one of these.
+constexpr std::string_view kWrappers[] = {"_orig_mod", "_fsdp_wrapped_module",
+                                          "_checkpoint_wrapped_module"};
+
+// In a live model's state dict, each of these is followed by the name of the adapter.
+constexpr std::string_view kHolders[] = {"lora_A",
+                                         "lora_B",
+                                         "lora_embedding_A",
+                                         "lora_embedding_B",
+                                         "modules_to_save",
+                                         "lora_magnitude_vector",
+                                         "trainable_tokens_delta"};
+
+// Spells a key as save_pretrained does, without its "base_model.model.". `adapter` is the name that
+// earlier keys have carried, if any.
+absl::StatusOr<std::string> PlainKey(const StoredTensor& tensor, std::string& adapter) {
+  std::vector<std::string_view> kept;
+  for (const std::string_view part : absl::StrSplit(tensor.name, '.')) {
+    if (absl::c_linear_search(kWrappers, part)) continue;
+    // DistributedDataParallel's.
+    if (kept.empty() && part == "module") continue;
+    if (kept.empty() || !absl::c_linear_search(kHolders, kept.back()) || part == "weight" ||
+        part == "bias") {
+      kept.push_back(part);
+    } else if (adapter.empty() || adapter == part) {
+      adapter = part;
+    } else {
+      return tensor.Error(absl::StrCat("belongs to another adapter than ", InQuotes(adapter),
+                                       "; save each with save_pretrained"));
+    }
+  }
+  return std::string(absl::StripPrefix(absl::StrJoin(kept, "."), "base_model.model."));
+}
+
+absl::Status Sort(const StoredTensor& tensor, std::string_view key, PeftTensors& modules) {
+  if (absl::c_linear_search(tensor.shape, 0)) {
+    return tensor.Error(
+        "is empty, as DeepSpeed ZeRO-3 and FSDP leave a parameter that was not gathered; save "
+        "again with stage3_gather_16bit_weights_on_model_save or a full state dict");
+  }
+  for (const Suffix& suffix : kSuffixes) {
+    std::string_view path = key;
+    if (!absl::ConsumeSuffix(&path, suffix.text)) continue;
+    const bool of_pair = suffix.slot == &ModuleTensors::a || suffix.slot == &ModuleTensors::b;
+    if (of_pair && suffix.text.starts_with(".lora_embedding") != (path == kEmbeddingModule)) break;
+    std::optional<StoredTensor>& slot = modules[std::string(path)].*suffix.slot;
+    if (slot) return tensor.Error("is stored twice");
+    slot = tensor;
+    return absl::OkStatus();
+  }
+  return tensor.Error("is of a kind that is not supported");
+}
+
+}  // namespace
+
+std::vector<const StoredTensor*> ModuleTensors::all() const {
+  std::vector<const StoredTensor*> present;
+  for (const auto* slot : {&a, &b, &lora_bias, &magnitude, &bias, &weight, &base_weight,
+                           &copied_weight, &token_rows}) {
+    if (slot->has_value()) present.push_back(&slot->value());
+  }
+  return present;
+}
+
+absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder) {
+  const absl::StatusOr<StoredTensors> tensors = OpenSafetensors(folder / kFile);
+  if (std::error_code ignored;
+      absl::IsNotFound(tensors.status()) && exists(folder / "adapter_model.bin", ignored)) {
+    return Invalid(
+        "adapter_model.bin is a pickle, which is never loaded; convert it with "
+        "safetensors.torch.save_file(torch.load('adapter_model.bin'), '",
+        kFile, "')");
+  }
+  RETURN_IF_ERROR(tensors.status());
+  if (tensors->empty()) return Invalid(kFile, ": holds no tensors");
+  PeftTensors modules;
+  std::string adapter;
+  for (const auto& [name, tensor] : *tensors) {
+    ASSIGN_OR_RETURN(const std::string key, PlainKey(tensor, adapter));
+    RETURN_IF_ERROR(Sort(tensor, key, modules));
+  }
+  for (auto& [path, module] : modules) {
+    if (!module.weight) std::swap(module.weight, module.copied_weight);
+    if (module.a && !module.b) return module.a->Error("has no lora_B beside it");
+    for (const auto* needs_a : {&module.b, &module.lora_bias, &module.magnitude}) {
+      if (*needs_a && !module.a) return (*needs_a)->Error("has no lora_A beside it");
+    }
+  }
+  return modules;
+}
+
+absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank) {
+  if (a.shape.size() != 2 || a.shape[0] == expected_rows) return absl::OkStatus();
+  return a.Error(absl::StrCat("shape ", ShapeText(a.shape), " does not fit rank ", rank,
+                              ", which r and rank_pattern in adapter_config.json give"));
+}
+
+void DigestingReader::Mix(std::string_view text) {
+  digest_.Add(absl::StrCat(text.size(), ":"));
+  digest_.Add(text);
+}
+
+absl::StatusOr<at::Tensor> DigestingReader::Read(const StoredTensor& tensor,
+                                                 at::IntArrayRef shape) {
+  return ReadAs(tensor, shape, dtype_);
+}
+
+absl::StatusOr<at::Tensor> DigestingReader::ReadVector(const std::optional<StoredTensor>& tensor,
+                                                       int64_t size) {
+  if (!tensor) return at::Tensor();
+  return ReadAs(*tensor, {size}, at::kFloat);
+}
+
+absl::StatusOr<at::Tensor> DigestingReader::ReadAs(const StoredTensor& tensor,
+                                                   at::IntArrayRef shape, at::ScalarType dtype) {
+  RETURN_IF_ERROR(tensor.ExpectShape(shape));
+  ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read());
+  Mix(absl::StrCat(tensor.name, ShapeText(shape), at::toString(tensor.dtype)));
+  Mix({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  return tensor.ToFinite(values, dtype);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,73 @@
+#ifndef LORAPLEX_BACKENDS_QUANTIZATION_QUANTIZATION_CONFIG_H_
+#define LORAPLEX_BACKENDS_QUANTIZATION_QUANTIZATION_CONFIG_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/models/module_pattern.h"
+
+namespace loraplex {
+
+class ConfigFields;
+
+// How one module is quantized. docs/quantization.md lists each format's tensors.
+struct Scheme {
+  enum class Format { kUnpacked, kPacked, kGptqV1, kGptqV2, kAwq, kSmoothQuant };
+  enum class Values { kInt4, kInt8, kFloat8 };
+  enum class Input { kPlain, kPerToken, kStatic };
+
+  Format format = Format::kUnpacked;
+  Values values = Values::kInt8;
+  // The block of the weight that shares a scale. 0: all rows, or all columns.
+  int64_t block_rows = 1;
+  int64_t block_columns = 0;
+  Input input = Input::kPlain;
+  // Whether these tensors must be there. Where they are, they count either way.
+  bool needs_zeros = false;
+  bool needs_group_index = false;
+  bool needs_input_zero = false;
+};
+
+// The quantization_config in a model's config.json.
+class QuantizationConfig {
+ public:
+  // Refuses, by name, any method, scheme or field that is switched on and that Loraplex does not
+  // apply. A model that is not quantized gives a config with no schemes.
+  static absl::StatusOr<QuantizationConfig> Read(const std::filesystem::path& folder);
+
+  // `module` is spelled as the weights' file spells it. Empty if the config leaves it unquantized.
+  absl::StatusOr<std::optional<Scheme>> SchemeOf(std::string_view module) const;
+
+  // Whether tools that write this format can fold scales into the weights, as AWQ and SmoothQuant
+  // do.
+  bool may_fold_scales() const { return may_fold_scales_; }
+
+ private:
+  // Applies to one name, or to the names whose start matches a pattern.
+  struct Rule {
+    std::string name;
+    std::optional<ModulePattern> pattern;
+    std::optional<Scheme> scheme;
+  };
+
+  void ReadCompressedTensors(const ConfigFields& fields);
+  void ReadGptqOrAwq(const ConfigFields& fields, bool awq);
+  void ReadFp8(const ConfigFields& fields);
+  // `target` is a name, or "re:" and a pattern. A bad one is blamed on `fields`[key].
+  void AddRule(const ConfigFields& fields, const std::string& key, std::string_view target,
+               std::optional<Scheme> scheme);
+
+  // The first that applies wins.
+  std::vector<Rule> rules_;
+  std::optional<Scheme> otherwise_;
+  bool may_fold_scales_ = false;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_BACKENDS_QUANTIZATION_QUANTIZATION_CONFIG_H_

@@ -1,0 +1,209 @@
+#ifndef LORAPLEX_ENGINE_ADAPTERS_ADAPTER_REGISTRY_H_
+#define LORAPLEX_ENGINE_ADAPTERS_ADAPTER_REGISTRY_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "common/worker_pool.h"
+#include "engine/adapters/adapter_names.h"
+#include "engine/adapters/adapter_store.h"
+#include "engine/adapters/adapter_version.h"
+#include "engine/adapters/host_tier.h"
+#include "engine/executor.h"
+
+namespace loraplex {
+
+// The versions that a request runs on: while it lasts, they are not evicted. A copy of what it
+// points to keeps only the memory, so the steps that outlast a request keep no other adapter out.
+using AdapterLease = std::shared_ptr<const std::vector<AdapterRef>>;
+
+enum class AdapterTier { kDisk, kHost, kDevice };
+
+// The fields mean what those of the wire's Adapter do.
+struct AdapterStatus {
+  std::string id;
+  AdapterSettings settings;
+  std::string digest;
+  int32_t max_rank = 0;
+  int64_t bytes = 0;
+  AdapterTier tier = AdapterTier::kDisk;
+  bool pinned = false;
+  int32_t open_calls = 0;
+  int64_t total_calls = 0;
+  std::string other_base_model;
+};
+
+// Points ids at versions. An id that was given no settings is the folder of its name, read on first
+// use and again by FollowFolders(). Thread-safe; only the methods that say so touch the disk on the
+// caller's thread.
+class AdapterRegistry {
+  struct Entry;
+
+ public:
+  // A call's hold on an id, which an unload does not take away. It keeps nothing in memory.
+  using Claim = std::shared_ptr<Entry>;
+  using Ticket = HostTier::Ticket;
+  using Callback = absl::AnyInvocable<void(absl::StatusOr<AdapterLease>)>;
+
+  struct LoadOptions {
+    bool replace = false;
+    // False leaves a pin as it is.
+    bool pin = false;
+  };
+
+  struct Stats {
+    int32_t adapters = 0;
+    int64_t bytes = 0;
+    int64_t loads = 0;
+    int64_t evictions = 0;
+    int32_t waiting = 0;
+    // Reads that failed, but for those of a first use that found no such adapter.
+    int64_t load_failures = 0;
+  };
+
+  // What a router wants to know of the ids.
+  struct Readiness {
+    // A step can use these at once. Of too many, those of open calls and the last used are kept.
+    std::vector<std::string> ready;
+    // Open calls name these, and they are not ready.
+    std::vector<std::string> awaited;
+  };
+
+  // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
+  AdapterRegistry(Executor& executor, AdapterStoreOptions options, int64_t budget_bytes);
+
+  // INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded.
+  absl::StatusOr<Claim> ClaimId(const std::string& id);
+
+  // Leases the current version of each claim, in their order, once all are in memory together. The
+  // claims are on different ids. Callers that wait for one id share a read, and a failure is not
+  // remembered. `done` must not block, and may run before this returns. Its errors are those of
+  // AdapterStore::Read.
+  Ticket Acquire(std::vector<Claim> claims, Callback done);
+
+  // Drops the callback, unless it is running or has run.
+  void Cancel(Ticket ticket);
+
+  // Blocks to read the adapter, then points the id at it; a failure changes nothing. Without
+  // `replace`, ALREADY_EXISTS if the id has other settings or was read with another digest. With
+  // it, a hub id must be resolved by the hub, and not by an earlier download.
+  absl::StatusOr<AdapterStatus> Load(const std::string& id, const AdapterSettings& settings,
+                                     LoadOptions options);
+
+  // Replaces the id's settings as Load() does, but keeps the version in memory only if the id was
+  // read before. So a change succeeds or fails alike whether or not the id has been used.
+  absl::Status Change(const std::string& id, const AdapterSettings& settings);
+
+  // Gives an id that was never read its settings, for the start of a process. Blocks to locate the
+  // adapter, and reads it only to check an expected digest. The settings hold even after an error,
+  // so that no folder of the id's name is served in its place.
+  absl::Status Declare(const std::string& id, const AdapterSettings& settings);
+
+  // Looks at the folders of the ids that were read and have no settings. One that is gone, or has
+  // changed and loads, takes effect once two calls in a row have found it so. Blocks, and logs what
+  // it does. Call it about once a second, from one thread.
+  void FollowFolders(const std::stop_token& stop = {});
+
+  // Blocks if it must read the adapter in order to pin it.
+  absl::StatusOr<AdapterStatus> Pin(const std::string& id, bool pinned);
+
+  // Until a Load() or Declare(), ClaimId() does not find the id. Looks at the disk.
+  absl::Status Unload(const std::string& id);
+
+  // Leaves the id as a new process would have it.
+  void Forget(const std::string& id);
+
+  // The first `count` adapters whose ids sort after `after`. A first page scans the directory, and
+  // later ones do only if it has changed.
+  std::vector<AdapterStatus> List(const std::string& after, int count) const;
+
+  // What List() says of one id. Looks at that id's folder only.
+  std::optional<AdapterStatus> Lookup(const std::string& id) const;
+
+  Stats stats() const;
+  // Each list has at most `most` ids. With `needs_device`, an adapter is ready only on the device.
+  Readiness readiness(bool needs_device, size_t most) const;
+
+ private:
+  // Several, so that one slow folder holds up no other.
+  static constexpr int kReaders = 4;
+
+  struct Entry : HostTier::Slot, std::enable_shared_from_this<Entry> {
+    // Its tier and pin are not kept here.
+    AdapterStatus status;
+    // The snapshot that its hub id stood for, so that reading it again needs no network.
+    std::filesystem::path snapshot;
+    // Whether its settings were given, and are not just its name.
+    bool declared = false;
+    // When the load that gave its settings began, or they last changed.
+    int64_t epoch = 0;
+    // The stamp of its folder when its version was read.
+    size_t stamp = 0;
+    // Another stamp that FollowFolders() has seen, and in how many calls in a row.
+    size_t new_stamp = 0;
+    uint64_t sightings = 0;
+
+    bool known() const { return declared || !status.digest.empty(); }
+  };
+
+  struct Waiter {
+    std::vector<Claim> claims;
+    Callback done;
+  };
+  using Answers = std::vector<std::pair<Waiter, absl::StatusOr<AdapterLease>>>;
+
+  void ReadForWaiters(const std::shared_ptr<Entry>& entry);
+  void Follow(const std::shared_ptr<Entry>& entry);
+
+  // Reads the id again where it was last found, and leaves its settings as they are. NOT_FOUND if
+  // it is unloaded meanwhile.
+  absl::StatusOr<AdapterStatus> Reread(const std::shared_ptr<Entry>& entry, bool pin);
+
+  // Reads a version that fits beside the pinned ones. Unlocks while it reads.
+  absl::StatusOr<AdapterRef> ReadToFit(std::unique_lock<std::mutex>& lock, const std::string& id,
+                                       const AdapterSettings& settings, bool allow_stale);
+
+  // Acts on a change, unlocks, and runs the callbacks that are due.
+  void Settle(std::unique_lock<std::mutex> lock, Answers answers = {});
+
+  // These require `mutex_`.
+  Entry& FindOrAdd(const std::string& id);
+  Entry* Find(const std::string& id) const;
+  void Install(Entry& entry, AdapterRef version, int64_t epoch);
+  void Assign(Entry& entry, const AdapterSettings& settings, const std::filesystem::path& folder);
+  static AdapterSettings SourceOf(const Entry& entry);
+  void Retire(const std::string& id);
+  void DropIfUnused(Entry& entry);
+  AdapterLease MakeLease(const std::vector<Claim>& claims);
+  static AdapterStatus StatusOf(const Entry& entry);
+  absl::Status ExplainBudget(const absl::Status& status) const;
+
+  const int64_t budget_bytes_;
+  AdapterStore store_;
+
+  mutable std::mutex mutex_;
+  HostTier tier_;
+  // Null for an id that was unloaded.
+  std::map<std::string, std::shared_ptr<Entry>> entries_;
+  std::map<Ticket, Waiter> waiters_;
+  int64_t clock_ = 0;
+  int reads_under_way_ = 0;
+  int64_t loads_ = 0;
+  int64_t load_failures_ = 0;
+  size_t follow_rounds_ = 0;
+
+  // Last, because their tasks use the rest.
+  WorkerPool readers_{kReaders, WorkerPool::Priority::kBackground};
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_ADAPTERS_ADAPTER_REGISTRY_H_

@@ -1,0 +1,71 @@
+#ifndef LORAPLEX_ENGINE_ADAPTERS_DEVICE_TIER_H_
+#define LORAPLEX_ENGINE_ADAPTERS_DEVICE_TIER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "engine/adapters/adapter_mix.h"
+
+namespace loraplex {
+
+// The arguments of Executor::MoveAdapters().
+struct AdapterMoves {
+  std::vector<AdapterHandle> off;
+  std::vector<AdapterHandle> on;
+  // It is thread-safe, and may outlive the tier.
+  std::function<void()> arrived;
+};
+
+// Decides which adapters are on a device that has memory of its own: those of the running
+// sequences, and the most recently used others that fit. Not thread-safe.
+class DeviceTier {
+ public:
+  // With a budget of 0 there is no such tier, and everything fits.
+  explicit DeviceTier(int64_t budget) : budget_(budget) {}
+
+  bool Fits(const AdapterMix& mix) const;
+
+  // Requires Fits(). It starts the copies that are missing.
+  void Hold(const AdapterMix& mix);
+  void Release(const AdapterMix& mix);
+
+  // Whether a step with the mix would wait for no copy that earlier steps do not wait for.
+  bool HasArrived(const AdapterMix& mix) const;
+  // Says that a step will wait for the copies of a mix that is held.
+  void Await(const AdapterMix& mix);
+
+  // What Hold() has decided since the last call, in order.
+  std::vector<AdapterMoves> TakeMoves() { return std::exchange(moves_, {}); }
+
+  int64_t held_bytes() const { return held_bytes_; }
+
+ private:
+  struct Copy {
+    // Weak, so that the device keeps no adapter in host memory.
+    std::weak_ptr<const AdapterVersion> version;
+    int64_t bytes = 0;
+    // The copies of one move share it.
+    std::shared_ptr<const std::atomic<bool>> arrived;
+    bool awaited = false;
+    int32_t holders = 0;
+    int64_t last_use = 0;
+  };
+
+  AdapterHandle EvictLeastRecentlyUsed();
+
+  int64_t budget_;
+  absl::flat_hash_map<AdapterHandle, Copy> copies_;
+  int64_t placed_bytes_ = 0;
+  int64_t held_bytes_ = 0;
+  int64_t clock_ = 0;
+  std::vector<AdapterMoves> moves_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_ADAPTERS_DEVICE_TIER_H_

@@ -1,0 +1,19 @@
+#ifndef LORAPLEX_LOADTEST_GRPC_TARGET_H_
+#define LORAPLEX_LOADTEST_GRPC_TARGET_H_
+
+#include <memory>
+#include <string>
+
+#include "loadtest/client_credentials.h"
+#include "loadtest/load_target.h"
+
+namespace loraplex {
+
+// The Inference service at HOST:PORT. Each request is a GenerateStream call of its own, all on one
+// connection, with a deadline of `timeout_seconds`.
+std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
+                                          double timeout_seconds);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_LOADTEST_GRPC_TARGET_H_

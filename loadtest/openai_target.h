@@ -1,0 +1,30 @@
+#ifndef LORAPLEX_LOADTEST_OPENAI_TARGET_H_
+#define LORAPLEX_LOADTEST_OPENAI_TARGET_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "loadtest/client_credentials.h"
+#include "loadtest/load_target.h"
+#include "loadtest/openai_protocol.h"
+
+namespace loraplex {
+
+struct OpenAiOptions {
+  // What comes before /completions. With no path, /v1 is added.
+  std::string url;
+  // With no model, the server is asked for it.
+  BodyOptions body;
+  double timeout_seconds = 600;
+  ClientCredentials credentials;
+};
+
+// Any server with OpenAI's API. Each open request has an HTTP/1.1 connection of its own, so this
+// raises the process's limit on open files as far as it may. It also ignores SIGPIPE. It uses no
+// proxy.
+absl::StatusOr<std::unique_ptr<LoadTarget>> NewOpenAiTarget(OpenAiOptions options);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_LOADTEST_OPENAI_TARGET_H_
