@@ -8,59 +8,79 @@
 
 namespace loraplex {
 
-// These have no effect on the CPU.
+// kAuto takes a GPU if there is one.
+enum class DeviceChoice { kAuto, kCpu, kCuda };
+
+enum class Backend { kTuned, kReference };
+
+// A Precision is that of weights, adapters and KV. kAuto is the checkpoint's own.
+enum class Precision { kAuto, kFloat32, kBFloat16, kFloat16 };
+
+// kAuto keeps KV in the model's Precision.
+enum class KvPrecision { kAuto, kFloat8 };
+
+// A Quantization says what a float checkpoint's weights are rounded to as they load.
+enum class Quantization { kNone, kFloat8, kW8A8, kW8A16, kW4A16 };
+
+// An ExpertPlacement says how a mixture of experts is spread over ranks.
+enum class ExpertPlacement {
+  kSliced,    // Every rank holds a slice of each expert.
+  kWhole,     // A rank holds whole experts, and sees all tokens.
+  kAllToAll,  // A rank holds whole experts, and routes a share of the tokens to them.
+};
+
+// A ReducePath says how ranks sum their partial results. docs/parallelism.md compares them.
+enum class ReducePath { kAuto, kFused, kSharedMemory, kC10d };
+
+// GpuOptions have no effect on the CPU.
 struct GpuOptions {
-  // Room for the adapters in use, for all ranks of this process together. 0: a share of the free
-  // memory.
+  // This is the room for the adapters in use, for all ranks of this process together. With 0 they
+  // get a share of the free memory.
   int64_t adapter_bytes = 0;
-  // The most sequences in a step that replays a graph. 0: none does.
+  // A step with more sequences than this replays no graph.
   int32_t max_graph_batch = 256;
   // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
   bool side_stream = true;
 };
 
-// The strings are spelled as the flags of the same names are, and are checked at creation.
+// ExecutorOptions say which model to load, and how to run it. The command line fills them in, and
+// has by then checked each flag's spelling and range.
 struct ExecutorOptions {
   std::filesystem::path model_folder;
   // Draws the weights instead of reading them, so that the folder needs only config.json.
   bool random_weights = false;
-  std::string device = "auto";
-  std::string backend = "tuned";
-  std::string dtype = "auto";
-  // "auto", which is `dtype`, or "fp8".
-  std::string kv_cache_dtype = "auto";
-  // For all ranks of this process together. 0: as many as its CPU quota allows.
+  DeviceChoice device = DeviceChoice::kAuto;
+  Backend backend = Backend::kTuned;
+  Precision dtype = Precision::kAuto;
+  KvPrecision kv_cache_dtype = KvPrecision::kAuto;
+  // All ranks of this process share these. With 0 it takes as many as its CPU quota allows.
   int threads = 0;
-  // 0: the number that suits the device.
+  // With 0, a step has as many tokens as suit the device.
   int32_t max_step_tokens = 0;
-  // For all ranks of this process together. 0: a share of the free memory.
+  // All ranks of this process share these. With 0 they take a share of the free memory.
   int64_t kv_cache_bytes = 0;
-  // Set for a rank whose kv_cache_bytes are that share of the host's memory. A GPU takes its own.
+  // This is set for a rank whose kv_cache_bytes are such a share. A GPU then works out its own.
   bool kv_cache_is_default = false;
-  // Set for a rank: its share of the host's memory that was available before any rank loaded.
+  // This is set for a rank, to its share of the host's memory before any rank loaded.
   int64_t host_memory_bytes = INT64_MAX;
   GpuOptions gpu;
 
-  // The number of ranks, on all nodes together.
+  // This counts the ranks on all nodes together.
   int tensor_parallel = 1;
-  // Gives each rank whole experts instead of a slice of each.
-  bool expert_parallel = false;
-  // With expert_parallel: "replicated" (all tokens on every rank) or "all_to_all".
-  std::string expert_dispatch = "replicated";
-  // "auto", "fused", "shared_memory" or "c10d".
-  std::string reduce = "auto";
+  ExpertPlacement expert_placement = ExpertPlacement::kSliced;
+  ReducePath reduce = ReducePath::kAuto;
   int nodes = 1;
   int node_rank = 0;
-  // HOST or HOST:PORT of node 0.
+  // This is HOST or HOST:PORT of node 0.
   std::string leader_address;
-  // What the nodes prove to each other that they know. It may be empty only on loopback.
+  // The nodes prove to each other that they know this. It may be empty only on loopback.
   std::string rank_secret;
 
-  // Empty, "fp8", "w8a8", "w8a16" or "w4a16": quantizes a float checkpoint as it loads.
-  std::string quantize;
-  // The sample from which w8a8 works out its smoothing. Empty: random tokens.
+  Quantization quantize = Quantization::kNone;
+  // kW8A8 works out its smoothing from this sample, or from random tokens if it is empty.
   std::vector<int32_t> calibration_tokens;
-  // For a checkpoint whose tool folded scales into it, the base that adapters were trained on.
+  // For a checkpoint whose tool folded scales into it, this is the base that adapters were trained
+  // on.
   std::filesystem::path original_model;
 };
 

@@ -13,6 +13,15 @@
 
 namespace loraplex {
 
+// A cache group is a set of layers that keep their KV in the same way, and so share a block table.
+struct CacheGroupInfo {
+  // A query reads its own position and the `window` - 1 before it. With 0 it reads all before it.
+  int32_t window = 0;
+
+  bool operator==(const CacheGroupInfo&) const = default;
+};
+
+// ModelInfo is what the engine and the server need to know of a loaded model.
 struct ModelInfo {
   std::string architecture;
   std::string dtype;
@@ -22,9 +31,14 @@ struct ModelInfo {
   std::vector<int32_t> eos_token_ids;
   // The most rows that a plan may have.
   int32_t max_step_tokens = 0;
-  // Block ids run from 0 to kv_blocks - 1. A block takes memory once it has been used.
+  // Block ids run from 0 to kv_blocks - 1. Any cache group can use any block, which then holds
+  // kv_block_tokens positions of that group's layers. A block takes memory once it has been used.
   int32_t kv_blocks = 0;
   int32_t kv_block_tokens = 0;
+  std::vector<CacheGroupInfo> cache_groups = {{}};
+  // A sequence with more tokens than this rotates all its positions by other angles (LongRoPE), so
+  // the KV that it computed while it was shorter is of no use to it. With 0 there is no such limit.
+  int32_t short_context_tokens = 0;
   // Summed over ranks.
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;

@@ -45,9 +45,17 @@ inline constexpr float kMaxTalliedLogit = 1e30f;
 struct SequenceRows {
   int32_t first_row = 0;
   int32_t num_rows = 0;
-  // StepPlan::block_tables[first_block + i] holds the KV of the i-th block of positions.
+  // In each of the plan's block tables, entry `first_block + i` names the block that holds the
+  // sequence's i-th block of positions.
   int32_t first_block = 0;
+  // This is 1 once the sequence is longer than ModelInfo::short_context_tokens, and else 0. All of
+  // a sequence's KV was computed under the same value.
+  int32_t long_context = 0;
 };
+
+// A block table holds this for a block that lies wholly behind the window of the sequence's first
+// row. No kernel may follow it.
+inline constexpr int32_t kNoBlock = -1;
 
 // Consecutive rows that share an adapter. It may start in the middle of a sequence.
 struct AdapterSegment {
@@ -86,7 +94,8 @@ struct StepPlan {
   std::vector<int32_t> positions;
   // In row order, covering every row, with the sequences of one adapter next to each other.
   std::vector<SequenceRows> sequences;
-  std::vector<int32_t> block_tables;
+  // There is one table for each of ModelInfo::cache_groups, and they are equally long.
+  std::vector<std::vector<int32_t>> block_tables;
   // In row order. Neighbours with the same rows are a mix, summed in their order; otherwise rows
   // are in one segment at most. Rows of the base model are in none.
   std::vector<AdapterSegment> segments;

@@ -120,6 +120,18 @@ struct KvCache {
   HeadShape shape;
   // The first dimension counts blocks. The rest is the kernels' choice.
   at::Tensor blocks;
+  // This is the layer's cache group, and so the index of its table in StepPlan::block_tables.
+  int32_t group = 0;
+};
+
+// A Rotation holds what each row's position does to its queries and keys. Both tensors are float32
+// with a row for each of the plan's, at any stride.
+struct Rotation {
+  // A row holds n cosines and then n sines. Elements i and n + i of each head turn together, and
+  // those from 2n on stay as they are. n is at most half a head, and may be 0.
+  at::Tensor angles;
+  // This has one column, which multiplies the row's queries after they have turned. It is optional.
+  at::Tensor query_scales;
 };
 
 // All the arithmetic of a model. Matrices have contiguous rows, at any stride. Activations are as
@@ -166,16 +178,27 @@ class Kernels {
   virtual void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
                        const at::Tensor& out) = 0;
 
+  // Writes the sum of the squares of each row of `x`, which may have no columns, into the one
+  // float32 column of `out`.
+  virtual void SumSquares(const at::Tensor& x, const at::Tensor& out) = 0;
+
+  // Normalizes `x` in place, as one rank's columns of rows that are `whole_width` wide. `squares`
+  // is float32 [ranks, rows] at any strides: each rank's SumSquares, which are added in rank order.
+  virtual void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
+                              const at::Tensor& weight, float epsilon) = 0;
+
+  // Replaces each of the float32 `logits` by cap * tanh(logit / cap). One that is not finite
+  // becomes NaN, so that sampling still reports it.
+  virtual void SoftCap(const at::Tensor& logits, float cap) = 0;
+
   // Adds `bias` if defined, rotates q in place, and stores rotated k and v at the plan's positions.
-  // A row of `angles` holds head_dim / 2 cosines, then as many sines, as float32.
   virtual void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
-                              const at::Tensor& angles, const StepPlan& plan,
+                              const Rotation& rotation, const StepPlan& plan,
                               const KvCache& cache) = 0;
 
-  // Causal attention of the queries in the first columns of `qkv`. A query sees its own position
-  // and the `window` - 1 before it, or all before it if `window` is 0.
+  // Computes causal attention for the queries in the first columns of `qkv`.
   virtual void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-                      int64_t window, float scale, const at::Tensor& out) = 0;
+                      const ScoreRule& rule, const at::Tensor& out) = 0;
 
   // Picks for each row the `experts.size(1)` largest logits (int32, always valid ids) and their
   // softmax weights (float32), over the picked ones alone if `renormalize`.

@@ -38,6 +38,22 @@ enum class Activation {
   kSigmoid,
   // silu(gate) * up. These are the weight's two parts, or the gate is given and the weight is up.
   kSwiGlu,
+  // gelu(gate) * up, in the same two forms. GELU is its tanh approximation.
+  kGeGlu,
+};
+
+// Returns whether the activation multiplies a gate's outputs with those of an up projection.
+constexpr bool IsGated(Activation activation) {
+  return activation == Activation::kSwiGlu || activation == Activation::kGeGlu;
+}
+
+// A ScoreRule says which keys a query attends to, and how their dot products become scores.
+struct ScoreRule {
+  // A query sees its own position and the `window` - 1 before it. With 0 it sees all before it.
+  int64_t window = 0;
+  float scale = 1;
+  // If this is above zero, a scaled score s becomes softcap * tanh(s / softcap).
+  float softcap = 0;
 };
 
 // The attention heads that one rank holds.
