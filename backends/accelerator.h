@@ -11,8 +11,8 @@
 
 namespace loraplex {
 
-// One rank's device, when that is not the host. It must outlive what it makes. Methods may throw
-// LibTorch's exceptions.
+// An Accelerator is one rank's device, when that is not the host. It must outlive what it makes.
+// Methods may throw LibTorch's exceptions.
 class Accelerator {
  public:
   struct Shares {
@@ -25,12 +25,12 @@ class Accelerator {
   // Every thread calls this before it uses the device's tensors. Thread-safe.
   virtual void Bind() const = 0;
   virtual at::Device device() const = 0;
-  // The same ranks as the host's group, for the device's tensors.
+  // Returns the same ranks as the host's group, for the device's tensors.
   virtual Group& group() = 0;
-  // The device's memory that no process holds now.
+  // Returns the device's memory that no process holds now.
   virtual int64_t FreeBytes() = 0;
 
-  // The tuned kernels, and the runner for a decoder that was loaded with them.
+  // These return the tuned kernels, and the runner for a decoder that was loaded with them.
   virtual std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) = 0;
   virtual std::unique_ptr<StepRunner> NewRunner(Kernels& kernels, const Decoder& decoder,
                                                 const AdapterSites& sites,
@@ -43,8 +43,8 @@ class Accelerator {
                                               int64_t usual_adapter_bytes) = 0;
 };
 
-// The device that `options.device`, "auto" or "cuda", gives this rank of `host`: null for the CPU.
-// Every rank calls it, and `host` must outlive the result.
+// Returns the device that `options.device`, kAuto or kCuda, gives this rank of `host`, or null for
+// the CPU. Every rank calls it, and `host` must outlive the result.
 //
 // A binary links one definition, from backends/gpu.
 absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptions& options,

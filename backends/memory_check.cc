@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <string>
-#include <variant>
 
 #include "absl/strings/str_format.h"
-#include "backends/models/module_names.h"
 #include "backends/weights/tensor_index.h"
 #include "c10/util/accumulate.h"
 #include "common/status_macros.h"
@@ -15,24 +13,14 @@ namespace {
 
 std::string InGiB(double bytes) { return absl::StrFormat("%.2f GiB", bytes / (1 << 30)); }
 
-// The values of a block's matrices, for each element of the residual stream.
-double BlockRows(const BlockSpec& block) {
-  const AttentionSpec& attention = block.attention;
-  const double rows = 2.0 * (attention.heads + attention.kv_heads) * attention.head_dim;
-  if (const auto* moe = std::get_if<MoeSpec>(&block.feed_forward)) {
-    return rows + 3.0 * moe->experts * moe->width + 3.0 * moe->shared_width;
-  }
-  return rows + 3.0 * std::get<MlpSpec>(block.feed_forward).width;
-}
-
 // A quantized checkpoint may store each module in another way, so only its files tell its size.
-absl::StatusOr<double> StoredBytes(const std::filesystem::path& folder, bool tied,
-                                   int64_t value_bytes) {
+absl::StatusOr<double> StoredBytes(const std::filesystem::path& folder, const ModuleNames& names,
+                                   bool tied, int64_t value_bytes) {
   TensorIndex tensors;
-  RETURN_IF_ERROR(tensors.Open(folder));
+  RETURN_IF_ERROR(tensors.Open(folder, names));
   double total = 0;
   for (const auto& [name, tensor] : tensors.all()) {
-    if (tied && name.starts_with(kHeadModule)) continue;
+    if (tied && name.starts_with(names.head)) continue;
     auto bytes = static_cast<double>(c10::elementSize(tensor.dtype));
     if (c10::isFloatingType(tensor.dtype)) bytes = std::min<double>(bytes, value_bytes);
     total += bytes * c10::multiply_integers(tensor.shape);
@@ -48,17 +36,22 @@ absl::Status WeightsDoNotFit(double needed, std::string_view place, double avail
 
 }  // namespace
 
-absl::StatusOr<double> LeastWeightBytes(const ExecutorOptions& options, const ModelConfig& config,
-                                        const Checkpoint& checkpoint, Quantizer::Scheme scheme,
+absl::StatusOr<double> LeastWeightBytes(const ExecutorOptions& options, const BaseModules& base,
+                                        bool tied, const Checkpoint& checkpoint,
                                         int64_t value_bytes) {
-  const bool tied = config.vocabulary.tied;
-  if (checkpoint.IsQuantized()) return StoredBytes(options.model_folder, tied, value_bytes);
+  if (checkpoint.IsQuantized())
+    return StoredBytes(options.model_folder, base.names, tied, value_bytes);
   const auto plain = static_cast<double>(value_bytes);
-  const double head = scheme == Quantizer::Scheme::kNone ? plain : 1;
-  const double matrix = scheme == Quantizer::Scheme::kW4A16 ? 0.5 : head;
-  double bytes = config.vocabulary.tokens * (tied ? head : head + plain);
-  for (const BlockSpec& block : config.blocks) bytes += BlockRows(block) * matrix;
-  return bytes * config.stream.hidden;
+  const double head = options.quantize == Quantization::kNone ? plain : 1;
+  const double projection = options.quantize == Quantization::kW4A16 ? 0.5 : head;
+  double bytes = 0;
+  for (const auto& [name, module] : base.modules) {
+    const double values = 1.0 * module.outputs * module.inputs;
+    if (module.role == ModuleRole::kProjection) bytes += values * projection;
+    if (module.role == ModuleRole::kHead) bytes += values * head;
+    if (module.role == ModuleRole::kEmbedding && !tied) bytes += values * plain;
+  }
+  return bytes;
 }
 
 absl::Status CheckDeviceMemory(const ExecutorOptions& rank_options, double weight_bytes,

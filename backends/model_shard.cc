@@ -4,131 +4,123 @@
 #include <utility>
 
 #include "ATen/Parallel.h"
+#include "backends/adapters/adapter_binder.h"
+#include "backends/decoder/calibration.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
-#include "backends/layers/adapter_binder.h"
 #include "backends/memory_check.h"
-#include "backends/models/calibration.h"
-#include "backends/models/module_names.h"
+#include "backends/models/rank_limits.h"
+#include "backends/models/read_description.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 namespace {
 
-using NamedType = std::pair<std::string_view, at::ScalarType>;
-constexpr NamedType kTypes[] = {
-    {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
+struct NamedType {
+  Precision precision;
+  std::string_view name;
+  at::ScalarType dtype;
+};
+constexpr NamedType kTypes[] = {{Precision::kFloat32, "float32", at::kFloat},
+                                {Precision::kBFloat16, "bfloat16", at::kBFloat16},
+                                {Precision::kFloat16, "float16", at::kHalf}};
 
 // A step of this many tokens fills the device, and a longer one would only pause the decodes more.
 constexpr int32_t kCpuStepTokens = 512;
 constexpr int32_t kGpuStepTokens = 4096;
 
-// "auto" is what the config says, or else how the weights are stored.
-absl::StatusOr<NamedType> ChooseType(std::string_view flag, const ModelConfig& config,
-                                     const Checkpoint& checkpoint) {
-  const std::string_view name = flag == "auto" ? config.dtype : flag;
+// kAuto is what the config says, or else how the weights are stored.
+NamedType ChooseType(Precision precision, const ModelDescription& model,
+                     const Checkpoint& checkpoint) {
   for (const NamedType& type : kTypes) {
-    if (type.first == name) return type;
+    if (precision == Precision::kAuto ? type.name == model.dtype : type.precision == precision) {
+      return type;
+    }
   }
-  if (flag != "auto") return Invalid("--dtype must be auto, float32, bfloat16 or float16");
   for (const NamedType& type : kTypes) {
-    if (type.second == checkpoint.StoredType(kEmbeddingModule)) return type;
+    if (type.dtype == checkpoint.StoredType(model.names.embedding)) return type;
   }
   return kTypes[0];
-}
-
-ExpertPlacement PlacementOf(const ExecutorOptions& options) {
-  if (!options.expert_parallel) return ExpertPlacement::kSliced;
-  return options.expert_dispatch == "all_to_all" ? ExpertPlacement::kAllToAll
-                                                 : ExpertPlacement::kWhole;
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ModelShard>> ModelShard::Load(const ExecutorOptions& options,
                                                              Group& group) {
-  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
-    return Invalid("--device must be auto, cpu or cuda");
-  }
-  if (options.backend != "tuned" && options.backend != "reference") {
-    return Invalid("--backend must be tuned or reference");
-  }
-  if (options.kv_cache_dtype != "auto" && options.kv_cache_dtype != "fp8") {
-    return Invalid("--kv_cache_dtype must be auto or fp8");
-  }
   std::unique_ptr<ModelShard> shard(new ModelShard());
-  if (options.device != "cpu") {
+  if (options.device != DeviceChoice::kCpu) {
     ASSIGN_OR_RETURN(shard->accelerator_, OpenAccelerator(options, group));
   }
+  ASSIGN_OR_RETURN(const ModelDescription model, ReadModelDescription(options.model_folder));
   Accelerator* const accelerator = shard->accelerator_.get();
-  RETURN_IF_ERROR(shard->LoadWeights(options, accelerator ? accelerator->group() : group));
+  RETURN_IF_ERROR(shard->LoadWeights(options, model, accelerator ? accelerator->group() : group));
 
-  const bool staged = accelerator != nullptr && options.backend == "tuned";
-  shard->runner_ = staged
-                       ? accelerator->NewRunner(*shard->kernels_, shard->decoder_, shard->sites_,
-                                                PlacementOf(options), shard->info_.max_step_tokens)
-                       : NewPlainRunner(*shard->kernels_, shard->decoder_);
+  const bool staged = accelerator != nullptr && options.backend == Backend::kTuned;
+  shard->runner_ =
+      staged ? accelerator->NewRunner(*shard->kernels_, shard->decoder_, shard->sites_,
+                                      options.expert_placement, shard->info_.max_step_tokens)
+             : NewPlainRunner(*shard->kernels_, shard->decoder_);
   Accelerator::Shares shares{.kv_bytes = shard->host_kv_bytes_};
   if (accelerator != nullptr) {
-    ASSIGN_OR_RETURN(shares, accelerator->DivideMemory([&] { return shard->RunLargestStep(); },
+    ASSIGN_OR_RETURN(shares, accelerator->DivideMemory([&] { return shard->RunLargestStep(model); },
                                                        shard->UsualAdapterBytes()));
   }
   // The reference kernels load adapters straight onto their device.
   if (staged) shard->info_.adapter_device_bytes = shares.adapter_bytes;
-  RETURN_IF_ERROR(shard->AllocateKv(shares.kv_bytes));
+  RETURN_IF_ERROR(shard->AllocateKv(LayOutCache(model), shares.kv_bytes));
   RETURN_IF_ERROR(shard->runner_->Prepare(shard->caches_, shares.adapter_bytes));
   return shard;
 }
 
-absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, Group& group) {
-  ASSIGN_OR_RETURN(const Quantizer::Scheme scheme, Quantizer::ParseScheme(options.quantize));
-  ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(options.model_folder));
-  RETURN_IF_ERROR(CheckLayout(config, group.size(), PlacementOf(options)));
+absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, const ModelDescription& model,
+                                     Group& group) {
+  RETURN_IF_ERROR(CheckRankLimits(model, group.size(), options.expert_placement));
+  base_ = BaseModules(model);
   if (options.random_weights) {
     checkpoint_ = accelerator_ ? RandomCheckpoint(accelerator_->device()) : RandomCheckpoint();
   } else {
-    ASSIGN_OR_RETURN(checkpoint_, OpenCheckpoint(options.model_folder));
+    ASSIGN_OR_RETURN(checkpoint_, OpenCheckpoint(options.model_folder, model.names));
   }
-  ASSIGN_OR_RETURN(const NamedType type, ChooseType(options.dtype, config, *checkpoint_));
-  ASSIGN_OR_RETURN(
-      const double weight_bytes,
-      LeastWeightBytes(options, config, *checkpoint_, scheme, c10::elementSize(type.second)));
+  const NamedType type = ChooseType(options.dtype, model, *checkpoint_);
+  ASSIGN_OR_RETURN(const double weight_bytes,
+                   LeastWeightBytes(options, base_, model.vocabulary.tied, *checkpoint_,
+                                    c10::elementSize(type.dtype)));
   if (accelerator_) {
     RETURN_IF_ERROR(CheckDeviceMemory(options, weight_bytes, accelerator_->FreeBytes()));
   } else {
     ASSIGN_OR_RETURN(host_kv_bytes_, FitKvCacheOnHost(options, weight_bytes));
   }
-  kernels_ = NewKernels(options, type.second);
+  kernels_ = NewKernels(options, type.dtype);
 
   InputPeaks peaks;
-  if (scheme == Quantizer::Scheme::kW8A8) {
+  if (options.quantize == Quantization::kW8A8) {
     // Kernels of its own, so that the memory of the model that it runs goes back whole.
-    ASSIGN_OR_RETURN(peaks, Calibrate(*checkpoint_, *NewKernels(options, type.second), group,
-                                      config, PlacementOf(options), options.calibration_tokens));
+    ASSIGN_OR_RETURN(peaks, Calibrate(*checkpoint_, *NewKernels(options, type.dtype), group, model,
+                                      options.expert_placement, options.calibration_tokens));
   }
-  Loader loader{*checkpoint_, *kernels_, sites_, {scheme, config.vocabulary.tied, &peaks}};
-  ASSIGN_OR_RETURN(decoder_, Decoder::Load(loader, group, config, PlacementOf(options)));
-  ASSIGN_OR_RETURN(original_,
-                   OriginalModel::Open(options.original_model, options.model_folder, *checkpoint_,
-                                       sites_.modules(), config.blocks[0].attention.head_dim));
+  Loader loader{*checkpoint_, *kernels_, base_, sites_, {options.quantize, &peaks}};
+  ASSIGN_OR_RETURN(decoder_, Decoder::Load(loader, group, model, options.expert_placement));
+  ASSIGN_OR_RETURN(original_, OriginalModel::Open(options.original_model, options.model_folder,
+                                                  *checkpoint_, base_));
   const int32_t suitable_tokens = accelerator_ ? kGpuStepTokens : kCpuStepTokens;
   info_ = {
-      .architecture = config.architecture,
-      .dtype = std::string(type.first),
+      .architecture = model.architecture,
+      .dtype = std::string(type.name),
       .backend = kernels_->name(),
-      .vocab_size = static_cast<int32_t>(config.vocabulary.tokens),
-      .max_positions = config.max_positions,
-      .eos_token_ids = config.eos_token_ids,
+      .vocab_size = static_cast<int32_t>(model.vocabulary.tokens()),
+      .max_positions = model.max_positions,
+      .eos_token_ids = model.eos_token_ids,
       .max_step_tokens = options.max_step_tokens > 0 ? options.max_step_tokens : suitable_tokens,
       .kv_block_tokens = kKvBlockTokens,
+      .short_context_tokens = decoder_.rotary().short_context_tokens(),
       .weight_bytes = loader.weight_bytes};
   return absl::OkStatus();
 }
 
 std::unique_ptr<Kernels> ModelShard::NewKernels(const ExecutorOptions& options,
                                                 at::ScalarType dtype) const {
-  const bool reference = options.backend == "reference";
-  const bool float8_kv = options.kv_cache_dtype == "fp8";
+  const bool reference = options.backend == Backend::kReference;
+  const bool float8_kv = options.kv_cache_dtype == KvPrecision::kFloat8;
   // Beside the tuned CPU kernels, LibTorch's own threads would spin on their cores after each small
   // copy.
   at::set_num_threads(reference || accelerator_ ? options.threads : 1);
@@ -151,40 +143,38 @@ int64_t ModelShard::UsualAdapterBytes() const {
   return values * static_cast<int64_t>(c10::elementSize(kernels_->dtype()));
 }
 
-// Sequences of one block each, with every row scored. Each layer is done with the cache when the
-// next begins, so one serves them all.
-absl::Status ModelShard::RunLargestStep() {
+// It runs sequences of one block each, with every row scored.
+absl::Status ModelShard::RunLargestStep(const ModelDescription& model) {
   StepPlan plan{.tokens = std::vector<int32_t>(info_.max_step_tokens)};
+  std::vector<int32_t>& blocks = plan.block_tables.emplace_back();
   for (int32_t row = 0; row < info_.max_step_tokens; ++row) {
     const auto block = static_cast<int32_t>(row / kKvBlockTokens);
     plan.positions.push_back(static_cast<int32_t>(row % kKvBlockTokens));
     if (plan.positions.back() == 0) {
       plan.sequences.push_back({.first_row = row, .first_block = block});
-      plan.block_tables.push_back(block);
+      blocks.push_back(block);
     }
     ++plan.sequences.back().num_rows;
     plan.head_rows.push_back({.row = row, .token = 0});
   }
-  const std::vector<KvCache> caches(
-      decoder_.layers(), kernels_->NewKvCache(decoder_.head_shape(), std::ssize(plan.sequences)));
+  const std::vector<KvCache> caches =
+      decoder_.NewCaches(*kernels_, LayOutCacheForOneStep(model), std::ssize(blocks));
   ASSIGN_OR_RETURN(const PendingStep step, runner_->Start(plan, {}, caches));
   return step().status();
 }
 
-absl::Status ModelShard::AllocateKv(int64_t budget) {
-  const HeadShape& shape = decoder_.head_shape();
-  const auto block_bytes =
-      static_cast<int64_t>(decoder_.layers() * kernels_->NewKvCache(shape, 1).blocks.nbytes());
+absl::Status ModelShard::AllocateKv(const CacheLayout& layout, int64_t budget) {
+  const int64_t block_bytes = decoder_.BlockBytes(*kernels_, layout);
   // Token counts must fit in 32 bits.
   const int64_t blocks = std::min(budget / block_bytes, INT32_MAX / kKvBlockTokens - 1);
-  if (blocks == 0) {
+  // The shortest sequence takes a block in each group.
+  if (blocks < std::ssize(layout.groups)) {
     return Invalid("--kv_cache_bytes leaves a rank ", budget, " bytes, and one block of ",
-                   kKvBlockTokens, " tokens needs ", block_bytes);
+                   kKvBlockTokens, " tokens needs ", block_bytes * std::ssize(layout.groups));
   }
   const int64_t spare_blocks = accelerator_ ? 1 : 0;
-  for (int64_t layer = 0; layer < decoder_.layers(); ++layer) {
-    caches_.push_back(kernels_->NewKvCache(shape, blocks + spare_blocks));
-  }
+  caches_ = decoder_.NewCaches(*kernels_, layout, blocks + spare_blocks);
+  info_.cache_groups = layout.groups;
   info_.kv_blocks = static_cast<int32_t>(blocks);
   info_.kv_cache_bytes = blocks * block_bytes;
   return absl::OkStatus();
@@ -193,10 +183,9 @@ absl::Status ModelShard::AllocateKv(int64_t budget) {
 absl::StatusOr<std::pair<Adapter, AdapterInfo>> ModelShard::LoadAdapter(
     const AdapterSource& source) const {
   Bind();
-  ASSIGN_OR_RETURN(PeftAdapter read, ReadPeftAdapter(source, sites_.modules(), info_.architecture,
-                                                     kernels_->dtype()));
-  RETURN_IF_ERROR(original_.Rebase(read, *checkpoint_, sites_.modules()));
-  ASSIGN_OR_RETURN(auto bound, AdapterBinder::Bind(read, sites_, *checkpoint_, *kernels_));
+  ASSIGN_OR_RETURN(PeftAdapter read, ReadPeftAdapter(source, base_, kernels_->dtype()));
+  RETURN_IF_ERROR(original_.Rebase(read, *checkpoint_, base_));
+  ASSIGN_OR_RETURN(auto bound, AdapterBinder::Bind(read, base_, sites_, *checkpoint_, *kernels_));
   if (bound.second.bytes <= source.max_bytes) return bound;
   return OverBudget(bound.second.bytes, source);
 }

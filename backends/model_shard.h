@@ -14,7 +14,8 @@
 
 namespace loraplex {
 
-// One rank's kernels, weights and KV cache. May throw LibTorch's exceptions.
+// A ModelShard is one rank's kernels, weights and KV cache. Its methods may throw LibTorch's
+// exceptions.
 class ModelShard {
  public:
   // `group` must outlive the shard.
@@ -23,10 +24,10 @@ class ModelShard {
 
   const ModelInfo& info() const { return info_; }
 
-  // Thread-safe, beside the steps too.
+  // This is thread-safe, and may run beside the steps.
   absl::StatusOr<std::pair<Adapter, AdapterInfo>> LoadAdapter(const AdapterSource& source) const;
 
-  // As in StepRunner.
+  // These three do as StepRunner's.
   bool asynchronous() const { return runner_->asynchronous(); }
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const> adapters);
   PendingCopies MoveAdapters(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
@@ -34,11 +35,12 @@ class ModelShard {
  private:
   ModelShard() = default;
 
-  absl::Status LoadWeights(const ExecutorOptions& options, Group& group);
+  absl::Status LoadWeights(const ExecutorOptions& options, const ModelDescription& model,
+                           Group& group);
   std::unique_ptr<Kernels> NewKernels(const ExecutorOptions& options, at::ScalarType dtype) const;
   int64_t UsualAdapterBytes() const;
-  absl::Status RunLargestStep();
-  absl::Status AllocateKv(int64_t budget);
+  absl::Status RunLargestStep(const ModelDescription& model);
+  absl::Status AllocateKv(const CacheLayout& layout, int64_t budget);
   void Bind() const;
 
   // Null on the CPU.
@@ -47,6 +49,7 @@ class ModelShard {
   // Stays open for adapters that need more of a weight than this rank holds.
   std::unique_ptr<Checkpoint> checkpoint_;
   OriginalModel original_;
+  BaseModules base_;
   AdapterSites sites_;
   Decoder decoder_;
   // The KV cache's budget on the CPU. An accelerator works out its own.

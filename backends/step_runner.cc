@@ -22,12 +22,9 @@ class PlainRunner final : public StepRunner {
     }
     StepAdapters used(plan, adapters);
     ExpertUse expert_use;
-    Pass pass{.kernels = kernels_,
-              .scratch = scratch_,
-              .adapters = used.distinct,
-              .expert_use = &expert_use,
-              .long_runs = tokens.size() > plan.sequences.size()};
-    if (!used.distinct.empty()) pass.AssignAdapters(std::move(used.of_rows));
+    const bool long_runs = tokens.size() > plan.sequences.size();
+    const Pass pass{
+        kernels_, scratch_, {used.distinct, std::move(used.of_rows), long_runs, scratch_}};
 
     StepResult result;
     const at::Tensor resolved = scratch_.Upload(tokens);
@@ -36,7 +33,9 @@ class PlainRunner final : public StepRunner {
       std::ranges::move(kernels_.Sample(logits, rows, plan, resolved),
                         std::back_inserter(result.head_rows));
     };
-    RETURN_IF_ERROR(decoder_.Run(pass, plan, resolved, caches, sample));
+    RETURN_IF_ERROR(decoder_.Run(
+        pass, {.plan = plan, .tokens = resolved, .caches = caches, .expert_use = &expert_use},
+        sample));
     sampled_.clear();
     for (const HeadResult& row : result.head_rows) sampled_.push_back(row.token);
     if (const at::Tensor mean = expert_use.Mean(); mean.defined()) {

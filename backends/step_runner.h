@@ -9,21 +9,23 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/models/decoder.h"
+#include "backends/decoder/decoder.h"
 #include "engine/step.h"
 
 namespace loraplex {
 
-// A step that has been started. Calling it, once and from any thread, waits for its result.
+// A PendingStep is a step that has been started. Calling it, once and from any thread, waits for
+// its result.
 using PendingStep = std::function<absl::StatusOr<StepResult>()>;
 
-// Copies of adapters that have been started. Calling it, from any thread, waits for them.
+// PendingCopies are copies of adapters that have been started. Calling it, from any thread, waits
+// for them.
 using PendingCopies = std::function<void()>;
 
 using NamedAdapter = std::pair<AdapterHandle, std::shared_ptr<const Adapter>>;
 
-// Turns plans into passes through one rank's decoder. One thread at a time calls it. It and its
-// pending steps may throw LibTorch's exceptions.
+// A StepRunner turns plans into passes through one rank's decoder. One thread at a time calls it.
+// It and its pending steps may throw LibTorch's exceptions.
 class StepRunner {
  public:
   virtual ~StepRunner() = default;
@@ -31,8 +33,8 @@ class StepRunner {
   // Whether steps and copies go on after the calls that start them have returned.
   virtual bool asynchronous() const { return false; }
 
-  // Is told the caches that all later steps use, and the room that adapters have on the device.
-  // On a GPU the last block is no sequence's. Every rank calls it.
+  // Tells the runner the caches that all later steps use, and the room that adapters have on the
+  // device. On a GPU the last block is no sequence's. Every rank calls it.
   virtual absl::Status Prepare(std::span<const KvCache> caches, int64_t adapter_bytes) {
     return absl::OkStatus();
   }
@@ -42,17 +44,18 @@ class StepRunner {
                                             std::span<const Adapter* const> adapters,
                                             std::span<const KvCache> caches) = 0;
 
-  // As Executor::MoveAdapters.
+  // Does as Executor::MoveAdapters.
   virtual PendingCopies MoveAdapters(std::span<const AdapterHandle> off,
                                      std::span<const NamedAdapter> on) {
     return [] {};
   }
 };
 
-// Runs each step to its end, on any kernels. They and the decoder must outlive it.
+// Returns a runner that runs each step to its end, on any kernels. They and the decoder must
+// outlive it.
 std::unique_ptr<StepRunner> NewPlainRunner(Kernels& kernels, const Decoder& decoder);
 
-// A plan's adapters as a Pass takes them, with one for each mix.
+// StepAdapters holds a plan's adapters as RowAdapters takes them, with one for each mix.
 struct StepAdapters {
   // `adapters` has one for each of the plan's segments.
   StepAdapters(const StepPlan& plan, std::span<const Adapter* const> adapters);

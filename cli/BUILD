@@ -44,7 +44,7 @@ cc_library(
         ":command_line",
         "//backends:executor_options",
         "//backends/hub",
-        "//backends/models:model_config",
+        "//backends/models:read_description",
         "//backends/quantization:quantization_config",
         "//common:read_only_file",
         "//common:status_macros",

@@ -5,7 +5,7 @@
 #include "absl/flags/flag.h"
 #include "backends/executor_options.h"
 #include "backends/hub/resolve_model.h"
-#include "backends/models/model_config.h"
+#include "backends/models/read_description.h"
 #include "backends/quantization/quantization_config.h"
 #include "cli/shared_flags.h"
 #include "common/status_macros.h"
@@ -22,8 +22,8 @@ namespace loraplex {
 namespace {
 
 absl::Status CheckSupported(const std::filesystem::path& folder) {
-  RETURN_IF_ERROR(ReadModelConfig(folder).status());
-  return QuantizationConfig::Read(folder).status();
+  ASSIGN_OR_RETURN(const ModelDescription model, ReadModelDescription(folder));
+  return QuantizationConfig::Read(folder, model.names).status();
 }
 
 }  // namespace

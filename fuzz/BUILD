@@ -44,7 +44,9 @@ fuzz_target(
     name = "config",
     mutator = ":json_mutator",
     deps = [
-        "//backends/models:model_config",
+        "//backends/models:cache_layout",
+        "//backends/models:rank_limits",
+        "//backends/models:read_description",
         "//backends/peft:peft_config",
         "//backends/quantization:quantization_config",
         "//server:generation_config",

@@ -3,7 +3,9 @@
 
 #include <cmath>
 
-#include "backends/models/model_config.h"
+#include "backends/models/cache_layout.h"
+#include "backends/models/rank_limits.h"
+#include "backends/models/read_description.h"
 #include "backends/peft/peft_config.h"
 #include "backends/quantization/quantization_config.h"
 #include "fuzz/target.h"
@@ -14,33 +16,55 @@ namespace {
 
 constexpr const char* kModules[] = {"model.layers.0.self_attn.q_proj", "lm_head",
                                     "model.layers.1.block_sparse_moe.experts.0.w1",
-                                    "model.embed_tokens"};
+                                    "language_model.model.embed_tokens"};
 
-void CheckModel(const std::filesystem::path& folder) {
-  const absl::StatusOr<ModelConfig> model = ReadModelConfig(folder);
-  if (!Accepted(model.status())) return;
-  for (const float number :
-       {model->stream.norm_epsilon, model->stream.residual_scale, model->vocabulary.embedding_scale,
-        model->vocabulary.logits_scale, model->rotary.amplitude}) {
-    Require(std::isfinite(number));
-  }
-  Require(model->stream.norm_epsilon > 0 && model->max_positions > 0 && !model->blocks.empty());
-  for (const float frequency : model->rotary.frequencies) {
-    Require(std::isfinite(frequency * static_cast<float>(model->max_positions)));
-  }
-  for (const auto& [attention, feed_forward] : model->blocks) {
-    Require(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0);
-    Require(attention.head_dim == 2 * std::ssize(model->rotary.frequencies));
-    Require(std::isfinite(attention.scale) && attention.scale > 0 && attention.window >= 0);
-    const auto* mixture = std::get_if<MoeSpec>(&feed_forward);
-    Require(!mixture || (mixture->top_k > 0 && mixture->top_k <= mixture->experts));
-  }
-  Accepted(CheckLayout(*model, 2, ExpertPlacement::kSliced));
-  Accepted(CheckLayout(*model, 3, ExpertPlacement::kWhole));
+// The input need not describe a model, so the other readers get the names of this one.
+const ModuleNames& SomeNames() {
+  static const auto* const kNames = new ModuleNames(
+      ReadModelDescription(WriteScratchFile("config.json", R"({"model_type": "mistral3"})"))
+          .value()
+          .names);
+  return *kNames;
 }
 
-void CheckQuantization(const std::filesystem::path& folder) {
-  const absl::StatusOr<QuantizationConfig> config = QuantizationConfig::Read(folder);
+void CheckAttention(const AttentionSpec& attention, int32_t max_positions) {
+  const RotarySpec& rotary = attention.rotary;
+  const ScoreRule& scores = attention.scores;
+  Require(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0);
+  Require(attention.head_dim >= 2 * std::ssize(rotary.frequencies));
+  Require(rotary.short_context == 0 || rotary.long_frequencies.size() == rotary.frequencies.size());
+  Require(std::isfinite(rotary.amplitude) && std::isfinite(rotary.query_growth));
+  for (const auto* table : {&rotary.frequencies, &rotary.long_frequencies}) {
+    for (const float frequency : *table) {
+      Require(std::isfinite(frequency * static_cast<float>(max_positions)));
+    }
+  }
+  Require(std::isfinite(scores.scale) && scores.scale > 0 && scores.window >= 0);
+  Require(std::isfinite(scores.softcap) && scores.softcap >= 0 && rotary.query_growth_period > 0);
+}
+
+void CheckModel(const std::filesystem::path& folder) {
+  const absl::StatusOr<ModelDescription> model = ReadModelDescription(folder);
+  if (!Accepted(model.status())) return;
+  const VocabularySpec& vocabulary = model->vocabulary;
+  for (const float number :
+       {model->final_norm.epsilon, model->residual_scale, vocabulary.embedding_scale,
+        vocabulary.logits_scale, vocabulary.logits_softcap}) {
+    Require(std::isfinite(number));
+  }
+  Require(model->final_norm.epsilon > 0 && model->max_positions > 0 && !model->blocks.empty());
+  for (const BlockSpec& block : model->blocks) {
+    CheckAttention(block.attention, model->max_positions);
+    const auto* mixture = std::get_if<MoeSpec>(&block.feed_forward);
+    Require(!mixture || (mixture->top_k > 0 && mixture->top_k <= mixture->experts()));
+  }
+  Require(LayOutCache(*model).places.size() == model->blocks.size());
+  Accepted(CheckRankLimits(*model, 2, ExpertPlacement::kSliced));
+  Accepted(CheckRankLimits(*model, 3, ExpertPlacement::kWhole));
+}
+
+void CheckQuantization(const std::filesystem::path& folder, const ModuleNames& names) {
+  const absl::StatusOr<QuantizationConfig> config = QuantizationConfig::Read(folder, names);
   if (!Accepted(config.status())) return;
   for (const char* module : kModules) {
     const absl::StatusOr<std::optional<Scheme>> scheme = config->SchemeOf(module);
@@ -49,8 +73,8 @@ void CheckQuantization(const std::filesystem::path& folder) {
   }
 }
 
-void CheckAdapter(const std::filesystem::path& folder) {
-  const absl::StatusOr<PeftConfig> config = PeftConfig::Read(folder);
+void CheckAdapter(const std::filesystem::path& folder, const ModuleNames& names) {
+  const absl::StatusOr<PeftConfig> config = PeftConfig::Read(folder, names);
   if (!Accepted(config.status())) return;
   for (const char* module : kModules) {
     const absl::StatusOr<PeftConfig::Scaling> scaling = config->ScalingOf(module);
@@ -81,10 +105,11 @@ void CheckGeneration(const std::filesystem::path& folder) {
 }  // namespace
 
 void Fuzz(std::string_view input) {
+  const ModuleNames& names = SomeNames();
   const std::filesystem::path folder = WriteScratchFile("config.json", input);
   CheckModel(folder);
-  CheckQuantization(folder);
-  CheckAdapter(WriteScratchFile(PeftConfig::kFile, input));
+  CheckQuantization(folder, names);
+  CheckAdapter(WriteScratchFile(PeftConfig::kFile, input), names);
   CheckGeneration(WriteScratchFile(kGenerationConfigFile, input));
 }
 

@@ -46,7 +46,6 @@ cc_library(
         "//backends/kernels/cuda:launch",
         "//backends/kernels/cuda/torch:cuda_kernels",
         "//backends/kernels/cuda/torch:gpu",
-        "//backends/models:module_names",
         "//common:status_macros",
         "@env//:absl",
         "@env//:spdlog",

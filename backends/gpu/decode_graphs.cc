@@ -5,13 +5,12 @@
 #include <ranges>
 #include <utility>
 
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 namespace {
 
-// Entries of block tables in a step, the padding's included: contexts of 32 million tokens.
+// Entries of one block table in a step, the padding's included: contexts of 32 million tokens.
 constexpr int64_t kMaxBlocks = int64_t{1} << 20;
 
 // 1, 2, 4, 8, and then steps of 8 or a quarter of the last power of two, whichever is more.
@@ -25,8 +24,7 @@ int32_t NextSize(int32_t rows) {
 absl::StatusOr<std::unique_ptr<DecodeGraphs>> DecodeGraphs::Capture(const GpuShard& shard,
                                                                     std::span<const KvCache> caches,
                                                                     int32_t max_batch) {
-  const auto spare_block = static_cast<int32_t>(caches[0].blocks.size(0) - 1);
-  std::unique_ptr<DecodeGraphs> graphs(new DecodeGraphs(shard, spare_block, max_batch));
+  std::unique_ptr<DecodeGraphs> graphs(new DecodeGraphs(shard, caches, max_batch));
   // The largest first, so that the others fit in the memory that it leaves.
   for (Bucket& bucket : graphs->buckets_ | std::views::reverse) {
     ASSIGN_OR_RETURN(bucket.adapted, graphs->CaptureOne(caches, bucket.rows, /*adapted=*/true));
@@ -35,15 +33,18 @@ absl::StatusOr<std::unique_ptr<DecodeGraphs>> DecodeGraphs::Capture(const GpuSha
   return graphs;
 }
 
-DecodeGraphs::DecodeGraphs(const GpuShard& shard, int32_t spare_block, int32_t max_batch)
-    : shard_(shard), spare_block_(spare_block), plan_(shard.gpu, max_batch, kMaxBlocks) {
+DecodeGraphs::DecodeGraphs(const GpuShard& shard, std::span<const KvCache> caches,
+                           int32_t max_batch)
+    : shard_(shard),
+      spare_block_(static_cast<int32_t>(caches[0].blocks.size(0) - 1)),
+      groups_(std::ranges::max_element(caches, {}, &KvCache::group)->group + 1),
+      plan_(shard.gpu, max_batch, groups_, kMaxBlocks) {
   const Gpu& gpu = shard.gpu;
-  const int64_t vocabulary = shard.sites.modules().modules.at(kHeadModule).outputs;
   tokens_ = gpu.Empty({max_batch}, at::kInt);
-  angles_ = gpu.Empty({max_batch, 2 * std::ssize(shard.decoder.rotary().frequencies)}, at::kFloat);
+  angles_ = gpu.Empty({max_batch, shard.decoder.rotary().width()}, at::kFloat);
   indices_ = gpu.Empty({max_batch}, at::kInt);
   tables_ = gpu.Empty({std::ssize(shard.sites.sites()) * max_batch}, at::kLong).zero_();
-  logits_ = gpu.Empty({max_batch, vocabulary}, at::kFloat);
+  logits_ = gpu.Empty({max_batch, shard.decoder.tokens()}, at::kFloat);
   experts_touched_ = gpu.Empty({}, at::kFloat).zero_();
   for (int32_t rows = 1; rows < max_batch; rows = NextSize(rows)) buckets_.push_back({rows});
   buckets_.push_back({max_batch});
@@ -57,7 +58,7 @@ bool DecodeGraphs::Cover(const StepPlan& plan, const StepAdapters& adapters,
   };
   return rows == plan.sequences.size() && rows == plan.head_rows.size() &&
          std::cmp_less_equal(rows, buckets_.back().rows) &&
-         std::ssize(plan.block_tables) < kMaxBlocks && tables.max_rank() <= kMaxRank &&
+         std::ssize(plan.block_tables[0]) < kMaxBlocks && tables.max_rank() <= kMaxRank &&
          std::ranges::all_of(adapters.distinct, fits);
 }
 
@@ -74,16 +75,17 @@ Gpu::Graph& DecodeGraphs::Stage(const StepPlan& plan, const StepAdapters& adapte
 
 StepPlan DecodeGraphs::StageRows(const StepPlan& plan, int32_t rows) {
   StepPlan padded{plan.tokens, plan.positions, plan.sequences, plan.block_tables};
+  padded.block_tables.resize(groups_);
   // Each padding row is token 0 at the start of the spare block.
   for (auto row = static_cast<int32_t>(plan.tokens.size()); row < rows; ++row) {
-    padded.sequences.push_back({row, 1, static_cast<int32_t>(plan.block_tables.size())});
+    padded.sequences.push_back({row, 1, static_cast<int32_t>(padded.block_tables[0].size())});
   }
   padded.tokens.resize(rows);
   padded.positions.resize(rows);
-  padded.block_tables.push_back(spare_block_);
+  for (std::vector<int32_t>& table : padded.block_tables) table.push_back(spare_block_);
 
   const Gpu& gpu = shard_.gpu;
-  const at::Tensor angles = RotaryAngles(shard_.decoder.rotary(), padded.positions);
+  const at::Tensor angles = shard_.decoder.rotary().Angles(padded);
   gpu.Upload(std::span(angles.const_data_ptr<float>(), angles.numel()), angles_);
   gpu.Upload<int32_t>(padded.tokens, tokens_);
   plan_.Fill(gpu, padded);
@@ -110,13 +112,11 @@ absl::StatusOr<std::unique_ptr<Gpu::Graph>> DecodeGraphs::CaptureOne(
     // Its own, so that a graph's memory is never a step's that runs without one.
     Scratch scratch(shard_.kernels.activations());
     ExpertUse expert_use;
-    const Pass pass{.kernels = shard_.kernels,
-                    .scratch = scratch,
-                    .expert_use = &expert_use,
-                    .device_tables = tables,
-                    .indices = Rows(indices_, {0, rows})};
-    status = shard_.decoder.RunAllRows(pass, padding, Rows(tokens_, {0, rows}), angles_, caches,
-                                       Rows(logits_, {0, rows}));
+    const Pass pass{shard_.kernels, scratch,
+                    RowAdapters::OfGraph(tables, Rows(indices_, {0, rows}))};
+    const Decoder::Step step{padding, Rows(tokens_, {0, rows}), Rows(angles_, {0, rows}), caches,
+                             &expert_use};
+    status = shard_.decoder.RunAllRows(pass, step, Rows(logits_, {0, rows}));
     if (const at::Tensor mean = expert_use.Mean(); mean.defined()) experts_touched_.copy_(mean);
   };
   // Libraries set themselves up at the first call with a shape, which a capture does not allow.

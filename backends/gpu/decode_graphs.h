@@ -11,7 +11,7 @@
 
 namespace loraplex {
 
-// What one rank's steps run on. All of it outlives them.
+// A GpuShard is what one rank's steps run on. All of it outlives them.
 struct GpuShard {
   Gpu& gpu;
   GpuGroup& group;
@@ -20,8 +20,9 @@ struct GpuShard {
   const AdapterSites& sites;
 };
 
-// The graphs of steps in which every sequence has one row, from the tokens to the logits. There are
-// two for each of a few batch sizes, with and without adapters, and a step is padded to the next.
+// DecodeGraphs holds the graphs of steps in which every sequence has one row, from the tokens to
+// the logits. There are two for each of a few batch sizes, with and without adapters, and a step is
+// padded to the next.
 //
 // They read all that changes from tensors of their own. Those with adapters run LoRA at every site,
 // through a table, so no adapter needs a new capture.
@@ -41,10 +42,11 @@ class DecodeGraphs {
   // Queues the upload of a step that they cover, and returns the graph that it is for.
   Gpu::Graph& Stage(const StepPlan& plan, const StepAdapters& adapters, const StepTables& tables);
 
-  // The staged step's, with padding after its rows.
+  // These are the staged step's, with padding after its rows.
   const at::Tensor& tokens() const { return tokens_; }
   const at::Tensor& positions() const { return plan_.positions; }
-  // What a replay leaves. The second is ExpertUse::Mean, and counts the padding's experts too.
+  // These are what a replay leaves. The second is ExpertUse::Mean, and counts the padding's experts
+  // too.
   const at::Tensor& logits() const { return logits_; }
   const at::Tensor& experts_touched() const { return experts_touched_; }
 
@@ -55,7 +57,7 @@ class DecodeGraphs {
     std::unique_ptr<Gpu::Graph> adapted;
   };
 
-  DecodeGraphs(const GpuShard& shard, int32_t spare_block, int32_t max_batch);
+  DecodeGraphs(const GpuShard& shard, std::span<const KvCache> caches, int32_t max_batch);
 
   // Returns the padded plan.
   StepPlan StageRows(const StepPlan& plan, int32_t rows);
@@ -65,6 +67,7 @@ class DecodeGraphs {
 
   const GpuShard shard_;
   const int32_t spare_block_;
+  const int32_t groups_;
   DevicePlan plan_;
   at::Tensor tokens_;
   at::Tensor angles_;

@@ -85,7 +85,7 @@ absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptio
   const at::Tensor ranks_with_one = at::full({1}, count > 0 ? 1 : 0, at::kFloat);
   RETURN_IF_ERROR(host.AllReduce(ranks_with_one));
   const int found = ranks_with_one.item<int>();
-  if (found == 0 && options.device == "auto") return nullptr;
+  if (found == 0 && options.device == DeviceChoice::kAuto) return nullptr;
   if (found == 0) return Invalid("--device=cuda: found no GPU with a driver for CUDA 13");
   if (found < host.size()) return Invalid("only some nodes have a GPU; use --device=cpu");
 

@@ -57,8 +57,8 @@ absl::Status GpuGroup::ChoosePaths(const ExecutorOptions& options) {
   ranks_on_device_ = ranks_at(own);
   const bool apart = std::ranges::all_of(seats, [&](const Seat& at) { return ranks_at(at) == 1; });
 
-  only_peers_ = options.reduce == "fused";
-  const bool automatic = options.reduce == "auto" && apart;
+  only_peers_ = options.reduce == ReducePath::kFused;
+  const bool automatic = options.reduce == ReducePath::kAuto && apart;
   const bool one_process = options.nodes == 1 && size() <= cuda::kMaxPeers;
   bool peers = one_process && (only_peers_ || automatic);
   if (peers) {
@@ -74,7 +74,8 @@ absl::Status GpuGroup::ChoosePaths(const ExecutorOptions& options) {
   if (peers) RETURN_IF_ERROR(OpenMailboxes());
 
   const bool no_peer_access = automatic && one_process && !peers;
-  if (!apart || no_peer_access || options.reduce == "shared_memory") return absl::OkStatus();
+  if (!apart || no_peer_access || options.reduce == ReducePath::kSharedMemory)
+    return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::vector<Gpu::NcclId> ids,
                    Exchange(host_, rank() == 0 ? gpu_.NewNcclId() : Gpu::NcclId()));
   nccl_ = gpu_.JoinNccl(ids[0], rank(), size());

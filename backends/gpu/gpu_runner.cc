@@ -104,17 +104,16 @@ class GpuRunner final : public StepRunner {
     const at::Tensor tokens = scratch_.Upload(plan.tokens);
     ResolveStandIns(plan, tokens);
     ExpertUse expert_use;
-    Pass pass{.kernels = shard_.kernels,
-              .scratch = scratch_,
-              .adapters = adapters.distinct,
-              .expert_use = &expert_use,
-              .long_runs = plan.tokens.size() > plan.sequences.size(),
-              .device_tables = tables.Upload()};
-    if (!adapters.distinct.empty()) pass.AssignAdapters(std::move(adapters.of_rows));
+    const bool long_runs = plan.tokens.size() > plan.sequences.size();
+    const Pass pass{
+        shard_.kernels,
+        scratch_,
+        {adapters.distinct, std::move(adapters.of_rows), long_runs, scratch_, tables.Upload()}};
 
     Queued queued{.samples = {shard_.gpu, plan.head_rows, plan, staged.positions, tokens}};
-    RETURN_IF_ERROR(shard_.decoder.Run(pass, plan, tokens, caches,
-                                       std::bind_front(&DeviceSamples::Sample, &queued.samples)));
+    RETURN_IF_ERROR(shard_.decoder.Run(
+        pass, {.plan = plan, .tokens = tokens, .caches = caches, .expert_use = &expert_use},
+        std::bind_front(&DeviceSamples::Sample, &queued.samples)));
     queued.experts_touched = expert_use.Mean();
     return queued;
   }

@@ -7,7 +7,7 @@ namespace loraplex {
 
 absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptions& options,
                                                              Group&) {
-  if (options.device != "cuda") return nullptr;
+  if (options.device != DeviceChoice::kCuda) return nullptr;
   return Invalid("--device=cuda: this build runs on the CPU only; see ./run build --config=cuda");
 }
 

@@ -10,7 +10,7 @@ namespace loraplex {
 absl::StatusOr<ColumnLinear> ColumnLinear::Load(Loader& loader, Group& group,
                                                 const Options& options) {
   if (options.gather && options.parts.size() != 1) {
-    return Invalid(options.parts[0].module, ": a merged layer cannot gather its output");
+    return Invalid(options.parts[0].spec.module, ": a merged layer cannot gather its output");
   }
   ColumnLinear layer;
   layer.group_ = &group;
@@ -25,18 +25,19 @@ absl::StatusOr<ColumnLinear> ColumnLinear::Load(Loader& loader, Group& group,
 absl::StatusOr<ColumnLinear::Shard> ColumnLinear::LoadShard(Loader& loader, int rank) const {
   std::vector<MatrixSlice> slices;
   std::vector<at::Tensor> biases;
-  for (const Part& part : options_.parts) {
-    const Range rows = part.share.value_or(Split(part.outputs, rank, group_->size()));
-    slices.push_back({part.module, part.outputs, options_.inputs, rows, {0, options_.inputs}});
-    if (!options_.bias) continue;
-    ASSIGN_OR_RETURN(biases.emplace_back(), loader.ReadBias(part.module, part.outputs, rows));
+  for (const auto& [spec, share] : options_.parts) {
+    const Range rows = share.value_or(Split(spec.rows.size(), rank, group_->size()));
+    slices.push_back(spec.Slice(rows, {0, spec.inputs}));
+    if (!spec.bias) continue;
+    ASSIGN_OR_RETURN(biases.emplace_back(), loader.ReadBias(slices.back()));
   }
   Shard shard;
-  if (options_.bias) shard.bias = at::cat(biases);
+  if (!biases.empty()) shard.bias = at::cat(biases);
   if (options_.tied_to != nullptr) {
     shard.projection = options_.tied_to->TiedAs(loader, slices[0]);
   } else {
-    ASSIGN_OR_RETURN(shard.projection, Projection::Load(loader, slices, std::ssize(slices)));
+    ASSIGN_OR_RETURN(shard.projection,
+                     Projection::Load(loader, slices, {.parts = std::ssize(slices)}));
   }
   return shard;
 }
@@ -53,16 +54,15 @@ absl::Status ColumnLinear::Forward(const Pass& pass, const LinearInput& input,
     return absl::OkStatus();
   }
   // Shares may differ by a column, and an all-gather needs them equal.
-  const int64_t outputs = options_.parts[0].outputs;
-  const int64_t widest = CeilDiv(outputs, ranks);
+  const int64_t widest = CeilDiv(outputs(), ranks);
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor mine = pass.scratch.Take({out.size(0), widest}, out.scalar_type());
   const at::Tensor all = pass.scratch.Take({ranks, out.size(0), widest}, out.scalar_type());
-  const Range own = Split(outputs, group_->rank(), ranks);
+  const Range own = Split(outputs(), group_->rank(), ranks);
   Apply(group_->rank(), pass, input, epilogue, Columns(mine, {0, own.size()}));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   for (int rank = 0; rank < ranks; ++rank) {
-    const Range share = Split(outputs, rank, ranks);
+    const Range share = Split(outputs(), rank, ranks);
     Columns(out, share).copy_(Columns(all[rank], {0, share.size()}));
   }
   return absl::OkStatus();
@@ -71,7 +71,7 @@ absl::Status ColumnLinear::Forward(const Pass& pass, const LinearInput& input,
 void ColumnLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
                                 const at::Tensor& out) const {
   for (int rank = 0; rank < group_->size(); ++rank) {
-    const Range share = Split(options_.parts[0].outputs, rank, group_->size());
+    const Range share = Split(outputs(), rank, group_->size());
     Epilogue of_share = epilogue;
     of_share.gate = Columns(epilogue.gate, share);
     Apply(rank, pass, {x}, std::move(of_share), Columns(out, share));

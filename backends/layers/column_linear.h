@@ -2,7 +2,6 @@
 #define LORAPLEX_BACKENDS_LAYERS_COLUMN_LINEAR_H_
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "backends/collectives/group.h"
@@ -10,38 +9,38 @@
 
 namespace loraplex {
 
-// A linear layer split by output. LoRA's A is whole on every rank and B is split. With several
-// parts it is a merged layer: each part is split on its own, and a rank's outputs lie side by side.
+// A ColumnLinear is a linear layer split by output. LoRA's A is whole on every rank and B is split.
+// With several parts it is a merged layer: each part is split on its own, and a rank's outputs lie
+// side by side.
 class ColumnLinear {
  public:
   struct Part {
-    std::string module;
-    int64_t outputs = 0;
-    // This rank's outputs, if not an even share. Ranks may overlap, as replicated KV heads do.
+    LinearSpec spec;
+    // These are this rank's outputs, if not an even share. Ranks may overlap, as they do on a
+    // replicated KV head.
     std::optional<Range> share;
   };
 
   struct Options {
+    // The parts read the same inputs. They all have a bias, or none has.
     std::vector<Part> parts;
-    int64_t inputs = 0;
-    bool bias = false;
     // Leaves the bias to the caller, who finds it in unadded_bias().
     bool skip_bias = false;
-    // Gives every rank all outputs. For one evenly shared part.
+    // Gives every rank all outputs. It needs one part that is shared evenly.
     bool gather = false;
-    // Keeps every rank's shard, for ForwardAlone. For evenly shared parts.
+    // Keeps every rank's shard, for ForwardAlone. It needs parts that are shared evenly.
     bool full_weights = false;
-    // A projection that already holds this rank's shard of the one part.
+    // This projection already holds this rank's shard of the one part.
     const Projection* tied_to = nullptr;
   };
 
   // `group` must outlive the layer.
   static absl::StatusOr<ColumnLinear> Load(Loader& loader, Group& group, const Options& options);
 
-  // Undefined unless skip_bias is set and there is a bias.
+  // The result is undefined unless skip_bias is set and there is a bias.
   at::Tensor unadded_bias() const;
 
-  // As Projection::Prepare.
+  // Does as Projection::Prepare.
   LinearInput Prepare(const Pass& pass, const at::Tensor& x) const {
     return shard(group_->rank()).projection.Prepare(pass, x);
   }
@@ -64,6 +63,7 @@ class ColumnLinear {
   absl::StatusOr<Shard> LoadShard(Loader& loader, int rank) const;
   void Apply(int rank, const Pass& pass, const LinearInput& input, Epilogue epilogue,
              const at::Tensor& out) const;
+  int64_t outputs() const { return options_.parts[0].spec.rows.size(); }
   const Shard& shard(int rank) const { return shards_[options_.full_weights ? rank : 0]; }
 
   Group* group_ = nullptr;

@@ -9,16 +9,16 @@
 
 namespace loraplex {
 
-// The tokens that `rank` routes when a mixture is data-parallel. Late ranks may get none.
+// Returns the tokens that `rank` routes when a mixture is data-parallel. Late ranks may get none.
 Range TokenShare(int64_t tokens, int rank, int ranks);
 
-// Which (token, expert) pairs one rank sends and receives in the all-to-all.
+// An ExpertDispatch says which (token, expert) pairs one rank sends and receives in the all-to-all.
 struct ExpertDispatch {
-  // In the order of sending, counted from the start of the rank's share.
+  // These are in the order of sending, counted from the start of the rank's share.
   std::vector<int32_t> sent_pairs;
   std::vector<int32_t> sent_tokens;
   std::vector<int64_t> sent_counts;  // To each rank.
-  // In the order of arrival, counted over all tokens.
+  // These are in the order of arrival, counted over all tokens.
   std::vector<int32_t> received_pairs;
   std::vector<int32_t> received_tokens;
   std::vector<int64_t> received_counts;  // From each rank.

@@ -2,47 +2,48 @@
 
 #include <utility>
 
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 
-absl::StatusOr<Experts> Experts::Load(Loader& loader, const Group& group, const std::string& module,
-                                      const StreamSpec& stream, const MoeSpec& spec,
-                                      ExpertPlacement placement, int64_t riders) {
+absl::StatusOr<Experts> Experts::Load(Loader& loader, const Group& group, const MoeSpec& spec,
+                                      ExpertPlacement placement, int64_t shared_slices,
+                                      float scale) {
   const auto share_if = [&](bool split, int64_t total) {
     return split ? Split(total, group.rank(), group.size()) : Range{0, total};
   };
-  const Range held = share_if(placement != ExpertPlacement::kSliced, spec.experts + riders);
-  const Range own = share_if(placement == ExpertPlacement::kSliced, spec.width);
-  const Range hidden{0, stream.hidden};
+  const int64_t count = spec.experts() + shared_slices, width = spec.expert.width();
+  const Range held = share_if(placement != ExpertPlacement::kSliced, count);
+  const Range own = share_if(placement == ExpertPlacement::kSliced, width);
+  const Range hidden{0, spec.router.inputs};
 
   std::vector<MatrixSlice> gate_up;
   std::vector<MatrixSlice> down;
-  for (int64_t expert = 0; expert < spec.experts + riders; ++expert) {
-    const bool rides = expert >= spec.experts;
-    const auto name = [&](const char* projection) {
-      return rides ? absl::StrCat(module, ".shared_expert.", projection)
-                   : ExpertModule(module + ".experts", expert, projection);
-    };
-    const int64_t width = rides ? spec.shared_width : spec.width;
-    const int64_t offset = rides ? (expert - spec.experts) * spec.width : 0;
+  for (int64_t index = 0; index < count; ++index) {
+    const bool routed = index < spec.experts();
+    const MlpSpec expert = routed ? spec.Expert(index) : spec.shared.value();
+    if (index < held.begin || index >= held.end) {
+      for (const LinearSpec* linear : {&expert.gate, &expert.up, &expert.down}) {
+        loader.checkpoint.Skip(linear->module);
+      }
+      continue;
+    }
+    const int64_t offset = routed ? 0 : (index - spec.experts()) * width;
     const Range wide{offset + own.begin, offset + own.end};
-    const auto add = [&](MatrixSlice slice, std::vector<MatrixSlice>& slices) {
-      if (expert >= held.begin && expert < held.end) return slices.push_back(std::move(slice));
-      loader.checkpoint.Skip(slice.module);
-      loader.sites.AddElsewhere(slice);
-    };
-    add({name("gate_proj"), width, stream.hidden, wide, hidden}, gate_up);
-    add({name("up_proj"), width, stream.hidden, wide, hidden}, gate_up);
-    add({name("down_proj"), stream.hidden, width, hidden, wide}, down);
+    gate_up.push_back(expert.gate.Slice(wide, hidden));
+    gate_up.push_back(expert.up.Slice(wide, hidden));
+    down.push_back(expert.down.Slice(hidden, wide));
   }
 
   Experts experts;
   experts.first_expert_ = held.begin;
-  experts.residual_scale_ = stream.residual_scale;
-  ASSIGN_OR_RETURN(experts.gate_up_, Projection::Load(loader, std::move(gate_up), /*parts=*/2));
-  ASSIGN_OR_RETURN(experts.down_, Projection::Load(loader, std::move(down)));
+  experts.scale_ = scale;
+  experts.activation_ = spec.expert.activation;
+  const MlpSpec first = spec.Expert(0);
+  ASSIGN_OR_RETURN(experts.gate_up_, Projection::Load(loader, std::move(gate_up),
+                                                      {.parts = 2, .name = first.gate.module}));
+  ASSIGN_OR_RETURN(experts.down_,
+                   Projection::Load(loader, std::move(down), {.name = first.down.module}));
   return experts;
 }
 
@@ -54,10 +55,10 @@ void Experts::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& e
   LinearInput input = gate_up_.Prepare(pass, x);
   input.experts = experts;
   input.first_expert = first_expert_;
-  gate_up_.Apply(pass, input, {.activation = Activation::kSwiGlu}, wide);
+  gate_up_.Apply(pass, input, {.activation = activation_}, wide);
   down_.Apply(pass,
               {.x = wide, .experts = experts, .first_expert = first_expert_, .same_experts = true},
-              {.row_scale = weights, .scale = residual_scale_}, pairs);
+              {.row_scale = weights, .scale = scale_}, pairs);
 }
 
 }  // namespace loraplex

@@ -1,22 +1,20 @@
 #ifndef LORAPLEX_BACKENDS_LAYERS_EXPERTS_H_
 #define LORAPLEX_BACKENDS_LAYERS_EXPERTS_H_
 
-#include <string>
-
 #include "backends/collectives/group.h"
+#include "backends/executor_options.h"
 #include "backends/layers/projection.h"
-#include "backends/layers/specs.h"
 
 namespace loraplex {
 
-// One rank's experts, as two grouped GEMMs. It uses no collective.
+// Experts holds one rank's experts, as two grouped GEMMs. It uses no collective.
 class Experts {
  public:
-  // `module` is the mixture's. `riders` more experts, numbered after the routed ones, are
-  // consecutive slices of the shared expert; they need kSliced.
-  static absl::StatusOr<Experts> Load(Loader& loader, const Group& group, const std::string& module,
-                                      const StreamSpec& stream, const MoeSpec& spec,
-                                      ExpertPlacement placement, int64_t riders);
+  // The shared expert is cut along its width into `shared_slices` more experts, which are numbered
+  // after the routed ones. Any at all need kSliced. `scale` multiplies every output.
+  static absl::StatusOr<Experts> Load(Loader& loader, const Group& group, const MoeSpec& spec,
+                                      ExpertPlacement placement, int64_t shared_slices,
+                                      float scale);
 
   // For each token of `x` and each of its slots in `experts` and `weights`, writes a row of
   // `pairs`: this rank's part of the expert's weighted output.
@@ -25,7 +23,8 @@ class Experts {
 
  private:
   int64_t first_expert_ = 0;
-  float residual_scale_ = 1;
+  float scale_ = 1;
+  Activation activation_ = Activation::kSwiGlu;
   Projection gate_up_;
   Projection down_;
 };

@@ -12,19 +12,21 @@ namespace {
 // them, and it pays to read only a shard and reduce.
 constexpr int64_t kMinTokensForFullWeights = 8;
 
-void CountExperts(const Pass& pass, const at::Tensor& picks, int64_t experts) {
-  if (pass.expert_use != nullptr) pass.expert_use->Add(picks, experts);
+// Returns how many experts of the grouped GEMM the shared expert can be cut into, or 0.
+int64_t CountSharedSlices(const Checkpoint& checkpoint, const MoeSpec& spec) {
+  if (!spec.shared || spec.shared->width() % spec.expert.width() != 0) return 0;
+  const MlpSpec routed = spec.Expert(0);
+  for (const auto linear : {&MlpSpec::gate, &MlpSpec::up, &MlpSpec::down}) {
+    if (!checkpoint.StoredAlike((*spec.shared.*linear).module, (routed.*linear).module)) return 0;
+  }
+  return spec.shared->width() / spec.expert.width();
 }
 
 }  // namespace
 
-absl::StatusOr<Moe::Router> Moe::Router::Load(Loader& loader, const std::string& module,
-                                              int64_t outputs, int64_t inputs) {
-  Router router{.module = module};
-  ASSIGN_OR_RETURN(
-      router.projection,
-      Projection::Load(loader, {{module, outputs, inputs, {0, outputs}, {0, inputs}}}));
-  loader.sites.AllowPatches(module);
+absl::StatusOr<Moe::Router> Moe::Router::Load(Loader& loader, const LinearSpec& spec) {
+  Router router{.module = spec.module};
+  ASSIGN_OR_RETURN(router.projection, Projection::Load(loader, {spec.Whole()}, {}));
   return router;
 }
 
@@ -34,83 +36,77 @@ void Moe::Router::Score(const Pass& pass, const at::Tensor& x, const Epilogue& e
   PatchOutputs(pass, module, x, epilogue, out);
 }
 
-absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const std::string& module,
-                              const StreamSpec& stream, const MoeSpec& spec,
-                              ExpertPlacement placement) {
+absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const MoeSpec& spec,
+                              ExpertPlacement placement, float scale) {
   Moe moe;
   moe.group_ = &group;
   moe.spec_ = spec;
   moe.placement_ = placement;
-  const auto alike = [&](const char* projection) {
-    return loader.checkpoint.StoredAlike(absl::StrCat(module, ".shared_expert.", projection),
-                                         absl::StrCat(module, ".experts.0.", projection));
-  };
-  if (placement == ExpertPlacement::kSliced && spec.shared_width % spec.width == 0 &&
-      alike("gate_proj") && alike("up_proj") && alike("down_proj")) {
-    moe.riders_ = spec.shared_width / spec.width;
-    moe.rider_ids_ = at::arange(spec.experts, spec.experts + moe.riders_,
-                                loader.kernels.activations().dtype(at::kInt));
+  moe.scale_ = scale;
+  if (placement == ExpertPlacement::kSliced) {
+    moe.shared_slices_ = CountSharedSlices(loader.checkpoint, spec);
+    moe.shared_slice_ids_ = at::arange(spec.experts(), spec.experts() + moe.shared_slices_,
+                                       loader.kernels.activations().dtype(at::kInt));
   }
-  ASSIGN_OR_RETURN(moe.router_,
-                   Router::Load(loader, module + ".gate", spec.experts, stream.hidden));
-  if (spec.shared_width > 0) {
-    ASSIGN_OR_RETURN(moe.shared_gate_,
-                     Router::Load(loader, module + ".shared_expert_gate", 1, stream.hidden));
+  ASSIGN_OR_RETURN(moe.router_, Router::Load(loader, spec.router));
+  if (spec.shared_gate) {
+    ASSIGN_OR_RETURN(moe.shared_gate_, Router::Load(loader, *spec.shared_gate));
   }
-  if (spec.shared_width > 0 && moe.riders_ == 0) {
+  if (spec.shared && moe.shared_slices_ == 0) {
     const bool on_shares = placement == ExpertPlacement::kAllToAll;
-    ASSIGN_OR_RETURN(
-        moe.shared_,
-        Mlp::Load(loader, group, module + ".shared_expert", stream, {.width = spec.shared_width},
-                  {.skip_reduce = !on_shares, .full_weights = on_shares}));
+    ASSIGN_OR_RETURN(moe.shared_,
+                     Mlp::Load(loader, group, *spec.shared,
+                               {.skip_reduce = !on_shares, .full_weights = on_shares}));
   }
   ASSIGN_OR_RETURN(moe.experts_,
-                   Experts::Load(loader, group, module, stream, spec, placement, moe.riders_));
+                   Experts::Load(loader, group, spec, placement, moe.shared_slices_, scale));
   return moe;
 }
 
-absl::Status Moe::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden) const {
+absl::Status Moe::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+                        ExpertUse* use) const {
   const Scratch::Scope scope(pass.scratch);
-  return placement_ == ExpertPlacement::kAllToAll ? AddOnShares(pass, x, hidden)
-                                                  : AddOnAllTokens(pass, x, hidden);
+  return placement_ == ExpertPlacement::kAllToAll ? AddOnShares(pass, x, hidden, use)
+                                                  : AddOnAllTokens(pass, x, hidden, use);
 }
 
-absl::Status Moe::AddOnAllTokens(const Pass& pass, const at::Tensor& x,
-                                 const at::Tensor& hidden) const {
-  const int64_t slots = spec_.top_k + riders_;
+absl::Status Moe::AddOnAllTokens(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+                                 ExpertUse* use) const {
+  const int64_t slots = spec_.top_k + shared_slices_;
   const at::Tensor experts = pass.scratch.Take({x.size(0), slots}, at::kInt);
   const at::Tensor weights = pass.scratch.Take({x.size(0), slots}, at::kFloat);
   const at::Tensor pairs = pass.scratch.Take({x.size(0) * slots, x.size(1)});
   const Range routed{0, spec_.top_k};
   Route(pass, x, Columns(experts, routed), Columns(weights, routed));
-  CountExperts(pass, Columns(experts, routed), spec_.experts);
-  if (riders_ > 0) {
-    Columns(experts, {routed.end, slots}).copy_(rider_ids_);
-    Columns(weights, {routed.end, slots}).copy_(SharedGate(pass, x));
+  if (use != nullptr) use->Add(Columns(experts, routed), spec_.experts());
+  if (shared_slices_ > 0) {
+    Columns(experts, {routed.end, slots}).copy_(shared_slice_ids_);
+    Columns(weights, {routed.end, slots}).copy_(SharedWeights(pass, x));
   }
-  if (shared_) RETURN_IF_ERROR(shared_->AddTo(pass, x, hidden, SharedGate(pass, x)));
+  if (shared_) RETURN_IF_ERROR(shared_->Forward(pass, x, SharedEpilogue(pass, x, hidden), hidden));
   experts_.Forward(pass, x, experts, weights, pairs);
   // Only rank 0 keeps the residual. A shared expert has seen to that already.
   pass.kernels.SumPairs(pairs, /*accumulate=*/shared_.has_value() || group_->rank() == 0, hidden);
   return group_->AllReduce(hidden);
 }
 
-absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x,
-                              const at::Tensor& hidden) const {
+absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+                              ExpertUse* use) const {
   const int ranks = group_->size();
   const int64_t tokens = x.size(0);
   const Range share = TokenShare(tokens, group_->rank(), ranks);
   const auto own_rows = [&](const at::Tensor& all) { return Rows(all, share); };
 
   if (shared_ && tokens < kMinTokensForFullWeights * ranks) {
-    RETURN_IF_ERROR(shared_->AddTo(pass, x, hidden, SharedGate(pass, x)));
+    RETURN_IF_ERROR(shared_->Forward(pass, x, SharedEpilogue(pass, x, hidden), hidden));
   } else if (shared_) {
     const Pass own = pass.Narrow(share);
-    shared_->AddToAlone(own, own_rows(x), own_rows(hidden), SharedGate(own, own_rows(x)));
+    shared_->ForwardAlone(own, own_rows(x), SharedEpilogue(own, own_rows(x), own_rows(hidden)),
+                          own_rows(hidden));
   }
 
   const at::Tensor pairs = pass.scratch.Take({share.size() * spec_.top_k, x.size(1)});
-  RETURN_IF_ERROR(Dispatch(pass, x, share, pairs));
+  RETURN_IF_ERROR(Dispatch(pass, x, share, pairs, use));
   pass.kernels.SumPairs(pairs, /*accumulate=*/true, own_rows(hidden));
 
   const at::Tensor mine = pass.scratch.Take({CeilDiv(tokens, ranks), x.size(1)});
@@ -122,7 +118,7 @@ absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x,
 }
 
 absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
-                           const at::Tensor& pairs) const {
+                           const at::Tensor& pairs, ExpertUse* use) const {
   const int ranks = group_->size();
   const int64_t top_k = spec_.top_k;
   Scratch& scratch = pass.scratch;
@@ -142,12 +138,12 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   const at::Tensor experts = experts_in(all.flatten(0, 1), x.size(0)).contiguous().flatten();
   const at::Tensor weights = weights_in(all.flatten(0, 1), x.size(0)).flatten();
-  CountExperts(pass, experts, spec_.experts);
+  if (use != nullptr) use->Add(experts, spec_.experts());
 
   const at::Tensor picks = experts.cpu();
   const ExpertDispatch plan =
       PlanDispatch({picks.data_ptr<int32_t>(), static_cast<size_t>(picks.numel())}, top_k,
-                   spec_.experts, group_->rank(), ranks);
+                   spec_.experts(), group_->rank(), ranks);
   const at::Tensor sent = own_x.index_select(0, scratch.Upload(plan.sent_tokens));
   const at::Tensor received = scratch.Take({std::ssize(plan.received_pairs), x.size(1)});
   const at::Tensor answers = scratch.Take(received.sizes());
@@ -164,15 +160,21 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
 void Moe::Route(const Pass& pass, const at::Tensor& x, const at::Tensor& experts,
                 const at::Tensor& weights) const {
   const Scratch::Scope scope(pass.scratch);
-  const at::Tensor logits = pass.scratch.Take({x.size(0), spec_.experts}, at::kFloat);
+  const at::Tensor logits = pass.scratch.Take({x.size(0), spec_.experts()}, at::kFloat);
   router_.Score(pass, x, {}, logits);
   pass.kernels.Route(logits, spec_.renormalize, experts, weights);
 }
 
-at::Tensor Moe::SharedGate(const Pass& pass, const at::Tensor& x) const {
-  at::Tensor gate = pass.scratch.Take({x.size(0), 1}, at::kFloat);
-  shared_gate_.Score(pass, x, {.activation = Activation::kSigmoid}, gate);
-  return gate;
+at::Tensor Moe::SharedWeights(const Pass& pass, const at::Tensor& x) const {
+  at::Tensor weights = pass.scratch.Take({x.size(0), 1}, at::kFloat);
+  if (!shared_gate_) return weights.fill_(1);
+  shared_gate_->Score(pass, x, {.activation = Activation::kSigmoid}, weights);
+  return weights;
+}
+
+Epilogue Moe::SharedEpilogue(const Pass& pass, const at::Tensor& x,
+                             const at::Tensor& hidden) const {
+  return {.row_scale = SharedWeights(pass, x), .scale = scale_, .residual = hidden};
 }
 
 }  // namespace loraplex

@@ -3,27 +3,12 @@
 #include <utility>
 
 #include "backends/layers/site_table.h"
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 
-absl::StatusOr<at::Tensor> Loader::ReadBias(const std::string& module, int64_t size, Range range) {
-  ASSIGN_OR_RETURN(const at::Tensor bias, checkpoint.ReadVector(module + ".bias", size));
-  sites.AddBias(module, bias);
-  weight_bytes += bias.nbytes();
-  return Rows(bias, range).to(kernels.activations().device());
-}
-
-absl::StatusOr<at::Tensor> Loader::ReadNorm(const std::string& module, int64_t size) {
-  ASSIGN_OR_RETURN(const at::Tensor weight, checkpoint.ReadVector(module + ".weight", size));
-  sites.AddNorm(module, weight);
-  weight_bytes += weight.nbytes();
-  return weight.to(kernels.activations().device());
-}
-
 absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSlice> slices,
-                                            int64_t parts) {
+                                            const Options& options) {
   std::vector<Matrix> matrices;
   for (const MatrixSlice& slice : slices) {
     ASSIGN_OR_RETURN(matrices.emplace_back(),
@@ -33,13 +18,16 @@ absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSl
                      ", which is not supported");
     }
   }
-  RETURN_IF_ERROR(loader.quantizer.Apply(slices[0], matrices));
+  Projection projection;
+  projection.name_ = options.name.empty() ? slices[0].module : options.name;
+  RETURN_IF_ERROR(loader.quantizer.Apply(
+      projection.name_, options.quantize_as.value_or(slices[0].role), slices[0], matrices));
   if (matrices[0].input.enabled &&
-      (slices[0].module == kEmbeddingModule || slices[0].columns.size() > kMaxInt8Inputs)) {
+      (slices[0].role == ModuleRole::kEmbedding || slices[0].columns.size() > kMaxInt8Inputs)) {
     return Invalid(slices[0].module, ": int8 activations are not supported here");
   }
-  Projection projection;
-  projection.weight_ = loader.kernels.PackWeight(matrices, parts);
+  projection.weight_ = loader.kernels.PackWeight(matrices, options.parts);
+  projection.observer_ = loader.observer;
   projection.first_slice_ = slices[0];
   projection.site_ = loader.sites.Add(std::move(slices));
   loader.weight_bytes += projection.weight_->bytes();
@@ -63,7 +51,7 @@ LinearInput Projection::Prepare(const Pass& pass, const at::Tensor& x) const {
 
 void Projection::Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
                        const at::Tensor& out) const {
-  if (pass.peaks != nullptr) pass.peaks->Observe(first_slice_, input.x);
+  if (observer_ != nullptr) observer_->Observe(name_, first_slice_, input.x);
   const SiteTable table(pass, site_, *weight_, input);
   pass.kernels.Linear(input, *weight_, table.adapters(), epilogue, out);
 }

@@ -3,43 +3,38 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/layers/adapter.h"
-#include "backends/layers/adapter_sites.h"
+#include "backends/layers/loader.h"
 #include "backends/layers/pass.h"
-#include "backends/quantization/quantizer.h"
-#include "backends/weights/checkpoint.h"
 
 namespace loraplex {
 
-// What layers load from and into.
-struct Loader {
-  Checkpoint& checkpoint;
-  Kernels& kernels;
-  AdapterSites& sites;
-  Quantizer quantizer;
-  int64_t weight_bytes = 0;
-
-  // As float32, on the kernels' device.
-  absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size, Range range);
-  absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size);
-};
-
-// A packed weight and its adapters: what every layer with a matrix is made of. It knows no ranks.
+// A Projection is a packed weight and its adapters, and every layer with a matrix is made of them.
+// It knows nothing of ranks.
 class Projection {
  public:
-  // `slices` are `parts` matrices for each expert.
-  static absl::StatusOr<Projection> Load(Loader& loader, std::vector<MatrixSlice> slices,
-                                         int64_t parts = 1);
+  struct Options {
+    // The slices are this many matrices for each expert.
+    int64_t parts = 1;
+    // This names the weight alike on every rank, if its first slice's module does not.
+    std::string name;
+    // This is the role that it is quantized for, if not its first slice's.
+    std::optional<ModuleRole> quantize_as;
+  };
 
-  // The same weight as another module, which has adapters of its own.
+  static absl::StatusOr<Projection> Load(Loader& loader, std::vector<MatrixSlice> slices,
+                                         const Options& options);
+
+  // Returns the same weight as another module, which has adapters of its own.
   Projection TiedAs(Loader& loader, MatrixSlice slice) const;
 
   const Weight& weight() const { return *weight_; }
 
-  // `x` with its int8 form beside it, taken from scratch memory, if the weight can be handed one.
+  // Returns `x`, with its int8 form beside it in scratch memory if the weight can be handed one.
   LinearInput Prepare(const Pass& pass, const at::Tensor& x) const;
 
   void Apply(const Pass& pass, const LinearInput& input, const Epilogue& epilogue,
@@ -49,8 +44,11 @@ class Projection {
 
  private:
   std::shared_ptr<const Weight> weight_;
-  MatrixSlice first_slice_;
   int site_ = 0;
+  // These three serve calibration.
+  InputPeaks* observer_ = nullptr;
+  std::string name_;
+  MatrixSlice first_slice_;
 };
 
 }  // namespace loraplex

@@ -4,13 +4,18 @@
 
 namespace loraplex {
 
-absl::StatusOr<RmsNorm> RmsNorm::Load(Loader& loader, const std::string& module, int64_t width,
-                                      float epsilon) {
+absl::StatusOr<RmsNorm> RmsNorm::Load(Loader& loader, const NormSpec& spec) {
   RmsNorm norm;
-  norm.module_ = module;
-  ASSIGN_OR_RETURN(norm.weight_, loader.ReadNorm(module, width));
-  norm.epsilon_ = epsilon;
+  norm.module_ = spec.module;
+  ASSIGN_OR_RETURN(norm.weight_, loader.ReadNorm(spec));
+  norm.epsilon_ = spec.epsilon;
   return norm;
+}
+
+template <typename Visit>
+void RmsNorm::ForEachWeight(const Pass& pass, int64_t rows, const Visit& visit) const {
+  pass.rows.ForEachVariant<const at::Tensor*>(
+      rows, nullptr, [&](const Adapter& adapter) { return adapter.norm(module_); }, visit);
 }
 
 void RmsNorm::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const {
@@ -28,12 +33,18 @@ absl::Status RmsNorm::After(const Pass& pass,
 
 void RmsNorm::Apply(const Pass& pass, const at::Tensor& x, const at::Tensor& out,
                     bool base_done) const {
-  pass.ForEachVariant<const at::Tensor*>(
-      x.size(0), nullptr, [&](const Adapter& adapter) { return adapter.norm(module_); },
-      [&](Range rows, const at::Tensor* weight) {
-        if (base_done && weight == nullptr) return;
-        pass.kernels.RmsNorm(Rows(x, rows), weight ? *weight : weight_, epsilon_, Rows(out, rows));
-      });
+  ForEachWeight(pass, x.size(0), [&](Range rows, const at::Tensor* weight) {
+    if (base_done && weight == nullptr) return;
+    pass.kernels.RmsNorm(Rows(x, rows), weight ? *weight : weight_, epsilon_, Rows(out, rows));
+  });
+}
+
+void RmsNorm::ForwardShare(const Pass& pass, const at::Tensor& x, Range share,
+                           const at::Tensor& squares) const {
+  ForEachWeight(pass, x.size(0), [&](Range rows, const at::Tensor* weight) {
+    pass.kernels.RmsNormOfShare(Rows(x, rows), Columns(squares, rows), width(),
+                                Rows(weight ? *weight : weight_, share), epsilon_);
+  });
 }
 
 }  // namespace loraplex

@@ -7,21 +7,20 @@
 namespace loraplex {
 
 absl::StatusOr<RowLinear> RowLinear::Load(Loader& loader, Group& group, const Options& options) {
-  if (options.skip_reduce && options.bias) {
-    return Invalid(options.module, ": a layer that skips its reduce cannot add a bias");
+  const LinearSpec& spec = options.spec;
+  if (options.skip_reduce && spec.bias) {
+    return Invalid(spec.module, ": a layer that skips its reduce cannot add a bias");
   }
   RowLinear layer;
   layer.group_ = &group;
   layer.options_ = options;
-  const Range all_rows{0, options.outputs};
   for (int rank = 0; rank < group.size(); ++rank) {
     if (rank != group.rank() && !options.full_weights) continue;
-    const MatrixSlice slice{options.module, options.outputs, options.inputs, all_rows,
-                            layer.ShareOf(rank)};
-    ASSIGN_OR_RETURN(layer.shards_.emplace_back(), Projection::Load(loader, {slice}));
+    const MatrixSlice slice = spec.Slice({0, spec.rows.size()}, layer.ShareOf(rank));
+    ASSIGN_OR_RETURN(layer.shards_.emplace_back(), Projection::Load(loader, {slice}, {}));
   }
-  if (options.bias) {
-    ASSIGN_OR_RETURN(layer.bias_, loader.ReadBias(options.module, options.outputs, all_rows));
+  if (spec.bias) {
+    ASSIGN_OR_RETURN(layer.bias_, loader.ReadBias(spec.Whole()));
   }
   return layer;
 }
@@ -50,7 +49,7 @@ void RowLinear::ForwardAlone(const Pass& pass, const at::Tensor& x, const Epilog
 }
 
 Range RowLinear::ShareOf(int rank) const {
-  return options_.share.value_or(Split(options_.inputs, rank, group_->size()));
+  return options_.share.value_or(Split(options_.spec.inputs, rank, group_->size()));
 }
 
 void RowLinear::Apply(int rank, const Pass& pass, LinearInput input, Epilogue epilogue,

@@ -2,7 +2,6 @@
 #define LORAPLEX_BACKENDS_LAYERS_ROW_LINEAR_H_
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "backends/collectives/group.h"
@@ -10,27 +9,25 @@
 
 namespace loraplex {
 
-// A linear layer split by input. LoRA's A is split and B is whole, so an adapter's partial result
-// rides the layer's own all-reduce. Rank 0 alone adds the bias and the residual, inside its GEMM.
+// A RowLinear is a linear layer split by input. LoRA's A is split and B is whole, so an adapter's
+// partial result is summed by the layer's own all-reduce. Rank 0 alone adds the bias and the
+// residual, inside its GEMM.
 class RowLinear {
  public:
   struct Options {
-    std::string module;
-    int64_t outputs = 0;
-    int64_t inputs = 0;
-    // This rank's inputs, if not an even share.
+    LinearSpec spec;
+    // These are this rank's inputs, if not an even share.
     std::optional<Range> share;
-    bool bias = false;
-    // Leaves the partial sums for the caller to reduce. An error together with a bias.
+    // Leaves the partial sums for the caller to reduce. It is an error together with a bias.
     bool skip_reduce = false;
-    // Keeps every rank's shard, for ForwardAlone. For an even share.
+    // Keeps every rank's shard, for ForwardAlone. It needs an even share.
     bool full_weights = false;
   };
 
   // `group` must outlive the layer.
   static absl::StatusOr<RowLinear> Load(Loader& loader, Group& group, const Options& options);
 
-  // As Projection::Prepare, for this rank's inputs.
+  // Does as Projection::Prepare, for this rank's inputs.
   LinearInput Prepare(const Pass& pass, const at::Tensor& x) const {
     return shard(group_->rank()).Prepare(pass, x);
   }

@@ -1,8 +1,6 @@
 #include "backends/layers/row_patch.h"
 
 #include "ATen/ops/searchsorted.h"
-#include "backends/layers/adapter.h"
-#include "backends/models/module_names.h"
 
 namespace loraplex {
 namespace {
@@ -11,8 +9,8 @@ namespace {
 // `adapters` gives all of those rows the patch's record.
 template <typename Apply>
 void ForEachPatch(const Pass& pass, std::string_view module, const Apply& apply) {
-  for (const RowSegment& segment : pass.segments) {
-    const RowPatch* patch = pass.adapters[segment.adapter]->patch(module);
+  for (const RowSegment& segment : pass.rows.segments()) {
+    const RowPatch* patch = pass.rows.adapters()[segment.adapter]->patch(module);
     if (patch == nullptr) continue;
     const Scratch::Scope scope(pass.scratch);
     const LoraRecord* const table[] = {&patch->record};
@@ -34,18 +32,17 @@ void PatchOutputs(const Pass& pass, std::string_view module, const at::Tensor& x
   });
 }
 
-void PatchEmbeddings(const Pass& pass, const at::Tensor& tokens, float scale,
-                     const at::Tensor& out) {
-  ForEachPatch(
-      pass, kEmbeddingModule, [&](Range rows, const RowPatch& patch, const Adapters& adapters) {
-        const at::Tensor wanted = Rows(tokens, rows).to(at::kLong);
-        const at::Tensor nearest = at::searchsorted(patch.rows, wanted, /*out_int32=*/true)
-                                       .clamp_max(patch.rows.numel() - 1);
-        const at::Tensor found = patch.rows.index_select(0, nearest).eq(wanted).unsqueeze(1);
-        const at::Tensor patched = pass.scratch.Take({rows.size(), out.size(1)});
-        pass.kernels.Embed(nearest, *patch.weight, 0, adapters, scale, patched);
-        Rows(out, rows).copy_(patched.where(found, Rows(out, rows)));
-      });
+void PatchEmbeddings(const Pass& pass, std::string_view module, const at::Tensor& tokens,
+                     float scale, const at::Tensor& out) {
+  ForEachPatch(pass, module, [&](Range rows, const RowPatch& patch, const Adapters& adapters) {
+    const at::Tensor wanted = Rows(tokens, rows).to(at::kLong);
+    const at::Tensor nearest =
+        at::searchsorted(patch.rows, wanted, /*out_int32=*/true).clamp_max(patch.rows.numel() - 1);
+    const at::Tensor found = patch.rows.index_select(0, nearest).eq(wanted).unsqueeze(1);
+    const at::Tensor patched = pass.scratch.Take({rows.size(), out.size(1)});
+    pass.kernels.Embed(nearest, *patch.weight, 0, adapters, scale, patched);
+    Rows(out, rows).copy_(patched.where(found, Rows(out, rows)));
+  });
 }
 
 }  // namespace loraplex

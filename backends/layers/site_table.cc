@@ -2,36 +2,35 @@
 
 #include <algorithm>
 
-#include "backends/layers/adapter.h"
-
 namespace loraplex {
 namespace {
 
 Adapters OnDevice(const Pass& pass, int site) {
-  if (pass.device_tables[site].entries == nullptr) return {};
-  const std::span<const RowSegment> segments = pass.segments;
-  return {.indices = pass.indices,
-          .segments = segments.first(pass.long_runs ? segments.size() : 0),
-          .device_table = pass.device_tables[site]};
+  if (pass.rows.device_tables()[site].entries == nullptr) return {};
+  const std::span<const RowSegment> segments = pass.rows.segments();
+  return {.indices = pass.rows.indices(),
+          .segments = segments.first(pass.rows.long_runs() ? segments.size() : 0),
+          .device_table = pass.rows.device_tables()[site]};
 }
 
 }  // namespace
 
 SiteTable::SiteTable(const Pass& pass, int site, const Weight& weight, const LinearInput& input) {
-  if (!pass.device_tables.empty()) {
+  if (!pass.rows.device_tables().empty()) {
     adapters_ = OnDevice(pass, site);
     return;
   }
-  for (const Adapter* adapter : pass.adapters) {
+  for (const Adapter* adapter : pass.rows.adapters()) {
     table_.push_back(adapter->is_mix() ? nullptr : adapter->records(site));
   }
-  if (std::ranges::any_of(pass.adapters, &Adapter::is_mix)) FillMixes(pass, site, weight, input);
+  if (std::ranges::any_of(pass.rows.adapters(), &Adapter::is_mix))
+    FillMixes(pass, site, weight, input);
   if (std::ranges::count(table_, nullptr) == std::ssize(table_)) return;
   adapters_.table = table_;
-  if (input.experts.defined() || !pass.long_runs) {
-    adapters_.indices = pass.indices;
+  if (input.experts.defined() || !pass.rows.long_runs()) {
+    adapters_.indices = pass.rows.indices();
   } else {
-    adapters_.segments = pass.segments;
+    adapters_.segments = pass.rows.segments();
   }
 }
 
@@ -49,7 +48,7 @@ void SiteTable::FillMixes(const Pass& pass, int site, const Weight& weight,
     LoraRecord* const records = &room[adapter * experts * parts];
     for (int64_t matrix = expert * parts; matrix < (expert + 1) * parts; ++matrix) {
       if (records[matrix].rank > 0) continue;
-      records[matrix] = pass.adapters[adapter]->MixedRecord(site, matrix, chained_);
+      records[matrix] = pass.rows.adapters()[adapter]->MixedRecord(site, matrix, chained_);
       if (records[matrix].rank == 0) continue;
       written_.push_back(&records[matrix]);
       table_[adapter] = records;
@@ -58,8 +57,8 @@ void SiteTable::FillMixes(const Pass& pass, int site, const Weight& weight,
 
   const at::Tensor picks =
       input.experts.defined() ? input.experts.cpu().contiguous() : at::Tensor();
-  for (const RowSegment& segment : pass.segments) {
-    if (!pass.adapters[segment.adapter]->is_mix()) continue;
+  for (const RowSegment& segment : pass.rows.segments()) {
+    if (!pass.rows.adapters()[segment.adapter]->is_mix()) continue;
     if (!picks.defined()) {
       fill(segment.adapter, 0);
       continue;

@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "backends/layers/row_patch.h"
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -13,17 +12,37 @@ namespace {
 // Bounds the logits' memory when a whole prompt is scored.
 constexpr int64_t kMaxLogitsRows = 96;
 
+// Some tied checkpoints store the head too. As in transformers, one that differs is used. Every
+// rank must reach the same answer, so each compares all rows, up to the first that differs.
+absl::StatusOr<bool> IsTied(Loader& loader, const VocabularySpec& spec) {
+  constexpr int64_t kRowsAtOnce = 1024;
+  if (!spec.tied || !loader.checkpoint.StoredType(spec.head.module)) return spec.tied;
+  for (int64_t first = 0; first < spec.tokens(); first += kRowsAtOnce) {
+    const Range rows{first, std::min(first + kRowsAtOnce, spec.tokens())};
+    const auto read = [&](const LinearSpec& table) {
+      return loader.checkpoint.ReadMatrix(table.Slice(rows, {0, table.inputs}),
+                                          loader.kernels.dtype());
+    };
+    ASSIGN_OR_RETURN(const Matrix head, read(spec.head));
+    ASSIGN_OR_RETURN(const Matrix embedding, read(spec.embedding));
+    if (head.quantized() || !head.values.equal(embedding.values)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-absl::StatusOr<Embedding> Embedding::Load(Loader& loader, Group& group, const VocabularySpec& spec,
-                                          int64_t hidden) {
+absl::StatusOr<Embedding> Embedding::Load(Loader& loader, Group& group,
+                                          const VocabularySpec& spec) {
+  ASSIGN_OR_RETURN(loader.base.tied, IsTied(loader, spec));
   Embedding embedding;
   embedding.group_ = &group;
   embedding.scale_ = spec.embedding_scale;
-  embedding.slice_ = {kEmbeddingModule, spec.tokens, hidden,
-                      Split(spec.tokens, group.rank(), group.size()), Range{0, hidden}};
-  ASSIGN_OR_RETURN(embedding.table_, Projection::Load(loader, {embedding.slice_}));
-  loader.sites.AllowPatches(kEmbeddingModule);
+  embedding.slice_ = spec.embedding.Slice(Split(spec.tokens(), group.rank(), group.size()),
+                                          {0, spec.embedding.inputs});
+  const ModuleRole role = loader.base.tied ? ModuleRole::kHead : ModuleRole::kEmbedding;
+  ASSIGN_OR_RETURN(embedding.table_,
+                   Projection::Load(loader, {embedding.slice_}, {.quantize_as = role}));
   return embedding;
 }
 
@@ -31,43 +50,27 @@ absl::Status Embedding::Forward(const Pass& pass, const at::Tensor& tokens,
                                 const at::Tensor& out) const {
   table_.Embed(pass, tokens, slice_.rows.begin, scale_, out);
   RETURN_IF_ERROR(group_->AllReduce(out));
-  PatchEmbeddings(pass, tokens, scale_, out);
+  PatchEmbeddings(pass, slice_.module, tokens, scale_, out);
   return absl::OkStatus();
 }
 
 absl::StatusOr<Head> Head::Load(Loader& loader, const Embedding& embedding,
                                 const VocabularySpec& spec) {
-  bool tied = spec.tied;
-  // Some tied checkpoints store the head too. As in transformers, one that differs is used.
-  if (tied && loader.checkpoint.StoredType(kHeadModule)) {
-    const MatrixSlice& slice = embedding.slice_;
-    const auto whole = [&](const char* module) {
-      return loader.checkpoint.ReadMatrix(
-          {module, slice.outputs, slice.inputs, {0, slice.outputs}, slice.columns},
-          loader.kernels.dtype());
-    };
-    ASSIGN_OR_RETURN(const Matrix stored, whole(kHeadModule));
-    ASSIGN_OR_RETURN(const Matrix table, whole(kEmbeddingModule));
-    tied = !stored.quantized() && !table.quantized() && stored.values.equal(table.values);
-  }
   Head head;
-  head.tokens_ = spec.tokens;
-  head.scale_ = spec.logits_scale;
+  head.spec_ = spec;
   ASSIGN_OR_RETURN(head.logits_,
                    ColumnLinear::Load(loader, *embedding.group_,
-                                      {.parts = {{kHeadModule, spec.tokens}},
-                                       .inputs = embedding.slice_.inputs,
+                                      {.parts = {{spec.head}},
                                        .gather = true,
-                                       .tied_to = tied ? &embedding.table_ : nullptr}));
-  loader.sites.AllowPatches(kHeadModule);
-  if (tied) loader.sites.TieHead();
+                                       .tied_to = loader.base.tied ? &embedding.table_ : nullptr}));
   return head;
 }
 
 absl::Status Head::Forward(const Pass& pass, const at::Tensor& x, LogitsSink sink) const {
-  int64_t most_tokens = tokens_;
-  for (const Adapter* adapter : pass.adapters)
+  int64_t most_tokens = tokens();
+  for (const Adapter* adapter : pass.rows.adapters()) {
     most_tokens = std::max(most_tokens, adapter->tokens());
+  }
   for (int64_t first = 0; first < x.size(0); first += kMaxLogitsRows) {
     const Range rows{first, std::min(first + kMaxLogitsRows, x.size(0))};
     const Scratch::Scope scope(pass.scratch);
@@ -75,17 +78,19 @@ absl::Status Head::Forward(const Pass& pass, const at::Tensor& x, LogitsSink sin
     const at::Tensor logits = pass.scratch.Take({rows.size(), most_tokens}, at::kFloat);
     RETURN_IF_ERROR(Logits(chunk, Rows(x, rows), logits));
     // Each row is sampled over its own adapter's vocabulary.
-    chunk.ForEachVariant(rows.size(), tokens_, std::mem_fn(&Adapter::tokens),
-                         [&](Range run, int64_t tokens) {
-                           sink(first + run.begin, Columns(Rows(logits, run), {0, tokens}));
-                         });
+    chunk.rows.ForEachVariant(rows.size(), tokens(), std::mem_fn(&Adapter::tokens),
+                              [&](Range run, int64_t own) {
+                                sink(first + run.begin, Columns(Rows(logits, run), {0, own}));
+                              });
   }
   return absl::OkStatus();
 }
 
 absl::Status Head::Logits(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const {
-  RETURN_IF_ERROR(logits_.Forward(pass, {x}, {.scale = scale_}, Columns(out, {0, tokens_})));
-  PatchOutputs(pass, kHeadModule, x, {.scale = scale_}, out);
+  const Epilogue scaled{.scale = spec_.logits_scale};
+  RETURN_IF_ERROR(logits_.Forward(pass, {x}, scaled, Columns(out, {0, tokens()})));
+  PatchOutputs(pass, spec_.head.module, x, scaled, out);
+  if (spec_.logits_softcap > 0) pass.kernels.SoftCap(out, spec_.logits_softcap);
   return absl::OkStatus();
 }
 

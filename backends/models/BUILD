@@ -1,23 +1,96 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+# Nothing here includes LibTorch.
+package(default_visibility = [
+    "//backends:__subpackages__",
+    "//cli:__pkg__",
+    "//fuzz:__pkg__",
+])
 
 cc_library(
-    name = "model_config",
-    srcs = [
-        "families.cc",
-        "families.h",
-        "model_config.cc",
-        "rope_config.cc",
-        "rope_config.h",
+    name = "config_fields",
+    srcs = ["config_fields.cc"],
+    hdrs = ["config_fields.h"],
+    deps = [
+        "//common:json_file",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:json",
     ],
-    hdrs = ["model_config.h"],
-    visibility = [
-        "//backends:__pkg__",
-        "//cli:__pkg__",
-        "//fuzz:__pkg__",
+)
+
+cc_library(
+    name = "module_pattern",
+    srcs = ["module_pattern.cc"],
+    hdrs = ["module_pattern.h"],
+    deps = [
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:pcre2",
+    ],
+)
+
+cc_library(
+    name = "module_names",
+    srcs = ["module_names.cc"],
+    hdrs = ["module_names.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "slices",
+    hdrs = ["slices.h"],
+)
+
+cc_library(
+    name = "description",
+    srcs = [
+        "description.cc",
+        "module_table.cc",
+    ],
+    hdrs = [
+        "description.h",
+        "module_table.h",
     ],
     deps = [
+        ":module_names",
+        ":slices",
+        "//backends/kernels:records",
+    ],
+)
+
+cc_library(
+    name = "read_description",
+    srcs = ["read_description.cc"],
+    hdrs = ["read_description.h"],
+    deps = [
         ":config_fields",
-        "//backends/layers:specs",
+        ":description",
+        "//backends/models/families",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "cache_layout",
+    srcs = ["cache_layout.cc"],
+    hdrs = ["cache_layout.h"],
+    deps = [
+        ":description",
+        "//engine:executor",
+    ],
+)
+
+cc_library(
+    name = "rank_limits",
+    srcs = ["rank_limits.cc"],
+    hdrs = ["rank_limits.h"],
+    deps = [
+        ":description",
+        "//backends:executor_options",
         "//common:status_macros",
         "@env//:absl",
     ],
@@ -32,76 +105,9 @@ cc_library(
         "//loadtest:__pkg__",
     ],
     deps = [
-        ":model_config",
+        ":description",
+        ":read_description",
         "//common:status_macros",
         "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "decoder",
-    srcs = [
-        "calibration.cc",
-        "decoder.cc",
-    ],
-    hdrs = [
-        "calibration.h",
-        "decoder.h",
-    ],
-    visibility = ["//backends:__pkg__"],
-    deps = [
-        ":model_config",
-        "//backends/layers",
-        "//backends/quantization:quantizer",
-        "//common:status_macros",
-    ],
-)
-
-cc_library(
-    name = "slices",
-    hdrs = ["slices.h"],
-    visibility = ["//backends:__subpackages__"],
-)
-
-cc_library(
-    name = "module_names",
-    srcs = ["module_names.cc"],
-    hdrs = ["module_names.h"],
-    visibility = ["//backends:__subpackages__"],
-    deps = ["@env//:absl"],
-)
-
-cc_library(
-    name = "module_pattern",
-    srcs = ["module_pattern.cc"],
-    hdrs = ["module_pattern.h"],
-    visibility = [
-        "//backends/peft:__pkg__",
-        "//backends/quantization:__pkg__",
-    ],
-    deps = [
-        ":module_names",
-        "//common:printable",
-        "//common:status_macros",
-        "@env//:absl",
-        "@env//:pcre2",
-    ],
-)
-
-cc_library(
-    name = "config_fields",
-    srcs = ["config_fields.cc"],
-    hdrs = ["config_fields.h"],
-    visibility = [
-        "//backends/peft:__pkg__",
-        "//backends/quantization:__pkg__",
-        "//backends/weights:__pkg__",
-    ],
-    deps = [
-        "//common:json_file",
-        "//common:printable",
-        "//common:status_macros",
-        "@env//:absl",
-        "@env//:json",
     ],
 )

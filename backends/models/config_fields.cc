@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <list>
 #include <span>
 #include <utility>
 
@@ -32,6 +33,7 @@ std::span<const Json> AsList(const Json& value) {
 struct ConfigFields::File {
   std::string name;
   Json root;
+  std::list<Json> defaults;
   absl::Status status;
 };
 
@@ -56,11 +58,12 @@ void ConfigFields::Fail(const std::string& key, std::string_view problem) const 
 
 const Json& ConfigFields::Find(const std::string& key) const {
   static const Json kNull;
-  const auto found = object_->find(key);
-  return found == object_->end() ? kNull : *found;
+  for (const Json* holder : {object_, defaults_}) {
+    if (holder == nullptr) continue;
+    if (const auto found = holder->find(key); found != holder->end()) return *found;
+  }
+  return kNull;
 }
-
-bool ConfigFields::Mentions(const std::string& key) const { return object_->contains(key); }
 
 bool ConfigFields::Has(const std::string& key) const { return !Find(key).is_null(); }
 
@@ -122,6 +125,18 @@ std::string ConfigFields::Text(const std::string& key, std::string_view fallback
   return std::string(fallback);
 }
 
+std::vector<float> ConfigFields::Positives(const std::string& key) const {
+  std::vector<float> numbers;
+  for (const Json& value : AsList(Find(key))) {
+    if (value.is_number() && std::isnormal(value.get<float>()) && value.get<float>() > 0) {
+      numbers.push_back(value.get<float>());
+    } else {
+      Fail(key, "must be a list of numbers above zero");
+    }
+  }
+  return numbers;
+}
+
 std::vector<int32_t> ConfigFields::Indices(const std::string& key) const {
   std::vector<int32_t> indices;
   for (const Json& value : AsList(Find(key))) {
@@ -149,6 +164,12 @@ std::vector<std::string> ConfigFields::Texts(const std::string& key) const {
 ConfigFields ConfigFields::Object(const std::string& key) const {
   if (Has(key) && !Find(key).is_object()) Fail(key, "must be an object");
   return {file_, &Find(key), absl::StrCat(path_, Printable(key), ".")};
+}
+
+ConfigFields ConfigFields::WithDefaults(std::string_view defaults) const {
+  ConfigFields fields = *this;
+  fields.defaults_ = &file_->defaults.emplace_back(Json::parse(defaults));
+  return fields;
 }
 
 }  // namespace loraplex

@@ -16,8 +16,8 @@ struct LoraTarget {
   int64_t outputs = 0;
 };
 
-// The seven projections of every layer, from config.json alone. Each expert has its own three,
-// named as transformers 4 names them.
+// Returns the projections of every layer, each expert's too, from config.json alone. They are named
+// as a PEFT adapter for that model names them, and experts as in transformers 4.
 absl::StatusOr<std::vector<LoraTarget>> ProjectionsOf(const std::filesystem::path& model_folder);
 
 }  // namespace loraplex

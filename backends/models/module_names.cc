@@ -2,27 +2,56 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 
 namespace loraplex {
+namespace {
 
-std::string CanonicalName(std::string_view name) {
-  // The added dot lets a pattern match a whole last component.
-  std::string canonical =
-      absl::StrReplaceAll(absl::StrCat(name, "."),
-                          {{".block_sparse_moe.router.layer.", ".mlp.gate."},
-                           {".block_sparse_moe.router.", ".mlp.gate."},
-                           {".block_sparse_moe.input_linear.weight.", ".mlp.experts.gate_up_proj."},
-                           {".block_sparse_moe.output_linear.weight.", ".mlp.experts.down_proj."},
-                           {".block_sparse_moe.", ".mlp."},
-                           {".w1.", ".gate_proj."},
-                           {".w2.", ".down_proj."},
-                           {".w3.", ".up_proj."}});
+// Whether `name` is `module` or lies inside it.
+bool IsWithin(std::string_view name, std::string_view module) {
+  return absl::ConsumePrefix(&name, module) && (name.empty() || name.starts_with('.'));
+}
+
+}  // namespace
+
+std::string ModuleNames::Canonical(std::string_view name) const {
+  // The added dot lets a rename match a whole last component.
+  std::string canonical = absl::StrReplaceAll(absl::StrCat(Rewrap(name, nullptr), "."), renames);
   canonical.pop_back();
   return canonical;
+}
+
+const ModuleNames::Wrapping* ModuleNames::WrappingOf(std::string_view name) const {
+  for (const Wrapping& wrapping : wrappings) {
+    if (IsWithin(name, wrapping.body)) return &wrapping;
+    if (!wrapping.before_head.empty() && IsWithin(name, wrapping.before_head + head)) {
+      return &wrapping;
+    }
+  }
+  return nullptr;
+}
+
+std::string ModuleNames::Rewrap(std::string_view name, const Wrapping* wrapping) const {
+  const Wrapping none{.body = body};
+  const Wrapping* const found = WrappingOf(name);
+  const Wrapping& from = found != nullptr ? *found : none;
+  const Wrapping& to = wrapping != nullptr ? *wrapping : none;
+  if (IsWithin(name, from.body)) return absl::StrCat(to.body, name.substr(from.body.size()));
+  if (!IsWithin(name, from.before_head + head)) return std::string(name);
+  return absl::StrCat(to.before_head, name.substr(from.before_head.size()));
+}
+
+std::string_view ModuleNames::TowerOf(std::string_view name) const {
+  for (const std::string& tower : towers) {
+    if (IsWithin(name, tower) || IsWithin(name, absl::StrCat(body, ".", tower))) return tower;
+  }
+  return {};
 }
 
 std::string ExpertModule(std::string_view experts, int64_t expert, std::string_view projection) {
   return absl::StrCat(experts, ".", expert, ".", projection);
 }
+
+std::string_view LastComponent(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
 }  // namespace loraplex

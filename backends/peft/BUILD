@@ -7,6 +7,7 @@ cc_library(
     visibility = ["//fuzz:__pkg__"],
     deps = [
         "//backends/models:config_fields",
+        "//backends/models:module_names",
         "//backends/models:module_pattern",
         "//common:status_macros",
         "//engine:executor",
@@ -26,6 +27,7 @@ cc_library(
         "peft_tensors.h",
     ],
     hdrs = [
+        "base_modules.h",
         "module_changes.h",
         "peft_adapter.h",
     ],
@@ -33,6 +35,7 @@ cc_library(
     deps = [
         ":peft_config",
         "//backends/models:config_fields",
+        "//backends/models:description",
         "//backends/models:module_names",
         "//backends/weights:safetensors",
         "//common:printable",

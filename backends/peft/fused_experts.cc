@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "absl/strings/strip.h"
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -18,31 +17,34 @@ absl::StatusOr<bool> FusedExpertsReader::IsGroupedByExpert(bool gate_up, const S
   }
   // With rank 1 the two layouts are the same.
   if (!config_.from_unsloth() || rank == 1) return false;
-  // Unsloth wrote no mark before 2026.9.6. Its loader takes these families' files for grouped.
-  if (architecture_ == "Qwen3MoeForCausalLM" || architecture_ == "MixtralForCausalLM") return true;
+  // Unsloth wrote no mark before 2026.9.6. Its loader takes some families' files for grouped.
+  if (base_.habits.unsloth_groups_by_expert) return true;
   return b.Error(
       "is from an Unsloth that did not record the order of its columns; set lora_B_layout in "
       "adapter_config.json, the adapter's expert_layout or --expert_lora_layout to rank_major or "
       "grouped_by_expert");
 }
 
-bool FusedExpertsReader::Handles(std::string_view path) {
-  return absl::StripSuffix(path, ".base_layer").ends_with(".experts");
+bool FusedExpertsReader::Handles(std::string_view path) const {
+  return LastComponent(absl::StripSuffix(path, ".base_layer")) == base_.names.experts.module;
 }
 
 absl::StatusOr<ModuleChanges> FusedExpertsReader::Read(std::string_view path,
                                                        const ModuleTensors& tensors) {
-  // Keys omit the parameter's name. With both adapted, the wrapper of gate_up_proj is the inner
+  // Keys omit the parameter's name. With both adapted, the wrapper of gate and up is the inner
   // one.
   const bool inner = absl::ConsumeSuffix(&path, ".base_layer");
-  const std::string experts = CanonicalName(path);
+  const ModuleNames::Experts& names = base_.names.experts;
+  const std::string experts = base_.names.Canonical(path);
   int64_t count = 0;
-  while (base_.modules.contains(ExpertModule(experts, count, "down_proj"))) ++count;
+  while (base_.modules.contains(ExpertModule(experts, count, names.down))) ++count;
   if (count == 0 || !tensors.a || tensors.all().size() > 2) {
     return tensors.all().back()->Error(kNoModule);
   }
-  const bool gate_up = inner || !config_.TargetsParameter(absl::StrCat(path, ".down_proj"));
-  const std::string parameter = absl::StrCat(path, gate_up ? ".gate_up_proj" : ".down_proj");
+  const bool gate_up =
+      inner || !config_.TargetsParameter(absl::StrCat(path, ".", names.down_stack));
+  const std::string parameter =
+      absl::StrCat(path, ".", gate_up ? names.gate_up_stack : names.down_stack);
   if (!config_.TargetsParameter(parameter)) {
     return tensors.a->Error("is on a parameter that target_parameters leaves out");
   }
@@ -53,7 +55,7 @@ absl::StatusOr<ModuleChanges> FusedExpertsReader::Read(std::string_view path,
   const int64_t rank = scaling.rank;
   RETURN_IF_ERROR(CheckRank(*tensors.a, count * rank, rank));
 
-  const BaseModule& down = base_.modules.at(ExpertModule(experts, 0, "down_proj"));
+  const Module& down = base_.modules.at(ExpertModule(experts, 0, names.down));
   const int64_t width = down.inputs;
   const int64_t inputs = gate_up ? down.outputs : width;
   const int64_t outputs = gate_up ? 2 * width : down.outputs;
@@ -79,10 +81,10 @@ absl::StatusOr<ModuleChanges> FusedExpertsReader::Read(std::string_view path,
       changes[ExpertModule(experts, expert, projection)] = {shared_a, its_b, scaling.scale};
     };
     if (gate_up) {
-      add("gate_proj", b[expert].narrow(0, 0, width));
-      add("up_proj", b[expert].narrow(0, width, width));
+      add(names.gate, b[expert].narrow(0, 0, width));
+      add(names.up, b[expert].narrow(0, width, width));
     } else {
-      add("down_proj", b[expert]);
+      add(names.down, b[expert]);
     }
   }
   return changes;

@@ -3,7 +3,6 @@
 #include <set>
 #include <utility>
 
-#include "backends/models/module_names.h"
 #include "backends/peft/fused_experts.h"
 #include "backends/peft/peft_config.h"
 #include "backends/peft/peft_tables.h"
@@ -13,13 +12,15 @@
 namespace loraplex {
 namespace {
 
-bool IsTable(std::string_view path) { return path == kEmbeddingModule || path == kHeadModule; }
+bool IsTable(const Module& module) {
+  return module.role == ModuleRole::kEmbedding || module.role == ModuleRole::kHead;
+}
 
 // Saved tables do not count yet: they may equal the base's, and then take no memory.
 absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
                          const AdapterSource& source) {
   int64_t bytes = 0;
-  for (const auto& [path, module] : tensors) {
+  for (const auto& [path, module] : tensors.modules) {
     if (!module.a) continue;
     bytes += (c10::multiply_integers(module.a->shape) + c10::multiply_integers(module.b->shape)) *
              at::elementSize(dtype);
@@ -30,23 +31,24 @@ absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
 // What the config says was trained must be in the file, or the base's would stand in for it.
 absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& tensors,
                                    const BaseModules& base) {
+  const ModuleNames& names = base.names;
   std::set<std::string> saved;
   std::set<std::string> with_rows;
-  for (const auto& [path, module] : tensors) {
-    if (module.weight || (module.a && module.base_weight)) saved.insert(CanonicalName(path));
-    if (module.token_rows) with_rows.insert(path);
+  for (const auto& [path, module] : tensors.modules) {
+    if (module.weight || (module.a && module.base_weight)) saved.insert(names.Canonical(path));
+    if (module.token_rows) with_rows.insert(names.Canonical(path));
   }
-  if (base.tied && config.ties_weights() && saved.contains(kEmbeddingModule)) {
-    saved.insert(kHeadModule);
-  }
-  if (base.tied) with_rows.insert(kHeadModule);
+  if (base.tied && config.ties_weights() && saved.contains(names.embedding))
+    saved.insert(names.head);
+  if (base.tied) with_rows.insert(names.head);
   for (const auto& [name, module] : base.modules) {
-    if (config.PromisesModule(name) && !saved.contains(name)) {
-      return Invalid("modules_to_save names ", name, ", but the file has no weight for it; save ",
+    const std::string path = names.Rewrap(name, tensors.wrapping);
+    if (config.PromisesModule(path) && !saved.contains(name)) {
+      return Invalid("modules_to_save names ", path, ", but the file has no weight for it; save ",
                      "the adapter again, or remove the name if the module was not trained");
     }
-    if (IsTable(name) && !config.TrainedTokens(name).empty() && !with_rows.contains(name)) {
-      return Invalid("trainable_token_indices names rows of ", name,
+    if (IsTable(module) && !config.TrainedTokens(path).empty() && !with_rows.contains(name)) {
+      return Invalid("trainable_token_indices names rows of ", path,
                      ", but the file has no trainable_tokens_delta for it");
     }
   }
@@ -58,29 +60,30 @@ class ModuleReader {
  public:
   ModuleReader(const PeftConfig& config, const BaseModules& base, int64_t tokens,
                DigestingReader& reader)
-      : config_(config), base_(base), tokens_(tokens), reader_(reader) {}
+      : config_(config), base_(base), names_(base.names), tokens_(tokens), reader_(reader) {}
 
   // The table that the file holds in place of a tied base's one, if any.
   const at::Tensor& shared_table() const { return shared_table_; }
 
   absl::StatusOr<ModuleChanges> Read(const std::string& path, const ModuleTensors& tensors) {
-    const std::string name = CanonicalName(path);
+    const std::string name = names_.Canonical(path);
     const auto found = base_.modules.find(name);
     if (found == base_.modules.end()) return tensors.all()[0]->Error(kNoModule);
-    BaseModule module = found->second;
-    if (IsTable(path)) module.outputs = tokens_;
+    Module module = found->second;
+    if (IsTable(module)) module.outputs = tokens_;
 
     ModuleChange change;
-    if (module.inputs == 0) {
+    if (module.role == ModuleRole::kNorm) {
       // A state dict also holds the norm that the adapter's copy has replaced.
       if (!tensors.weight || tensors.all().size() > (tensors.base_weight ? 2u : 1u)) {
         return tensors.all()[0]->Error(kNoModule);
       }
-      ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.weight, module.outputs));
+      ASSIGN_OR_RETURN(const at::Tensor weight, reader_.ReadVector(tensors.weight, module.outputs));
+      change.vector = weight.add(module.weight_offset);
       return ModuleChanges{{name, change}};
     }
     if (tensors.a) RETURN_IF_ERROR(ReadPair(path, module, tensors, change));
-    if (tensors.bias && !module.vector.defined()) {
+    if (tensors.bias && !base_.vectors.contains(name)) {
       return tensors.bias->Error("replaces a bias that this base model does not have");
     }
     ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.bias, module.outputs));
@@ -90,12 +93,24 @@ class ModuleReader {
   }
 
  private:
-  absl::Status ReadPair(const std::string& path, const BaseModule& module,
-                        const ModuleTensors& tensors, ModuleChange& change) {
+  // Scripts that respell an adapter's keys for another server leave its config as it was.
+  absl::StatusOr<bool> IsTargeted(const std::string& path) const {
+    ASSIGN_OR_RETURN(bool targeted, config_.TargetsModule(path));
+    if (targeted) return true;
+    ASSIGN_OR_RETURN(targeted, config_.TargetsModule(names_.Rewrap(path, nullptr)));
+    for (const ModuleNames::Wrapping& wrapping : names_.wrappings) {
+      if (targeted) break;
+      ASSIGN_OR_RETURN(targeted, config_.TargetsModule(names_.Rewrap(path, &wrapping)));
+    }
+    return targeted;
+  }
+
+  absl::Status ReadPair(const std::string& path, const Module& module, const ModuleTensors& tensors,
+                        ModuleChange& change) {
     // A router of transformers 5 is a bare parameter, which patterns name in full.
     const bool is_parameter = config_.TargetsParameter(path + ".weight");
-    const bool is_tied = path == kHeadModule && base_.tied && config_.ties_weights();
-    ASSIGN_OR_RETURN(const bool is_module, config_.TargetsModule(path));
+    const bool is_tied = module.role == ModuleRole::kHead && base_.tied && config_.ties_weights();
+    ASSIGN_OR_RETURN(const bool is_module, IsTargeted(path));
     if (!is_parameter && !is_module && !is_tied) {
       return tensors.a->Error(
           "is on a module that target_modules, exclude_modules or layers_to_transform leave out");
@@ -108,7 +123,7 @@ class ModuleReader {
       return tensors.lora_bias ? tensors.lora_bias->Error("is there though lora_bias is not set")
                                : tensors.a->Error("has no lora_B.bias for lora_bias");
     }
-    const bool embedding = path == kEmbeddingModule;
+    const bool embedding = module.role == ModuleRole::kEmbedding;
     if (embedding && tensors.lora_bias) return tensors.lora_bias->Error(kNoModule);
     if (embedding && !config_.invocation_tokens().empty()) {
       return tensors.a->Error("alora_invocation_tokens is not defined for the embedding");
@@ -125,7 +140,7 @@ class ModuleReader {
     return absl::OkStatus();
   }
 
-  absl::Status ReadWeight(const std::string& path, const BaseModule& module,
+  absl::Status ReadWeight(const std::string& path, const Module& module,
                           const ModuleTensors& tensors, ModuleChange& change) {
     const auto read = [&](const std::optional<StoredTensor>& tensor) -> absl::StatusOr<at::Tensor> {
       if (!tensor) return at::Tensor();
@@ -139,18 +154,20 @@ class ModuleReader {
     }
     change.weight = weight.defined() ? weight : base_weight;
     // A module of modules_to_save is the adapter's own copy. Any other is written over the base's.
-    const bool own = config_.SavesModule(path) || (path == kHeadModule && config_.ties_weights());
+    const bool own =
+        config_.SavesModule(path) || (module.role == ModuleRole::kHead && config_.ties_weights());
     const at::Tensor& over_base = own ? base_weight : change.weight;
-    if (IsTable(path) && over_base.defined()) shared_table_ = over_base;
+    if (IsTable(module) && over_base.defined()) shared_table_ = over_base;
     return absl::OkStatus();
   }
 
-  absl::Status ReadTokens(const std::string& path, const BaseModule& module,
-                          const StoredTensor& rows, ModuleChange& change) {
+  absl::Status ReadTokens(const std::string& path, const Module& module, const StoredTensor& rows,
+                          ModuleChange& change) {
     std::vector<int32_t> tokens = config_.TrainedTokens(path);
-    if (tokens.empty() && base_.tied) tokens = config_.TrainedTokens(kEmbeddingModule);
+    if (tokens.empty() && base_.tied)
+      tokens = config_.TrainedTokens(names_.Rewrap(names_.embedding, names_.WrappingOf(path)));
     const std::set<int32_t> distinct(tokens.begin(), tokens.end());
-    if (!IsTable(path) || tokens.empty() || distinct.size() != tokens.size() ||
+    if (!IsTable(module) || tokens.empty() || distinct.size() != tokens.size() ||
         *distinct.rbegin() >= module.outputs) {
       return rows.Error(
           "trainable_token_indices must name distinct tokens of the vocabulary for it");
@@ -162,19 +179,21 @@ class ModuleReader {
 
   const PeftConfig& config_;
   const BaseModules& base_;
+  const ModuleNames& names_;
   int64_t tokens_;
   DigestingReader& reader_;
   at::Tensor shared_table_;
 };
 
 absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules& base,
-                                 std::string_view architecture, at::ScalarType dtype) {
-  ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder));
-  ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder));
+                                 at::ScalarType dtype) {
+  ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder, base.names));
+  ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder, base.names));
   RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
 
   PeftAdapter adapter{.tokens = CountTokens(tensors, base),
                       .invocation_tokens = config.invocation_tokens(),
+                      .on_towers = tensors.on_towers,
                       .base_model = config.base_model()};
   for (const int32_t token : adapter.invocation_tokens) {
     if (token < adapter.tokens) continue;
@@ -184,11 +203,10 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
   DigestingReader reader(dtype);
   reader.Mix(config.text());
   ModuleReader modules(config, base, adapter.tokens, reader);
-  FusedExpertsReader experts(config, base, architecture, source.expert_layout, reader);
-  for (const auto& [path, module] : tensors) {
-    ASSIGN_OR_RETURN(ModuleChanges changes, FusedExpertsReader::Handles(path)
-                                                ? experts.Read(path, module)
-                                                : modules.Read(path, module));
+  FusedExpertsReader experts(config, base, source.expert_layout, reader);
+  for (const auto& [path, module] : tensors.modules) {
+    ASSIGN_OR_RETURN(ModuleChanges changes, experts.Handles(path) ? experts.Read(path, module)
+                                                                  : modules.Read(path, module));
     adapter.modules.merge(changes);
     if (!changes.empty()) {
       return module.all()[0]->Error(
@@ -196,7 +214,9 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
     }
   }
   RETURN_IF_ERROR(CheckNothingIsMissing(config, tensors, base));
-  RETURN_IF_ERROR(TieTables(config, base, modules.shared_table(), adapter.tokens, adapter.modules));
+  RETURN_IF_ERROR(TieTables(config, base, base.names.Rewrap(base.names.head, tensors.wrapping),
+                            modules.shared_table(), adapter.tokens, adapter.modules));
+  RETURN_IF_ERROR(UndoMissedScale(config, base, adapter.modules));
   adapter.digest = reader.Finish();
   return adapter;
 }
@@ -204,8 +224,8 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
 }  // namespace
 
 absl::StatusOr<PeftAdapter> ReadPeftAdapter(const AdapterSource& source, const BaseModules& base,
-                                            std::string_view architecture, at::ScalarType dtype) {
-  absl::StatusOr<PeftAdapter> adapter = Read(source, base, architecture, dtype);
+                                            at::ScalarType dtype) {
+  absl::StatusOr<PeftAdapter> adapter = Read(source, base, dtype);
   // To a client, a missing or unreadable file is one more adapter that cannot be applied.
   const absl::Status& status = adapter.status();
   if (status.ok() || absl::IsResourceExhausted(status) || absl::IsUnavailable(status))

@@ -184,9 +184,10 @@ ExpertLayout ReadLayoutOf(const ConfigFields& fields, const std::string& paramet
 }
 
 std::vector<std::pair<std::string, std::vector<int32_t>>> ReadTrainedTokens(
-    const ConfigFields& fields) {
+    const ConfigFields& fields, const ModuleNames& names) {
   constexpr char kField[] = "trainable_token_indices";
-  if (!fields.IsObject(kField)) return {{"embed_tokens", fields.Indices(kField)}};
+  if (!fields.IsObject(kField))
+    return {{std::string(LastComponent(names.embedding)), fields.Indices(kField)}};
   const ConfigFields modules = fields.Object(kField);
   std::vector<std::pair<std::string, std::vector<int32_t>>> tokens;
   for (const std::string& key : modules.Keys()) tokens.emplace_back(key, modules.Indices(key));
@@ -196,11 +197,13 @@ std::vector<std::pair<std::string, std::vector<int32_t>>> ReadTrainedTokens(
 }  // namespace
 
 PeftConfig::ModuleSet PeftConfig::ModuleSet::Read(const ConfigFields& fields,
-                                                  const std::string& key) {
+                                                  const std::string& key,
+                                                  const ModuleNames& names) {
   if (!fields.IsText(key)) return {.endings = fields.Texts(key)};
   const std::string text = fields.Text(key);
   const bool all_linear = absl::AsciiStrToLower(text) == "all-linear";
-  return {.pattern = CompileField(fields, key, all_linear ? R"(.*\.layers\..*)" : text)};
+  const std::string in_blocks = absl::StrCat(R"(.*\.)", names.blocks, R"(\..*)");
+  return {.pattern = CompileField(fields, key, all_linear ? in_blocks : text)};
 }
 
 absl::StatusOr<bool> PeftConfig::ModuleSet::Contains(std::string_view path) const {
@@ -208,7 +211,8 @@ absl::StatusOr<bool> PeftConfig::ModuleSet::Contains(std::string_view path) cons
   return EndsWithAny(path, endings);
 }
 
-absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder) {
+absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder,
+                                            const ModuleNames& names) {
   ASSIGN_OR_RETURN(const ConfigFields fields, ConfigFields::Read(folder / kFile));
   RefuseWhatIsNotApplied(fields);
   const auto overrides = [&](const std::string& field, bool of_ranks) {
@@ -229,24 +233,30 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder)
   config.rank_overrides_ = overrides("rank_pattern", /*of_ranks=*/true);
   config.alpha_overrides_ = overrides("alpha_pattern", /*of_ranks=*/false);
   config.parameters_ = fields.Texts("target_parameters");
-  config.targets_ = ModuleSet::Read(fields, "target_modules");
-  // PEFT's default for every supported family.
+  config.targets_ = ModuleSet::Read(fields, "target_modules", names);
   if (!fields.Has("target_modules") && config.parameters_.empty()) {
-    config.targets_.endings = {"q_proj", "v_proj"};
+    config.targets_.endings = names.default_targets;
   }
-  config.excluded_ = ModuleSet::Read(fields, "exclude_modules");
-  config.layers_ = fields.Indices("layers_to_transform");
-  const std::vector<std::string> stacks = fields.Texts("layers_pattern");
-  if (fields.IsOn("layers_pattern") && !Holds(stacks, "layers") && !Holds(stacks, "model.layers")) {
-    fields.Fail("layers_pattern", "this model's layers are called \"layers\"");
+  config.excluded_ = ModuleSet::Read(fields, "exclude_modules", names);
+  for (const int32_t layer : fields.Indices("layers_to_transform")) {
+    config.layers_.push_back(absl::StrCat(".", names.blocks, ".", layer, "."));
   }
-  config.gate_up_layout_ = ReadLayoutOf(fields, "gate_up_proj");
-  config.down_layout_ = ReadLayoutOf(fields, "down_proj");
+  const auto means_blocks = [&](const std::string& list) {
+    return LastComponent(list) == names.blocks;
+  };
+  if (fields.IsOn("layers_pattern") &&
+      std::ranges::none_of(fields.Texts("layers_pattern"), means_blocks)) {
+    fields.Fail("layers_pattern",
+                absl::StrCat("this model's layers are called \"", names.blocks, "\""));
+  }
+  config.gate_up_layout_ = ReadLayoutOf(fields, names.experts.gate_up_stack);
+  config.down_layout_ = ReadLayoutOf(fields, names.experts.down_stack);
+  config.scales_embedding_ = !IsBefore(fields.Text("peft_version"), {0, 18, 0});
   config.from_unsloth_ = fields.Object("auto_mapping").IsOn("unsloth_fixed");
   config.may_transpose_experts_ = IsBefore(fields.Text("peft_version"), {0, 19, 1});
   config.ties_weights_ = fields.Flag("ensure_weight_tying");
   config.saved_modules_ = fields.Texts("modules_to_save");
-  config.trained_tokens_ = ReadTrainedTokens(fields);
+  config.trained_tokens_ = ReadTrainedTokens(fields, names);
   config.dora_ = fields.Flag("use_dora");
   config.lora_bias_ = fields.Flag("lora_bias");
   if (config.dora_ && config.lora_bias_) fields.Fail("lora_bias", "is not defined with use_dora");
@@ -279,9 +289,8 @@ absl::StatusOr<bool> PeftConfig::TargetsModule(std::string_view path) const {
   if (excluded || !targeted) return false;
   // A module that is named in full is taken in any layer.
   if (layers_.empty() || targets_.pattern || Holds(targets_.endings, path)) return true;
-  return std::ranges::any_of(layers_, [&](int32_t layer) {
-    return path.starts_with(absl::StrCat("model.layers.", layer, "."));
-  });
+  return std::ranges::any_of(
+      layers_, [&](const std::string& piece) { return absl::StrContains(path, piece); });
 }
 
 bool PeftConfig::TargetsParameter(std::string_view path) const {

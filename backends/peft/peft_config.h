@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/models/module_names.h"
 #include "backends/models/module_pattern.h"
 #include "engine/executor.h"
 
@@ -16,7 +17,7 @@ namespace loraplex {
 
 class ConfigFields;
 
-// An adapter's adapter_config.json. Paths are spelled as the adapter spells them.
+// A PeftConfig is an adapter's adapter_config.json. Paths are spelled as the adapter spells them.
 class PeftConfig {
  public:
   static constexpr char kFile[] = "adapter_config.json";
@@ -28,9 +29,10 @@ class PeftConfig {
 
   // Refuses, by name, any option that is switched on and that Loraplex does not apply. A trainer's
   // note is no option.
-  static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder);
+  static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder,
+                                         const ModuleNames& names);
 
-  // For a module, or for a parameter if that is what was targeted.
+  // `path` is a module's, or a parameter's if that is what was targeted.
   absl::StatusOr<Scaling> ScalingOf(std::string_view path) const;
 
   // Whether PEFT would put an adapter on this module, and so would read its tensors.
@@ -41,7 +43,7 @@ class PeftConfig {
   // Whether modules_to_save names the module, or one around it, by whole components of its path.
   // Every release of PEFT then saves it.
   bool PromisesModule(std::string_view path) const;
-  // The rows of the embedding or the head that trainable_token_indices names.
+  // Returns the rows of the embedding or the head that trainable_token_indices names.
   std::vector<int32_t> TrainedTokens(std::string_view path) const;
 
   const std::string& base_model() const { return base_model_; }
@@ -49,16 +51,18 @@ class PeftConfig {
   bool lora_bias() const { return lora_bias_; }
   const std::vector<int32_t>& invocation_tokens() const { return invocation_tokens_; }
 
-  // The layout of the fused experts' gate_up_proj or down_proj. kFromConfig if the file has no
-  // mark.
+  // Returns the layout of the stack of gates and up projections, or of the other one. It is
+  // kFromConfig if the file has no mark.
   ExpertLayout expert_layout(bool gate_up) const {
     return gate_up ? gate_up_layout_ : down_layout_;
   }
   bool from_unsloth() const { return from_unsloth_; }
   // Whether PEFT of this version swapped the inputs and outputs of fused experts.
   bool may_transpose_experts() const { return may_transpose_experts_; }
+  // Whether PEFT of this version applied an embedding module's own scale to the adapter's change.
+  bool scales_embedding() const { return scales_embedding_; }
   bool ties_weights() const { return ties_weights_; }
-  // The whole config, for a digest.
+  // Returns the whole config, for a digest.
   const std::string& text() const { return text_; }
 
  private:
@@ -67,7 +71,8 @@ class PeftConfig {
     std::vector<std::string> endings;
     std::optional<ModulePattern> pattern;
 
-    static ModuleSet Read(const ConfigFields& fields, const std::string& key);
+    static ModuleSet Read(const ConfigFields& fields, const std::string& key,
+                          const ModuleNames& names);
     absl::StatusOr<bool> Contains(std::string_view path) const;
   };
   using Overrides = std::vector<std::pair<ModulePattern, double>>;
@@ -79,7 +84,8 @@ class PeftConfig {
   Overrides alpha_overrides_;
   ModuleSet targets_;
   ModuleSet excluded_;
-  std::vector<int32_t> layers_;
+  // For each of layers_to_transform, this is the piece of a path that names it.
+  std::vector<std::string> layers_;
   std::vector<std::string> parameters_;
   std::vector<std::string> saved_modules_;
   // By the ending of a module's path.
@@ -91,6 +97,7 @@ class PeftConfig {
   ExpertLayout down_layout_ = ExpertLayout::kFromConfig;
   bool from_unsloth_ = false;
   bool may_transpose_experts_ = false;
+  bool scales_embedding_ = false;
   bool ties_weights_ = false;
   std::string base_model_;
   std::string text_;

@@ -2,47 +2,48 @@
 
 #include <algorithm>
 
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 
 int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base) {
-  for (const char* path : {kEmbeddingModule, kHeadModule}) {
-    const auto found = tensors.find(path);
-    if (found == tensors.end()) continue;
+  for (const std::string& name : {base.names.embedding, base.names.head}) {
+    const auto found = tensors.modules.find(base.names.Rewrap(name, tensors.wrapping));
+    if (found == tensors.modules.end()) continue;
     for (const auto* table : {&found->second.weight, &found->second.base_weight}) {
       if (*table && (*table)->shape.size() == 2) {
         return std::min<int64_t>((*table)->shape[0], INT32_MAX);
       }
     }
   }
-  return base.modules.at(kEmbeddingModule).outputs;
+  return base.modules.at(base.names.embedding).outputs;
 }
 
-absl::Status TieTables(const PeftConfig& config, const BaseModules& base, const at::Tensor& shared,
-                       int64_t tokens, ModuleChanges& changes) {
-  ModuleChange& embedding = changes[kEmbeddingModule];
-  ModuleChange& head = changes[kHeadModule];
+absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
+                       std::string_view head_path, const at::Tensor& shared, int64_t tokens,
+                       ModuleChanges& changes) {
+  ModuleChange& embedding = changes[base.names.embedding];
+  ModuleChange& head = changes[base.names.head];
   if (base.tied) {
     if (config.ties_weights() && !head.weight.defined()) head.weight = embedding.weight;
     if (config.ties_weights() && embedding.a.defined() && !head.a.defined()) {
-      if (config.dora())
-        return Invalid("ensure_weight_tying with use_dora needs lm_head's tensors");
+      if (config.dora()) {
+        return Invalid("ensure_weight_tying with use_dora needs ", base.names.head, "'s tensors");
+      }
       head.a = embedding.b.t();
       head.b = embedding.a.t();
-      ASSIGN_OR_RETURN(const auto scaling, config.ScalingOf(kHeadModule));
+      ASSIGN_OR_RETURN(const auto scaling, config.ScalingOf(head_path));
       head.scale = scaling.scale;
     }
     for (ModuleChange* table : {&embedding, &head}) {
       if (!table->weight.defined()) table->weight = shared;
     }
-    if (!head.token_rows.defined() && !config.SavesModule(kHeadModule)) {
+    if (!head.token_rows.defined() && !config.SavesModule(head_path)) {
       head.trained_tokens = embedding.trained_tokens;
       head.token_rows = embedding.token_rows;
     }
   }
-  for (const char* module : {kEmbeddingModule, kHeadModule}) {
+  for (const std::string& module : {base.names.embedding, base.names.head}) {
     const ModuleChange& table = changes[module];
     if (tokens > base.modules.at(module).outputs && !table.weight.defined()) {
       return Invalid("the adapter enlarges the vocabulary to ", tokens,
@@ -53,6 +54,20 @@ absl::Status TieTables(const PeftConfig& config, const BaseModules& base, const 
       changes.erase(module);
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status UndoMissedScale(const PeftConfig& config, const BaseModules& base,
+                             ModuleChanges& changes) {
+  const float missed = base.habits.embedding_scale_missed_by_old_peft;
+  const auto found = changes.find(base.names.embedding);
+  if (missed == 1 || config.scales_embedding() || found == changes.end()) return absl::OkStatus();
+  ModuleChange& embedding = found->second;
+  if (embedding.magnitude.defined() || embedding.token_rows.defined()) {
+    return Invalid("PEFT before 0.18 left this model's embedding scale off DoRA and trainable ",
+                   "tokens on ", base.names.embedding, "; train the adapter with a later PEFT");
+  }
+  embedding.scale /= missed;
   return absl::OkStatus();
 }
 

@@ -1,23 +1,32 @@
-// The embedding and the head, which an adapter may resize, and which may be one tied table.
+// The two tables are the embedding and the head, which an adapter may resize, and which may be one
+// tied weight.
 
 #ifndef LORAPLEX_BACKENDS_PEFT_PEFT_TABLES_H_
 #define LORAPLEX_BACKENDS_PEFT_PEFT_TABLES_H_
 
 #include <cstdint>
 
+#include "backends/peft/base_modules.h"
 #include "backends/peft/module_changes.h"
 #include "backends/peft/peft_config.h"
 #include "backends/peft/peft_tensors.h"
 
 namespace loraplex {
 
-// The rows of the first table that the adapter saved, or else of the base's.
+// Returns the rows of the first table that the adapter saved, or else of the base's.
 int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base);
 
-// Gives each of the two what PEFT would make it share with the other. `changes` holds what the
-// file says of each, `shared` the table that it saved in the base's place, if any.
-absl::Status TieTables(const PeftConfig& config, const BaseModules& base, const at::Tensor& shared,
-                       int64_t tokens, ModuleChanges& changes);
+// Gives each of the two what PEFT would make it share with the other. `head_path` is as the adapter
+// spells it, `changes` holds what the file says of each, and `shared` the table that it saved in
+// the base's place, if any.
+absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
+                       std::string_view head_path, const at::Tensor& shared, int64_t tokens,
+                       ModuleChanges& changes);
+
+// Makes the embedding's change mean what it did in training under a PEFT that left the embedding's
+// scale off it. It comes after TieTables, since the head's share was never scaled.
+absl::Status UndoMissedScale(const PeftConfig& config, const BaseModules& base,
+                             ModuleChanges& changes);
 
 }  // namespace loraplex
 

@@ -6,7 +6,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "backends/models/module_names.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
@@ -73,7 +72,12 @@ absl::StatusOr<std::string> PlainKey(const StoredTensor& tensor, std::string& ad
   return std::string(absl::StripPrefix(absl::StrJoin(kept, "."), "base_model.model."));
 }
 
-absl::Status Sort(const StoredTensor& tensor, std::string_view key, PeftTensors& modules) {
+absl::Status Sort(const StoredTensor& tensor, std::string_view key, const ModuleNames& names,
+                  PeftTensors& sorted) {
+  if (const std::string_view tower = names.TowerOf(key); !tower.empty()) {
+    ++sorted.on_towers[std::string(tower)];
+    return absl::OkStatus();
+  }
   if (absl::c_linear_search(tensor.shape, 0)) {
     return tensor.Error(
         "is empty, as DeepSpeed ZeRO-3 and FSDP leave a parameter that was not gathered; save "
@@ -83,8 +87,10 @@ absl::Status Sort(const StoredTensor& tensor, std::string_view key, PeftTensors&
     std::string_view path = key;
     if (!absl::ConsumeSuffix(&path, suffix.text)) continue;
     const bool of_pair = suffix.slot == &ModuleTensors::a || suffix.slot == &ModuleTensors::b;
-    if (of_pair && suffix.text.starts_with(".lora_embedding") != (path == kEmbeddingModule)) break;
-    std::optional<StoredTensor>& slot = modules[std::string(path)].*suffix.slot;
+    const bool embedding = names.Rewrap(path, nullptr) == names.embedding;
+    if (of_pair && suffix.text.starts_with(".lora_embedding") != embedding) break;
+    if (sorted.wrapping == nullptr) sorted.wrapping = names.WrappingOf(path);
+    std::optional<StoredTensor>& slot = sorted.modules[std::string(path)].*suffix.slot;
     if (slot) return tensor.Error("is stored twice");
     slot = tensor;
     return absl::OkStatus();
@@ -103,7 +109,8 @@ std::vector<const StoredTensor*> ModuleTensors::all() const {
   return present;
 }
 
-absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder) {
+absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
+                                            const ModuleNames& names) {
   const absl::StatusOr<StoredTensors> tensors = OpenSafetensors(folder / kFile);
   if (std::error_code ignored;
       absl::IsNotFound(tensors.status()) && exists(folder / "adapter_model.bin", ignored)) {
@@ -114,20 +121,20 @@ absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder)
   }
   RETURN_IF_ERROR(tensors.status());
   if (tensors->empty()) return Invalid(kFile, ": holds no tensors");
-  PeftTensors modules;
+  PeftTensors sorted;
   std::string adapter;
   for (const auto& [name, tensor] : *tensors) {
     ASSIGN_OR_RETURN(const std::string key, PlainKey(tensor, adapter));
-    RETURN_IF_ERROR(Sort(tensor, key, modules));
+    RETURN_IF_ERROR(Sort(tensor, key, names, sorted));
   }
-  for (auto& [path, module] : modules) {
+  for (auto& [path, module] : sorted.modules) {
     if (!module.weight) std::swap(module.weight, module.copied_weight);
     if (module.a && !module.b) return module.a->Error("has no lora_B beside it");
     for (const auto* needs_a : {&module.b, &module.lora_bias, &module.magnitude}) {
       if (*needs_a && !module.a) return (*needs_a)->Error("has no lora_A beside it");
     }
   }
-  return modules;
+  return sorted;
 }
 
 absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank) {

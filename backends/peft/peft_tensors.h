@@ -8,52 +8,62 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/models/module_names.h"
 #include "backends/weights/safetensors.h"
 #include "common/sha256.h"
 
 namespace loraplex {
 
-// The tensors that adapter_model.safetensors holds for one module. A and B come together.
+// ModuleTensors are those that adapter_model.safetensors holds for one module. A and B come
+// together.
 struct ModuleTensors {
   std::optional<StoredTensor> a;
   std::optional<StoredTensor> b;
   std::optional<StoredTensor> lora_bias;
   std::optional<StoredTensor> magnitude;
   std::optional<StoredTensor> bias;
-  // Under the module's own name, under a wrapper's name for the base's weight, and under its name
-  // for the adapter's copy. A copy that stands alone is in `weight`.
+  // These are stored under the module's own name, under a wrapper's name for the base's weight, and
+  // under its name for the adapter's copy. A copy that stands alone is in `weight`.
   std::optional<StoredTensor> weight;
   std::optional<StoredTensor> base_weight;
   std::optional<StoredTensor> copied_weight;
   std::optional<StoredTensor> token_rows;
 
-  // All that are present, `a` first.
+  // Returns all that are present, `a` first.
   std::vector<const StoredTensor*> all() const;
 };
-// By path, as the adapter spells it.
-using PeftTensors = std::map<std::string, ModuleTensors>;
+// PeftTensors is all of adapter_model.safetensors.
+struct PeftTensors {
+  // These are the language model's, by path as the adapter spells it.
+  std::map<std::string, ModuleTensors> modules;
+  // This is what was around the language model in training, or null. It points into the names.
+  const ModuleNames::Wrapping* wrapping = nullptr;
+  // This counts the tensors on each tower that is not served.
+  std::map<std::string, int> on_towers;
+};
 
 // Sorts the file's tensors by module, and refuses any of a kind that Loraplex does not apply. Keys
 // may be spelled as save_pretrained spells them, or as a model's own state dict does.
-absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder);
+absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
+                                            const ModuleNames& names);
 
 inline constexpr char kNoModule[] = "binds to no module of this base model";
 
 // Tells an A whose rank disagrees with the config from one whose width disagrees with the base.
 absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank);
 
-// Reads tensors, and digests exactly the bytes that it read, so that a digest is true even of a
-// file that changes meanwhile.
+// A DigestingReader reads tensors, and digests exactly the bytes that it read, so that a digest is
+// true even of a file that changes meanwhile.
 class DigestingReader {
  public:
   explicit DigestingReader(at::ScalarType dtype) : dtype_(dtype) {}
 
   void Mix(std::string_view text);
-  // The tensor in `dtype`, if it has that shape and is finite.
+  // Returns the tensor in `dtype`, if it has that shape and is finite.
   absl::StatusOr<at::Tensor> Read(const StoredTensor& tensor, at::IntArrayRef shape);
-  // The same as float32, or an undefined tensor if there is none.
+  // Returns the same as float32, or an undefined tensor if there is none.
   absl::StatusOr<at::Tensor> ReadVector(const std::optional<StoredTensor>& tensor, int64_t size);
-  // Hex SHA-256. Ends the reader's use.
+  // Returns the SHA-256 in hex. The reader cannot be used after that.
   std::string Finish() { return digest_.FinishHex(); }
 
  private:

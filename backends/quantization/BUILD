@@ -46,9 +46,9 @@ cc_library(
     hdrs = ["quantizer.h"],
     visibility = ["//backends:__subpackages__"],
     deps = [
+        "//backends:executor_options",
         "//backends/kernels:matrix",
         "//backends/kernels:records",
-        "//backends/models:module_names",
         "//backends/models:slices",
         "//common:status_macros",
         "@env//:absl",
@@ -73,6 +73,7 @@ cc_library(
         "//backends/models:module_names",
         "//backends/peft:peft_adapter",
         "//backends/weights:checkpoint",
+        "//backends/weights:views",
         "//common:printable",
         "//common:sha256",
         "//common:status_macros",

@@ -1,11 +1,11 @@
 #ifndef LORAPLEX_BACKENDS_QUANTIZATION_FOLDED_SCALES_H_
 #define LORAPLEX_BACKENDS_QUANTIZATION_FOLDED_SCALES_H_
 
-#include <cstdint>
 #include <map>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "backends/peft/base_modules.h"
 #include "backends/peft/module_changes.h"
 #include "backends/weights/checkpoint.h"
 
@@ -13,19 +13,20 @@ namespace loraplex {
 
 // SmoothQuant and AWQ tools divide the outputs of one module by a vector c and multiply the columns
 // of the next ones by it: a norm and its readers, up and down, v and o. They do not save c.
+// FoldedScales recovers it, for each module that has a Module::Feeder.
 class FoldedScales {
  public:
   // A norm's c is the ratio of its two weights. That of up or v is fitted to the rows of the two
-  // matrices, so this reads them whole. An error if `served` was not made from `original`.
+  // matrices, so this reads them whole. It is an error if `served` was not made from `original`.
   static absl::StatusOr<FoldedScales> Find(Checkpoint& original, Checkpoint& served,
-                                           const BaseModules& base, int64_t head_dim);
+                                           const BaseModules& base);
 
   // Makes changes that were trained on the original mean the same on the served model. Returns
   // whether any needed it.
   absl::StatusOr<bool> Correct(ModuleChanges& changes) const;
 
  private:
-  // float32, by canonical name. What is not here is all ones.
+  // Vectors are float32, by canonical name. One that is not here is all ones.
   using Vectors = std::map<std::string, at::Tensor>;
 
   // What a module's outputs were divided by, and what its columns were multiplied by.

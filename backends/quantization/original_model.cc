@@ -85,7 +85,7 @@ constexpr std::string_view kModifiersWithoutFolds[] = {
     "OutputDistillation", "Quantization",    "SparseGPT", "WandaPruning"};
 
 // llm-compressor writes one format for all its methods, and saves beside it which ones it ran.
-absl::StatusOr<bool> MayHaveFolds(const fs::path& folder) {
+absl::StatusOr<bool> MayHaveFolds(const fs::path& folder, const ModuleNames& names) {
   constexpr int64_t kMaxRecipeBytes = 16 << 20;
   const absl::StatusOr<std::string> recipe = ReadWholeFile(folder / "recipe.yaml", kMaxRecipeBytes);
   if (recipe.ok()) {
@@ -97,7 +97,7 @@ absl::StatusOr<bool> MayHaveFolds(const fs::path& folder) {
     }
     if (names_modifier) return false;
   }
-  ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder));
+  ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder, names));
   return config.may_fold_scales();
 }
 
@@ -113,12 +113,11 @@ absl::StatusOr<bool> Correct(const FoldedScales& scales, PeftAdapter& adapter) {
 
 absl::StatusOr<OriginalModel> OriginalModel::Open(const fs::path& folder,
                                                   const fs::path& served_folder, Checkpoint& served,
-                                                  const BaseModules& base, int64_t head_dim) {
+                                                  const BaseModules& base) {
   OriginalModel model;
   model.served_folder_ = fs::absolute(served_folder);
-  model.head_dim_ = head_dim;
   if (served.IsQuantized()) {
-    ASSIGN_OR_RETURN(model.may_have_folds_, MayHaveFolds(served_folder));
+    ASSIGN_OR_RETURN(model.may_have_folds_, MayHaveFolds(served_folder, base.names));
   }
   if (folder.empty()) return model;
   model.folder_ = fs::absolute(folder);
@@ -131,8 +130,8 @@ absl::StatusOr<OriginalModel> OriginalModel::Open(const fs::path& folder,
 absl::StatusOr<OriginalModel::Scales> OriginalModel::Compare(const fs::path& folder,
                                                              Checkpoint& served,
                                                              const BaseModules& base) const {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> original, OpenCheckpoint(folder));
-  ASSIGN_OR_RETURN(FoldedScales scales, FoldedScales::Find(*original, served, base, head_dim_));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> original, OpenCheckpoint(folder, base.names));
+  ASSIGN_OR_RETURN(FoldedScales scales, FoldedScales::Find(*original, served, base));
   return std::make_shared<const FoldedScales>(std::move(scales));
 }
 

@@ -1,7 +1,6 @@
 #ifndef LORAPLEX_BACKENDS_QUANTIZATION_ORIGINAL_MODEL_H_
 #define LORAPLEX_BACKENDS_QUANTIZATION_ORIGINAL_MODEL_H_
 
-#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -15,14 +14,14 @@
 
 namespace loraplex {
 
-// The model that the served checkpoint was quantized from, on which most adapters were trained.
+// An OriginalModel is the one that the served checkpoint was quantized from, on which most adapters
+// were trained.
 class OriginalModel {
  public:
   // `folder` is empty if the user named none. Keeps no reference to its arguments.
   static absl::StatusOr<OriginalModel> Open(const std::filesystem::path& folder,
                                             const std::filesystem::path& served_folder,
-                                            Checkpoint& served, const BaseModules& base,
-                                            int64_t head_dim);
+                                            Checkpoint& served, const BaseModules& base);
 
   // Corrects the adapter and its digest for folded scales, unless its config names the served
   // checkpoint. If the user named no original, the one that the adapter names is used where it is a
@@ -46,7 +45,6 @@ class OriginalModel {
 
   std::filesystem::path folder_;
   std::filesystem::path served_folder_;
-  int64_t head_dim_ = 0;
   bool may_have_folds_ = false;
   // Null if the user named no original.
   Scales scales_;

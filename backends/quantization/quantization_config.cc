@@ -10,7 +10,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "backends/models/config_fields.h"
-#include "backends/models/module_names.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
@@ -149,9 +148,11 @@ Scheme ReadGroupedIntegers(const ConfigFields& fields, Scheme scheme) {
 
 }  // namespace
 
-absl::StatusOr<QuantizationConfig> QuantizationConfig::Read(const std::filesystem::path& folder) {
+absl::StatusOr<QuantizationConfig> QuantizationConfig::Read(const std::filesystem::path& folder,
+                                                            const ModuleNames& names) {
   ASSIGN_OR_RETURN(const ConfigFields model, ConfigFields::Read(folder / "config.json"));
   QuantizationConfig config;
+  config.names_ = names;
   // The second is where early releases of compressed-tensors wrote it.
   const char* key =
       model.IsOn("quantization_config") ? "quantization_config" : "compression_config";
@@ -234,7 +235,7 @@ void QuantizationConfig::ReadFp8(const ConfigFields& fields) {
 void QuantizationConfig::AddRule(const ConfigFields& fields, const std::string& key,
                                  std::string_view target, std::optional<Scheme> scheme) {
   if (!absl::ConsumePrefix(&target, "re:")) {
-    rules_.push_back({.name = CanonicalName(target), .scheme = scheme});
+    rules_.push_back({.name = names_.Canonical(target), .scheme = scheme});
   } else if (auto pattern = ModulePattern::Compile(absl::StrCat("(?:", target, ").*"));
              pattern.ok()) {
     rules_.push_back({.pattern = *std::move(pattern), .scheme = scheme});
@@ -244,12 +245,17 @@ void QuantizationConfig::AddRule(const ConfigFields& fields, const std::string& 
 }
 
 absl::StatusOr<std::optional<Scheme>> QuantizationConfig::SchemeOf(std::string_view module) const {
-  // transformers 5 renames a mixture's modules as it loads them, so a pattern may mean either name.
-  const std::string canonical = CanonicalName(module);
+  // transformers renames modules as it loads and saves them, so a pattern may mean any spelling.
+  const std::string canonical = names_.Canonical(module);
+  std::vector<std::string> spellings = {std::string(module), canonical};
+  if (!names_.towers.empty()) {
+    for (const auto& wrapping : names_.wrappings)
+      spellings.push_back(names_.Rewrap(module, &wrapping));
+  }
   for (const Rule& rule : rules_) {
     if (rule.name == canonical) return rule.scheme;
     if (!rule.pattern) continue;
-    for (const std::string_view name : {module, std::string_view(canonical)}) {
+    for (const std::string& name : spellings) {
       ASSIGN_OR_RETURN(const bool matches, rule.pattern->Matches(name));
       if (matches) return rule.scheme;
     }

@@ -9,13 +9,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/models/module_names.h"
 #include "backends/models/module_pattern.h"
 
 namespace loraplex {
 
 class ConfigFields;
 
-// How one module is quantized. docs/quantization.md lists each format's tensors.
+// A Scheme says how one module is quantized. docs/quantization.md lists each format's tensors.
 struct Scheme {
   enum class Format { kUnpacked, kPacked, kGptqV1, kGptqV2, kAwq, kSmoothQuant };
   enum class Values { kInt4, kInt8, kFloat8 };
@@ -23,7 +24,7 @@ struct Scheme {
 
   Format format = Format::kUnpacked;
   Values values = Values::kInt8;
-  // The block of the weight that shares a scale. 0: all rows, or all columns.
+  // A block of this size shares a scale. A size of 0 means all rows, or all columns.
   int64_t block_rows = 1;
   int64_t block_columns = 0;
   Input input = Input::kPlain;
@@ -33,14 +34,16 @@ struct Scheme {
   bool needs_input_zero = false;
 };
 
-// The quantization_config in a model's config.json.
+// A QuantizationConfig is the quantization_config in a model's config.json.
 class QuantizationConfig {
  public:
   // Refuses, by name, any method, scheme or field that is switched on and that Loraplex does not
   // apply. A model that is not quantized gives a config with no schemes.
-  static absl::StatusOr<QuantizationConfig> Read(const std::filesystem::path& folder);
+  static absl::StatusOr<QuantizationConfig> Read(const std::filesystem::path& folder,
+                                                 const ModuleNames& names);
 
-  // `module` is spelled as the weights' file spells it. Empty if the config leaves it unquantized.
+  // Returns nothing if the config leaves the module unquantized. `module` is spelled as the
+  // weights' file spells it.
   absl::StatusOr<std::optional<Scheme>> SchemeOf(std::string_view module) const;
 
   // Whether tools that write this format can fold scales into the weights, as AWQ and SmoothQuant
@@ -62,6 +65,7 @@ class QuantizationConfig {
   void AddRule(const ConfigFields& fields, const std::string& key, std::string_view target,
                std::optional<Scheme> scheme);
 
+  ModuleNames names_;
   // The first that applies wins.
   std::vector<Rule> rules_;
   std::optional<Scheme> otherwise_;

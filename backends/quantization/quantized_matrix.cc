@@ -235,7 +235,8 @@ class SliceReader {
 }  // namespace
 
 absl::StatusOr<QuantizedModules> FindQuantizedModules(const TensorIndex& tensors,
-                                                      const QuantizationConfig& config) {
+                                                      const QuantizationConfig& config,
+                                                      const ModuleNames& names) {
   const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
   QuantizedModules modules;
   for (const auto& [name, tensor] : tensors.all()) {
@@ -248,7 +249,7 @@ absl::StatusOr<QuantizedModules> FindQuantizedModules(const TensorIndex& tensors
     } else if (!name.ends_with(".per_channel_scale")) {
       continue;
     }
-    if (module_of(name) == kEmbeddingModule) {
+    if (module_of(name) == names.embedding) {
       return tensor.Error("a quantized embedding is not supported");
     }
     if (!scheme) return tensor.Error("quantization_config has no scheme for its module");

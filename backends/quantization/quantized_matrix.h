@@ -12,12 +12,14 @@
 
 namespace loraplex {
 
-// By canonical name.
+// QuantizedModules holds each scheme under its module's canonical name.
 using QuantizedModules = std::map<std::string, Scheme>;
 
-// The modules that are stored with scales. An error if the config has no scheme for one.
+// Returns the modules that are stored with scales. It is an error if the config has no scheme for
+// one.
 absl::StatusOr<QuantizedModules> FindQuantizedModules(const TensorIndex& tensors,
-                                                      const QuantizationConfig& config);
+                                                      const QuantizationConfig& config,
+                                                      const ModuleNames& names);
 
 // Reads only what the slice needs, wherever its edges fall, and keeps only the groups that it uses.
 absl::StatusOr<Matrix> ReadQuantizedMatrix(TensorIndex& tensors, const Scheme& scheme,

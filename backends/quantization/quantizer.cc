@@ -4,19 +4,12 @@
 #include "ATen/ops/constant_pad_nd.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/records.h"
-#include "backends/models/module_names.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 namespace {
 
 constexpr double kTiny = 1e-20;
-
-std::string WeightName(const std::string& module) {
-  const size_t experts = module.find(".experts.");
-  if (experts == std::string::npos) return module;
-  return module.substr(0, experts) + ".experts" + module.substr(module.rfind('.'));
-}
 
 // A scale for each output, which takes its largest magnitude to `largest_code`.
 at::Tensor OutputScales(const at::Tensor& weight, int largest_code) {
@@ -76,47 +69,40 @@ at::Tensor Smoothing(const at::Tensor& input_peaks, std::span<const Matrix> matr
 
 }  // namespace
 
-void InputPeaks::Observe(const MatrixSlice& slice, const at::Tensor& x) {
-  at::Tensor& peaks = by_weight_[WeightName(slice.module)];
+void InputPeaks::Observe(const std::string& weight, const MatrixSlice& slice, const at::Tensor& x) {
+  at::Tensor& peaks = by_weight_[weight];
   if (!peaks.defined()) peaks = at::zeros({slice.inputs});
-  if (x.size(0) > 0) Of(slice).clamp_min_(x.abs().amax(0).to(at::kCPU, at::kFloat));
+  if (x.size(0) > 0) Of(weight, slice.columns).clamp_min_(x.abs().amax(0).to(at::kCPU, at::kFloat));
 }
 
-at::Tensor InputPeaks::Of(const MatrixSlice& slice) const {
-  return by_weight_.at(WeightName(slice.module)).slice(0, slice.columns.begin, slice.columns.end);
+at::Tensor InputPeaks::Of(const std::string& weight, Range columns) const {
+  return by_weight_.at(weight).slice(0, columns.begin, columns.end);
 }
 
-absl::StatusOr<Quantizer::Scheme> Quantizer::ParseScheme(std::string_view name) {
-  if (name.empty()) return Scheme::kNone;
-  if (name == "w8a8") return Scheme::kW8A8;
-  if (name == "w8a16") return Scheme::kW8A16;
-  if (name == "w4a16") return Scheme::kW4A16;
-  if (name == "fp8") return Scheme::kFloat8;
-  return Invalid("--quantize must be fp8, w8a8, w8a16 or w4a16");
-}
-
-absl::Status Quantizer::Apply(const MatrixSlice& first, std::span<Matrix> matrices) const {
-  const bool head = first.module == kHeadModule || (tied_ && first.module == kEmbeddingModule);
-  if (scheme_ == Scheme::kNone || !(head || first.module.ends_with("_proj")))
+absl::Status Quantizer::Apply(const std::string& weight, ModuleRole role, const MatrixSlice& first,
+                              std::span<Matrix> matrices) const {
+  const bool head = role == ModuleRole::kHead;
+  if (scheme_ == Quantization::kNone || !(head || role == ModuleRole::kProjection)) {
     return absl::OkStatus();
+  }
   if (matrices[0].quantized()) {
     return Invalid("--quantize needs a float checkpoint, and ", first.module,
                    " is quantized already");
   }
-  const Scheme scheme = head ? Scheme::kW8A16 : scheme_;
+  const Quantization scheme = head ? Quantization::kW8A16 : scheme_;
   const at::Tensor smooth =
-      scheme == Scheme::kW8A8
-          ? Smoothing(peaks_->Of(first).to(matrices[0].values.device()), matrices)
+      scheme == Quantization::kW8A8
+          ? Smoothing(peaks_->Of(weight, first.columns).to(matrices[0].values.device()), matrices)
           : at::Tensor();
   for (Matrix& matrix : matrices) {
-    const at::Tensor weight = matrix.values.to(at::kFloat);
-    if (scheme == Scheme::kW8A8) {
-      matrix = ToInt8(weight.div(smooth));
+    const at::Tensor values = matrix.values.to(at::kFloat);
+    if (scheme == Quantization::kW8A8) {
+      matrix = ToInt8(values.div(smooth));
       matrix.input = {.enabled = true, .smooth = smooth};
-    } else if (scheme == Scheme::kFloat8) {
-      matrix = ToFloat8(weight);
+    } else if (scheme == Quantization::kFloat8) {
+      matrix = ToFloat8(values);
     } else {
-      matrix = scheme == Scheme::kW8A16 ? ToInt8(weight) : ToUInt4(weight);
+      matrix = scheme == Quantization::kW8A16 ? ToInt8(values) : ToUInt4(values);
     }
   }
   return absl::OkStatus();

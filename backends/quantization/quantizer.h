@@ -5,49 +5,44 @@
 #include <span>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
+#include "backends/executor_options.h"
 #include "backends/kernels/matrix.h"
 #include "backends/models/slices.h"
 
 namespace loraplex {
 
-// The largest magnitude that each input of each weight met while the model ran on sample text.
-// The experts of a layer count as one weight.
+// InputPeaks holds the largest magnitude that each input of each weight met while the model ran on
+// sample text. A weight's name is the same on every rank, and a layer's experts are one weight.
 class InputPeaks {
  public:
-  // `x` holds the inputs `slice.columns` of a weight whose first matrix is `slice`.
-  void Observe(const MatrixSlice& slice, const at::Tensor& x);
-  at::Tensor Of(const MatrixSlice& slice) const;
+  // `x` holds the inputs `slice.columns` of the weight.
+  void Observe(const std::string& weight, const MatrixSlice& slice, const at::Tensor& x);
+  at::Tensor Of(const std::string& weight, Range columns) const;
 
-  // Whole float32 vectors on the CPU, zero where this rank saw nothing, for ranks to merge.
+  // Returns whole float32 vectors on the CPU for ranks to merge. They are zero where this rank saw
+  // nothing.
   std::map<std::string, at::Tensor>& by_weight() { return by_weight_; }
 
  private:
   std::map<std::string, at::Tensor> by_weight_;
 };
 
-// Quantizes a float checkpoint's weights as they load, by rounding to the nearest code.
-//
-// The head, and an embedding that is tied to it, always get int8 weights and float inputs. Routers
-// stay as they are.
+// A Quantizer quantizes a float checkpoint's weights as they load, by rounding to the nearest code.
+// The head always gets int8 weights and float inputs. Routers and the embedding stay as they are.
 class Quantizer {
  public:
-  enum class Scheme { kNone, kW8A8, kW8A16, kW4A16, kFloat8 };
-
-  // As --quantize spells it. Empty is kNone.
-  static absl::StatusOr<Scheme> ParseScheme(std::string_view name);
-
   Quantizer() = default;
-  // `peaks` is needed for kW8A8 only, and must outlive the quantizer.
-  Quantizer(Scheme scheme, bool tied, const InputPeaks* peaks)
-      : scheme_(scheme), tied_(tied), peaks_(peaks) {}
+  // Only kW8A8 needs `peaks`, which must then outlive the quantizer.
+  Quantizer(Quantization scheme, const InputPeaks* peaks) : scheme_(scheme), peaks_(peaks) {}
 
-  // Replaces the matrices of one weight, the first of which is `first`.
-  absl::Status Apply(const MatrixSlice& first, std::span<Matrix> matrices) const;
+  // Replaces the matrices of one weight, the first of which is `first`. The weight serves in
+  // `role`.
+  absl::Status Apply(const std::string& weight, ModuleRole role, const MatrixSlice& first,
+                     std::span<Matrix> matrices) const;
 
  private:
-  Scheme scheme_ = Scheme::kNone;
-  bool tied_ = false;
+  Quantization scheme_ = Quantization::kNone;
   const InputPeaks* peaks_ = nullptr;
 };
 

@@ -24,7 +24,7 @@ cc_library(
     name = "tensor_index",
     srcs = ["tensor_index.cc"],
     hdrs = ["tensor_index.h"],
-    visibility = ["//backends/quantization:__pkg__"],
+    visibility = ["//backends:__subpackages__"],
     deps = [
         ":safetensors",
         "//backends/models:module_names",
@@ -58,6 +58,16 @@ cc_library(
         "//common:printable",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "views",
+    hdrs = ["views.h"],
+    visibility = ["//backends:__subpackages__"],
+    deps = [
+        "//backends/models:slices",
         "@env//:torch",
     ],
 )

@@ -11,10 +11,10 @@ namespace {
 
 class FileCheckpoint final : public Checkpoint {
  public:
-  absl::Status Open(const std::filesystem::path& folder) {
-    ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder));
-    RETURN_IF_ERROR(tensors_.Open(folder));
-    ASSIGN_OR_RETURN(quantized_, FindQuantizedModules(tensors_, config));
+  absl::Status Open(const std::filesystem::path& folder, const ModuleNames& names) {
+    ASSIGN_OR_RETURN(const QuantizationConfig config, QuantizationConfig::Read(folder, names));
+    RETURN_IF_ERROR(tensors_.Open(folder, names));
+    ASSIGN_OR_RETURN(quantized_, FindQuantizedModules(tensors_, config, names));
     return absl::OkStatus();
   }
 
@@ -46,17 +46,27 @@ class FileCheckpoint final : public Checkpoint {
     return matrix;
   }
 
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
-    ASSIGN_OR_RETURN(const StoredTensor tensor, tensors_.Use(name));
-    RETURN_IF_ERROR(tensor.ExpectShape({size}));
-    ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read());
-    return tensor.ToFinite(values, at::kFloat);
+  absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size) override {
+    return ReadVector(module + ".bias", size);
+  }
+
+  absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size,
+                                      float weight_offset) override {
+    ASSIGN_OR_RETURN(const at::Tensor weight, ReadVector(module + ".weight", size));
+    return weight.add(weight_offset);
   }
 
   void Skip(const std::string& module) override { tensors_.SkipModule(module); }
   absl::Status CheckAllUsed() const override { return tensors_.CheckAllUsed(); }
 
  private:
+  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) {
+    ASSIGN_OR_RETURN(const StoredTensor tensor, tensors_.Use(name));
+    RETURN_IF_ERROR(tensor.ExpectShape({size}));
+    ASSIGN_OR_RETURN(const at::Tensor values, tensor.Read());
+    return tensor.ToFinite(values, at::kFloat);
+  }
+
   // Null if the module is not quantized.
   const Scheme* SchemeOf(const std::string& module) const {
     const auto found = quantized_.find(module);
@@ -69,9 +79,10 @@ class FileCheckpoint final : public Checkpoint {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder) {
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
+                                                           const ModuleNames& names) {
   auto checkpoint = std::make_unique<FileCheckpoint>();
-  RETURN_IF_ERROR(checkpoint->Open(folder));
+  RETURN_IF_ERROR(checkpoint->Open(folder, names));
   return checkpoint;
 }
 

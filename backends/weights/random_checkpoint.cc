@@ -30,6 +30,10 @@ at::Tensor Draw(const MatrixSlice& slice) {
   return values;
 }
 
+at::Tensor DrawVector(const std::string& name, int64_t size) {
+  return Draw({name, 1, size, {0, 1}, {0, size}}).squeeze(0);
+}
+
 // MixBits for each element of an int64 tensor, whose shifts are signed.
 void MixEach(const at::Tensor& bits) {
   const auto fold = [&](int shift) -> at::Tensor& {
@@ -72,9 +76,12 @@ class DrawnCheckpoint final : public Checkpoint {
     return Matrix{Draw(slice).to(dtype)};
   }
 
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
-    const at::Tensor values = Draw({name, 1, size, {0, 1}, {0, size}}).squeeze(0);
-    return name.ends_with("norm.weight") ? values.add(1) : values;
+  absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size) override {
+    return DrawVector(module + ".bias", size);
+  }
+
+  absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size, float) override {
+    return DrawVector(module + ".weight", size).add(1);
   }
 
   void Skip(const std::string&) override {}

@@ -1,6 +1,6 @@
 #include "backends/weights/tensor_index.h"
 
-#include "backends/models/module_names.h"
+#include "absl/algorithm/container.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
 
@@ -33,23 +33,28 @@ absl::StatusOr<std::set<std::string>> WeightFiles(const fs::path& folder) {
 
 }  // namespace
 
-absl::Status TensorIndex::Open(const fs::path& folder) {
+absl::Status TensorIndex::Open(const fs::path& folder, const ModuleNames& names) {
   ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
   for (const std::string& file : files) {
     ASSIGN_OR_RETURN(const StoredTensors tensors, OpenSafetensors(folder / file));
-    for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(Add(tensor));
+    for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(Add(tensor, names));
   }
   return absl::OkStatus();
 }
 
-absl::Status TensorIndex::Add(const StoredTensor& tensor) {
-  const std::string name = CanonicalName(tensor.name);
-  // Old checkpoints saved this buffer, which follows from the config.
-  if (name.ends_with(".rotary_emb.inv_freq")) return absl::OkStatus();
-  if (name.ends_with(".experts.gate_up_proj")) {
-    return AddExperts(name, tensor, {"gate_proj", "up_proj"});
+absl::Status TensorIndex::Add(const StoredTensor& tensor, const ModuleNames& names) {
+  const std::string name = names.Canonical(tensor.name);
+  const auto ends = [&](const std::string& ending) { return name.ends_with(ending); };
+  if (!names.TowerOf(name).empty() || absl::c_any_of(names.derived_buffers, ends)) {
+    return absl::OkStatus();
   }
-  if (name.ends_with(".experts.down_proj")) return AddExperts(name, tensor, {"down_proj"});
+  const ModuleNames::Experts& experts = names.experts;
+  if (ends(absl::StrCat(".", experts.module, ".", experts.gate_up_stack))) {
+    return AddExperts(name, tensor, {experts.gate, experts.up});
+  }
+  if (ends(absl::StrCat(".", experts.module, ".", experts.down_stack))) {
+    return AddExperts(name, tensor, {experts.down});
+  }
   return Insert(name, tensor);
 }
 

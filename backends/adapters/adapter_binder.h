@@ -1,39 +1,47 @@
-#ifndef LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_
-#define LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_
+#ifndef LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_BINDER_H_
+#define LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_BINDER_H_
 
 #include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "backends/layers/adapter.h"
-#include "backends/layers/adapter_sites.h"
+#include "backends/adapters/adapter.h"
+#include "backends/adapters/adapter_sites.h"
 #include "backends/peft/peft_adapter.h"
+#include "backends/weights/checkpoint.h"
 
 namespace loraplex {
 
-// Makes one rank's Adapter from a whole one. It keeps only what differs from the base, works out
-// DoRA's gains, and cuts out the columns of A and the rows of B that the rank's slices cover.
+// An AdapterBinder makes one rank's Adapter from a whole one. It keeps only what differs from the
+// base, works out DoRA's gains, and cuts out the columns of A and the rows of B that the rank's
+// slices cover.
 class AdapterBinder {
  public:
-  // Thread-safe, and uses no collective.
+  // It is thread-safe, and uses no collective.
   static absl::StatusOr<std::pair<Adapter, AdapterInfo>> Bind(const PeftAdapter& source,
+                                                              const BaseModules& base,
                                                               const AdapterSites& sites,
                                                               Checkpoint& checkpoint,
                                                               const Kernels& kernels);
 
  private:
-  AdapterBinder(const AdapterSites& sites, Checkpoint& checkpoint, const Kernels& kernels)
-      : sites_(sites), checkpoint_(checkpoint), kernels_(kernels) {}
+  AdapterBinder(const BaseModules& base, const AdapterSites& sites, Checkpoint& checkpoint,
+                const Kernels& kernels)
+      : base_(base), sites_(sites), checkpoint_(checkpoint), kernels_(kernels) {}
 
   absl::Status AddModule(const std::string& name, const ModuleChange& change);
   // Finds the rows that replace the base's, and DoRA's gain over the weight that results.
   absl::Status AddWeight(const std::string& name, const ModuleChange& change, LoraMatrices& whole);
+  // Returns a module's whole weight, dequantized. It comes from the checkpoint, since a rank holds
+  // only a slice and loading an adapter may not use the step's group.
+  absl::StatusOr<at::Tensor> WholeWeight(const std::string& name) const;
   void AddPatch(const std::string& name, const at::Tensor& rows, const at::Tensor& values);
   void Pack();
   // Records a change for AdapterInfo::changes. One that is not `mixable` makes the adapter not so.
   void Note(const std::string& name, const std::string& what, bool mixable);
 
+  const BaseModules& base_;
   const AdapterSites& sites_;
   Checkpoint& checkpoint_;
   const Kernels& kernels_;
@@ -47,4 +55,4 @@ class AdapterBinder {
 
 }  // namespace loraplex
 
-#endif  // LORAPLEX_BACKENDS_LAYERS_ADAPTER_BINDER_H_
+#endif  // LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_BINDER_H_

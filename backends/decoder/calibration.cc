@@ -1,4 +1,4 @@
-#include "backends/models/calibration.h"
+#include "backends/decoder/calibration.h"
 
 #include <algorithm>
 #include <numeric>
@@ -16,8 +16,8 @@ StepPlan PlanFor(std::span<const int32_t> tokens) {
   const auto rows = static_cast<int32_t>(tokens.size());
   StepPlan plan{.tokens = {tokens.begin(), tokens.end()},
                 .sequences = {{.num_rows = rows}},
-                .block_tables = std::vector<int32_t>(CeilDiv(rows, kKvBlockTokens))};
-  std::iota(plan.block_tables.begin(), plan.block_tables.end(), 0);
+                .block_tables = {std::vector<int32_t>(CeilDiv(rows, kKvBlockTokens))}};
+  std::iota(plan.block_tables[0].begin(), plan.block_tables[0].end(), 0);
   for (int32_t row = 0; row < rows; ++row) {
     plan.positions.push_back(row);
     plan.head_rows.push_back({.row = row});
@@ -28,36 +28,36 @@ StepPlan PlanFor(std::span<const int32_t> tokens) {
 }  // namespace
 
 absl::StatusOr<InputPeaks> Calibrate(Checkpoint& checkpoint, Kernels& kernels, Group& group,
-                                     const ModelConfig& config, ExpertPlacement placement,
+                                     const ModelDescription& model, ExpertPlacement placement,
                                      std::span<const int32_t> tokens) {
   std::vector<int32_t> drawn(2 * kSequenceTokens);
   for (size_t i = 0; i < drawn.size(); ++i) {
-    drawn[i] = static_cast<int32_t>(MixBits(i + 1) % config.vocabulary.tokens);
+    drawn[i] = static_cast<int32_t>(MixBits(i + 1) % model.vocabulary.tokens());
   }
   if (tokens.empty()) tokens = drawn;
-  if (std::ranges::min(tokens) < 0 || std::ranges::max(tokens) >= config.vocabulary.tokens) {
+  if (std::ranges::min(tokens) < 0 || std::ranges::max(tokens) >= model.vocabulary.tokens()) {
     return Invalid("the calibration text has a token outside the model's vocabulary");
   }
 
+  BaseModules base;
   AdapterSites sites;
-  Loader loader{
-      checkpoint, kernels, sites, {Quantizer::Scheme::kW8A16, config.vocabulary.tied, nullptr}};
+  InputPeaks peaks;
+  Loader loader{checkpoint, kernels, base, sites, {Quantization::kW8A16, nullptr}, &peaks};
   // Every weight must see all tokens.
   if (placement == ExpertPlacement::kAllToAll) placement = ExpertPlacement::kWhole;
-  ASSIGN_OR_RETURN(const Decoder decoder, Decoder::Load(loader, group, config, placement));
-  // A sequence takes one step, so each layer is done with the cache when the next begins.
-  const std::vector<KvCache> caches(
-      decoder.layers(), kernels.NewKvCache(decoder.head_shape(), kSequenceTokens / kKvBlockTokens));
+  ASSIGN_OR_RETURN(const Decoder decoder, Decoder::Load(loader, group, model, placement));
+  const std::vector<KvCache> caches =
+      decoder.NewCaches(kernels, LayOutCacheForOneStep(model), kSequenceTokens / kKvBlockTokens);
 
-  InputPeaks peaks;
   Scratch scratch(kernels.activations());
-  const Pass pass{.kernels = kernels, .scratch = scratch, .peaks = &peaks};
+  const Pass pass{kernels, scratch};
   for (size_t first = 0; first < tokens.size(); first += kSequenceTokens) {
     const Scratch::Scope scope(scratch);
     const StepPlan plan =
         PlanFor(tokens.subspan(first, std::min<size_t>(kSequenceTokens, tokens.size() - first)));
-    RETURN_IF_ERROR(decoder.Run(pass, plan, scratch.Upload(plan.tokens), caches,
-                                [](int64_t, const at::Tensor&) {}));
+    RETURN_IF_ERROR(
+        decoder.Run(pass, {.plan = plan, .tokens = scratch.Upload(plan.tokens), .caches = caches},
+                    [](int64_t, const at::Tensor&) {}));
   }
   for (auto& [weight, own] : peaks.by_weight()) {
     const Scratch::Scope scope(scratch);

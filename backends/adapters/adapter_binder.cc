@@ -1,4 +1,4 @@
-#include "backends/layers/adapter_binder.h"
+#include "backends/adapters/adapter_binder.h"
 
 #include <algorithm>
 
@@ -7,8 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "backends/layers/pass.h"
-#include "backends/models/module_names.h"
+#include "backends/weights/views.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -16,8 +15,8 @@ namespace {
 
 // Applies `pick` to whatever has a row for each row of the module's weight.
 template <typename Pick>
-LoraMatrices PickRows(LoraMatrices lora, const std::string& module, const Pick& pick) {
-  const std::vector<at::Tensor*> by_row = module == kEmbeddingModule
+LoraMatrices PickRows(LoraMatrices lora, ModuleRole role, const Pick& pick) {
+  const std::vector<at::Tensor*> by_row = role == ModuleRole::kEmbedding
                                               ? std::vector{&lora.a}
                                               : std::vector{&lora.b, &lora.gain, &lora.offset};
   for (at::Tensor* tensor : by_row) {
@@ -27,13 +26,13 @@ LoraMatrices PickRows(LoraMatrices lora, const std::string& module, const Pick& 
 }
 
 LoraMatrices Cut(const LoraMatrices& whole, const MatrixSlice& slice) {
-  LoraMatrices share = PickRows(whole, slice.module, [&](const at::Tensor& rows) {
+  LoraMatrices share = PickRows(whole, slice.role, [&](const at::Tensor& rows) {
     // An adapter's vocabulary may be smaller than the base's. The rows past its end are never used.
     const int64_t missing = slice.rows.end - rows.size(0);
     if (missing <= 0) return Rows(rows, slice.rows);
     return Rows(at::constant_pad_nd(rows.t(), {0, missing}).t(), slice.rows);
   });
-  if (slice.module != kEmbeddingModule) share.a = Columns(share.a, slice.columns);
+  if (slice.role != ModuleRole::kEmbedding) share.a = Columns(share.a, slice.columns);
   // Slices by input are summed, so only the first adds the offset.
   if (slice.columns.begin > 0) share.offset.reset();
   return share;
@@ -67,13 +66,14 @@ std::string KindOfModule(const std::string& name) {
 }  // namespace
 
 absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAdapter& source,
+                                                                    const BaseModules& base,
                                                                     const AdapterSites& sites,
                                                                     Checkpoint& checkpoint,
                                                                     const Kernels& kernels) {
-  AdapterBinder binder(sites, checkpoint, kernels);
+  AdapterBinder binder(base, sites, checkpoint, kernels);
   AdapterInfo& info = binder.info_;
-  if (source.tokens != sites.modules().modules.at(kEmbeddingModule).outputs) {
-    binder.Note(kEmbeddingModule, absl::StrCat("a vocabulary of ", source.tokens, " tokens"),
+  if (source.tokens != base.modules.at(base.names.embedding).outputs) {
+    binder.Note(base.names.embedding, absl::StrCat("a vocabulary of ", source.tokens, " tokens"),
                 false);
   }
   for (const auto& [name, change] : source.modules) RETURN_IF_ERROR(binder.AddModule(name, change));
@@ -95,13 +95,18 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
   for (const auto& [line, count] : binder.notes_) {
     info.changes.push_back(count == 1 ? line : absl::StrCat(line, " (", count, " modules)"));
   }
+  for (const auto& [tower, tensors] : source.on_towers) {
+    info.changes.push_back(absl::StrCat(tower, ": passed over, since no text goes through it (",
+                                        tensors, tensors == 1 ? " tensor)" : " tensors)"));
+  }
   return std::pair(std::move(binder.adapter_), std::move(info));
 }
 
 absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChange& change) {
-  const BaseModule& base = sites_.modules().modules.at(name);
-  const bool new_vector = change.vector.defined() && !change.vector.equal(base.vector);
-  if (base.inputs == 0) {
+  const ModuleRole role = base_.modules.at(name).role;
+  const at::Tensor base_vector = base_.VectorOf(name);
+  const bool new_vector = change.vector.defined() && !change.vector.equal(base_vector);
+  if (role == ModuleRole::kNorm) {
     if (!new_vector) return absl::OkStatus();
     adapter_.norms_[name] = kernels_.PackAdapterTensor(change.vector);
     Note(name, "a replaced weight (modules_to_save)", false);
@@ -113,7 +118,7 @@ absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChang
     const bool dora = change.magnitude.defined();
     Note(name, absl::StrCat(dora ? "DoRA" : "LoRA", " of rank ", change.a.size(0)), !dora);
     info_.max_rank = std::max(info_.max_rank, static_cast<int32_t>(change.a.size(0)));
-    if (name == kEmbeddingModule) whole.a = change.a.t();
+    if (role == ModuleRole::kEmbedding) whole.a = change.a.t();
   }
   if (change.lora_bias.defined()) {
     Note(name, "lora_bias", true);
@@ -122,7 +127,7 @@ absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChang
   if (new_vector) {
     Note(name, "a trained bias", false);
     // The layer adds the base's bias for all rows.
-    const at::Tensor difference = change.vector.sub(base.vector);
+    const at::Tensor difference = change.vector.sub(base_vector);
     whole.offset = whole.offset.defined() ? whole.offset.add(difference) : difference;
   }
   if (!sites_.Holds(name)) return absl::OkStatus();
@@ -141,11 +146,12 @@ absl::Status AdapterBinder::AddWeight(const std::string& name, const ModuleChang
     return absl::OkStatus();
   }
 
-  ASSIGN_OR_RETURN(const at::Tensor base, sites_.WholeWeight(name, checkpoint_, kernels_.dtype()));
+  const ModuleRole role = base_.modules.at(name).role;
+  ASSIGN_OR_RETURN(const at::Tensor base, WholeWeight(name));
   at::Tensor weight = change.weight.defined() ? change.weight : base;
   if (trained.numel() > 0) weight = weight.index_copy(0, trained, change.token_rows);
   if (!weight.equal(base)) {
-    if (!sites_.modules().modules.at(name).patchable) {
+    if (role == ModuleRole::kProjection) {
       return Invalid("modules_to_save replaces ", name,
                      ", which is not supported: only norms, "
                      "routers, the embedding and the head can be replaced; put LoRA on it instead");
@@ -154,9 +160,17 @@ absl::Status AdapterBinder::AddWeight(const std::string& name, const ModuleChang
     if (rows.numel() > 0) AddPatch(name, rows, weight.index_select(0, rows));
   }
   if (!change.magnitude.defined()) return absl::OkStatus();
-  whole.gain = DoraGain(change, weight, name == kEmbeddingModule);
+  whole.gain = DoraGain(change, weight, role == ModuleRole::kEmbedding);
   if (whole.gain.isfinite().all().item<bool>()) return absl::OkStatus();
   return Invalid("use_dora: a row of ", name, " has no length to divide its magnitude by");
+}
+
+absl::StatusOr<at::Tensor> AdapterBinder::WholeWeight(const std::string& name) const {
+  const Module& module = base_.modules.at(name);
+  const bool shared = base_.tied && module.role == ModuleRole::kHead;
+  const LinearSpec stored{shared ? base_.names.embedding : name, module.outputs, module.inputs};
+  ASSIGN_OR_RETURN(const Matrix matrix, checkpoint_.ReadMatrix(stored.Whole(), kernels_.dtype()));
+  return matrix.quantized() ? Dequantize(matrix).to(kernels_.dtype()) : matrix.values.cpu();
 }
 
 void AdapterBinder::AddPatch(const std::string& name, const at::Tensor& rows,
@@ -187,9 +201,9 @@ void AdapterBinder::Pack() {
     adapter_.first_record_.push_back(static_cast<int32_t>(records.size()));
   }
   for (const auto& [name, patch] : adapter_.patches_) {
-    shares.push_back(PickRows(whole_[name], name, [&](const at::Tensor& rows) {
-      return rows.index_select(0, patch.rows.cpu());
-    }));
+    shares.push_back(
+        PickRows(whole_[name], base_.modules.at(name).role,
+                 [&](const at::Tensor& rows) { return rows.index_select(0, patch.rows.cpu()); }));
   }
 
   PackedLora packed = kernels_.PackLora(shares);

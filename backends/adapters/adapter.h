@@ -1,5 +1,5 @@
-#ifndef LORAPLEX_BACKENDS_LAYERS_ADAPTER_H_
-#define LORAPLEX_BACKENDS_LAYERS_ADAPTER_H_
+#ifndef LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_H_
+#define LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_H_
 
 #include <cstdint>
 #include <deque>
@@ -14,24 +14,24 @@
 
 namespace loraplex {
 
-// The rows in which an adapter's embedding, head or router differs from the base's, or extends it.
-// Whole on every rank.
+// A RowPatch holds the rows in which an adapter's embedding, head or router differs from the
+// base's, or extends it. It is whole on every rank.
 struct RowPatch {
   at::Tensor rows;  // int64, ascending, on the device.
   std::unique_ptr<Weight> weight;
-  // The module's LoRA, for these rows.
+  // This is the module's LoRA, for these rows.
   LoraRecord record;
 };
 
-// One rank's share of an adapter, packed for its kernels. Immutable.
+// An Adapter is one rank's share of an adapter, packed for its kernels. It never changes.
 class Adapter {
  public:
   struct Share {
     const Adapter* adapter = nullptr;
     float weight = 1;
   };
-  // The weighted sum of mixable adapters, which must outlive it. It copies none of their weights,
-  // and has no records of its own.
+  // Returns the weighted sum of mixable adapters, which must outlive it. It copies none of their
+  // weights, and has no records of its own.
   static Adapter Mix(std::span<const Share> shares);
   bool is_mix() const { return !shares_.empty(); }
   // Returns a mix's record for one matrix of a site, and adds those that it leads to to `chained`.
@@ -39,18 +39,19 @@ class Adapter {
   // Returns a mix as an adapter with a record for every matrix, for a device that routes by itself.
   Adapter WithAllRecords() const;
 
-  // How the parts of a loaded adapter get to other memory.
+  // A Mover says how the parts of a loaded adapter get to other memory.
   struct Mover {
-    // For the allocation that the records point into. May return it as it is.
+    // This moves the allocation that the records point into, and may return it as it is.
     std::function<at::Tensor(const at::Tensor&)> storage;
     std::function<at::Tensor(const at::Tensor&)> tensor;
     std::function<std::unique_ptr<Weight>(const Weight&)> weight;
   };
   Adapter Copy(const Mover& mover) const;
 
-  // Those of all sites, in order.
+  // Returns the records of all sites, in order.
   std::span<const LoraRecord> records() const { return records_; }
-  // A record for each matrix of the site's weight, or null if the adapter changes none of them.
+  // Returns a record for each matrix of the site's weight, or null if the adapter changes none of
+  // them.
   const LoraRecord* records(int site) const {
     return first_record_[site] == first_record_[site + 1] ? nullptr
                                                           : &records_[first_record_[site]];
@@ -59,7 +60,7 @@ class Adapter {
   const RowPatch* patch(std::string_view module) const;
   const at::Tensor* norm(std::string_view module) const;
   bool only_records() const { return patches_.empty() && norms_.empty(); }
-  // The size of its vocabulary.
+  // Returns the size of its vocabulary.
   int64_t tokens() const { return tokens_; }
 
   int64_t bytes() const;
@@ -83,4 +84,4 @@ class Adapter {
 
 }  // namespace loraplex
 
-#endif  // LORAPLEX_BACKENDS_LAYERS_ADAPTER_H_
+#endif  // LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_H_

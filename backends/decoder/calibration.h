@@ -1,9 +1,9 @@
-#ifndef LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
-#define LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
+#ifndef LORAPLEX_BACKENDS_DECODER_CALIBRATION_H_
+#define LORAPLEX_BACKENDS_DECODER_CALIBRATION_H_
 
 #include <span>
 
-#include "backends/models/decoder.h"
+#include "backends/decoder/decoder.h"
 #include "backends/quantization/quantizer.h"
 
 namespace loraplex {
@@ -12,9 +12,9 @@ namespace loraplex {
 // every rank. For that it loads a copy with 8-bit weights, so it needs no more memory than serving.
 // All ranks of `group` must call it.
 absl::StatusOr<InputPeaks> Calibrate(Checkpoint& checkpoint, Kernels& kernels, Group& group,
-                                     const ModelConfig& config, ExpertPlacement placement,
+                                     const ModelDescription& model, ExpertPlacement placement,
                                      std::span<const int32_t> tokens);
 
 }  // namespace loraplex
 
-#endif  // LORAPLEX_BACKENDS_MODELS_CALIBRATION_H_
+#endif  // LORAPLEX_BACKENDS_DECODER_CALIBRATION_H_

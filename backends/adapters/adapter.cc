@@ -1,4 +1,4 @@
-#include "backends/layers/adapter.h"
+#include "backends/adapters/adapter.h"
 
 #include <algorithm>
 #include <ranges>

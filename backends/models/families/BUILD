@@ -1,0 +1,16 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "families",
+    srcs = glob(["*.cc"]) + ["rope.h"],
+    hdrs = [
+        "families.h",
+        "llama_parts.h",
+    ],
+    visibility = ["//backends/models:__pkg__"],
+    deps = [
+        "//backends/models:config_fields",
+        "//backends/models:description",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,118 @@
+#include "backends/models/read_description.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "backends/models/config_fields.h"
+#include "backends/models/families/families.h"
+#include "backends/models/families/llama_parts.h"
+#include "common/status_macros.h"
+
+namespace loraplex {
+namespace {
+
+constexpr int64_t kMaxLayers = 1024;
+
+const Family* FamilyOfType(std::string_view model_type) {
+  const auto found = std::ranges::find(Families(), model_type, &Family::model_type);
+  return found == Families().end() ? nullptr : *found;
+}
+
+const Family* FindFamily(const ConfigFields& fields) {
+  const std::vector<std::string> architectures = fields.Texts("architectures");
+  const Family* const family = FamilyOfType(fields.Text("model_type"));
+  if (family != nullptr && (architectures.empty() || architectures[0] == family->architecture)) {
+    return family;
+  }
+  std::vector<std::string_view> supported;
+  for (const Family* known : Families()) supported.push_back(known->architecture);
+  const bool known_name =
+      architectures.empty() || std::ranges::count(supported, architectures[0]) > 0;
+  fields.Fail(known_name ? "model_type" : "architectures",
+              absl::StrCat("is not supported; Loraplex runs ", absl::StrJoin(supported, ", ")));
+  return nullptr;
+}
+
+void RefuseWhatIsNotComputed(const ConfigFields& fields) {
+  for (const char* key : {"per_layer_config", "use_bidirectional_attention"}) {
+    if (fields.IsOn(key)) fields.Fail(key, "is not supported");
+  }
+  if (!fields.Flag("is_causal", true)) fields.Fail("is_causal", "is not supported");
+}
+
+// A window that no context can fill would only cost a cache group.
+void SettleContext(const ConfigFields& fields, ModelDescription& model) {
+  model.max_positions = static_cast<int32_t>(fields.Count("max_position_embeddings"));
+  for (const BlockSpec& block : model.blocks) {
+    model.max_positions = std::max(model.max_positions, block.attention.rotary.max_positions);
+  }
+  for (BlockSpec& block : model.blocks) {
+    int64_t& window = block.attention.scores.window;
+    if (window >= model.max_positions) window = 0;
+  }
+}
+
+absl::StatusOr<ModelDescription> DescribeLanguageModel(const Family& family,
+                                                       const ConfigFields& stored) {
+  const ConfigFields fields = stored.WithDefaults(family.defaults);
+  RefuseWhatIsNotComputed(fields);
+  const int64_t layers = fields.Count("num_hidden_layers");
+  if (layers > kMaxLayers) fields.Fail("num_hidden_layers", absl::StrCat("is above ", kMaxLayers));
+  RETURN_IF_ERROR(fields.status());
+
+  ModelDescription model = LlamaEnds(fields);
+  for (int64_t index = 0; index < layers && fields.status().ok(); ++index) {
+    model.blocks.push_back(family.describe_block(LayerParts(fields, index)));
+  }
+  if (family.amend_model != nullptr) family.amend_model(fields, model);
+  SettleContext(fields, model);
+  model.dtype = fields.Text("dtype", fields.Text("torch_dtype"));
+  model.eos_token_ids = fields.Indices("eos_token_id");
+  return model;
+}
+
+absl::StatusOr<ModelDescription> DescribeMultimodal(const Family& family,
+                                                    const ConfigFields& stored) {
+  const ConfigFields fields = stored.WithDefaults(family.defaults);
+  const ConfigFields text = fields.Object("text_config");
+  const Family* const inner = FamilyOfType(text.Text("model_type", family.text_model_type));
+  if (inner == nullptr || inner->describe_block == nullptr) {
+    text.Fail("model_type", "is no language model that Loraplex runs");
+    return fields.status();
+  }
+  ASSIGN_OR_RETURN(ModelDescription model, DescribeLanguageModel(*inner, text));
+  // The head belongs to the outer model.
+  model.vocabulary.tied = fields.Flag("tie_word_embeddings");
+  family.amend_model(fields, model);
+  model.dtype = fields.Text("dtype", fields.Text("torch_dtype", model.dtype));
+  if (fields.Has("eos_token_id")) model.eos_token_ids = fields.Indices("eos_token_id");
+  return model;
+}
+
+absl::Status AddGenerationEosTokens(const std::filesystem::path& folder,
+                                    std::vector<int32_t>& tokens) {
+  const auto generation = ConfigFields::Read(folder / "generation_config.json");
+  if (absl::IsNotFound(generation.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(generation.status());
+  for (const int32_t token : generation->Indices("eos_token_id")) {
+    if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+  }
+  return generation->status();
+}
+
+}  // namespace
+
+absl::StatusOr<ModelDescription> ReadModelDescription(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const ConfigFields fields, ConfigFields::Read(folder / "config.json"));
+  const Family* const family = FindFamily(fields);
+  RETURN_IF_ERROR(fields.status());
+  ASSIGN_OR_RETURN(ModelDescription model, family->describe_block != nullptr
+                                               ? DescribeLanguageModel(*family, fields)
+                                               : DescribeMultimodal(*family, fields));
+  RETURN_IF_ERROR(fields.status());
+  model.architecture = family->architecture;
+  RETURN_IF_ERROR(AddGenerationEosTokens(folder, model.eos_token_ids));
+  return model;
+}
+
+}  // namespace loraplex
