@@ -17,7 +17,7 @@ cc_binary(
     tags = ["manual"],
     deps = [
         "//backends/gpu",
-        "//backends/kernels/cuda/torch:emulated_gpu",
+        "//backends/gpu/device:emulated_gpu",
         "//cli:main",
     ],
 )

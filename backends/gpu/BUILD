@@ -7,7 +7,7 @@ cc_library(
     deps = select({
         "@env//:cuda": [
             ":gpu",
-            "//backends/kernels/cuda/torch:cuda_gpu",
+            "//backends/gpu/device:cuda_gpu",
         ],
         "//conditions:default": [":no_accelerator"],
     }),
@@ -62,7 +62,7 @@ cc_library(
         srcs = ["executor_test.cc"],
         deps = [
             ":gpu",
-            "//backends/kernels/cuda/torch:" + gpu,
+            "//backends/gpu/device:" + gpu,
             "//backends/kernels/cuda/torch:gpu",
             "//backends/parallel:create_executor",
             "//common:status_testing",

@@ -48,7 +48,7 @@ cc_library(
             ":kernels",
             "//backends/kernels/cpu",
             "//backends/kernels/cpu:instruction_sets",
-            "//backends/kernels/cuda/torch:" + gpu,
+            "//backends/gpu/device:" + gpu,
             "//backends/kernels/cuda/torch:gpu",
             "//backends/kernels/cuda/torch:mirrored_kernels",
             "//backends/kernels/reference",

@@ -15,8 +15,9 @@ namespace loraplex {
 
 class Group;
 
-// One rank's use of one GPU: all that the CUDA back end needs beyond ATen and its own kernels. A
-// binary links one implementation, cuda_gpu.cc or emulated_gpu.cc.
+// A Gpu is one rank's handle on one device. It offers all that the CUDA back end needs beyond ATen
+// and its own kernels: streams, events, graphs, special kinds of memory and NCCL. A binary links
+// one of the implementations in backends/gpu/device, the real one or the emulation.
 //
 // Work is queued on the calling thread's current stream. One thread at a time queues work, and
 // const methods may be called beside it. Methods throw LibTorch's exceptions.
@@ -24,23 +25,24 @@ class Gpu {
  public:
   enum class Stream { kMain, kSide, kCopy };
 
-  // A point in a stream. Thread-safe.
+  // An Event marks a point in a stream. Its methods are thread-safe.
   class Event {
    public:
     virtual ~Event() = default;
-    // Sleeps until the device has passed it.
+    // Sleeps until the device has passed this point.
     virtual void Wait() const = 0;
-    // Both must have been passed.
+    // The device must have passed both events.
     virtual float MillisecondsSince(const Event& earlier) const = 0;
   };
 
+  // A Graph is work that Capture has recorded. Replay queues all of it again.
   class Graph {
    public:
     virtual ~Graph() = default;
     virtual void Replay() = 0;
   };
 
-  // Makes another stream than the main one current while it lives.
+  // While an OnStream lives, `stream` is current. Afterwards the main stream is.
   class OnStream {
    public:
     OnStream(const Gpu& gpu, Stream stream) : gpu_(gpu) { gpu.Bind(stream); }
@@ -53,16 +55,16 @@ class Gpu {
 
   struct Properties {
     std::string name;
-    // Its number in this process, and what tells it from any other on any host.
+    // `index` numbers the device in this process, and `uuid` tells it from any other on any host.
     int index = 0;
     std::array<char, 16> uuid{};
-    // Whether Multiply takes float8.
+    // This says whether Multiply takes float8.
     bool multiplies_float8 = false;
   };
 
   using NcclId = std::array<char, 128>;
 
-  // 0 if there is no driver.
+  // Returns the number of devices, which is 0 if there is no driver.
   static int Count();
   static std::unique_ptr<Gpu> Open(int index);
 
@@ -76,12 +78,14 @@ class Gpu {
   // Calls `launch` with the current cudaStream_t. It may be called again at each replay of a graph,
   // so it captures by value.
   virtual void Launch(const std::function<void(void* stream)>& launch) = 0;
-  // out = x weight^T, where `out` has their dtype or is float32. For float8 it may be bfloat16.
+  // Queues out = x weight^T, where `out` has their dtype or is float32. For float8 it may be
+  // bfloat16.
   virtual void Multiply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& out) = 0;
 
   // What `later` is given from now on runs after what `earlier` has been given.
   virtual void Order(Stream earlier, Stream later) = 0;
-  // These two are not for a capture.
+  // Record marks the end of the work queued so far, and After makes later work wait for such a
+  // mark. Neither may be called during a capture.
   virtual std::shared_ptr<const Event> Record() = 0;
   virtual void After(const Event& event) = 0;
 
@@ -91,13 +95,13 @@ class Gpu {
   virtual std::unique_ptr<Graph> Capture(absl::FunctionRef<void()> work) = 0;
   virtual bool capturing() const = 0;
 
-  // Pinned host memory from a cache, for copies that do not wait.
+  // Returns pinned host memory from a cache, for copies that do not wait.
   virtual at::Tensor Staging(at::IntArrayRef sizes, at::ScalarType dtype) const = 0;
-  // Pinned host memory that kernels can address too. Freeing it waits for the queued work, and
-  // gives it back to the system.
+  // Returns pinned host memory that kernels can address too. Freeing it waits for the queued work,
+  // and gives it back to the system.
   virtual at::Tensor Pinned(at::IntArrayRef sizes, at::ScalarType dtype) const = 0;
-  // Device memory from a pool that cannot fragment. It is taken and freed in the order of the copy
-  // stream.
+  // Returns device memory from a pool that cannot fragment. It is taken and freed in the order of
+  // the copy stream.
   virtual at::Tensor ForAdapter(at::IntArrayRef sizes, at::ScalarType dtype) = 0;
   // Gives the memory of freed tensors back to the device.
   virtual void EmptyCache() = 0;
@@ -115,7 +119,7 @@ class Gpu {
   void Upload(std::span<const T> values, const at::Tensor& to) const {
     UploadBytes(std::as_bytes(values), to);
   }
-  // The same into a new tensor of bytes.
+  // Queues a copy of `values` to a new tensor of bytes, and returns that.
   template <typename T>
   at::Tensor Upload(std::span<const T> values) const {
     at::Tensor to = Empty({static_cast<int64_t>(values.size_bytes())}, at::kByte);

@@ -1,4 +1,4 @@
-#include "backends/kernels/cuda/torch/nccl_group.h"
+#include "backends/gpu/device/nccl_group.h"
 
 #include <bit>
 #include <mutex>

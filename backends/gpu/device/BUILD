@@ -1,0 +1,48 @@
+# The two implementations of Gpu. A binary that uses the CUDA back end links one of them.
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//backends:__subpackages__"])
+
+# Without --config=cuda, this and all that links it are skipped.
+cc_library(
+    name = "cuda_gpu",
+    srcs = [
+        "cuda_gpu.cc",
+        "nccl_group.cc",
+        "nccl_group.h",
+    ],
+    target_compatible_with = select({
+        "@env//:cuda": [],
+        "//conditions:default": ["//third_party:incompatible"],
+    }),
+    # The wheel comes first, so that LibTorch loads its own NCCL and not the toolkit's.
+    deps = select({
+        "@env//:cuda": ["@torch_wheel//:cuda"],
+        "//conditions:default": [],
+    }) + [
+        "//backends/collectives:group",
+        "//backends/kernels/cuda:device",
+        "//backends/kernels/cuda/torch:gpu",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "emulated_gpu",
+    testonly = True,
+    srcs = ["emulated_gpu.cc"],
+    visibility = [
+        "//:__pkg__",
+        "//backends:__subpackages__",
+    ],
+    deps = [
+        "//backends/collectives:group",
+        "//backends/kernels/cuda:emulated",
+        "//backends/kernels/cuda/torch:gpu",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
