@@ -94,7 +94,7 @@ class CpuKernels final : public Kernels {
       ResolveRecords(adapters, x.count);
       for (int64_t row = 0; row < x.count; ++row) plan_.AddRow(x[row], row, 0, records_[row]);
     }
-    plan_.Finish();
+    plan_.CutIntoBlocks();
     const cpu::PackedWeight raw = PanelWeight::Raw(weight);
     if (raw.coding != cpu::Coding::kFloat) {
       prepared_.Reset(plan_, raw, {x, RowsOf<int8_t>(input.codes), FloatsOf(input.scales)});

@@ -33,7 +33,7 @@ void LinearPlan::AddRow(const float* x, int64_t out_row, int64_t expert,
   records_.push_back(records == nullptr ? nullptr : records + expert * parts_);
 }
 
-void LinearPlan::Finish() {
+void LinearPlan::CutIntoBlocks() {
   const int64_t rows = std::ssize(x_);
   for (int64_t first = 0; first < rows;) {
     const int64_t end = EndOfEqual(experts_, first, rows);

@@ -10,22 +10,24 @@
 
 namespace loraplex::cpu {
 
-// Whole register tiles: a panel is fetched once for 48 rows, and their inputs stay in the L2 cache.
+// A block has whole register tiles. A panel is fetched once for all its rows, and their inputs stay
+// in the L2 cache.
 inline constexpr int64_t kBlockRows = 48;
 
-// The rows of one linear operation, in the order of computing: by expert, then as given. The
-// segment form, the gather form and expert pairs all become this. Reused to keep its memory.
+// A LinearPlan lists the rows of one linear operation in the order of computing: by expert, then as
+// given. The segment form, the gather form and expert pairs all become one. A caller calls Reset,
+// AddRow for each row and CutIntoBlocks, and reuses the object to keep its memory.
 class LinearPlan {
  public:
-  // Consecutive rows of one block that share an adapter.
+  // A Run is consecutive rows of one block that share an adapter.
   struct Run {
     int64_t first = 0;
     int64_t count = 0;
-    // One for each part.
+    // There is a record for each part.
     const LoraRecord* records = nullptr;
   };
 
-  // Consecutive rows that share an expert, and the runs among them.
+  // A Block is consecutive rows that share an expert. It lists the runs among them.
   struct Block {
     int64_t first = 0;
     int64_t count = 0;
@@ -39,15 +41,15 @@ class LinearPlan {
   // Rows come grouped by expert. `records` are the row's adapter's for the whole weight, or null.
   void AddRow(const float* x, int64_t out_row, int64_t expert, const LoraRecord* records);
   // Cuts the rows into blocks and runs, and makes room for the shrunk inputs.
-  void Finish();
+  void CutIntoBlocks();
 
   int64_t rows() const { return std::ssize(x_); }
   std::span<const Block> blocks() const { return blocks_; }
   std::span<const Run> runs() const { return runs_; }
   const float* const* x() const { return x_.data(); }
   int64_t out_row(int64_t row) const { return out_rows_[row]; }
-  // For a row in a run: t = scale * x A^T, the parts one after another, each as long as its
-  // records' ranks.
+  // For each row in a run, this has room for t = scale * x A^T. The parts lie one after another,
+  // each as long as its records' ranks.
   float* const* shrunk() const { return shrunk_.data(); }
 
  private:
@@ -64,7 +66,7 @@ class LinearPlan {
   std::vector<float> shrunk_values_;
 };
 
-// Where part `part` starts in a row's shrunk inputs.
+// Returns where part `part` starts in a row's shrunk inputs.
 inline int64_t ShrunkOffset(const LoraRecord* records, int64_t part) {
   int64_t offset = 0;
   for (int64_t earlier = 0; earlier < part; ++earlier) {

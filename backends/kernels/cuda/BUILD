@@ -8,7 +8,7 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
-    "finish.cc",
+    "expand_with_epilogue.cc",
     "inputs.cc",
     "look_up.cc",
     "multiply.cc",

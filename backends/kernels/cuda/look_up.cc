@@ -67,14 +67,14 @@ struct DequantizeKernel : Kernel {
   }
 };
 
-// With adapters, it prepares what Finish takes: the table's rows as the product, the tokens' rows
-// of A as t, and a row scale of 0 for tokens outside the table.
+// With adapters, it prepares what ExpandWithEpilogue takes: the table's rows as the product, the
+// tokens' rows of A as t, and a row scale of 0 for tokens outside the table.
 struct EmbedKernel : Kernel {
   static constexpr int kThreads = kLookUpThreads;
 
   struct Args {
     EmbedArgs embed;
-    LinearArgs finish;
+    LinearArgs linear;
     ShrinkPlan plan;
     float* row_scale;
   };
@@ -86,13 +86,13 @@ struct EmbedKernel : Kernel {
     if (token < 0 || token >= embed.table.shape.outputs()) token = -1;
     const bool plain = embed.lora.table == nullptr;
     CopyRow(embed.table, token, plain ? embed.scale : 1,
-            plain ? embed.out : args.finish.product.values, row);
+            plain ? embed.out : args.linear.product.values, row);
     if (plain || BlockIndex().y > 0) return;
 
     if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
     const int rank = ThreadIndex();
     if (rank >= kRankStep) return;
-    auto cursor = RankCursor::At(FindRecord(args.finish, row, 0));
+    auto cursor = RankCursor::At(FindRecord(args.linear, row, 0));
     for (int step = 0;; ++step, cursor = cursor.Next()) {
       const int64_t index = args.plan.Index(step, 0, row);
       const Rows a{const_cast<void*>(cursor.record.a), cursor.record.rank, embed.table.type};
@@ -106,7 +106,7 @@ struct EmbedKernel : Kernel {
 };
 
 // All but its addresses in the scratch, which holds the product, LoRA's share and the row scales.
-LinearArgs FinishOf(const EmbedArgs& args) {
+LinearArgs AsLinear(const EmbedArgs& args) {
   const int32_t width = args.table.shape.inputs;
   // With one input, t has one split.
   return {.weight = {.shape = {.inputs = 1, .part_outputs = {width}}, .type = args.table.type},
@@ -128,8 +128,8 @@ LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stre
 
 int64_t ScratchBytes(const EmbedArgs& args) {
   if (args.lora.table == nullptr) return 0;
-  const LinearArgs finish = FinishOf(args);
-  return args.rows * (finish.product.values.stride + 1) * sizeof(float) + ScratchBytes(finish);
+  const LinearArgs linear = AsLinear(args);
+  return args.rows * (linear.product.values.stride + 1) * sizeof(float) + ScratchBytes(linear);
 }
 
 LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
@@ -137,17 +137,17 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   const Dim grid = GridFor(args.table, args.rows);
   if (args.lora.table == nullptr) return Launch<EmbedKernel>(grid, {args}, stream);
 
-  LinearArgs finish = FinishOf(args);
+  LinearArgs linear = AsLinear(args);
   auto* const product = static_cast<float*>(args.scratch);
   auto* const of_lora =
-      reinterpret_cast<std::byte*>(product + args.rows * finish.product.values.stride);
-  auto* const row_scale = reinterpret_cast<float*>(of_lora + ScratchBytes(finish));
-  finish.product.values.data = product;
-  finish.lora.scratch = of_lora;
-  finish.row_scale = row_scale;
+      reinterpret_cast<std::byte*>(product + args.rows * linear.product.values.stride);
+  auto* const row_scale = reinterpret_cast<float*>(of_lora + ScratchBytes(linear));
+  linear.product.values.data = product;
+  linear.lora.scratch = of_lora;
+  linear.row_scale = row_scale;
   const LaunchStatus status =
-      Launch<EmbedKernel>(grid, {args, finish, PlanShrink(finish), row_scale}, stream);
-  return status.ok() ? Finish(finish, stream) : status;
+      Launch<EmbedKernel>(grid, {args, linear, PlanShrink(linear), row_scale}, stream);
+  return status.ok() ? ExpandWithEpilogue(linear, stream) : status;
 }
 
 }  // namespace loraplex::cuda

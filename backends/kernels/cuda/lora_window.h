@@ -1,5 +1,6 @@
-// What Shrink and Finish share. Both take windows of rows, and find in them the runs that have one
-// matrix. A row's place is its index, but pairs have their places in the sorted order.
+// What Shrink and ExpandWithEpilogue share. Both take windows of rows, and find in them the runs
+// that have one matrix. A row's place is its index, but pairs have their places in the sorted
+// order.
 //
 // A row's chain of records is taken in steps of up to 16 ranks of one record. For each step, part
 // and place, Lora::scratch holds a RankStep, and then the 16 floats of x A^T for each split.
@@ -35,7 +36,7 @@ LORAPLEX_DEVICE const LoraRecord* FindRecord(const LinearArgs& args, int row, in
   return lora.table[adapter] + (expert * shape.parts + part);
 }
 
-// All that Finish needs to know of a step, so that it follows no pointers.
+// All that ExpandWithEpilogue needs to know of a step, so that it follows no pointers.
 struct alignas(Pack) RankStep {
   // At the step's first rank, or null.
   const void* b = nullptr;

@@ -44,7 +44,8 @@ Plan PlanMultiply(const MultiplyArgs& args) {
   PlanGrid(args, plan);
 
   const bool int8 = weight.coding == Coding::kInt8Inputs;
-  // A product in one piece is rounded as cuBLAS would round it, which halves what Finish reads.
+  // A product in one piece is rounded as cuBLAS would round it, which halves what
+  // ExpandWithEpilogue reads.
   const bool rounded = weight.coding == Coding::kPlain && plan.grid.z == 1;
   Product& product = plan.product;
   product.values = {.stride = RoundUp(weight.shape.outputs(), kOctet),

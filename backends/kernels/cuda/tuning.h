@@ -10,23 +10,24 @@ inline constexpr int kMultiprocessors = 132;
 
 // More rows in a window read a shared adapter fewer times, but distinct adapters then take turns.
 // Both kernels take the most that leave this much work to do side by side.
-inline constexpr int kLeastFinishWarps = 2048;
+inline constexpr int kLeastExpandWarps = 2048;
 inline constexpr int kLeastShrinkBlocks = 128;
 inline constexpr int kMostGatherRows = 8;
-// Shrink splits its inputs until it has this many blocks, and Finish adds up the pieces.
+// Shrink splits its inputs until it has this many blocks, and ExpandWithEpilogue adds up the
+// pieces.
 inline constexpr int kShrinkBlocks = 512;
 inline constexpr int kMostShrinkSplits = 8;
 inline constexpr int kLeastShrinkInputs = 512;
 inline constexpr int kShrinkWarps = 4;
-inline constexpr int kFinishWarps = 4;
+inline constexpr int kExpandWarps = 4;
 inline constexpr int kMergedWarps = 16;
 inline constexpr int kLeanWarps = 20;
-inline constexpr int kFinishStackShift = 2;
+inline constexpr int kExpandStackShift = 2;
 inline constexpr int kShrinkResident = 16;
 // While a warp works on one run, the matrices of this many more are on their way to L2.
 inline constexpr int kShrinkRunsAhead = 1;
 
-// In windows of up to this many rows, the last of Finish's blocks normalizes them.
+// In windows of up to this many rows, the last of ExpandWithEpilogue's blocks normalizes them.
 inline constexpr int kMostFusedNormRows = 2;
 
 // Multiply splits its inputs until it has this many blocks.

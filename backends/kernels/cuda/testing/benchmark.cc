@@ -220,7 +220,7 @@ class Benchmark {
            });
     };
     if (adapters > 0) time("shrink ", Shrink, shape.parts * shape.inputs, shape.inputs);
-    time("finish ", Finish, shape.outputs(), shape.outputs() + width);
+    time("expand and epilogue ", ExpandWithEpilogue, shape.outputs(), shape.outputs() + width);
   }
 
   void TimeAttention(int sequences, int fresh, int length) {

@@ -42,8 +42,8 @@ std::vector<int32_t> RunsOfAdapters(int tokens, int adapters) {
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 // `y` is a row of x W^T + LoRA.
-std::vector<double> Finished(const LinearArgs& args, int row, std::vector<double> y,
-                             const Table& gate, const Table& residual) {
+std::vector<double> AfterEpilogue(const LinearArgs& args, int row, std::vector<double> y,
+                                  const Table& gate, const Table& residual) {
   const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
   for (size_t i = 0; args.bias != nullptr && i < y.size(); ++i) y[i] += args.bias[i];
   std::vector<double> out(y.begin() + (merged ? std::ssize(y) / 2 : 0), y.end());
@@ -130,13 +130,13 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
           std::back_inserter(y));
     }
     y.resize(outputs);
-    std::ranges::copy(Finished(args, row, y, gate, out), std::back_inserter(expected));
+    std::ranges::copy(AfterEpilogue(args, row, y, gate, out), std::back_inserter(expected));
   }
 
   RunProduct(call, input_rows, args);
   args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
-  Run(Finish(args, ThreadStream()));
+  Run(ExpandWithEpilogue(args, ThreadStream()));
   out.ExpectClose(expected, spec.type);
   if (call.whole_epilogue) {
     normalized.ExpectClose(Normalized(out.Values(), width, args.norm), spec.type);
@@ -280,7 +280,7 @@ const Case kNeighbours("ANanAdapterHarmsNoOtherRow", [] {
                   .out = out.rows()};
   args.lora.scratch = Poisoned(ScratchBytes(args));
   Run(Shrink(args, ThreadStream()));
-  Run(Finish(args, ThreadStream()));
+  Run(ExpandWithEpilogue(args, ThreadStream()));
   for (int i = 0; i < 5 * kWidth; ++i) {
     Check(std::isnan(out.At(i / kWidth, i % kWidth)) == (adapters[i / kWidth] == 0),
           "NaN is not where the adapter is");

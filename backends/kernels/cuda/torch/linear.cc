@@ -73,7 +73,7 @@ void CudaKernels::Linear(const LinearInput& input, const Weight& weight, const A
       gpu_.Order(Gpu::Stream::kSide, Gpu::Stream::kMain);
     }
     if (args.product.values.data != args.out.data || ChangesProduct(args)) {
-      Launch(gpu_, cuda::Finish, args);
+      Launch(gpu_, cuda::ExpandWithEpilogue, args);
     }
   }
   if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
@@ -191,7 +191,8 @@ cuda::Product CudaKernels::Multiply(const LinearInput& input, const CudaWeight& 
   return cuda::ProductOf(own);
 }
 
-// The scales of rows and outputs are left to Finish, since the library is slower with them.
+// The scales of rows and outputs are left to ExpandWithEpilogue, since the library is slower with
+// them.
 cuda::Product CudaKernels::MultiplyCodes(LinearInput input, const CudaWeight& weight, Held& held) {
   const int64_t rows = input.x.size(0);
   if (!input.codes.defined()) {

@@ -10,10 +10,10 @@
 namespace loraplex::cuda {
 namespace {
 
-constexpr int kFinishWarps = tuning::kFinishWarps;
+constexpr int kExpandWarps = tuning::kExpandWarps;
 constexpr int kMostGridRows = 65535;
 
-struct FinishArgs {
+struct ExpandWithEpilogueArgs {
   LinearArgs linear;
   ShrinkPlan shrunk;
   // A warp's rows, and the log of how many such windows a block has.
@@ -113,18 +113,18 @@ LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog
 // A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
 // the forms.
 template <typename T, Form kForm, int kSlices>
-struct FinishKernel : Kernel {
-  using Args = FinishArgs;
+struct ExpandWithEpilogueKernel : Kernel {
+  using Args = ExpandWithEpilogueArgs;
   using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
   using Shared = BlockExchange;
   static constexpr bool kLean = kForm >= Form::kLean;
-  static constexpr int kThreads = kFinishWarps * kWarp;
+  static constexpr int kThreads = kExpandWarps * kWarp;
   static constexpr int kResidentWarps = kForm == Form::kBase    ? 32
                                         : kForm == Form::kAny   ? 8
                                         : kLean && kSlices == 1 ? tuning::kLeanWarps
                                         : kLean || kSlices == 1 ? tuning::kMergedWarps
                                                                 : 12;
-  static constexpr int kMinBlocks = kResidentWarps / kFinishWarps;
+  static constexpr int kMinBlocks = kResidentWarps / kExpandWarps;
 
   // A lane's share of one row.
   struct Share {
@@ -193,7 +193,7 @@ struct FinishKernel : Kernel {
     }
   }
 
-  static LORAPLEX_DEVICE void FinishTile(const Args& args, const ExpandTile& tile) {
+  static LORAPLEX_DEVICE void WriteTile(const Args& args, const ExpandTile& tile) {
     const LinearArgs& linear = args.linear;
     const int column = linear.weight.shape.FirstOutput(tile.part) + tile.first;
     Count count = {};
@@ -236,13 +236,13 @@ struct FinishKernel : Kernel {
     const int stacked = WarpIndex() & ((1 << args.stack_shift) - 1);
     const int place = ((group << args.stack_shift) + stacked) * args.window;
     const int rows = Min(args.window, linear.rows - place);
-    const int across = (BlockIndex().x * kFinishWarps + WarpIndex()) >> args.stack_shift;
+    const int across = (BlockIndex().x * kExpandWarps + WarpIndex()) >> args.stack_shift;
     int part = 0;
     LORAPLEX_UNROLL
     for (int i = 1; i < kMaxParts; ++i) part += kSlices == 1 && across >= args.first_warps[i];
     const int first = (across - args.first_warps[part]) * kExpandOutputs;
     const int outputs = linear.weight.shape.part_outputs[part] - first, own = Quad() * kOctet;
-    if (rows > 0 && outputs > 0) FinishTile(args, {place, rows, part, first + own, outputs - own});
+    if (rows > 0 && outputs > 0) WriteTile(args, {place, rows, part, first + own, outputs - own});
 
     if (kSlices == 2 || !args.fused_norm ||
         !ArrivesLast(linear.counters + group, GridSize().x, shared))
@@ -278,40 +278,40 @@ Form FormOf(const LinearArgs& args) {
 }
 
 template <typename T, int kSlices>
-LaunchStatus LaunchForm(Dim grid, const FinishArgs& args, Stream stream) {
+LaunchStatus LaunchForm(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
   // float32 is for checking, and not worth more kernels.
   if constexpr (sizeof(T) == 2) {
     const Form form = FormOf(args.linear);
     if (form == Form::kBase)
-      return Launch<FinishKernel<T, Form::kBase, kSlices>>(grid, args, stream);
+      return Launch<ExpandWithEpilogueKernel<T, Form::kBase, kSlices>>(grid, args, stream);
     if (form == Form::kLean)
-      return Launch<FinishKernel<T, Form::kLean, kSlices>>(grid, args, stream);
+      return Launch<ExpandWithEpilogueKernel<T, Form::kLean, kSlices>>(grid, args, stream);
     if (form == Form::kWhole)
-      return Launch<FinishKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
+      return Launch<ExpandWithEpilogueKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
   }
-  return Launch<FinishKernel<T, Form::kAny, kSlices>>(grid, args, stream);
+  return Launch<ExpandWithEpilogueKernel<T, Form::kAny, kSlices>>(grid, args, stream);
 }
 
 }  // namespace
 
-LaunchStatus Finish(const LinearArgs& args, Stream stream) {
+LaunchStatus ExpandWithEpilogue(const LinearArgs& args, Stream stream) {
   if (args.rows == 0) return {};
   const WeightShape& shape = args.weight.shape;
   const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
   if (merged && (shape.parts != 2 || shape.part_outputs[0] != shape.part_outputs[1])) {
-    return {"Finish: SwiGLU needs a gate, or two parts of one width"};
+    return {"ExpandWithEpilogue: SwiGLU needs a gate, or two parts of one width"};
   }
   if (args.product.splits > 1 && ElementBytes(args.product.values.type) != 4) {
-    return {"Finish: a product in splits must be float32 or int32"};
+    return {"ExpandWithEpilogue: a product in splits must be float32 or int32"};
   }
   const bool norm = args.norm.weight != nullptr;
   const int across = TilesBefore(shape, merged ? 1 : shape.parts, kExpandOutputs);
-  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastFinishWarps);
+  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastExpandWarps);
   // Warps that take the same outputs share their B.
   const int stack_shift =
-      args.lora.long_runs && window == kExpandRows ? tuning::kFinishStackShift : 0;
+      args.lora.long_runs && window == kExpandRows ? tuning::kExpandStackShift : 0;
   const int groups = Pieces(args.rows, window << stack_shift);
-  FinishArgs own{
+  ExpandWithEpilogueArgs own{
       .linear = args,
       .shrunk = PlanShrink(args),
       .window = window,
@@ -320,7 +320,7 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
       .fused_norm = norm && !merged && window <= tuning::kMostFusedNormRows && groups <= kCounters};
   for (int part = 0; part < kMaxParts; ++part)
     own.first_warps[part] = TilesBefore(shape, part, kExpandOutputs);
-  const Dim grid{Pieces(across << stack_shift, kFinishWarps), Min(groups, kMostGridRows),
+  const Dim grid{Pieces(across << stack_shift, kExpandWarps), Min(groups, kMostGridRows),
                  Pieces(groups, kMostGridRows)};
   const LaunchStatus status = WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
