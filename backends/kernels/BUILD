@@ -13,6 +13,12 @@ cc_library(
 )
 
 cc_library(
+    name = "gelu",
+    hdrs = ["gelu.h"],
+    visibility = [":__subpackages__"],
+)
+
+cc_library(
     name = "kernels",
     srcs = ["kernels.cc"],
     hdrs = ["kernels.h"],

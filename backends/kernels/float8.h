@@ -1,5 +1,5 @@
-// The 8-bit floats of a KV cache: e4m3, with no scale. They have a sign, four bits of exponent and
-// three of fraction, no infinity, and NaN where the seven are all set.
+// The 8-bit floats of a KV cache are e4m3, with no scale. They have a sign, four bits of exponent
+// and three of fraction, no infinity, and NaN where the seven are all set.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_FLOAT8_H_
 #define LORAPLEX_BACKENDS_KERNELS_FLOAT8_H_

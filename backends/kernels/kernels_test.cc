@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "ATen/CPUGeneratorImpl.h"
@@ -54,6 +55,9 @@ std::string NameOf(const testing::TestParamInfo<Variant>& info) {
 at::Tensor Exact(const at::Tensor& tensor) { return tensor.to(at::kDouble); }
 at::Tensor Ints(const std::vector<int32_t>& values) { return at::tensor(values, at::kInt); }
 at::Tensor Silu(const at::Tensor& x) { return x.mul(x.sigmoid()); }
+at::Tensor Gelu(const at::Tensor& x) {
+  return x.add(x.pow(3), 0.044715).mul(std::sqrt(2 / std::numbers::pi)).tanh().add(1).mul(x).div(2);
+}
 
 // A weight with adapters, both as plain tensors and packed.
 struct Layer {
@@ -180,6 +184,19 @@ class KernelsTest : public testing::TestWithParam<Variant> {
     layer.weight = kernels_->PackWeight(matrices, layer.weight->parts());
   }
 
+  // Gives the layer random int8 weights that take int8 inputs in steps of `input_scale`.
+  void QuantizeForInt8Inputs(Layer& layer, float input_scale) {
+    std::vector<Matrix> matrices;
+    for (at::Tensor& exact : layer.matrices) {
+      const Matrix& matrix = matrices.emplace_back(
+          Matrix{.values = at::randint(-128, 128, exact.sizes(), generator_, at::kChar),
+                 .scales = Normal({exact.size(0), 1}, at::kFloat, 0.002),
+                 .input = {.enabled = true, .static_scale = input_scale}});
+      exact = Exact(matrix.values).mul(matrix.scales);
+    }
+    layer.weight = kernels_->PackWeight(matrices, layer.weight->parts());
+  }
+
   void ExpectGroupedLinear(int64_t inputs, int64_t outputs);
   void ExpectFloat8(int64_t inputs, const std::vector<int64_t>& widths, int64_t block);
   void ExpectExactInt8(int64_t inputs, int64_t outputs, int64_t rows);
@@ -251,7 +268,39 @@ TEST_P(KernelsTest, ActivationsComeAfterLoraAndBias) {
   };
   ExpectClose(run(Activation::kSwiGlu, {}, 45), Silu(y.narrow(1, 0, 45)).mul(y.narrow(1, 45, 45)));
   ExpectClose(run(Activation::kSwiGlu, gate, 90), Silu(Exact(gate)).mul(y));
+  ExpectClose(run(Activation::kGeGlu, {}, 45), Gelu(y.narrow(1, 0, 45)).mul(y.narrow(1, 45, 45)));
+  ExpectClose(run(Activation::kGeGlu, gate, 90), Gelu(Exact(gate)).mul(y));
   ExpectClose(run(Activation::kSigmoid, {}, 90), y.sigmoid());
+}
+
+TEST_P(KernelsTest, GeGluOnEveryKindOfWeightAndOnExperts) {
+  constexpr int64_t kRows = 6, kInputs = 48, kWidth = 64;
+  const std::vector<int32_t> adapters = {0, 0, -1, 1, 1, 0};
+  // Inputs in steps of 1/32 lose nothing as int8.
+  const at::Tensor x = Activations(kRows, kInputs).mul_(32).round_().clamp_(-127, 127).div_(32);
+  // kFloat leaves the weight as it is, and kInt stands for the integer product.
+  for (const at::ScalarType codes :
+       {at::kFloat, at::kChar, at::kByte, at::kFloat8_e4m3fn, at::kInt}) {
+    for (const int64_t experts : {1, 3}) {
+      SCOPED_TRACE(testing::Message() << codes << ", experts " << experts);
+      Layer layer = NewLayer(experts, kInputs, {kWidth, kWidth}, {{2, 9}, {4, 0}});
+      if (codes == at::kInt) {
+        QuantizeForInt8Inputs(layer, 1.0f / 32);
+      } else if (codes != at::kFloat) {
+        QuantizeWeights(layer, codes);
+      }
+      const at::Tensor picked = at::randint(experts, {kRows, 1}, generator_, at::kInt);
+      const at::Tensor out = at::full({kRows, kWidth}, NAN, kernels_->activations());
+      kernels_->Linear({x, experts > 1 ? picked : at::Tensor()}, *layer.weight,
+                       {.table = layer.table, .indices = Ints(adapters)},
+                       {.activation = Activation::kGeGlu}, out);
+      const at::Tensor y = at::zeros({kRows, 2 * kWidth}, at::kDouble);
+      for (int64_t row = 0; row < kRows; ++row) {
+        y[row].copy_(layer.Project(x[row], picked[row].item<int64_t>(), adapters[row]));
+      }
+      ExpectClose(out, Gelu(y.narrow(1, 0, kWidth)).mul(y.narrow(1, kWidth, kWidth)));
+    }
+  }
 }
 
 TEST_P(KernelsTest, PartsThatShareTheirAStoreItOnce) {
@@ -504,6 +553,51 @@ TEST_P(KernelsTest, RmsNormOfEachRunInPlace) {
   ExpectClose(x, expected.flatten(1));
 }
 
+// Normalizes `x` in place, as ranks do that each hold the columns between two of `edges`.
+void NormalizeInShares(Kernels& kernels, const at::Tensor& x, const at::Tensor& weight,
+                       const std::vector<int64_t>& edges) {
+  const int64_t ranks = std::ssize(edges) - 1;
+  const at::Tensor squares = at::full({x.size(0), ranks}, NAN);
+  const auto share = [&](const at::Tensor& all, int64_t rank) {
+    return all.slice(-1, edges[rank], edges[rank + 1]);
+  };
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    kernels.SumSquares(share(x, rank), squares.narrow(1, rank, 1));
+  }
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    kernels.RmsNormOfShare(share(x, rank), squares.t(), x.size(1), share(weight, rank), 0.25);
+  }
+}
+
+TEST_P(KernelsTest, SharesOfARowAreNormalizedAsTheWhole) {
+  const at::Tensor weight = Normal({111}, at::kFloat);
+  for (const std::vector<int64_t>& edges : {std::vector<int64_t>{0, 111}, {0, 37, 37, 111}}) {
+    const at::Tensor x = Activations(20, 111);
+    const at::Tensor expected =
+        Exact(x).div(Exact(x).square().mean(1, true).add(0.25).sqrt()).mul(weight);
+    NormalizeInShares(*kernels_, x, weight, edges);
+    ExpectClose(x, expected);
+  }
+}
+
+TEST_P(KernelsTest, SoftCapIsExactAtEverySizeAndKeepsFailures) {
+  constexpr int64_t kWidth = 8300;
+  for (const float cap : {30.0f, 50.0f}) {
+    // Most lie around the cap, and some are twenty orders of magnitude away.
+    const at::Tensor wide = Normal({3, kWidth + 2}, at::kFloat, 30);
+    wide[1].mul_(Normal({kWidth + 2}, at::kFloat, 15).exp());
+    const at::Tensor before = wide.clone(), logits = wide.narrow(1, 1, kWidth);
+    logits[2].narrow(0, 0, 6).copy_(at::tensor({0.0f, 3e38f, -3e38f, NAN, INFINITY, -INFINITY}));
+    const at::Tensor finite = logits.isfinite(), expected = Exact(logits).div(cap).tanh().mul(cap);
+    kernels_->SoftCap(logits, cap);
+    EXPECT_TRUE(logits.isnan().equal(finite.logical_not()));
+    EXPECT_TRUE(Exact(logits).sub(expected).abs().le(expected.abs().mul(1e-6)).equal(finite));
+    for (const int64_t outside : {0, -1}) {
+      EXPECT_TRUE(wide.select(1, outside).equal(before.select(1, outside)));
+    }
+  }
+}
+
 TEST_P(KernelsTest, RouteAndSumPairs) {
   const at::Tensor logits = Normal({30, 11}, at::kFloat, 3);
   const auto [top, picked] = Exact(logits).topk(3, 1);
@@ -535,74 +629,142 @@ void StoreSequence(Kernels& kernels, const at::Tensor& keys, const at::Tensor& v
   const auto length = static_cast<int32_t>(keys.size(0));
   StepPlan plan{.positions = std::vector<int32_t>(length),
                 .sequences = {{0, length, 0}},
-                .block_tables = table};
+                .block_tables = {table}};
   std::iota(plan.positions.begin(), plan.positions.end(), 0);
   const at::Tensor angles = at::zeros({length, keys.size(2)});
   angles.narrow(1, 0, keys.size(2) / 2).fill_(1);
   // Without queries, the rows are short.
   const HeadShape shape{0, cache.shape.kv_heads, cache.shape.head_dim};
-  kernels.RotateAndStore(at::cat({keys, values}, 1).flatten(1), {}, angles, plan,
+  kernels.RotateAndStore(at::cat({keys, values}, 1).flatten(1), {}, {angles}, plan,
                          {shape, cache.blocks});
 }
 
-// One sequence in scattered blocks of a cache that is full of NaN.
-class Sequence {
- public:
-  static constexpr int64_t kLength = 101;
-  // The first KV head serves only two queries, as on a rank that starts in the middle of a group.
-  static constexpr HeadShape kShape{5, 2, 22, 3, 1};
-  static constexpr int64_t kQueryWidth = 5 * 22, kWidth = 9 * 22;
+// One sequence's attention in a layer of the second cache group.
+struct Sequence {
+  static constexpr int32_t kLength = 101;
 
-  // Attends in chunks of `chunk` rows. `qkv` is rotated in place.
-  static at::Tensor Attend(Kernels& kernels, const at::Tensor& qkv, const at::Tensor& bias,
-                           const at::Tensor& angles, int64_t window, int32_t chunk) {
-    const KvCache cache = kernels.NewKvCache(kShape, 6);
-    cache.blocks.view(at::kByte).fill_(0xff);
-    at::Tensor out = at::full({kLength, kQueryWidth}, NAN, kernels.activations());
+  int64_t width() const { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
+
+  // Views the columns of `turns` as a Rotation: the angles, and then a scale.
+  Rotation RotationIn(const at::Tensor& turns) const {
+    return {turns.narrow(1, 0, 2 * pairs), scaled ? turns.narrow(1, 2 * pairs, 1) : at::Tensor()};
+  }
+
+  // Attends in chunks of `chunk` rows, and rotates `qkv` in place. All blocks but the sequence's
+  // own hold NaN, even the one that kNoBlock would name and those that the window has left behind.
+  at::Tensor Attend(Kernels& kernels, const at::Tensor& qkv, const at::Tensor& bias,
+                    const at::Tensor& turns, int32_t chunk) const {
+    const at::Tensor blocks = kernels.NewKvCache(shape, 7).blocks;
+    blocks.view(at::kByte).fill_(0xff);
+    const KvCache cache{shape, blocks.slice(0, 1), /*group=*/1};
+    std::vector<int32_t> table = {3, 4, 0, 5, 2};
+    at::Tensor out = at::full({kLength, shape.heads * shape.head_dim}, NAN, kernels.activations());
     for (int32_t first = 0; first < kLength; first += chunk) {
-      const int32_t rows = std::min<int32_t>(chunk, kLength - first);
+      for (int64_t i = 1; rule.window > 0 && i * kKvBlockTokens <= first - rule.window + 1; ++i) {
+        if (table[i] != kNoBlock) cache.blocks[table[i]].view(at::kByte).fill_(0xff);
+        table[i] = kNoBlock;
+      }
+      const int32_t rows = std::min(chunk, kLength - first);
       StepPlan plan{.positions = std::vector<int32_t>(rows),
                     .sequences = {{0, rows, 1}},
-                    .block_tables = {3, 4, 0, 5, 2}};
+                    .block_tables = {std::vector<int32_t>(table.size(), 1), table}};
       std::iota(plan.positions.begin(), plan.positions.end(), first);
       const auto own = [&](const at::Tensor& all) { return all.narrow(0, first, rows); };
-      kernels.RotateAndStore(own(qkv), bias, own(angles), plan, cache);
-      kernels.Attend(own(qkv), plan, cache, window, 0.4, own(out));
+      kernels.RotateAndStore(own(qkv), bias, RotationIn(own(turns)), plan, cache);
+      kernels.Attend(own(qkv), plan, cache, rule, own(out));
     }
     return out;
   }
+
+  // Returns the rotated `qkv`, in double precision.
+  at::Tensor Rotated(const at::Tensor& qkv, const at::Tensor& turns) const {
+    const at::Tensor heads = qkv.clone().unflatten(1, {-1, shape.head_dim});
+    const at::Tensor turning = heads.narrow(1, 0, shape.heads + shape.kv_heads);
+    for (int64_t i = 0; i < pairs; ++i) {
+      const at::Tensor cos = turns.narrow(1, i, 1), sin = turns.narrow(1, pairs + i, 1);
+      const at::Tensor a = turning.select(2, i).clone(), b = turning.select(2, pairs + i).clone();
+      turning.select(2, i).copy_(a.mul(cos).sub(b.mul(sin)));
+      turning.select(2, pairs + i).copy_(b.mul(cos).add(a.mul(sin)));
+    }
+    if (scaled) heads.narrow(1, 0, shape.heads).mul_(turns.select(1, 2 * pairs).view({-1, 1, 1}));
+    return heads.flatten(1);
+  }
+
+  // Returns the attention of the queries in `qkv` over the keys and values in `stored`.
+  at::Tensor Attended(const at::Tensor& qkv, const at::Tensor& stored) const {
+    const at::Tensor age = at::arange(kLength).unsqueeze(1).sub(at::arange(kLength));
+    const at::Tensor unseen = age.lt(0).logical_or(age.ge(rule.window > 0 ? rule.window : kLength));
+    const auto head_of = [&](const at::Tensor& all, int64_t head) {
+      return all.narrow(1, head * shape.head_dim, shape.head_dim);
+    };
+    std::vector<at::Tensor> heads;
+    for (int64_t head = 0; head < shape.heads; ++head) {
+      const int64_t key = shape.heads + (head + shape.first_in_group) / shape.group;
+      at::Tensor scores = head_of(qkv, head).mm(head_of(stored, key).t()).mul(rule.scale);
+      if (rule.softcap > 0) scores = scores.div(rule.softcap).tanh().mul(rule.softcap);
+      heads.push_back(scores.masked_fill(unseen, -INFINITY)
+                          .softmax(1)
+                          .mm(head_of(stored, key + shape.kv_heads)));
+    }
+    return at::cat(heads, 1);
+  }
+
+  // The first KV head serves only two queries, as on a rank that starts in the middle of a group.
+  HeadShape shape = {5, 2, 22, 3, 1};
+  int64_t pairs = 11;
+  bool scaled = false;
+  ScoreRule rule = {.scale = 0.4};
+  bool float8 = false;
 };
 
-TEST_P(KernelsTest, RotaryAndPagedAttention) {
-  constexpr int64_t kLength = Sequence::kLength;
-  const at::Tensor qkv = Activations(kLength, Sequence::kWidth);
-  const at::Tensor bias = Normal({Sequence::kWidth}, at::kFloat, 0.2);
-  const at::Tensor turn = Normal({kLength, 11}, at::kFloat, 2);
-  const at::Tensor angles = at::cat({turn.cos(), turn.sin()}, 1);
-  const at::Tensor cos = Exact(turn.cos()).unsqueeze(1), sin = Exact(turn.sin()).unsqueeze(1);
-  const at::Tensor heads = Exact(qkv).add(bias).unflatten(1, {9, 22});
-  const at::Tensor first = heads.narrow(2, 0, 11), second = heads.narrow(2, 11, 11);
-  const at::Tensor rotated =
-      at::cat({first.mul(cos).sub(second.mul(sin)), second.mul(cos).add(first.mul(sin))}, 2);
-  const at::Tensor age = at::arange(kLength).unsqueeze(1).sub(at::arange(kLength));
+constexpr Sequence kSequences[] = {
+    {},
+    {.rule = {1, 0.4}},
+    {.rule = {40, 0.4}},
+    {.float8 = true},
+    {.pairs = 0, .scaled = true, .rule = {14, 0.4, 2}},
+    {.pairs = 9, .rule = {0, 0.4, 50}},
+    {.scaled = true},
+    {.shape = {2, 1, 96, 2}, .pairs = 36, .rule = {40, 0.1, 1}},
+    {.shape = {2, 1, 256, 2}, .pairs = 128, .rule = {40, 0.0625, 1}},
+    {.shape = {2, 1, 256, 2}, .pairs = 32, .rule = {0, 0.0625}, .float8 = true}};
 
-  for (const auto& [window, float8] : {std::pair(0, false), {1, false}, {40, false}, {0, true}}) {
-    const at::Tensor used = qkv.clone();
-    const at::Tensor out = Sequence::Attend(*NewKernels(3, float8), used, bias, angles, window, 45);
-    ExpectClose(used.unflatten(1, {9, 22}).narrow(1, 0, 7), rotated.narrow(1, 0, 7));
+TEST_P(KernelsTest, RotaryAndPagedAttention) {
+  for (const Sequence& sequence : kSequences) {
+    SCOPED_TRACE(&sequence - kSequences);
+    const at::Tensor qkv = Activations(Sequence::kLength, sequence.width());
+    const at::Tensor bias = Normal({sequence.width()}, at::kFloat, 0.2);
+    const at::Tensor turn = Normal({Sequence::kLength, sequence.pairs}, at::kFloat, 2);
+    const at::Tensor scales = Normal({Sequence::kLength, 1}, at::kFloat, 0.2).add(1);
+    const at::Tensor turns = at::cat({turn.cos(), turn.sin(), scales}, 1);
+    const at::Tensor rotated = sequence.Rotated(Exact(qkv).add(bias), Exact(turns));
+    // The chunks leave one row over, which attends as a decode does.
+    const at::Tensor out = sequence.Attend(*NewKernels(3, sequence.float8), qkv, bias, turns, 50);
+    ExpectClose(qkv, rotated);
     // From here on the inputs are the rotated values, rounded as the cache stores them.
-    const at::Tensor stored =
-        (float8 ? InFloat8(used) : Exact(used.to(dtype()))).unflatten(1, {9, 22});
-    std::vector<at::Tensor> expected;
-    for (int64_t head = 0; head < 5; ++head) {
-      const int64_t kv_head = (head + 1) / 3;
-      const at::Tensor scores =
-          Exact(used.narrow(1, head * 22, 22)).mm(stored.select(1, 5 + kv_head).t()).mul(0.4);
-      const at::Tensor unseen = age.lt(0).logical_or(age.ge(window > 0 ? window : kLength));
-      expected.push_back(
-          scores.masked_fill(unseen, -INFINITY).softmax(1).mm(stored.select(1, 7 + kv_head)));
-    }
-    ExpectClose(out, at::cat(expected, 1));
+    const at::Tensor stored = sequence.float8 ? InFloat8(qkv) : Exact(qkv.to(dtype()));
+    ExpectClose(out, sequence.Attended(Exact(qkv), stored));
+  }
+}
+
+TEST_P(KernelsTest, EachGroupAndSequenceKeepsItsOwnBlocks) {
+  constexpr HeadShape kShape{1, 1, 16};
+  const at::Tensor blocks = kernels_->NewKvCache(kShape, 6).blocks;
+  blocks.view(at::kByte).fill_(0xff);
+  const StepPlan plan{.positions = {0, 0},
+                      .sequences = {{0, 1, 0}, {1, 1, 1}},
+                      .block_tables = {{4, 1}, {0, 5}, {3, 2}}};
+  std::vector<at::Tensor> inputs;
+  for (int32_t group = 0; group < 3; ++group) {
+    const at::Tensor& qkv = inputs.emplace_back(Activations(2, 48));
+    if (group == 1) qkv[0].fill_(NAN);
+    kernels_->RotateAndStore(qkv, {}, {at::zeros({2, 0})}, plan, {kShape, blocks, group});
+  }
+  for (int32_t group = 0; group < 3; ++group) {
+    // A query that sees one position gives back its value.
+    const at::Tensor out = Poisoned(2, 16), values = inputs[group].narrow(1, 32, 16).to(dtype());
+    kernels_->Attend(inputs[group], plan, {kShape, blocks, group}, {.softcap = 30}, out);
+    EXPECT_TRUE(Exact(out).allclose(Exact(values), 0, 0, /*equal_nan=*/true)) << group;
   }
 }
 
@@ -621,9 +783,9 @@ TEST_P(KernelsTest, Float8CacheRoundsSaturatesAndKeepsNan) {
     StoreSequence(*kernels, zeros.unsqueeze(1), values.unsqueeze(1), table, cache);
     StepPlan plan{.positions = std::vector<int32_t>(rows),
                   .sequences = {{0, rows, 0}},
-                  .block_tables = table};
+                  .block_tables = {table}};
     std::iota(plan.positions.begin(), plan.positions.end(), 0);
-    kernels->Attend(zeros, plan, cache, /*window=*/1, /*scale=*/1, out);
+    kernels->Attend(zeros, plan, cache, {.window = 1}, out);
     return Exact(out);
   };
   // Every float16: all codes, the ties between them, and what lies beyond them.
@@ -725,33 +887,56 @@ TEST_P(SameBitsTest, LinearIgnoresNeighboursAndThreads) {
   const Batch batch = MixedBatch();
   const int64_t rows = std::ssize(batch.indices);
   const at::Tensor x = Activations(rows, 203), together = Poisoned(rows, 99);
-  const Epilogue epilogue{.activation = Activation::kSwiGlu};
-  kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
-                   epilogue, together);
   const std::unique_ptr<Kernels> one_thread = NewKernels(1);
-  for (const int64_t chunk : {1, 2, 3, 4, 5, 7, 16}) {
-    const at::Tensor apart = Poisoned(rows, 99);
-    for (int64_t first = 0; first < rows; first += chunk) {
-      const auto own = [&](const at::Tensor& all) { return all.slice(0, first, first + chunk); };
-      one_thread->Linear({.x = own(x)}, *layer.weight,
-                         {.table = layer.table, .indices = own(Ints(batch.indices))}, epilogue,
-                         own(apart));
+  for (const Activation activation : {Activation::kSwiGlu, Activation::kGeGlu}) {
+    const Epilogue epilogue{.activation = activation};
+    kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
+                     epilogue, together);
+    for (const int64_t chunk : {1, 2, 3, 4, 5, 7, 16}) {
+      const at::Tensor apart = Poisoned(rows, 99);
+      for (int64_t first = 0; first < rows; first += chunk) {
+        const auto own = [&](const at::Tensor& all) { return all.slice(0, first, first + chunk); };
+        one_thread->Linear({.x = own(x)}, *layer.weight,
+                           {.table = layer.table, .indices = own(Ints(batch.indices))}, epilogue,
+                           own(apart));
+      }
+      EXPECT_TRUE(apart.equal(together)) << chunk;
     }
-    EXPECT_TRUE(apart.equal(together)) << chunk;
   }
 }
 
-TEST_P(SameBitsTest, AttentionIgnoresChunking) {
-  const at::Tensor qkv = Activations(Sequence::kLength, Sequence::kWidth);
-  const at::Tensor angles = Normal({Sequence::kLength, 22}, at::kFloat);
-  for (const auto& [window, float8] : {std::pair(0, false), {40, false}, {0, true}}) {
-    const std::unique_ptr<Kernels> kernels = NewKernels(3, float8);
-    const auto attend = [&](int32_t chunk) {
-      return Sequence::Attend(*kernels, qkv.clone(), {}, angles, window, chunk);
+TEST_P(SameBitsTest, AttentionIgnoresChunkingAndThreads) {
+  for (const Sequence& sequence : kSequences) {
+    SCOPED_TRACE(&sequence - kSequences);
+    const at::Tensor qkv = Activations(Sequence::kLength, sequence.width());
+    const at::Tensor turns = Normal({Sequence::kLength, 2 * sequence.pairs + 1}, at::kFloat);
+    const auto attend = [&](int32_t chunk, int threads) {
+      return sequence.Attend(*NewKernels(threads, sequence.float8), qkv.clone(), {}, turns, chunk);
     };
-    const at::Tensor whole = attend(Sequence::kLength);
-    for (const int32_t chunk : {1, 5, 33}) EXPECT_TRUE(attend(chunk).equal(whole)) << chunk;
+    const at::Tensor whole = attend(Sequence::kLength, 3);
+    for (const int32_t chunk : {1, 5, 33}) EXPECT_TRUE(attend(chunk, 1).equal(whole)) << chunk;
   }
+}
+
+TEST_P(SameBitsTest, NormOfSharesAndSoftCapIgnoreNeighboursAndThreads) {
+  const at::Tensor together = Activations(40, 111), apart = together.clone();
+  const at::Tensor weight = Normal({111}, at::kFloat);
+  const auto run = [&](Kernels& kernels, const at::Tensor& x) {
+    NormalizeInShares(kernels, x, weight, {0, 37, 74, 111});
+    kernels.SoftCap(x, 2);
+  };
+  run(*kernels_, together);
+  const std::unique_ptr<Kernels> one_thread = NewKernels(1);
+  for (const at::Tensor& row : apart.split(1)) run(*one_thread, row);
+  EXPECT_TRUE(apart.equal(together));
+}
+
+TEST_P(SameBitsTest, TheOnlyShareIsNormalizedAsByRmsNorm) {
+  const at::Tensor x = Activations(5, 111), whole = Poisoned(5, 111);
+  const at::Tensor weight = Normal({111}, at::kFloat);
+  kernels_->RmsNorm(x, weight, 0.25, whole);
+  NormalizeInShares(*kernels_, x, weight, {0, 111});
+  EXPECT_TRUE(x.equal(whole));
 }
 
 }  // namespace

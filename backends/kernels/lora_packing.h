@@ -9,7 +9,7 @@
 
 namespace loraplex {
 
-// What differs between back ends in Kernels::PackLora.
+// A LoraLayout holds what differs between back ends in Kernels::PackLora.
 struct LoraLayout {
   // Returns a tensor of that many bytes.
   std::function<at::Tensor(int64_t bytes)> allocate;

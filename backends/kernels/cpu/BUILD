@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 cc_library(
     name = "cpu",
@@ -93,6 +93,7 @@ cc_library(
         ":instruction_sets",
         ":thread_pool",
         "//backends/kernels:float8",
+        "//backends/kernels:gelu",
         "//backends/kernels:records",
         "//engine:step",
     ],
@@ -105,5 +106,14 @@ cc_test(
     deps = [
         ":vector_kernels",
         "@env//:gtest_main",
+    ],
+)
+
+cc_binary(
+    name = "attention_benchmark",
+    srcs = ["attention_benchmark.cc"],
+    deps = [
+        ":pages",
+        ":vector_kernels",
     ],
 )

@@ -54,13 +54,13 @@ struct Chunk {
   const int32_t* block_table = nullptr;
 };
 
-std::vector<Chunk> CutIntoChunks(const StepPlan& plan, int64_t max_rows) {
+std::vector<Chunk> CutIntoChunks(const StepPlan& plan, const PagedKv& cache, int64_t max_rows) {
   std::vector<Chunk> chunks;
   for (const SequenceRows& sequence : plan.sequences) {
     const int64_t end = sequence.first_row + sequence.num_rows;
     for (int64_t row = sequence.first_row; row < end; row += max_rows) {
       chunks.push_back({row, std::min(max_rows, end - row), plan.positions[row],
-                        &plan.block_tables[sequence.first_block]});
+                        &plan.block_tables[cache.group][sequence.first_block]});
     }
   }
   return chunks;
@@ -129,10 +129,11 @@ void Store(const float* key, const float* value, int64_t head_dim, int64_t posit
   });
 }
 
-void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>& angles,
+void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation& rotation,
                     const StepPlan& plan, const PagedKv& cache, ThreadPool& pool) {
   const HeadShape& shape = cache.shape;
-  const std::vector<Chunk> chunks = CutIntoChunks(plan, kKvBlockTokens);
+  const int64_t pairs = rotation.angles.width / 2;
+  const std::vector<Chunk> chunks = CutIntoChunks(plan, cache, kKvBlockTokens);
   pool.For(std::ssize(chunks), [&](int64_t index) HWY_ATTR {
     const Chunk& chunk = chunks[index];
     for (int64_t i = 0; i < chunk.rows; ++i) {
@@ -143,8 +144,14 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>
           StoreFloats(sum, row + at, count);
         });
       }
-      for (int64_t head = 0; head < shape.heads + shape.kv_heads; ++head) {
-        Rotate(angles[chunk.first_row + i], shape.head_dim / 2, row + head * shape.head_dim);
+      for (int64_t head = 0; pairs > 0 && head < shape.heads + shape.kv_heads; ++head) {
+        Rotate(rotation.angles[chunk.first_row + i], pairs, row + head * shape.head_dim);
+      }
+      if (rotation.query_scales) {
+        const Vector scale = Splat(*rotation.query_scales[chunk.first_row + i]);
+        ForEachVector(shape.heads * shape.head_dim, [&](int64_t at, int64_t count) HWY_ATTR {
+          StoreFloats(hn::Mul(LoadFloats(row + at, count), scale), row + at, count);
+        });
       }
       WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
         for (int64_t head = 0; head < shape.kv_heads; ++head) {
@@ -160,7 +167,16 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>
 // Turns scores [begin, end) into softmax weights, still to be divided by the sum that it returns,
 // and the rest of [0, size) into zeros. Scores start at a block's edge, so a position always meets
 // the same lane, and zeros add nothing: the bits are the same in any chunk.
-float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, float scale) {
+float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, const ScoreRule& rule) {
+  float scale = rule.scale;
+  if (rule.softcap > 0) {
+    const Vector per_cap = Splat(rule.scale / rule.softcap);
+    ForEachVector(end - begin, [&](int64_t i, int64_t count) HWY_ATTR {
+      float* const at = scores + begin + i;
+      StoreFloats(Tanh(hn::Mul(LoadFloats(at, count), per_cap)), at, count);
+    });
+    scale = rule.softcap;
+  }
   std::fill(scores, scores + begin, -INFINITY);
   std::fill(scores + end, scores + size, -INFINITY);
   Vector largest = Splat(-INFINITY);
@@ -179,7 +195,7 @@ float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, floa
 // Attends with the chunk's queries of all heads that share `kv_head`, as the rows of one product.
 template <typename T>
 void AttendChunk(const Rows<float>& qkv, const Chunk& chunk, const PagedKv& cache, int64_t kv_head,
-                 int64_t window, float scale, const Rows<float>& out) {
+                 const ScoreRule& rule, const Rows<float>& out) {
   const HeadShape& shape = cache.shape;
   const HeadPages<T> pages(cache, chunk, kv_head);
   const int64_t group_start = kv_head * shape.group - shape.first_in_group;
@@ -187,8 +203,9 @@ void AttendChunk(const Rows<float>& qkv, const Chunk& chunk, const PagedKv& cach
   const int64_t heads = std::min(group_start + shape.group, shape.heads) - first_head;
   const int64_t queries = chunk.rows * heads;
   const auto oldest_seen = [&](int64_t position) {
-    return window > 0 ? std::max<int64_t>(position - window + 1, 0) : 0;
+    return rule.window > 0 ? std::max<int64_t>(position - rule.window + 1, 0) : 0;
   };
+  // The table may hold kNoBlock for any block before this one.
   const int64_t begin = oldest_seen(chunk.first_position) / kKvBlockTokens * kKvBlockTokens;
   const int64_t end = chunk.first_position + chunk.rows;
   const int64_t span = CeilDiv(end - begin, kPanel) * kPanel;
@@ -224,7 +241,7 @@ void AttendChunk(const Rows<float>& qkv, const Chunk& chunk, const PagedKv& cach
     const int64_t position = chunk.first_position + query / heads;
     rows[query] = scores + query * stride;
     sums[query] = Exponentiate(scores + query * stride, oldest_seen(position) - begin,
-                               position + 1 - begin, span, scale);
+                               position + 1 - begin, span, rule);
   }
   for (int64_t at = begin; at < end; at += kKvBlockTokens) {
     const int64_t next = at + kKvBlockTokens;
@@ -250,14 +267,15 @@ void AttendChunk(const Rows<float>& qkv, const Chunk& chunk, const PagedKv& cach
   }
 }
 
-void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache, int64_t window,
-            float scale, const Rows<float>& out, ThreadPool& pool) {
+void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache,
+            const ScoreRule& rule, const Rows<float>& out, ThreadPool& pool) {
   // Four register tiles share each block that is fetched, and waste little above the diagonal.
-  const std::vector<Chunk> chunks = CutIntoChunks(plan, CeilDiv(4 * kTileRows, cache.shape.group));
+  const std::vector<Chunk> chunks =
+      CutIntoChunks(plan, cache, CeilDiv(4 * kTileRows, cache.shape.group));
   const int64_t count = std::ssize(chunks);
   WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
     pool.For(cache.shape.kv_heads * count, [&](int64_t item) HWY_ATTR {
-      AttendChunk<T>(qkv, chunks[item % count], cache, item / count, window, scale, out);
+      AttendChunk<T>(qkv, chunks[item % count], cache, item / count, rule, out);
     });
   });
 }
@@ -277,14 +295,14 @@ int64_t KvBlockBytes(DType dtype, const HeadShape& shape, bool float8) {
   return float8 ? bytes / ElementBytes(dtype) : bytes;
 }
 
-void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>& angles,
+void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation& rotation,
                     const StepPlan& plan, const PagedKv& cache, ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(RotateAndStore)(qkv, bias, angles, plan, cache, pool);
+  HWY_DYNAMIC_DISPATCH(RotateAndStore)(qkv, bias, rotation, plan, cache, pool);
 }
 
-void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache, int64_t window,
-            float scale, const Rows<float>& out, ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(Attend)(qkv, plan, cache, window, scale, out, pool);
+void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache,
+            const ScoreRule& rule, const Rows<float>& out, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(Attend)(qkv, plan, cache, rule, out, pool);
 }
 
 }  // namespace loraplex::cpu

@@ -1,4 +1,4 @@
-// RoPE and paged attention, as in the kernel interface.
+// These functions write and read the paged KV cache, as the methods of Kernels with their names do.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CPU_ATTENTION_H_
 #define LORAPLEX_BACKENDS_KERNELS_CPU_ATTENTION_H_
@@ -12,23 +12,32 @@
 
 namespace loraplex::cpu {
 
-// For each block and KV head: the keys packed as a matrix [tokens, head_dim], then the values
-// packed as [head_dim, tokens]. Both products of attention are then those of a linear layer.
+// A PagedKv is one layer's cache. For each block and KV head, it holds the keys packed as a matrix
+// [tokens, head_dim], then the values packed as [head_dim, tokens]. Both products of attention are
+// then those of a linear layer.
 struct PagedKv {
   DType dtype = DType::kFloat32;
   HeadShape shape;
   void* data = nullptr;
   // If this is set, the elements are Float8 and not of `dtype`.
   bool float8 = false;
+  // This is the index of the layer's table in StepPlan::block_tables.
+  int32_t group = 0;
+};
+
+// A RowRotation views the two tensors of a Rotation (kernels.h).
+struct RowRotation {
+  Rows<float> angles;
+  Rows<float> query_scales;
 };
 
 int64_t KvBlockBytes(DType dtype, const HeadShape& shape, bool float8);
 
-void RotateAndStore(const Rows<float>& qkv, const float* bias, const Rows<float>& angles,
+void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation& rotation,
                     const StepPlan& plan, const PagedKv& cache, ThreadPool& pool);
 
-void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache, int64_t window,
-            float scale, const Rows<float>& out, ThreadPool& pool);
+void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache,
+            const ScoreRule& rule, const Rows<float>& out, ThreadPool& pool);
 
 }  // namespace loraplex::cpu
 

@@ -140,14 +140,47 @@ class CpuKernels final : public Kernels {
     });
   }
 
-  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
-                      const StepPlan& plan, const KvCache& cache) override {
-    cpu::RotateAndStore(RowsOf(qkv), FloatsOf(bias), RowsOf(angles), plan, Raw(cache), pool_);
+  void SumSquares(const at::Tensor& x, const at::Tensor& out) override {
+    const cpu::Rows<float> from = RowsOf(x), to = RowsOf(out);
+    ForLightRows(to.count,
+                 [&](int64_t row) { *to[row] = from ? cpu::SumSquares(from.span(row)) : 0; });
   }
 
-  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
-              float scale, const at::Tensor& out) override {
-    cpu::Attend(RowsOf(qkv), plan, Raw(cache), window, scale, RowsOf(out), pool_);
+  void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
+                      const at::Tensor& weight, float epsilon) override {
+    if (x.numel() == 0) return;
+    const cpu::Rows<float> rows = RowsOf(x);
+    const auto of_rank = squares.accessor<float, 2>();
+    const std::span<const float> gains(FloatsOf(weight), weight.numel());
+    ForLightRows(rows.count, [&](int64_t row) {
+      float total = 0;
+      for (int64_t rank = 0; rank < of_rank.size(0); ++rank) total += of_rank[rank][row];
+      cpu::DivideByRms(rows[row], total / whole_width, gains, epsilon, rows[row]);
+    });
+  }
+
+  void SoftCap(const at::Tensor& logits, float cap) override {
+    // A step may sample a single row, of a quarter of a million logits.
+    constexpr int64_t kPiece = 8192;
+    const cpu::Rows<float> rows = RowsOf(logits);
+    const int64_t pieces = CeilDiv(rows.width, kPiece);
+    pool_.For(rows.count * pieces, [&](int64_t item) {
+      const int64_t first = item % pieces * kPiece;
+      cpu::SoftCap(rows.span(item / pieces).subspan(first, std::min(kPiece, rows.width - first)),
+                   cap);
+    });
+  }
+
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
+                      const StepPlan& plan, const KvCache& cache) override {
+    cpu::RotateAndStore(RowsOf(qkv), FloatsOf(bias),
+                        {RowsOf(rotation.angles), RowsOf(rotation.query_scales)}, plan, Raw(cache),
+                        pool_);
+  }
+
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+              const ScoreRule& rule, const at::Tensor& out) override {
+    cpu::Attend(RowsOf(qkv), plan, Raw(cache), rule, RowsOf(out), pool_);
   }
 
   void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
@@ -183,7 +216,7 @@ class CpuKernels final : public Kernels {
 
  private:
   cpu::PagedKv Raw(const KvCache& cache) const {
-    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr(), float8_kv_};
+    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr(), float8_kv_, cache.group};
   }
 
   // For rows that take less time each than handing them to a thread does.

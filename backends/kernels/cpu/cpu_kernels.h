@@ -7,10 +7,10 @@
 
 namespace loraplex {
 
-// The tuned kernels, for the best instruction set of this CPU. `dtype` is float32, bfloat16 or
-// float16; activations are always float32. A row's bits depend on neither the other rows, the form
-// of the adapters, nor `threads`. With `float8_kv`, their caches hold the NearestFloat8 of keys and
-// values.
+// Returns the tuned kernels, for the best instruction set of this CPU. `dtype` is float32, bfloat16
+// or float16; activations are always float32. A row's bits depend on neither the other rows, the
+// form of the adapters, nor `threads`. With `float8_kv`, their caches hold the NearestFloat8 of
+// keys and values.
 std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads, bool float8_kv = false);
 
 }  // namespace loraplex

@@ -7,7 +7,7 @@
 
 namespace loraplex::cpu {
 
-// Memory to be fetched into the cache during a product, a piece at a time.
+// A FetchQueue lists memory to be fetched into the cache during a product, a piece at a time.
 //
 // With many adapters in a decode step, the base's product is bound by arithmetic and the adapters'
 // by memory. Fetching the adapters under the base's arithmetic hides most of their cost. Bursts
@@ -15,11 +15,11 @@ namespace loraplex::cpu {
 class FetchQueue {
  public:
   static constexpr int64_t kPieceBytes = 256;
-  // The steps of depth between two pieces. Together with the weights, that is about the rate at
-  // which one core can read.
+  // A product takes this many steps of depth between two pieces. Together with the weights, that is
+  // about the rate at which one core can read.
   static constexpr int64_t kDepthsPerPiece = 16;
 
-  // Any address will do. What does not fit is left out.
+  // Queues a range of memory, which need not be valid. What does not fit in the queue is left out.
   void Add(const void* start, int64_t bytes) {
     const std::byte** piece = pieces_ + size_;
     size_ = std::min(kCapacity, size_ + (bytes + kPieceBytes - 1) / kPieceBytes);
@@ -33,7 +33,7 @@ class FetchQueue {
   const std::byte* Take() { return pieces_[taken_++]; }
 
  private:
-  // More would push itself out of the L2 cache.
+  // More pieces would push each other out of the L2 cache.
   static constexpr int64_t kCapacity = 768;
 
   int64_t taken_ = 0;

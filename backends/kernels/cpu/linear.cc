@@ -146,18 +146,19 @@ void SumStrip(const LinearPlan& plan, const LinearPlan::Block& block, const Pack
   if (bias) ScaleAndAdd(nullptr, bias, 1, strip.merged_column, strip.width, block.count, sums);
 }
 
-// Applies the rest of the epilogue to one row of a strip. `gate` is for SwiGLU.
+// Applies the rest of the epilogue to one row of a strip. Only gated activations have a `gate`.
 HWY_INLINE void WriteRow(const float* sums, const float* gate, const LinearOutput& output,
                          int64_t row, const Strip& strip) {
   const Vector scale = Splat(output.scale * (output.row_scale ? output.row_scale[row] : 1.0f));
   const float* residual = output.residual ? output.residual[row] + strip.merged_column : nullptr;
   float* out = output.out[row] + strip.merged_column;
   const bool sigmoid = output.activation == Activation::kSigmoid;
+  const bool gelu = output.activation == Activation::kGeGlu;
   ForEachVector(strip.width, [&](int64_t i, int64_t count) HWY_ATTR __attribute__((always_inline)) {
     Vector value = LoadFloats(sums + i);
     if (gate != nullptr) {
       const Vector opening = LoadFloats(gate + i, count);
-      value = hn::Mul(hn::Mul(opening, Sigmoid(opening)), value);
+      value = hn::Mul(gelu ? Gelu(opening) : Silu(opening), value);
     } else if (sigmoid) {
       value = Sigmoid(value);
     }
@@ -177,7 +178,7 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
   });
 
   // A merged gate and up are interleaved strip by strip, so neither is ever written out.
-  const bool merged_gate = output.activation == Activation::kSwiGlu && !output.gate;
+  const bool merged_gate = IsGated(output.activation) && !output.gate;
   int64_t strips = 0;
   for (const int64_t outputs : weight.part_outputs) strips += CeilDiv(outputs, kStrip);
   if (merged_gate) strips /= 2;

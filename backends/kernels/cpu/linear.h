@@ -11,7 +11,7 @@
 
 namespace loraplex::cpu {
 
-// As the Epilogue of the kernel interface.
+// A LinearOutput views an Epilogue (kernels.h) and the matrix that it writes.
 struct LinearOutput {
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
@@ -24,12 +24,12 @@ struct LinearOutput {
 };
 
 // Shrinks, then computes [x | t] [W | B]^T and the epilogue tile by tile, so that the output is
-// written once. Writes the plan's rows only. For a quantized weight, `prepared` must have been
+// written once. It writes the plan's rows only. For a quantized weight, `prepared` must have been
 // reset.
 void Linear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
             const LinearOutput& output, ThreadPool& pool);
 
-// out = scale * (the table's row `token` + LoRA). `record` may be null.
+// Writes out = scale * (the table's row `token` + LoRA). `record` may be null.
 void EmbedToken(const PackedWeight& table, int64_t token, const LoraRecord* record, float scale,
                 float* out);
 

@@ -10,24 +10,27 @@
 
 namespace loraplex::cpu {
 
-// What a panel holds. A quantized panel is its groups of inputs one after another, each as a row of
-// scales, a row of zero points, and a row of codes for each input.
+// The tuned kernels read a matrix in panels: strips of outputs two vectors wide, each with a row
+// for every input. A Coding says what such a row holds. A quantized panel is its groups of inputs
+// one after another, each as a row of scales, a row of zero points, and a row of codes for each
+// input.
 enum class Coding {
   kFloat,   // The model's dtype, with no groups.
   kInt8,    // A byte for each column.
   kFloat8,  // The same, as e4m3.
   kUInt4,   // Byte i holds columns i and i + a vector's lanes.
-  // For int8 inputs. One group and no zero points, and a row holds two inputs for each column.
+  // This one is for int8 inputs. It has one group and no zero points, and a row holds two inputs
+  // for each column.
   kInt8Pairs,
 };
 
-// What a quantized matrix needs done to its input. Matrices that agree share one.
+// An InputForm says what a quantized matrix needs done to its input. Matrices that agree share one.
 struct InputForm {
-  // The input at each depth of the panels, if groups were not in order.
+  // This names the input at each depth (row) of the panels. It is empty if groups were in order.
   std::vector<int32_t> order;
-  // The depth at which each group ends.
+  // This has the depth at which each group ends.
   std::vector<int32_t> group_ends;
-  // As in InputQuantization.
+  // The rest are those of InputQuantization (matrix.h).
   std::vector<float> smooth;
   float static_scale = 0;
   int32_t static_zero = 0;
@@ -38,18 +41,19 @@ struct InputForm {
 struct PackedMatrix {
   const std::byte* panels = nullptr;
   int64_t panel_bytes = 0;
-  // For a quantized one.
+  // Only a quantized matrix uses these two.
   DType scale_type = DType::kFloat32;
   const InputForm* form = nullptr;
 };
 
+// A PackedWeight views a PanelWeight, for code that includes no LibTorch.
 struct PackedWeight {
-  // Of its adapters too.
+  // This is the model's dtype, which its adapters have too.
   DType dtype = DType::kFloat32;
   Coding coding = Coding::kFloat;
   int64_t inputs = 0;
   std::span<const int64_t> part_outputs;
-  // At expert * parts + part.
+  // A matrix has the index `expert * parts + part`.
   std::span<const PackedMatrix> matrices;
 };
 

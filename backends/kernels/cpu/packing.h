@@ -1,5 +1,5 @@
-// Converts float matrices to the panels that the tuned kernels read. The layout depends on the
-// instruction set that Highway dispatches to.
+// These functions convert float matrices to the panels that the tuned kernels read. The layout
+// depends on the instruction set that Highway dispatches to.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_
 #define LORAPLEX_BACKENDS_KERNELS_CPU_PACKING_H_
@@ -12,7 +12,7 @@ namespace loraplex::cpu {
 
 const char* InstructionSet();
 
-// Outputs are padded to a multiple of this.
+// Returns a panel's width. Outputs are padded to a multiple of it.
 int64_t PanelColumns();
 
 int64_t PackedBytes(DType dtype, int64_t outputs, int64_t inputs);

@@ -7,16 +7,16 @@
 
 namespace loraplex::cpu {
 
-// Zeroed memory straight from the system, on huge pages where it offers them: a step streams
-// through far more than the TLB covers. It takes room once touched, and goes back when released.
-// Throws std::bad_alloc.
+// Returns zeroed memory straight from the system, on huge pages where it offers them: a step
+// streams through far more than the TLB covers. It takes room once touched, and goes back when
+// released. A failure throws std::bad_alloc.
 std::shared_ptr<std::byte> AllocatePages(int64_t bytes);
 
-// Hands out consecutive pieces of large allocations, so that small weights share huge pages and a
-// prefetch past the end of one lands in the next. Not thread-safe.
+// A PageArena hands out consecutive pieces of large allocations, so that small weights share huge
+// pages and a prefetch past the end of one lands in the next. It is not thread-safe.
 class PageArena {
  public:
-  // Zeroed and aligned to a cache line. An allocation lives as long as any piece of it.
+  // Returns zeroed memory, aligned to a cache line. An allocation lives as long as any piece of it.
   std::shared_ptr<std::byte> Allocate(int64_t bytes);
 
  private:

@@ -14,7 +14,7 @@ namespace loraplex::cpu {
 
 DType RawType(at::ScalarType dtype);
 
-// A weight in the panels that the tuned kernels read.
+// A PanelWeight owns a weight in the panels that the tuned kernels read.
 class PanelWeight final : public Weight {
  public:
   // `dtype` is the model's. `allocate` gives zeroed memory.

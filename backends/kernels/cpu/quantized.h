@@ -1,4 +1,4 @@
-// The products with quantized weights.
+// These functions multiply by quantized weights.
 //
 // With float inputs, codes are widened in registers and each group adds
 // scale * (sum of x * code - zero * sum of x), in order of group. With int8 inputs the sum is an
@@ -20,26 +20,27 @@ namespace loraplex::cpu {
 // Rounds x * smooth to int8 and returns the scale, which is NaN if x is not finite.
 float QuantizeRow(const InputForm& form, std::span<const float> x, int8_t* codes);
 
-// Inputs that the caller has quantized already, for the rows of `x`. May be empty.
+// Int8Inputs are the rows of `x` as the caller has quantized them. If it has not, `codes` is null.
 struct Int8Inputs {
   Rows<float> x;
   Rows<int8_t> codes;
   const float* scales = nullptr;
 };
 
-// A plan's rows as each part of a quantized weight needs them. Reused to keep its memory.
+// PreparedInputs hold a plan's rows as each part of a quantized weight needs them. A caller calls
+// Reset and then Fill for each block, and reuses the object to keep its memory.
 class PreparedInputs {
  public:
   struct Row {
-    // Floats in the panels' order, or int16 codes less their zero point.
+    // These are floats in the panels' order, or int16 codes less their zero point.
     const void* values = nullptr;
-    // Each group's sum of the floats, or the codes' scale.
+    // This has each group's sum of the floats, or the codes' scale.
     const float* totals = nullptr;
   };
 
-  // Makes room. The arguments must last until the product is done.
+  // Makes room for the plan's rows. The arguments must last until the product is done.
   void Reset(const LinearPlan& plan, const PackedWeight& weight, const Int8Inputs& given);
-  // Different blocks may be filled at once.
+  // Prepares one block's rows. Threads may fill different blocks at once.
   void Fill(const LinearPlan::Block& block);
 
   const Row* rows(const LinearPlan::Block& block, int64_t part) const {
@@ -57,12 +58,13 @@ class PreparedInputs {
   std::vector<float> storage_;
 };
 
-// sums[rows, panels * columns of a panel] = x W^T, from panel `first_panel` of the matrix on.
+// Writes sums[rows, panels * columns of a panel] = x W^T, from panel `first_panel` of the matrix
+// on.
 void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
                        int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
                        int64_t sums_stride, FetchQueue& queue);
 
-// One row of W, for an embedding. Not for kInt8Pairs.
+// Writes one row of W as floats, for an embedding. The coding must not be kInt8Pairs.
 void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output, float* out);
 
 }  // namespace loraplex::cpu

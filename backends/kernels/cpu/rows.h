@@ -6,12 +6,13 @@
 
 namespace loraplex::cpu {
 
-// How weights, adapters and KV are stored. Activations and all arithmetic are float32.
+// A DType says how weights, adapters and KV are stored. Activations and all arithmetic are float32.
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
 constexpr int64_t ElementBytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-// A view of contiguous rows. Null stands for an operand that is absent.
+// Rows views a matrix whose rows are contiguous, at any stride. Null `data` stands for an operand
+// that is absent.
 template <typename T>
 struct Rows {
   T* data = nullptr;

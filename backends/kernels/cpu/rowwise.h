@@ -1,4 +1,5 @@
-// Kernels on a single row, as in the kernel interface. The caller spreads rows over threads.
+// These functions do for a single row what the methods of Kernels with their names do for a matrix.
+// The caller spreads rows over threads.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CPU_ROWWISE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CPU_ROWWISE_H_
@@ -8,9 +9,19 @@
 
 namespace loraplex::cpu {
 
+float SumSquares(std::span<const float> x);
+
+// Writes x / sqrt(mean_square + epsilon) * weight to `out`, which may be `x`. This is the second
+// half of RmsNorm, for a caller that holds only some of the row.
+void DivideByRms(const float* x, float mean_square, std::span<const float> weight, float epsilon,
+                 float* out);
+
 void RmsNorm(const float* x, std::span<const float> weight, float epsilon, float* out);
 
-// sum += addend
+// Each logit is capped on its own, so `logits` may be any piece of a row.
+void SoftCap(std::span<float> logits, float cap);
+
+// Adds `addend` to `sum`, element by element.
 void AddRow(std::span<const float> addend, float* sum);
 
 // Ties go to the lowest expert.

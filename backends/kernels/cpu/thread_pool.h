@@ -10,9 +10,9 @@
 
 namespace loraplex::cpu {
 
-// Threads for loops of a few microseconds. Workers spin between loops, and sleep when none comes.
-// There is no barrier: a loop never waits for a worker that has not begun on it, so a worker that
-// lost its core to the rest of the server delays nothing.
+// A ThreadPool runs loops that may last only a few microseconds. Workers spin between loops, and
+// sleep when none comes. There is no barrier: a loop never waits for a worker that has not begun on
+// it, so a worker that lost its core to the rest of the server delays nothing.
 class ThreadPool {
  public:
   // `threads` counts the caller of For.
@@ -20,7 +20,8 @@ class ThreadPool {
   ~ThreadPool();
 
   // Runs task(i) for each i below `count`, and returns when all are done. Each thread starts on a
-  // range of its own, in ascending order. One caller at a time; tasks do not throw.
+  // range of its own, in ascending order. Only one thread at a time may call it, and tasks must not
+  // throw.
   void For(int64_t count, absl::FunctionRef<void(int64_t)> task);
 
  private:
@@ -37,7 +38,7 @@ class ThreadPool {
   void TakeItems(size_t self);
 
   std::vector<SharedRange> ranges_;
-  // Valid for whoever holds an item, since the loop cannot end without it.
+  // This is valid for whoever holds an item, since the loop cannot end without it.
   const absl::FunctionRef<void(int64_t)>* task_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<uint32_t> loops_ = 0;

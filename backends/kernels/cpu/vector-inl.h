@@ -1,10 +1,12 @@
-// The vector type of the tuned kernels, and elementwise functions on it. Each lane is computed on
-// its own and tails go through the same vector code, so an element's place never changes its bits.
+// This file has the vector type of the tuned kernels, and elementwise functions on it. Each lane is
+// computed on its own and tails go through the same vector code, so an element's place never
+// changes its bits.
 
 #include <algorithm>
 #include <cstdint>
 
 #include "backends/kernels/cpu/rows.h"
+#include "backends/kernels/gelu.h"
 
 // Highway includes this file once for each instruction set.
 #if defined(LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -24,7 +26,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
-// A constant, because the build leaves out the instruction sets with scalable vectors.
+// This is a constant, because the build leaves out the instruction sets with scalable vectors.
 inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
 // Calls body(T()) with the element type that `dtype` names.
@@ -71,7 +73,8 @@ HWY_INLINE void ForEachVector(int64_t size, const Body& body) {
   if (offset < size) body(offset, size - offset);
 }
 
-// e^x for x <= 0. Keeps NaN, and gives zero instead of subnormals, which some cores are slow on.
+// Returns e^x for x <= 0. It keeps NaN, and gives zero instead of subnormals, which some cores are
+// slow on.
 HWY_INLINE Vector ExpOfNegative(Vector x) {
   const Vector power = hn::IfThenZeroElse(hn::Lt(x, Splat(-80)), hn::Exp(Floats(), x));
   return hn::IfThenElse(hn::IsNaN(x), x, power);
@@ -81,6 +84,17 @@ HWY_INLINE Vector Sigmoid(Vector x) {
   const Vector power = ExpOfNegative(hn::Neg(hn::Abs(x)));
   return hn::Div(hn::IfNegativeThenElse(x, power, Splat(1)), hn::Add(Splat(1), power));
 }
+
+HWY_INLINE Vector Silu(Vector x) { return hn::Mul(x, Sigmoid(x)); }
+
+// Returns GELU's tanh approximation. Its (1 + tanh(u)) / 2 is Sigmoid(2u), which does not cancel.
+HWY_INLINE Vector Gelu(Vector x) {
+  const Vector slope = hn::MulAdd(hn::Mul(x, x), Splat(kGeluCubic), Splat(kGeluLinear));
+  return hn::Mul(x, Sigmoid(hn::Mul(x, slope)));
+}
+
+// Keeps NaN, which Highway's may turn into 1. The error is a few ulps for any x, however small.
+HWY_INLINE Vector Tanh(Vector x) { return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(Floats(), x)); }
 
 }  // namespace loraplex::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -67,6 +67,7 @@ cc_library(
     deps = [
         ":launch",
         "//backends/kernels:float8",
+        "//backends/kernels:gelu",
     ],
 )
 

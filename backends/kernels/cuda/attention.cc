@@ -5,7 +5,7 @@
 namespace loraplex::cuda {
 namespace {
 
-constexpr int kMaxTileDim = 128;
+constexpr int kMaxTileDim = 256;
 constexpr int kPrefillWarps = 4;
 
 // For any type and head size: a block takes one query, and a thread scores one key at a time.
@@ -47,6 +47,7 @@ struct GeneralKernel : Kernel {
           for (const float term : terms.at) sum += term;
         }
         score = sum * args.scale;
+        if (args.softcap > 0) score = args.softcap * tanhf(score / args.softcap);
       }
       const float now = fmaxf(largest, ReduceBlock<kThreads>(score, Larger(), shared.exchange));
       const float earlier = expf(largest - now), weight = expf(score - now);
@@ -103,18 +104,23 @@ TilePlan PlanTiles(const AttendArgs& args) {
            .partial_queries = Min(queries, warps * kWarpQueries)}};
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kMayCap>
 LaunchStatus LaunchWarps(const TilePlan& plan, Stream stream) {
   return plan.warps == 1
-             ? Launch<AttentionKernel<T, kDim, 1>>(plan.grid, plan.args, stream)
-             : Launch<AttentionKernel<T, kDim, kPrefillWarps>>(plan.grid, plan.args, stream);
+             ? Launch<AttentionKernel<T, kDim, 1, kMayCap>>(plan.grid, plan.args, stream)
+             : Launch<AttentionKernel<T, kDim, kPrefillWarps, kMayCap>>(plan.grid, plan.args,
+                                                                        stream);
 }
 
 template <typename T>
 LaunchStatus LaunchTiles(const AttendArgs& args, Stream stream) {
-  return args.kv.shape.head_dim <= kMaxTileDim / 2
-             ? LaunchWarps<T, kMaxTileDim / 2>(PlanTiles(args), stream)
-             : LaunchWarps<T, kMaxTileDim>(PlanTiles(args), stream);
+  const TilePlan plan = PlanTiles(args);
+  const int64_t dim = args.kv.shape.head_dim;
+  if (dim > 128) return LaunchWarps<T, kMaxTileDim, /*kMayCap=*/true>(plan, stream);
+  // Models with a cap have heads of 128 or more, so smaller ones are not worth more kernels.
+  if (args.softcap > 0) return LaunchWarps<T, 128, /*kMayCap=*/true>(plan, stream);
+  return dim > 64 ? LaunchWarps<T, 128, /*kMayCap=*/false>(plan, stream)
+                  : LaunchWarps<T, 64, /*kMayCap=*/false>(plan, stream);
 }
 
 }  // namespace

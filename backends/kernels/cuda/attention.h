@@ -1,4 +1,4 @@
-// The kernels that write and read the paged KV cache.
+// These launches write and read the paged KV cache.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_H_
@@ -10,13 +10,14 @@
 
 namespace loraplex::cuda {
 
-// One layer's cache, and where a step's rows lie in it.
+// A PagedKv is one layer's cache, and says where a step's rows lie in it.
 struct PagedKv {
   HeadShape shape;
-  // [blocks, 2 (k, v), kv_heads, kKvBlockTokens, head_dim], at a multiple of 16 bytes. Slots that
-  // were never written may hold anything.
+  // This is [blocks, 2 (k, v), kv_heads, kKvBlockTokens, head_dim], at a multiple of 16 bytes.
+  // Slots that were never written may hold anything.
   void* blocks = nullptr;
-  // For each row: its position, and where its sequence's blocks start in `block_tables`.
+  // For each row, these have its position, and where its sequence's blocks start in `block_tables`.
+  // No kernel follows the entry of a block that lies wholly behind the window of a run's first row.
   const int32_t* positions = nullptr;
   const int32_t* first_blocks = nullptr;
   const int32_t* block_tables = nullptr;
@@ -24,41 +25,48 @@ struct PagedKv {
   bool float8 = false;
 };
 
-// As Kernels::RotateAndStore.
+// RotateAndStore implements the method of Kernels with that name, for heads of an even size.
 struct RotateArgs {
   PagedKv kv;
   int32_t rows = 0;
   Rows qkv;
   const float* bias = nullptr;
+  // A row of `angles` holds `pairs` cosines and then as many sines.
   const float* angles = nullptr;
   int64_t angles_stride = 0;
+  int32_t pairs = 0;
+  // If this is not null, it has a factor for each row's queries.
+  const float* query_scales = nullptr;
+  int64_t query_scales_stride = 0;
 };
 
 LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream);
 
-// Rows of one sequence, at consecutive positions.
+// A RowRun is rows of one sequence, at consecutive positions.
 struct RowRun {
   int32_t first_row = 0;
   int32_t num_rows = 0;
 };
 
-// As Kernels::Attend, for the rows of `runs`. A step with both decode rows and prefill chunks is
-// fastest as two launches, one for each kind.
+// Attend implements Kernels::Attend for the rows of `runs`. A step with both decode rows and
+// prefill chunks is fastest as two launches, one for each kind.
 //
-// 16-bit heads of up to 128 columns, in multiples of 8 (of 16 over a Float8 cache), run on tensor
+// 16-bit heads of up to 256 columns, in multiples of 8 (of 16 over a Float8 cache), run on tensor
 // cores, with long contexts split over blocks. All others take a slow general kernel.
 struct AttendArgs {
   PagedKv kv;
-  // Null: run i is row i alone.
+  // If this is null, run i is row i alone.
   const RowRun* runs = nullptr;
   int32_t num_runs = 0;
   int32_t longest_run = 1;
   Rows qkv;
+  // `window`, `scale` and `softcap` are those of a ScoreRule.
   int32_t window = 0;
   float scale = 1;
   Rows out;
   void* scratch = nullptr;
   int32_t* counters = nullptr;
+  float softcap = 0;
 };
 
 int64_t ScratchBytes(const AttendArgs& args);

@@ -1,4 +1,4 @@
-// Paged attention on tensor cores, for decode and for prefill chunks.
+// This kernel computes paged attention on tensor cores, for decode and for prefill chunks.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_TILE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_ATTENTION_TILE_H_
@@ -15,7 +15,7 @@
 namespace loraplex::cuda {
 
 inline constexpr int kWarpQueries = 16;
-// After a query's sums in the scratch: its largest score, its total weight, and padding.
+// In the scratch, a query's sums are followed by its largest score, its total weight, and padding.
 inline constexpr int kPartialTail = 4;
 
 struct AttentionTileArgs {
@@ -31,11 +31,14 @@ struct AttentionTileArgs {
 //
 // The cache holds T. Float8 codes are widened in registers and multiplied as float16, whichever
 // 16-bit type the model has, since the device converts to no other.
-template <typename T, int kDim, int kWarps>
+//
+// Without `kMayCap`, the kernel has no code for a soft cap.
+template <typename T, int kDim, int kWarps, bool kMayCap>
 struct AttentionKernel : Kernel {
   using Args = AttentionTileArgs;
   static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kMinBlocks = kWarps == 1 ? 8 : 3;
+  // With heads of 256, a lane's queries and sums alone take 192 registers.
+  static constexpr int kMinBlocks = kWarps == 1 ? 8 : kDim <= 128 ? 3 : 2;
   static constexpr int kStages = tuning::kAttentionStages;
   static constexpr bool kCodes = std::is_same_v<T, Float8>;
   static constexpr int kPerPack = sizeof(Pack) / sizeof(T);
@@ -153,7 +156,14 @@ struct AttentionKernel : Kernel {
   // Turns scores into weights, and rescales what earlier keys gave.
   static LORAPLEX_DEVICE void Weigh(const AttendArgs& args, int first_position,
                                     float (&scores)[kKeys / 8][4], State& state) {
-    const float scale = args.scale * kLog2E * Unit();
+    float scale = args.scale * kLog2E * Unit();
+    if (kMayCap && args.softcap > 0) {
+      const float per_cap = args.scale * Unit() / args.softcap;
+      LORAPLEX_UNROLL
+      for (int i = 0; i < kKeys / 2; ++i)
+        scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * per_cap);
+      scale = args.softcap * kLog2E;
+    }
     LORAPLEX_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int last = state.positions[half], first = FirstSeen(args, last);

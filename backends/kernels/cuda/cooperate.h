@@ -1,5 +1,5 @@
-// What the lanes of a warp, the warps of a block and the blocks of a grid compute together. Every
-// sum has a fixed order.
+// With these functions the lanes of a warp, the warps of a block or the blocks of a grid compute
+// together. Every sum has a fixed order.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_COOPERATE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_COOPERATE_H_
@@ -34,7 +34,7 @@ struct Larger {
   }
 };
 
-// Over each group of `kLanes` neighbours, all of which get the result.
+// Combines the values of each group of `kLanes` neighbours, all of which get the result.
 template <int kLanes = kWarp, typename T, typename Combine>
 LORAPLEX_DEVICE T ReduceLanes(T value, Combine combine) {
   LORAPLEX_UNROLL
@@ -43,7 +43,7 @@ LORAPLEX_DEVICE T ReduceLanes(T value, Combine combine) {
   return value;
 }
 
-// Shared memory for what follows, which may be called again at once with the same.
+// A BlockExchange is the shared memory of the functions below. It is free again when they return.
 struct BlockExchange {
   uint64_t of_warp[kWarp];
 };
@@ -62,7 +62,8 @@ LORAPLEX_DEVICE T ReduceBlock(T value, Combine combine, BlockExchange& exchange)
   return value;
 }
 
-// True in the last of `blocks` blocks to call it, which then sees what all of them wrote before.
+// Returns true in the last of `blocks` blocks to call it, which then sees what all of them wrote
+// before.
 LORAPLEX_DEVICE bool ArrivesLast(int32_t* counter, int blocks, BlockExchange& exchange) {
   SyncBlock();
   if (ThreadIndex() == 0) {
@@ -87,8 +88,8 @@ LORAPLEX_DEVICE uint64_t RankKey(float value, int index) {
 }
 LORAPLEX_DEVICE int IndexOfKey(uint64_t key) { return static_cast<int>(~key); }
 
-// The RMSNorm of columns [first, first + width) of a row, by a block of `kThreads`, or by that many
-// neighbours in a warp. A thread's first two octets stay in registers.
+// Writes the RMSNorm of columns [first, first + width) of a row, by a block of `kThreads`, or by
+// that many neighbours in a warp. A thread's first two octets stay in registers.
 template <int kThreads>
 LORAPLEX_DEVICE void Normalize(const Rows& x, int row, int first, int width, const RowNorm& norm,
                                BlockExchange& exchange) {

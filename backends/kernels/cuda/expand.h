@@ -1,5 +1,5 @@
-// t B^T on tensor cores. It is a TF32 product in every dtype: TF32 holds a 16-bit B exactly, and
-// has the range that the float32 `t` needs.
+// LoRA's expand computes t B^T on tensor cores. It is a TF32 product in every dtype: TF32 holds a
+// 16-bit B exactly, and has the range that the float32 `t` needs.
 //
 // A warp takes a window of rows by 64 outputs. B's rows go to the tensor cores in such an order
 // that member t of quad g ends up with the g-th octet of rows t and t + 4, ready for the epilogue.
@@ -21,12 +21,12 @@ inline constexpr int kExpandOutputs = 8 * kOctet;
 // Which of the window's rows is a lane's first or second.
 LORAPLEX_DEVICE int OwnRow(int which) { return InQuad() + 4 * which; }
 
-// A warp's share of an operation: the same outputs of one part, or of two.
+// An ExpandTile is a warp's share of an operation: the same outputs of one part, or of two.
 struct ExpandTile {
   int place;
   int rows;
   int part;
-  // Of the lane's octet in the part, and how many outputs there are from it on.
+  // The lane's octet starts at output `first` of the part, which has `outputs` from there on.
   int first;
   int outputs;
 };

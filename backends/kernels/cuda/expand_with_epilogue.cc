@@ -6,6 +6,7 @@
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/rowwise.h"
 #include "backends/kernels/cuda/weight_layout.h"
+#include "backends/kernels/gelu.h"
 
 namespace loraplex::cuda {
 namespace {
@@ -31,7 +32,7 @@ enum class Form {
   // Every warp's outputs are whole and aligned.
   kWhole,
   // All rows have the weight's type, the product has one split, and the epilogue is one of a plain
-  // decoder's: a merged SwiGLU, or scales and the residual.
+  // decoder's: a merged gate, or scales and the residual.
   kLean,
   // There are no adapters.
   kBase,
@@ -111,8 +112,8 @@ LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog
 // they are the same outputs of a merged gate and up projection.
 //
 // A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
-// the forms.
-template <typename T, Form kForm, int kSlices>
+// the forms. The lean ones do not even ask which gated activation they have: `kLeanGelu` says.
+template <typename T, Form kForm, int kSlices, bool kLeanGelu = false>
 struct ExpandWithEpilogueKernel : Kernel {
   using Args = ExpandWithEpilogueArgs;
   using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
@@ -183,10 +184,15 @@ struct ExpandWithEpilogueKernel : Kernel {
 
   static LORAPLEX_DEVICE void Activate(const LinearArgs& linear, int row, int column, Count count,
                                        Octet gate, Octet& y) {
-    if (kSlices == 2 || (!kLean && linear.activation == Activation::kSwiGlu)) {
+    if (kSlices == 2 || (!kLean && IsGated(linear.activation))) {
       if (kSlices == 1) gate = Read(linear.gate, row, column, count);
+      Octet logits = gate;
+      if (kLean ? kLeanGelu : linear.activation == Activation::kGeGlu) {
+        LORAPLEX_UNROLL
+        for (float& x : logits.at) x *= kGeluLinear + kGeluCubic * x * x;
+      }
       LORAPLEX_UNROLL
-      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(gate.at[j]);
+      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(logits.at[j]);
     } else if (!kLean && linear.activation == Activation::kSigmoid) {
       LORAPLEX_UNROLL
       for (float& value : y.at) value = Sigmoid(value);
@@ -266,10 +272,9 @@ Form FormOf(const LinearArgs& args) {
       reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) != 0) {
     return Form::kAny;
   }
-  const bool plain_epilogue =
-      args.bias == nullptr && args.gate.data == nullptr &&
-      (args.activation == Activation::kNone ||
-       (args.activation == Activation::kSwiGlu && args.residual.data == nullptr));
+  const bool plain_epilogue = args.bias == nullptr && args.gate.data == nullptr &&
+                              (args.activation == Activation::kNone ||
+                               (IsGated(args.activation) && args.residual.data == nullptr));
   if (!std::ranges::all_of(all, typed) || args.product.splits > 1 ||
       args.product.input_scales != nullptr || !plain_epilogue) {
     return Form::kWhole;
@@ -277,15 +282,23 @@ Form FormOf(const LinearArgs& args) {
   return args.lora.table != nullptr ? Form::kLean : Form::kBase;
 }
 
+template <typename T, Form kForm, int kSlices>
+LaunchStatus LaunchLean(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
+  if constexpr (kSlices == 2) {
+    if (args.linear.activation == Activation::kGeGlu)
+      return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices, /*kLeanGelu=*/true>>(grid, args,
+                                                                                     stream);
+  }
+  return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices>>(grid, args, stream);
+}
+
 template <typename T, int kSlices>
 LaunchStatus LaunchForm(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
   // float32 is for checking, and not worth more kernels.
   if constexpr (sizeof(T) == 2) {
     const Form form = FormOf(args.linear);
-    if (form == Form::kBase)
-      return Launch<ExpandWithEpilogueKernel<T, Form::kBase, kSlices>>(grid, args, stream);
-    if (form == Form::kLean)
-      return Launch<ExpandWithEpilogueKernel<T, Form::kLean, kSlices>>(grid, args, stream);
+    if (form == Form::kBase) return LaunchLean<T, Form::kBase, kSlices>(grid, args, stream);
+    if (form == Form::kLean) return LaunchLean<T, Form::kLean, kSlices>(grid, args, stream);
     if (form == Form::kWhole)
       return Launch<ExpandWithEpilogueKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
   }
@@ -297,9 +310,9 @@ LaunchStatus LaunchForm(Dim grid, const ExpandWithEpilogueArgs& args, Stream str
 LaunchStatus ExpandWithEpilogue(const LinearArgs& args, Stream stream) {
   if (args.rows == 0) return {};
   const WeightShape& shape = args.weight.shape;
-  const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
+  const bool merged = IsGated(args.activation) && args.gate.data == nullptr;
   if (merged && (shape.parts != 2 || shape.part_outputs[0] != shape.part_outputs[1])) {
-    return {"ExpandWithEpilogue: SwiGLU needs a gate, or two parts of one width"};
+    return {"ExpandWithEpilogue: a gated activation needs a gate, or two parts of one width"};
   }
   if (args.product.splits > 1 && ElementBytes(args.product.values.type) != 4) {
     return {"ExpandWithEpilogue: a product in splits must be float32 or int32"};

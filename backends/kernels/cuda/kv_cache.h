@@ -1,4 +1,4 @@
-// Finds, reads and writes the slots of a PagedKv.
+// These functions find, read and write the slots of a PagedKv.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_KV_CACHE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_KV_CACHE_H_
@@ -12,7 +12,7 @@
 namespace loraplex::cuda {
 
 inline constexpr int kKeys = kKvBlockTokens;
-// The largest score before any key is seen.
+// This stands for the largest score before any key is seen.
 inline constexpr float kLeastScore = -3e38f;
 
 // The cache is a matrix with a row for each head of each key and value. These two move up to
@@ -39,12 +39,12 @@ LORAPLEX_DEVICE void PutInCache(const PagedKv& kv, DType type, int64_t row, int 
   StoreWords(Address<Float8>(cache, row, column), count, codes);
 }
 
-// The row of a block's first slot. The heads of values follow those of keys.
+// Returns the row of a block's first slot. The heads of values follow those of keys.
 LORAPLEX_DEVICE int64_t FirstCacheRow(const PagedKv& kv, int block, int head) {
   return (block * 2 * kv.shape.kv_heads + head) * kKeys;
 }
 
-// The row of a position in the sequence that has the step's row `row`.
+// Returns the row of a position in the sequence that has the step's row `row`.
 LORAPLEX_DEVICE int64_t CacheRow(const PagedKv& kv, int row, int position, int head) {
   const int block = kv.block_tables[kv.first_blocks[row] + position / kKeys];
   return FirstCacheRow(kv, block, head) + position % kKeys;
@@ -54,7 +54,7 @@ LORAPLEX_DEVICE RowRun RunAt(const AttendArgs& args, int index) {
   return args.runs != nullptr ? args.runs[index] : RowRun{index, 1};
 }
 
-// The first position that a query sees.
+// Returns the first position that a query sees.
 LORAPLEX_DEVICE int FirstSeen(const AttendArgs& args, int position) {
   return args.window > 0 ? Max(0, position - args.window + 1) : 0;
 }

@@ -1,4 +1,4 @@
-// What the launch headers share. They need no CUDA header.
+// This file has the types and rules that all launches share. No launch header needs a CUDA header.
 //
 // A launch function queues kernels on a stream and returns. It allocates nothing and never waits.
 // Pointers in its arguments are to device memory, and the shapes of its kernels depend on the
@@ -16,13 +16,13 @@
 
 namespace loraplex::cuda {
 
-// A cudaStream_t of the calling thread's current device.
+// A Stream is a cudaStream_t of the calling thread's current device.
 using Stream = void*;
 
 struct [[nodiscard]] LaunchStatus {
   bool ok() const { return error == nullptr; }
 
-  // Static text: CUDA's, or what is wrong with the arguments.
+  // This is static text: CUDA's message, or what is wrong with the arguments.
   const char* error = nullptr;
 };
 
@@ -34,15 +34,16 @@ constexpr int ElementBytes(DType type) {
   return type == DType::kBFloat16 || type == DType::kFloat16 ? 2 : 4;
 }
 
-// A matrix with contiguous rows, or none if `data` is null. Any alignment works, and rows that
-// start at multiples of 16 bytes are fast.
+// Rows views a matrix with contiguous rows, or none if `data` is null. Any alignment works, and
+// rows that start at multiples of 16 bytes are fast.
 struct Rows {
   void* data = nullptr;
   int64_t stride = 0;  // In elements.
   DType type = DType::kFloat32;
 };
 
-// An RMSNorm of whole rows that follows another operation, if `weight` is set.
+// A RowNorm asks for an RMSNorm, and says where its result goes. With a null `weight` there is
+// none.
 struct RowNorm {
   const float* weight = nullptr;
   float epsilon = 0;

@@ -1,6 +1,6 @@
-// What Shrink and ExpandWithEpilogue share. Both take windows of rows, and find in them the runs
-// that have one matrix. A row's place is its index, but pairs have their places in the sorted
-// order.
+// This file has what Shrink and ExpandWithEpilogue share. Both take windows of rows, and find in
+// them the runs that have one matrix. A row's place is its index, but pairs have their places in
+// the sorted order.
 //
 // A row's chain of records is taken in steps of up to 16 ranks of one record. For each step, part
 // and place, Lora::scratch holds a RankStep, and then the 16 floats of x A^T for each split.
@@ -26,7 +26,7 @@ inline int WindowRows(int rows, int most, int least, int per_window, int wanted)
   return most;
 }
 
-// The first of the chain that changes a row of the output, or null.
+// Returns the first record of the chain that changes a row of the output, or null.
 LORAPLEX_DEVICE const LoraRecord* FindRecord(const LinearArgs& args, int row, int part) {
   const WeightShape& shape = args.weight.shape;
   const Lora& lora = args.lora;
@@ -36,11 +36,12 @@ LORAPLEX_DEVICE const LoraRecord* FindRecord(const LinearArgs& args, int row, in
   return lora.table[adapter] + (expert * shape.parts + part);
 }
 
-// All that ExpandWithEpilogue needs to know of a step, so that it follows no pointers.
+// A RankStep is all that ExpandWithEpilogue needs to know of a step, so that it follows no
+// pointers.
 struct alignas(Pack) RankStep {
-  // At the step's first rank, or null.
+  // This points to the step's first rank in B, or is null.
   const void* b = nullptr;
-  // Of the record, and of the step.
+  // `rank` is the whole record's, and this step takes `count` of them.
   int32_t rank = 0;
   uint32_t count : 8 = 0;
   // Whether another step follows, and whether the record has a gain or an offset.
@@ -48,7 +49,7 @@ struct alignas(Pack) RankStep {
   uint32_t adjusts : 23 = 0;
 };
 
-// Walks a chain, which may be empty.
+// A RankCursor walks a chain of records, which may be empty.
 struct RankCursor {
   LORAPLEX_DEVICE static RankCursor At(const LoraRecord* record) {
     return {record != nullptr ? *record : LoraRecord()};
@@ -110,7 +111,7 @@ inline ShrinkPlan PlanShrink(const LinearArgs& args) {
           .t = steps != nullptr ? reinterpret_cast<float*>(steps + size) : nullptr};
 }
 
-// Whether the next lane names another matrix than this one.
+// Returns whether the next lane names another matrix than this one.
 LORAPLEX_DEVICE bool EndsRun(const void* matrix) {
   const auto own = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(matrix));
   return own != Shuffle(own, Lane() + 1);

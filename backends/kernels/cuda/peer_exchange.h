@@ -1,5 +1,6 @@
-// One-shot collectives over peer memory, for decode-sized steps. In one kernel, each rank writes
-// its values into every rank's mailbox, waits for the others' to arrive in its own, and reads them.
+// These launches are one-shot collectives over peer memory, for decode-sized steps. In one kernel,
+// each rank writes its values into every rank's mailbox, waits for the others' to arrive in its
+// own, and reads them.
 //
 // All ranks make the same launches in the same order, and their kernels must be able to run at the
 // same time. Rounds are counted in the mailboxes, so a graph can replay them.
@@ -18,29 +19,30 @@ inline constexpr int kMaxPeers = 8;
 struct Peers {
   int32_t rank = 0;
   int32_t size = 0;
-  // Each rank's MailboxBytes of device memory, as this rank addresses it. All are zeroed before any
-  // rank's first launch.
+  // A mailbox is a rank's MailboxBytes of device memory, as this rank addresses it. All are zeroed
+  // before any rank's first launch.
   void* mailboxes[kMaxPeers] = {};
-  // Bounds a launch's values: rows times the bytes of a row, rounded up to a multiple of 32.
+  // This bounds a launch's values: rows times the bytes of a row, rounded up to a multiple of 32.
   int64_t capacity = 0;
   int64_t timeout_ns = 0;
-  // Zero at first, in mapped host memory. A kernel that times out sets it, and the host may. From
-  // then on no kernel waits, and results are meaningless.
+  // This flag is in mapped host memory, and starts as zero. A kernel that times out sets it, and
+  // the host may. From then on no kernel waits, and results are meaningless.
   int32_t* failed = nullptr;
 };
 
 int64_t MailboxBytes(int32_t size, int64_t capacity);
 
-// out = the sum of all ranks' `values` in rank order, in float32, plus `residual` if present.
+// PeerReduce writes the sum of all ranks' `values` in rank order, in float32, plus `residual` if
+// present.
 struct PeerReduceArgs {
   Peers peers;
   int32_t rows = 0;
   int32_t width = 0;
   Rows values;
   Rows residual;
-  // May be `values` or `residual`.
+  // This may be `values` or `residual`.
   Rows out;
-  // Of `out` as it was stored.
+  // The norm reads `out` as it was stored.
   RowNorm norm;
 };
 

@@ -1,4 +1,5 @@
-// All that kernels ask of the device. Any compiler but nvcc gets a twin that runs them on the host.
+// These primitives are all that kernels ask of the device. Any compiler but nvcc gets a twin that
+// runs them on the host.
 //
 // Shuffle, Ballot, Mma and LoadTransposed need all 32 lanes of a warp. Below, lane 4g + t is member
 // t of quad g.
@@ -57,7 +58,7 @@ LORAPLEX_DEVICE Dim GridSize() {
   return {static_cast<int>(gridDim.x), static_cast<int>(gridDim.y), static_cast<int>(gridDim.z)};
 }
 
-// A caller's promise. Only the emulation checks it.
+// States a caller's promise. Only the emulation checks it.
 LORAPLEX_DEVICE void Expect(bool, const char*) {}
 
 LORAPLEX_DEVICE void SyncBlock() { __syncthreads(); }

@@ -4,11 +4,14 @@
 namespace loraplex::cuda {
 namespace {
 
-constexpr int OctetsInHalf(const HeadShape& shape) {
-  return Pieces(static_cast<int>(shape.head_dim / 2), kOctet);
+// A head is two halves of `pairs` columns that turn together, and then two halves that stay.
+constexpr int ThreadsInHead(int half, int pairs) {
+  return Pieces(pairs, kOctet) + Pieces(half - pairs, kOctet);
 }
 
-// A thread takes the same octet of both halves of a head.
+// A thread takes the same octet of two such halves. With `kPlain`, whole heads turn and queries
+// have no scales.
+template <bool kPlain>
 struct RotateKernel : Kernel {
   using Args = RotateArgs;
   static constexpr int kThreads = 128;
@@ -17,24 +20,32 @@ struct RotateKernel : Kernel {
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
     const HeadShape& shape = args.kv.shape;
     const int row = BlockIndex().x, item = BlockIndex().y * kThreads + ThreadIndex();
-    const int head = item / OctetsInHalf(shape), first = item % OctetsInHalf(shape) * kOctet;
-    const int half = static_cast<int>(shape.head_dim / 2), count = half - first;
+    const int half = static_cast<int>(shape.head_dim / 2), pairs = kPlain ? half : args.pairs;
+    const int head = item / ThreadsInHead(half, pairs), octet = item % ThreadsInHead(half, pairs);
+    const bool turns = kPlain || octet < Pieces(pairs, kOctet);
+    const int apart = turns ? pairs : half - pairs;
+    const int in_half = (turns ? octet : octet - Pieces(pairs, kOctet)) * kOctet;
+    const int first = (turns ? 0 : 2 * pairs) + in_half, count = apart - in_half;
     const int cached_head = head - static_cast<int>(shape.heads);
     if (cached_head >= 2 * shape.kv_heads) return;
     const int column = 2 * half * head + first;
 
     const RawOctet raw[] = {Fetch(args.qkv, row, column, count),
-                            Fetch(args.qkv, row, column + half, count)};
-    const float* const angles = args.angles + row * args.angles_stride + first;
-    const Octet cos = Read(angles, count), sin = Read(angles + half, count);
+                            Fetch(args.qkv, row, column + apart, count)};
+    Octet cos = {}, sin = {};
+    if (turns) {
+      const float* const angles = args.angles + row * args.angles_stride + first;
+      cos = Read(angles, count);
+      sin = Read(angles + pairs, count);
+    }
     const int64_t slot =
         cached_head >= 0 ? CacheRow(args.kv, row, args.kv.positions[row], cached_head) : 0;
     Octet x[] = {Decode(raw[0], args.qkv.type), Decode(raw[1], args.qkv.type)};
     if (args.bias != nullptr) {
       Add(x[0], Read(args.bias + column, count));
-      Add(x[1], Read(args.bias + column + half, count));
+      Add(x[1], Read(args.bias + column + apart, count));
     }
-    if (cached_head < shape.kv_heads) {
+    if (turns && cached_head < shape.kv_heads) {
       LORAPLEX_UNROLL
       for (int i = 0; i < kOctet; ++i) {
         const float a = x[0].at[i], b = x[1].at[i];
@@ -44,9 +55,12 @@ struct RotateKernel : Kernel {
     }
     LORAPLEX_UNROLL
     for (int i = 0; i < 2; ++i) {
+      if (!kPlain && cached_head < 0 && args.query_scales != nullptr) {
+        Scale(x[i], args.query_scales[row * args.query_scales_stride]);
+      }
       const RawOctet out = Encode(x[i], args.qkv.type);
-      Put(args.qkv, row, column + i * half, count, out);
-      if (cached_head >= 0) PutInCache(args.kv, args.qkv.type, slot, first + i * half, count, out);
+      Put(args.qkv, row, column + i * apart, count, out);
+      if (cached_head >= 0) PutInCache(args.kv, args.qkv.type, slot, first + i * apart, count, out);
     }
   }
 };
@@ -55,8 +69,15 @@ struct RotateKernel : Kernel {
 
 LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream) {
   const HeadShape& shape = args.kv.shape;
-  const int items = static_cast<int>(shape.heads + 2 * shape.kv_heads) * OctetsInHalf(shape);
-  return Launch<RotateKernel>({args.rows, Pieces(items, RotateKernel::kThreads)}, args, stream);
+  const auto half = static_cast<int>(shape.head_dim / 2);
+  if (shape.head_dim % 2 != 0) return {"RotateAndStore: head_dim is odd"};
+  if (args.pairs > half) return {"RotateAndStore: there are more angles than a head has pairs"};
+  const int items =
+      static_cast<int>(shape.heads + 2 * shape.kv_heads) * ThreadsInHead(half, args.pairs);
+  const Dim grid{args.rows, Pieces(items, RotateKernel<true>::kThreads)};
+  return args.pairs == half && args.query_scales == nullptr
+             ? Launch<RotateKernel<true>>(grid, args, stream)
+             : Launch<RotateKernel<false>>(grid, args, stream);
 }
 
 }  // namespace loraplex::cuda

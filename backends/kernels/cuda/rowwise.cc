@@ -27,6 +27,68 @@ LaunchStatus LaunchNorm(const RmsNormArgs& args, Stream stream) {
   return Launch<Typed>({Pieces(args.rows * args.runs, Typed::kRuns)}, args, stream);
 }
 
+// A block for each row.
+struct SumSquaresKernel : Kernel {
+  using Args = SumSquaresArgs;
+  using Shared = BlockExchange;
+  static constexpr int kThreads = 256;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared& shared) {
+    const int row = BlockIndex().x;
+    float squares = 0;
+    for (int column = ThreadIndex() * kOctet; column < args.width; column += kThreads * kOctet) {
+      const Octet values = Read(args.x, row, column, args.width - column);
+      LORAPLEX_UNROLL
+      for (const float value : values.at) squares += value * value;
+    }
+    squares = ReduceBlock<kThreads>(squares, Plus(), shared);
+    if (ThreadIndex() == 0) args.out[row * args.out_stride] = squares;
+  }
+};
+
+// The base of kernels with a thread for each octet of each row.
+struct OctetKernel : Kernel {
+  static constexpr int kThreads = 128;
+
+  static Dim Grid(int rows, int width) { return {rows, Pieces(width, kThreads * kOctet)}; }
+  static LORAPLEX_DEVICE int Column() {
+    return (BlockIndex().y * kThreads + ThreadIndex()) * kOctet;
+  }
+};
+
+struct ShareNormKernel : OctetKernel {
+  using Args = RmsNormOfShareArgs;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const int row = BlockIndex().x, column = Column(), count = args.width - column;
+    if (count <= 0) return;
+    Octet values = Read(args.x, row, column, count);
+    const Octet factors = Read(args.norm.weight + column, count);
+    float squares = 0;
+    for (int rank = 0; rank < args.ranks; ++rank) {
+      squares += args.squares[rank * args.rank_stride + row * args.row_stride];
+    }
+    Scale(values, 1 / sqrtf(squares / static_cast<float>(args.whole_width) + args.norm.epsilon));
+    Scale(values, factors);
+    Write(args.norm.out, row, column, count, values);
+  }
+};
+
+struct SoftCapKernel : OctetKernel {
+  using Args = SoftCapArgs;
+
+  static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
+    const int row = BlockIndex().x, column = Column(), count = args.width - column;
+    if (count <= 0) return;
+    Octet logits = Read(args.logits, row, column, count);
+    // tanhf is good to 2 ulps. The device's tanh instruction has only 11 bits.
+    LORAPLEX_UNROLL
+    for (float& logit : logits.at)
+      logit = fabsf(logit) < INFINITY ? args.cap * tanhf(logit / args.cap) : NAN;
+    Write(args.logits, row, column, count, logits);
+  }
+};
+
 // A warp for each row.
 struct RouteKernel : Kernel {
   using Args = RouteArgs;
@@ -64,15 +126,13 @@ struct RouteKernel : Kernel {
   }
 };
 
-// A thread for each octet of each token.
-struct SumPairsKernel : Kernel {
+struct SumPairsKernel : OctetKernel {
   using Args = SumPairsArgs;
-  static constexpr int kThreads = 128;
   static constexpr int kMinBlocks = 6;
   static constexpr int kBatch = 4;
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
-    const int token = BlockIndex().x, column = (BlockIndex().y * kThreads + ThreadIndex()) * kOctet;
+    const int token = BlockIndex().x, column = Column();
     const int count = args.width - column;
     if (count <= 0) return;
     const RawOctet before = Fetch(args.out, token, column, args.accumulate ? count : 0);
@@ -99,14 +159,25 @@ LaunchStatus RmsNorm(const RmsNormArgs& args, Stream stream) {
   return args.width <= 256 ? LaunchNorm<8>(args, stream) : LaunchNorm<256>(args, stream);
 }
 
+LaunchStatus SumSquares(const SumSquaresArgs& args, Stream stream) {
+  return Launch<SumSquaresKernel>({args.rows}, args, stream);
+}
+
+LaunchStatus RmsNormOfShare(const RmsNormOfShareArgs& args, Stream stream) {
+  return Launch<ShareNormKernel>(OctetKernel::Grid(args.rows, args.width), args, stream);
+}
+
+LaunchStatus SoftCap(const SoftCapArgs& args, Stream stream) {
+  return Launch<SoftCapKernel>(OctetKernel::Grid(args.rows, args.width), args, stream);
+}
+
 LaunchStatus Route(const RouteArgs& args, Stream stream) {
   if (args.top_k > args.num_experts) return {"Route: top_k is above the number of experts"};
   return Launch<RouteKernel>({args.rows}, args, stream);
 }
 
 LaunchStatus SumPairs(const SumPairsArgs& args, Stream stream) {
-  return Launch<SumPairsKernel>(
-      {args.tokens, Pieces(args.width, SumPairsKernel::kThreads * kOctet)}, args, stream);
+  return Launch<SumPairsKernel>(OctetKernel::Grid(args.tokens, args.width), args, stream);
 }
 
 }  // namespace loraplex::cuda

@@ -1,4 +1,4 @@
-// The kernels that treat each row on its own. Each is as the method of Kernels with its name.
+// These launches treat each row on its own. Each implements the method of Kernels with its name.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_ROWWISE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_ROWWISE_H_
@@ -19,6 +19,41 @@ struct RmsNormArgs {
 };
 
 LaunchStatus RmsNorm(const RmsNormArgs& args, Stream stream);
+
+struct SumSquaresArgs {
+  int32_t rows = 0;
+  int32_t width = 0;
+  Rows x;
+  float* out = nullptr;
+  int64_t out_stride = 0;
+};
+
+LaunchStatus SumSquares(const SumSquaresArgs& args, Stream stream);
+
+struct RmsNormOfShareArgs {
+  int32_t rows = 0;
+  // `x` and the norm's weight have `width` of a row's `whole_width` columns.
+  int32_t width = 0;
+  int32_t whole_width = 0;
+  Rows x;
+  // The sum of squares of a rank's share of a row is at `rank * rank_stride + row * row_stride`.
+  const float* squares = nullptr;
+  int32_t ranks = 0;
+  int64_t rank_stride = 0;
+  int64_t row_stride = 0;
+  RowNorm norm;
+};
+
+LaunchStatus RmsNormOfShare(const RmsNormOfShareArgs& args, Stream stream);
+
+struct SoftCapArgs {
+  int32_t rows = 0;
+  int32_t width = 0;
+  Rows logits;
+  float cap = 0;
+};
+
+LaunchStatus SoftCap(const SoftCapArgs& args, Stream stream);
 
 // Among equal logits, the lowest expert comes first.
 struct RouteArgs {

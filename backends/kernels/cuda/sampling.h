@@ -8,38 +8,42 @@
 
 namespace loraplex::cuda {
 
-// A HeadResult without its token and its top log-probabilities.
+// A RowScore is a HeadResult without its token and its top log-probabilities.
 struct RowScore {
   int32_t finite = 0;
-  // Set if the row asks for any log-probability.
+  // This is set if the row asks for any log-probability.
   float logprob = 0;
 };
 
-// As Kernels::Sample, with device copies of the plan's arrays.
+// Sample implements Kernels::Sample, with device copies of the plan's arrays.
 struct SampleArgs {
   int32_t rows = 0;
   int32_t vocabulary = 0;
   const float* logits = nullptr;
   int64_t logits_stride = 0;
   const HeadRow* head_rows = nullptr;
-  // Indexed by HeadRow::row. `step_tokens` has its stand-ins resolved.
+  // These two are indexed by HeadRow::row. `step_tokens` has its stand-ins resolved.
   const int32_t* positions = nullptr;
   const int32_t* step_tokens = nullptr;
   const TokenTally* tallies = nullptr;
-  // Room for [rows, vocabulary] logits. May be null if no row has tallies or tally_own_token.
+  // This is room for [rows, vocabulary] logits. It may be null if no row has tallies or
+  // tally_own_token.
   float* tallied = nullptr;
 
-  // One of each for a row. Tokens are always within the vocabulary.
+  // The rest are results. Each row gets a token and a score. Tokens are always within the
+  // vocabulary.
   int32_t* tokens = nullptr;
   RowScore* scores = nullptr;
-  // [rows, top_stride]. A finite row gets min(top_logprobs, top_stride, vocabulary) entries.
+  // This is [rows, top_stride]. A finite row gets min(top_logprobs, top_stride, vocabulary)
+  // entries.
   TokenLogprob* top = nullptr;
   int32_t top_stride = 0;
 };
 
 LaunchStatus Sample(const SampleArgs& args, Stream stream);
 
-// out[i] is tokens[i], or what it stands in for among `sampled`. `out` may be `tokens`.
+// ResolveStandIns copies `tokens` to `out`, and replaces each StandInToken by its entry of
+// `sampled`. `out` may be `tokens`.
 struct ResolveArgs {
   int32_t count = 0;
   const int32_t* tokens = nullptr;

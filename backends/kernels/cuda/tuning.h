@@ -1,4 +1,4 @@
-// The constants that trade one cost against another. They change speed and the order of sums, and
+// These constants trade one cost against another. They change speed and the order of sums, and
 // nothing else. All are derived from an H100's data sheet, and none from a measurement.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TUNING_H_
@@ -9,7 +9,7 @@ namespace loraplex::cuda::tuning {
 inline constexpr int kMultiprocessors = 132;
 
 // More rows in a window read a shared adapter fewer times, but distinct adapters then take turns.
-// Both kernels take the most that leave this much work to do side by side.
+// Shrink and ExpandWithEpilogue take the most that leave this much work to do side by side.
 inline constexpr int kLeastExpandWarps = 2048;
 inline constexpr int kLeastShrinkBlocks = 128;
 inline constexpr int kMostGatherRows = 8;

@@ -1,4 +1,5 @@
-// Moves values between memory and registers, 16 bytes at a time wherever alignment allows.
+// These functions move values between memory and registers, 16 bytes at a time wherever alignment
+// allows.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_VALUES_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_VALUES_H_
@@ -15,7 +16,7 @@ namespace loraplex::cuda {
 
 inline constexpr float kLog2E = 1.44269504f;
 
-// By value, as device code cannot refer to a host constant.
+// Min and Max take values, as device code cannot refer to a host constant.
 template <typename T>
 constexpr T Min(T a, T b) {
   return b < a ? b : a;
@@ -50,7 +51,8 @@ LORAPLEX_DEVICE bool IsAligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(T) == 0;
 }
 
-// In place of a count: all elements are there, and aligned. That saves the instructions that check.
+// A Whole stands in place of a count, and says that all elements are there, and aligned. That saves
+// the instructions that check.
 struct Whole {
   constexpr Whole operator-(int) const { return {}; }
 };
@@ -64,7 +66,7 @@ LORAPLEX_DEVICE void StoreWords(T* to, Whole, const Words<kWords>& words) {
   Store(to, words);
 }
 
-// The first `count` elements that fit in the words, and zeros after. `count` may be negative.
+// Loads the first `count` elements that fit in the words, and zeros after. `count` may be negative.
 template <int kWords, typename T>
 LORAPLEX_DEVICE Words<kWords> FetchWords(const T* from, int count) {
   constexpr int kPerWord = 4 / sizeof(T);
@@ -121,7 +123,7 @@ struct Octet {
   float at[kOctet];
 };
 
-// An absent matrix passes.
+// Returns whether every row starts at a multiple of 16 bytes. An absent matrix passes.
 inline bool HasAlignedOctets(const Rows& rows) {
   return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack) == 0 && rows.stride % kOctet == 0;
 }
@@ -136,7 +138,7 @@ LORAPLEX_DEVICE RawOctet Fetch(const float* from, Count count) {
   return {FetchWords<4>(from, count), FetchWords<4>(from + 4, count - 4)};
 }
 
-// Up to `count` columns from `column` on.
+// Loads up to `count` columns from `column` on.
 template <typename Count>
 LORAPLEX_DEVICE RawOctet Fetch(const Rows& rows, int64_t row, int column, Count count) {
   if (ElementBytes(rows.type) == 4) return Fetch(Address<float>(rows, row, column), count);

@@ -1,4 +1,4 @@
-// How a weight lies in device memory, and the host code that lays it out.
+// This file says how a weight lies in device memory, and declares the host code that lays it out.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_WEIGHT_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_WEIGHT_H_
@@ -14,8 +14,8 @@ namespace loraplex::cuda {
 
 inline constexpr int kMaxParts = 3;
 
-// The matrices of one linear operation. Matrix number `expert * parts + part` has
-// part_outputs[part] rows of `inputs` columns.
+// A WeightShape describes the matrices of one linear operation. Matrix number `expert * parts +
+// part` has part_outputs[part] rows of `inputs` columns.
 struct WeightShape {
   constexpr int32_t FirstOutput(int part) const {
     return (part > 0 ? part_outputs[0] : 0) + (part > 1 ? part_outputs[1] : 0) +
@@ -29,24 +29,26 @@ struct WeightShape {
   int32_t part_outputs[kMaxParts] = {};
 };
 
+// A Coding says how a weight's values are stored.
 enum class Coding : int32_t {
   kPlain,
-  // Weight-only.
+  // These three are weight-only: their codes are widened, and meet float inputs.
   kUInt4,
   kInt8,
   kFloat8,
-  // int8 weights that take int8 inputs.
+  // These int8 weights take int8 inputs.
   kInt8Inputs,
 };
 
-// As InputQuantization in matrix.h.
+// An InputForm views an InputQuantization (matrix.h).
 struct InputForm {
   const float* smooth = nullptr;
   float static_scale = 0;
   int32_t static_zero = 0;
 };
 
-// The scales and zero points of one group of inputs, for a tile of a part's outputs.
+// A GroupTile holds the scales and zero points of one group of inputs, for a tile of a part's
+// outputs.
 struct GroupTile {
   static constexpr int kOutputs = 128;
 
@@ -57,34 +59,37 @@ struct GroupTile {
 struct DeviceWeight {
   WeightShape shape;
   Coding coding = Coding::kPlain;
-  // The model's dtype: that of plain values, of inputs, and of adapters.
+  // This is the model's dtype: that of plain values, of inputs, and of adapters.
   DType type = DType::kFloat32;
-  // Row-major [experts, outputs, depth]. A row is `inputs` padded with zeros to a multiple of 16
-  // bytes. Plain and kInt8Inputs values are as the checkpoint has them, so cuBLAS can read them.
+  // These are row-major [experts, outputs, depth]. A row is `inputs` padded with zeros to a
+  // multiple of 16 bytes. Plain and kInt8Inputs values are as the checkpoint has them, so cuBLAS
+  // can read them.
   const void* values = nullptr;
   int32_t depth = 0;
 
-  // Weight-only. Inputs are sorted by group, and groups are padded so that place k of a row is in
-  // group k >> group_shift. `groups` is [experts, tiles of all parts, groups].
+  // The next three are for weight-only codings. Inputs are sorted by group, and groups are padded
+  // so that place k of a row is in group k >> group_shift. `groups` is [experts, tiles of all
+  // parts, groups].
   int32_t group_shift = 0;
   const GroupTile* groups = nullptr;
-  // [matrices, depth]: the input at each place, or -1. Null if input k is at place k.
+  // This is [matrices, depth], and names the input at each place, or -1. It is null if input k is
+  // at place k.
   const int32_t* input_order = nullptr;
 
-  // kInt8Inputs. For each expert and output: its scale, and the input's zero point times the sum of
-  // its codes.
+  // The rest are for kInt8Inputs. For each expert and output, these two have its scale, and the
+  // input's zero point times the sum of its codes.
   const float* output_scales = nullptr;
   const int32_t* output_offsets = nullptr;
-  // For each matrix. `smooth` is [matrices, inputs], or null.
+  // These hold each matrix's InputForm. `smooth` is [matrices, inputs], or null.
   const float* smooth = nullptr;
   const float* static_scales = nullptr;
   const int32_t* static_zeros = nullptr;
 };
 
-// A Matrix (matrix.h) as contiguous host arrays. Absent ones are null.
+// A HostMatrix views a Matrix (matrix.h) as contiguous host arrays. Absent ones are null.
 struct HostMatrix {
   int32_t outputs = 0;
-  // [outputs, inputs]: in the model's dtype, or a byte for each code.
+  // These are [outputs, inputs], in the model's dtype, or a byte for each code.
   const void* values = nullptr;
   int32_t num_groups = 1;
   const float* scales = nullptr;  // [outputs, num_groups]
@@ -93,7 +98,7 @@ struct HostMatrix {
   InputForm input;
 };
 
-// Lays a weight out in one allocation. The matrices' arrays must outlive it.
+// A WeightPacker lays a weight out in one allocation. The matrices' arrays must outlive it.
 class WeightPacker {
  public:
   // `parts` is at most kMaxParts.
@@ -106,11 +111,11 @@ class WeightPacker {
   // different matrices at once.
   void Write(int64_t matrix, void* packed) const;
 
-  // The weight, given where a copy of `packed` lies, at a multiple of 16 bytes.
+  // Returns the weight, given where a copy of `packed` lies, at a multiple of 16 bytes.
   DeviceWeight At(const void* packed) const;
 
  private:
-  // Where each array starts.
+  // Offsets say where each array starts.
   struct Offsets {
     int64_t groups = 0;
     int64_t input_order = 0;
@@ -122,7 +127,7 @@ class WeightPacker {
   };
 
   void ChooseGroups();
-  // Among the rows of all experts.
+  // Returns where the matrix starts among the rows of all experts.
   int64_t FirstRow(int64_t matrix) const;
   void WriteWeightOnly(int64_t matrix, std::byte* packed) const;
   void WriteInt8Forms(int64_t matrix, std::byte* packed) const;

@@ -8,6 +8,7 @@
 #include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
+#include "ATen/ops/gelu.h"
 #include "ATen/ops/silu.h"
 #include "ATen/ops/zeros.h"
 #include "backends/kernels/lora_packing.h"
@@ -160,9 +161,12 @@ at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Ad
 at::Tensor Activate(const at::Tensor& y, const Epilogue& epilogue) {
   if (epilogue.activation == Activation::kNone) return y;
   if (epilogue.activation == Activation::kSigmoid) return y.sigmoid();
-  if (epilogue.gate.defined()) return at::silu(epilogue.gate.to(at::kFloat)).mul(y);
+  const auto activated = [&](const at::Tensor& gate) {
+    return epilogue.activation == Activation::kGeGlu ? at::gelu(gate, "tanh") : at::silu(gate);
+  };
+  if (epilogue.gate.defined()) return activated(epilogue.gate.to(at::kFloat)).mul(y);
   const std::vector<at::Tensor> halves = y.chunk(2, 1);
-  return at::silu(halves[0]).mul(halves[1]);
+  return activated(halves[0]).mul(halves[1]);
 }
 
 }  // namespace

@@ -5,8 +5,9 @@
 
 namespace loraplex {
 
-// Every kernel in plain ATen, for any LibTorch device. A back end for a new accelerator derives
-// from it and overrides kernels one at a time. Results may vary in their last bits with the batch.
+// ReferenceKernels implement every kernel in plain ATen, for any LibTorch device. A back end for a
+// new accelerator derives from them and overrides kernels one at a time. Results may vary in their
+// last bits with the batch.
 class ReferenceKernels : public Kernels {
  public:
   // With `float8_kv`, their caches hold the NearestFloat8 of keys and values.
@@ -30,10 +31,14 @@ class ReferenceKernels : public Kernels {
              const Adapters& adapters, float scale, const at::Tensor& out) override;
   void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
                const at::Tensor& out) override;
-  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+  void SumSquares(const at::Tensor& x, const at::Tensor& out) override;
+  void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
+                      const at::Tensor& weight, float epsilon) override;
+  void SoftCap(const at::Tensor& logits, float cap) override;
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override;
-  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
-              float scale, const at::Tensor& out) override;
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+              const ScoreRule& rule, const at::Tensor& out) override;
   void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
              const at::Tensor& weights) override;
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;

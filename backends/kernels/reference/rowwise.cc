@@ -78,6 +78,23 @@ void ReferenceKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, fl
   out.copy_(runs.mul(inverse).mul(weight).flatten(1));
 }
 
+void ReferenceKernels::SumSquares(const at::Tensor& x, const at::Tensor& out) {
+  out.copy_(x.to(at::kFloat).square().sum(1, /*keepdim=*/true));
+}
+
+void ReferenceKernels::RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares,
+                                      int64_t whole_width, const at::Tensor& weight,
+                                      float epsilon) {
+  at::Tensor total = squares[0];
+  for (int64_t rank = 1; rank < squares.size(0); ++rank) total = total.add(squares[rank]);
+  const at::Tensor inverse = total.div(whole_width).add(epsilon).rsqrt();
+  x.copy_(x.to(at::kFloat).mul(inverse.unsqueeze(1)).mul(weight));
+}
+
+void ReferenceKernels::SoftCap(const at::Tensor& logits, float cap) {
+  logits.masked_fill_(logits.isinf(), NAN).div_(cap).tanh_().mul_(cap);
+}
+
 void ReferenceKernels::Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
                              const at::Tensor& weights) {
   const at::Tensor picked = std::get<1>(logits.topk(experts.size(1), 1));

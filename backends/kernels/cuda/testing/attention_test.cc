@@ -42,37 +42,46 @@ class Step {
         std::swap(tables[block], tables[Uniform(0, block)]);
       }
     }
+    blocks_ = std::ssize(tables);
     qkv_ = Table(rows(), (shape.heads + 2 * shape.kv_heads) * shape.head_dim, type, layout);
     const int64_t block_elements = 2 * shape.kv_heads * kKvBlockTokens * shape.head_dim;
     kv_ = {shape,
-           Poisoned(std::ssize(tables) * block_elements * (float8 ? 1 : ElementBytes(type))),
+           Poisoned(blocks_ * block_elements * (float8 ? 1 : ElementBytes(type))),
            Upload(positions_),
            Upload(first_blocks),
            Upload(tables),
            float8};
   }
 
-  void CheckRotation() {
-    const int dim = shape_.head_dim, half = dim / 2;
-    const int width = (shape_.heads + 2 * shape_.kv_heads) * dim;
+  void CheckRotation() { CheckRotation(shape_.head_dim / 2, /*scaled=*/false); }
+
+  void CheckRotation(int pairs, bool scaled) {
+    const int dim = shape_.head_dim, width = (shape_.heads + 2 * shape_.kv_heads) * dim;
     const float* const bias = NormalFloats(width, 0.2);
-    const float* const angles = NormalFloats(rows() * dim, 0.7);
+    // A row has its angles, and then its scale.
+    const int stride = 2 * pairs + (scaled ? 1 : 0);
+    const float* const angles = NormalFloats(rows() * stride, 0.7);
+    const float* const scales = scaled ? angles + 2 * pairs : nullptr;
     std::vector<double> expected = qkv_.Randomize().Values();
     for (size_t i = 0; i < expected.size(); ++i) expected[i] += bias[i % width];
     for (int row = 0; row < rows(); ++row) {
-      for (int i = 0; i < (shape_.heads + shape_.kv_heads) * half; ++i) {
-        double* const x = &expected[row * width + i / half * dim + i % half];
-        const double cos = angles[row * dim + i % half], sin = angles[row * dim + half + i % half];
-        const double first = std::exchange(x[0], x[0] * cos - x[half] * sin);
-        x[half] = x[half] * cos + first * sin;
+      for (int i = 0; i < (shape_.heads + shape_.kv_heads) * pairs; ++i) {
+        double* const x = &expected[row * width + i / pairs * dim + i % pairs];
+        const double cos = angles[row * stride + i % pairs],
+                     sin = angles[row * stride + pairs + i % pairs];
+        const double first = std::exchange(x[0], x[0] * cos - x[pairs] * sin);
+        x[pairs] = x[pairs] * cos + first * sin;
       }
+      for (int i = 0; scaled && i < shape_.heads * dim; ++i)
+        expected[row * width + i] *= scales[row * stride];
     }
-    Run(RotateAndStore({kv_, rows(), qkv_.rows(), bias, angles, dim}, ThreadStream()));
+    Run(RotateAndStore({kv_, rows(), qkv_.rows(), bias, angles, stride, pairs, scales, stride},
+                       ThreadStream()));
     qkv_.ExpectClose(expected, qkv_.rows().type);
   }
 
   // With `every_row`, each row is a run of its own.
-  void CheckAttention(int window, bool every_row = false) const {
+  void CheckAttention(int window, float softcap = 0, bool every_row = false) const {
     const int width = shape_.heads * shape_.head_dim;
     Table out(rows(), width, qkv_.rows().type, layout_);
     // Rows outside the runs must stay as they are.
@@ -89,12 +98,14 @@ class Step {
                     .window = window,
                     .scale = kScale,
                     .out = out.rows(),
-                    .counters = Counters()};
+                    .counters = Counters(),
+                    .softcap = softcap};
+    if (window > 0 && !every_row) args.kv.block_tables = TablesWithin(window);
     for (const RowRun& run : every_row ? std::vector<RowRun>{{0, rows()}} : runs_) {
       if (!every_row) args.longest_run = std::max(args.longest_run, run.num_rows);
       for (int row = run.first_row; row < run.first_row + run.num_rows; ++row) {
         for (int head = 0; head < shape_.heads; ++head) {
-          AttendPlainly(values, row, head, window, &expected[row * width + head * shape_.head_dim]);
+          AttendPlainly(values, row, head, args, &expected[row * width + head * shape_.head_dim]);
         }
       }
     }
@@ -106,7 +117,18 @@ class Step {
  private:
   int rows() const { return static_cast<int>(positions_.size()); }
 
-  void AttendPlainly(const std::vector<double>& values, int row, int head, int window,
+  // Returns the block tables without the blocks that lie wholly behind each run's window. In place
+  // of kNoBlock they get an id so far from the cache that any access faults.
+  const int32_t* TablesWithin(int window) const {
+    std::vector<int32_t> tables(kv_.block_tables, kv_.block_tables + blocks_);
+    for (const RowRun& run : runs_) {
+      const int behind = std::max(0, positions_[run.first_row] - window + 1) / kKvBlockTokens;
+      std::fill_n(&tables[kv_.first_blocks[run.first_row]], behind, -(1 << 29));
+    }
+    return Upload(tables);
+  }
+
+  void AttendPlainly(const std::vector<double>& values, int row, int head, const AttendArgs& args,
                      double* out) const {
     const int dim = shape_.head_dim, heads = shape_.heads + 2 * shape_.kv_heads;
     const int key = shape_.heads + (head + shape_.first_in_group) / shape_.group;
@@ -115,10 +137,11 @@ class Step {
     };
     std::fill_n(out, dim, 0);
     double total = 0;
-    for (int age = 0; age <= positions_[row] && (window == 0 || age < window); ++age) {
+    for (int age = 0; age <= positions_[row] && (args.window == 0 || age < args.window); ++age) {
       const double* const query = at(row, head);
+      const double score = kScale * std::inner_product(query, query + dim, at(row - age, key), 0.0);
       const double weight =
-          std::exp(kScale * std::inner_product(query, query + dim, at(row - age, key), 0.0));
+          std::exp(args.softcap > 0 ? args.softcap * std::tanh(score / args.softcap) : score);
       total += weight;
       for (int i = 0; i < dim; ++i) out[i] += weight * at(row - age, key + shape_.kv_heads)[i];
     }
@@ -129,6 +152,7 @@ class Step {
   Table::Layout layout_;
   std::vector<int32_t> positions_;
   std::vector<RowRun> runs_;
+  int64_t blocks_ = 0;
   Table qkv_;
   PagedKv kv_;
 };
@@ -136,7 +160,8 @@ class Step {
 void CheckShapes(const std::vector<Sequence>& sequences, const std::vector<int>& windows) {
   // The first starts in the middle of a group, and the third has a group above one warp's queries.
   constexpr HeadShape kShapes[] = {{5, 2, 24, 3, 1}, {4, 1, 128, 4, 0}, {18, 1, 8, 18, 0},
-                                   {2, 2, 80, 1, 0}, {3, 1, 22, 3, 0},  {1, 1, 136, 1, 0}};
+                                   {2, 2, 80, 1, 0}, {3, 1, 22, 3, 0},  {1, 1, 136, 1, 0},
+                                   {1, 1, 264, 1, 0}};
   for (int i = 0; i < std::ssize(kShapes); ++i) {
     for (const DType type : kFloatTypes) {
       // float32 has only the general kernel, and bfloat16 differs from float16 in little.
@@ -175,6 +200,50 @@ const Case kFloat8("AttentionOverAFloat8Cache", [] {
   }
 });
 
+const Case kLargeHeads("HeadsOf96And256RunOnTensorCores", [] {
+  for (const int dim : {96, 256}) {
+    for (const auto& [type, float8] :
+         {std::pair(DType::kBFloat16, false), {DType::kFloat16, false}, {DType::kBFloat16, true}}) {
+      for (const int fresh : {1, 19}) {
+        const HeadShape shape{2, 1, dim, 2, 0};
+        Describe("head_dim " + std::to_string(dim) + ", rows " + std::to_string(fresh));
+        // Only that kernel splits contexts, and so needs scratch.
+        Check(ScratchBytes({.kv = {.shape = shape, .float8 = float8},
+                            .num_runs = 2,
+                            .longest_run = fresh,
+                            .qkv = {.type = type},
+                            .out = {.type = type}}) > 0,
+              "the general kernel is chosen");
+        Step step(type, shape, {{fresh, fresh}, {170, fresh}}, Table::Layout::kAligned, float8);
+        step.CheckRotation();
+        step.CheckAttention(/*window=*/0);
+        step.CheckAttention(/*window=*/70, /*softcap=*/5);
+      }
+    }
+  }
+});
+
+const Case kSoftCap("ScoresAreCappedBeforeTheyAreMasked", [] {
+  for (const DType type : kFloatTypes) {
+    Step step(type, {4, 2, 32, 2, 0}, {{20, 20}, {150, 3}}, Table::Layout::kAligned);
+    step.CheckRotation();
+    for (const float softcap : {0.01f, 2.0f, 50.0f}) step.CheckAttention(/*window=*/84, softcap);
+  }
+});
+
+const Case kPartialRotary("PartOfEachHeadTurnsAndQueriesAreScaled", [] {
+  for (const DType type : kFloatTypes) {
+    for (const int pairs : {0, 3, 16, 21, 24}) {
+      for (const bool scaled : {false, true}) {
+        Describe("pairs " + std::to_string(pairs) + (scaled ? ", scaled" : ""));
+        Step step(type, {2, 1, 48, 2, 0}, {{35, 2}}, Table::Layout::kAligned, /*float8=*/scaled);
+        step.CheckRotation(pairs, scaled);
+        step.CheckAttention(/*window=*/0);
+      }
+    }
+  }
+});
+
 const Case kEmptyRuns("EmptyRunsAttendToNothing", [] {
   for (const DType type : {DType::kFloat32, DType::kFloat16}) {
     Step step(type, {2, 1, 16, 2, 0}, {{5, 0}, {40, 12}}, Table::Layout::kAligned);
@@ -194,7 +263,7 @@ const Case kManyRows("AnyRowsAttendOnTheirOwn", [] {
   // Enough tiles for splits of more KV blocks than the pipeline holds.
   Step step(DType::kFloat16, {2, 1, 16, 2, 0}, {{170, 0}, {3, 0}}, Table::Layout::kAligned);
   step.CheckRotation();
-  step.CheckAttention(/*window=*/0, /*every_row=*/true);
+  step.CheckAttention(/*window=*/0, /*softcap=*/0, /*every_row=*/true);
 });
 
 }  // namespace

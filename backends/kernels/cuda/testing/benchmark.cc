@@ -253,7 +253,8 @@ class Benchmark {
                             outputs_.TakeRows(rows, width),
                             nullptr,
                             weights_.Take<float>(4 * rows * kHeadDim),
-                            kHeadDim};
+                            kHeadDim,
+                            kHeadDim / 2};
     Time("rotate and store", rows, 4.0 * rows * width,
          [&](int) { return RotateAndStore(rotate, ThreadStream()); });
     for (const bool float8 : {false, true}) {

@@ -1,6 +1,7 @@
 #include "backends/kernels/cuda/linear.h"
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <string>
 
@@ -40,18 +41,21 @@ std::vector<int32_t> RunsOfAdapters(int tokens, int adapters) {
 }
 
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double Gelu(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
 
 // `y` is a row of x W^T + LoRA.
 std::vector<double> AfterEpilogue(const LinearArgs& args, int row, std::vector<double> y,
                                   const Table& gate, const Table& residual) {
-  const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
+  const bool merged = IsGated(args.activation) && args.gate.data == nullptr;
   for (size_t i = 0; args.bias != nullptr && i < y.size(); ++i) y[i] += args.bias[i];
   std::vector<double> out(y.begin() + (merged ? std::ssize(y) / 2 : 0), y.end());
   for (int i = 0; i < std::ssize(out); ++i) {
     if (args.activation == Activation::kSigmoid) out[i] = Sigmoid(out[i]);
-    if (args.activation == Activation::kSwiGlu) {
+    if (IsGated(args.activation)) {
       const double of_gate = merged ? y[i] : gate.At(row, i);
-      out[i] *= of_gate * Sigmoid(of_gate);
+      out[i] *= args.activation == Activation::kGeGlu ? Gelu(of_gate) : of_gate * Sigmoid(of_gate);
     }
     if (args.row_scale != nullptr) out[i] *= args.scale * args.row_scale[row];
     if (args.residual.data != nullptr) out[i] += residual.At(row, i);
@@ -88,7 +92,7 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
   const RandomLayer layer(spec);
   const int slots = std::max(1, call.slots), rows = call.tokens * slots;
   const int parts = std::ssize(spec.widths), outputs = layer.weight().shape.outputs();
-  const bool merged = call.activation == Activation::kSwiGlu && !call.give_gate;
+  const bool merged = IsGated(call.activation) && !call.give_gate;
   const int width = merged ? outputs / 2 : outputs;
   const int input_rows = call.input_by_token ? call.tokens : rows;
   const Table x = Table(input_rows, spec.inputs, spec.type, call.layout).Randomize();
@@ -210,6 +214,28 @@ const Case kActivations("ActivationsComeAfterLoraAndBias", [] {
         .type = type, .inputs = 40, .widths = {264, 264}, .ranks = {{8}, {4}, {4}}};
     CheckLinear(regular, {.tokens = 24, .long_runs = true, .activation = Activation::kSwiGlu});
     CheckLinear(regular, {.tokens = 2, .activation = Activation::kSwiGlu, .give_gate = true});
+  }
+});
+
+const Case kGeGlu("GeGluInEveryForm", [] {
+  using Ranks = std::vector<std::vector<int>>;
+  constexpr Activation kGelu = Activation::kGeGlu;
+  for (const DType type : kFloatTypes) {
+    for (const int width : {21, 64}) {
+      for (const Ranks& ranks : {Ranks{}, Ranks{{2, 9}, {4, 0}, {0, 4}}}) {
+        LayerSpec spec{.type = type, .inputs = 40, .widths = {width, width}, .ranks = ranks};
+        CheckLinear(spec, {.tokens = 9, .activation = kGelu});
+        CheckLinear(spec, {.tokens = 9, .activation = kGelu, .whole_epilogue = true});
+        CheckLinear(spec, {.tokens = 3, .activation = kGelu, .give_gate = true});
+        spec.experts = 3;
+        CheckLinear(spec, {.tokens = 5, .slots = 2, .input_by_token = true, .activation = kGelu});
+      }
+    }
+  }
+  for (const Coding coding :
+       {Coding::kUInt4, Coding::kInt8, Coding::kFloat8, Coding::kInt8Inputs}) {
+    CheckLinear({DType::kFloat16, coding, 1, 128, {64, 64}, 0, false, {{4}}},
+                {.tokens = 5, .activation = kGelu});
   }
 });
 

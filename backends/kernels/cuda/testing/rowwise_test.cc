@@ -38,6 +38,59 @@ const Case kNorm("RmsNormOfEachRunInPlace", [] {
   }
 });
 
+const Case kShares("SharesOfARowAreNormalizedAsTheWhole", [] {
+  constexpr int kRows = 3, kRanks = 3, kEdges[] = {0, 37, 37, 2300}, kWidth = kEdges[kRanks];
+  for (const DType type : kFloatTypes) {
+    const Table x = Table(kRows, kWidth, type, Table::Layout::kAligned).Randomize();
+    const float* const weight = NormalFloats(kWidth);
+    const std::vector<double> expected = Normalized(x.Values(), kWidth, {weight, 0.25});
+    auto* const squares = Poisoned<float>(kRows * kRanks);
+    const auto share = [&](int rank) {
+      Rows rows = x.rows();
+      rows.data = static_cast<std::byte*>(rows.data) + kEdges[rank] * ElementBytes(type);
+      return rows;
+    };
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Run(SumSquares({kRows, kEdges[rank + 1] - kEdges[rank], share(rank), squares + rank, kRanks},
+                     ThreadStream()));
+    }
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Run(RmsNormOfShare({.rows = kRows,
+                          .width = kEdges[rank + 1] - kEdges[rank],
+                          .whole_width = kWidth,
+                          .x = share(rank),
+                          .squares = squares,
+                          .ranks = kRanks,
+                          .rank_stride = 1,
+                          .row_stride = kRanks,
+                          .norm = {weight + kEdges[rank], 0.25, share(rank)}},
+                         ThreadStream()));
+    }
+    x.ExpectClose(expected, type);
+  }
+});
+
+const Case kSoftCap("SoftCapIsExactAtEverySizeAndKeepsFailures", [] {
+  constexpr int kRows = 2, kWidth = 1100;
+  constexpr float kCap = 30, kEdgeCases[] = {0, 3e38f, -3e38f, NAN, INFINITY, -INFINITY};
+  for (const Table::Layout layout : {Table::Layout::kAligned, Table::Layout::kOdd}) {
+    Table logits = Table(kRows, kWidth, DType::kFloat32, layout).Randomize(kCap);
+    for (int i = 0; i < kWidth; ++i) {
+      logits.Set(1, i,
+                 i < std::ssize(kEdgeCases) ? kEdgeCases[i] : Normal() * std::exp(Normal(15)));
+    }
+    const std::vector<double> before = logits.Values();
+    Run(SoftCap({kRows, kWidth, logits.rows(), kCap}, ThreadStream()));
+    const std::vector<double> after = logits.Values();
+    for (size_t i = 0; i < before.size(); ++i) {
+      const double expected = kCap * std::tanh(before[i] / kCap);
+      Check(std::isfinite(before[i]) ? std::abs(after[i] - expected) <= 1e-6 * std::abs(expected)
+                                     : std::isnan(after[i]),
+            std::to_string(before[i]) + " became " + std::to_string(after[i]));
+    }
+  }
+});
+
 const Case kRoute("RouteBreaksTiesAndSurvivesNan", [] {
   constexpr int kRows = 4, kExperts = 70;
   for (const int top_k : {3, 40}) {

@@ -1,4 +1,4 @@
-// Turns tensors into the kernels' plain arguments, and launches with them.
+// These helpers turn tensors into the launches' plain arguments, and launch with them.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_ARGUMENTS_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_ARGUMENTS_H_
@@ -15,7 +15,7 @@ inline cuda::DType CudaType(at::ScalarType dtype) {
   return dtype == at::kInt ? cuda::DType::kInt32 : cuda::DType::kFloat32;
 }
 
-// These two give null for an undefined tensor.
+// DataOf and RowsOf give null for an undefined tensor.
 template <typename T = void>
 T* DataOf(const at::Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
@@ -30,7 +30,7 @@ inline int32_t Size(const at::Tensor& tensor, int64_t dimension) {
   return static_cast<int32_t>(tensor.size(dimension));
 }
 
-// Takes the offer, if there is one.
+// If a norm is on offer, marks it as done and returns it for the launch that must then compute it.
 inline cuda::RowNorm Take(FollowingNorm* norm) {
   if (norm == nullptr) return {};
   norm->done = true;

@@ -13,12 +13,15 @@ namespace loraplex {
 namespace {
 
 cuda::PagedKv KvOf(const KvCache& cache, const DevicePlan& plan) {
-  return {.shape = cache.shape,
-          .blocks = cache.blocks.data_ptr(),
-          .positions = DataOf<int32_t>(plan.positions),
-          .first_blocks = DataOf<int32_t>(plan.first_blocks),
-          .block_tables = DataOf<int32_t>(plan.block_tables),
-          .float8 = cache.blocks.scalar_type() == at::kFloat8_e4m3fn};
+  TORCH_CHECK(cache.group < plan.first_blocks.size(0), "The plan has no table for cache group ",
+              cache.group);
+  return {
+      .shape = cache.shape,
+      .blocks = cache.blocks.data_ptr(),
+      .positions = DataOf<int32_t>(plan.positions),
+      .first_blocks = DataOf<int32_t>(plan.first_blocks) + cache.group * plan.first_blocks.size(1),
+      .block_tables = DataOf<int32_t>(plan.block_tables),
+      .float8 = cache.blocks.scalar_type() == at::kFloat8_e4m3fn};
 }
 
 }  // namespace
@@ -68,21 +71,53 @@ void CudaKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float e
           .norm = {DataOf<float>(weight), epsilon, RowsOf(out)}});
 }
 
+void CudaKernels::SumSquares(const at::Tensor& x, const at::Tensor& out) {
+  Launch(gpu_, cuda::SumSquares,
+         {.rows = Size(x, 0),
+          .width = Size(x, 1),
+          .x = RowsOf(x),
+          .out = DataOf<float>(out),
+          .out_stride = out.stride(0)});
+}
+
+void CudaKernels::RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares,
+                                 int64_t whole_width, const at::Tensor& weight, float epsilon) {
+  Launch(gpu_, cuda::RmsNormOfShare,
+         {.rows = Size(x, 0),
+          .width = Size(x, 1),
+          .whole_width = static_cast<int32_t>(whole_width),
+          .x = RowsOf(x),
+          .squares = DataOf<float>(squares),
+          .ranks = Size(squares, 0),
+          .rank_stride = squares.stride(0),
+          .row_stride = squares.stride(1),
+          .norm = {DataOf<float>(weight), epsilon, RowsOf(x)}});
+}
+
+void CudaKernels::SoftCap(const at::Tensor& logits, float cap) {
+  Launch(gpu_, cuda::SoftCap,
+         {.rows = Size(logits, 0), .width = Size(logits, 1), .logits = RowsOf(logits), .cap = cap});
+}
+
 void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
-                                 const at::Tensor& angles, const StepPlan& plan,
+                                 const Rotation& rotation, const StepPlan& plan,
                                  const KvCache& cache) {
   const DevicePlan staged = Staged(plan);
+  const auto& [angles, query_scales] = rotation;
   Launch(gpu_, cuda::RotateAndStore,
          {.kv = KvOf(cache, staged),
           .rows = Size(qkv, 0),
           .qkv = RowsOf(qkv),
           .bias = DataOf<float>(bias),
           .angles = DataOf<float>(angles),
-          .angles_stride = angles.stride(0)});
+          .angles_stride = angles.stride(0),
+          .pairs = Size(angles, 1) / 2,
+          .query_scales = DataOf<float>(query_scales),
+          .query_scales_stride = query_scales.defined() ? query_scales.stride(0) : 0});
 }
 
 void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-                         int64_t window, float scale, const at::Tensor& out) {
+                         const ScoreRule& rule, const at::Tensor& out) {
   const DevicePlan staged = Staged(plan);
   const auto attend = [&](int32_t first_run, int32_t count, int32_t longest) {
     if (count == 0) return;
@@ -92,10 +127,11 @@ void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCa
         .num_runs = count,
         .longest_run = longest,
         .qkv = RowsOf(qkv),
-        .window = static_cast<int32_t>(std::min<int64_t>(window, INT32_MAX)),
-        .scale = scale,
+        .window = static_cast<int32_t>(std::min<int64_t>(rule.window, INT32_MAX)),
+        .scale = rule.scale,
         .out = RowsOf(out),
-        .counters = DataOf<int32_t>(counters_)};
+        .counters = DataOf<int32_t>(counters_),
+        .softcap = rule.softcap};
     Held held;
     args.scratch = NewScratch(cuda::ScratchBytes(args), held);
     Launch(gpu_, cuda::Attend, args);

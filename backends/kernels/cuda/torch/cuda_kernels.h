@@ -9,14 +9,15 @@
 
 namespace loraplex {
 
-// The tuned kernels for a GPU: cuBLAS for dense products, and those of the folder above for the
-// rest. Activations have the model's dtype. All but Sample only queue work, on the main stream.
+// CudaKernels are the tuned kernels for a GPU. They use cuBLAS for dense products, and the launches
+// of the folder above for the rest. Activations have the model's dtype. All methods but Sample only
+// queue work, on the main stream.
 //
-// What it packs for an adapter is in pinned host memory, from where it is copied to the device. A
+// What they pack for an adapter is in pinned host memory, from where it is copied to the device. A
 // call can be captured if its adapters come as a DeviceTable and its plan has been staged.
 class CudaKernels final : public Kernels {
  public:
-  // While it lives, `staged` stands for the plan of every call.
+  // While a PlanScope lives, `staged` stands for the plan of every call.
   class PlanScope {
    public:
     PlanScope(CudaKernels& kernels, const DevicePlan& staged) : kernels_(kernels) {
@@ -53,10 +54,14 @@ class CudaKernels final : public Kernels {
              const Adapters& adapters, float scale, const at::Tensor& out) override;
   void RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
                const at::Tensor& out) override;
-  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
+  void SumSquares(const at::Tensor& x, const at::Tensor& out) override;
+  void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
+                      const at::Tensor& weight, float epsilon) override;
+  void SoftCap(const at::Tensor& logits, float cap) override;
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override;
-  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
-              float scale, const at::Tensor& out) override;
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+              const ScoreRule& rule, const at::Tensor& out) override;
   void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
              const at::Tensor& weights) override;
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
@@ -64,7 +69,7 @@ class CudaKernels final : public Kernels {
                                  const StepPlan& plan, const at::Tensor& tokens) override;
 
  private:
-  // The temporaries of one call. They are freed together, once its streams have joined.
+  // These are the temporaries of one call. They are freed together, once its streams have joined.
   using Held = std::vector<at::Tensor>;
 
   void* NewScratch(int64_t bytes, Held& held) const;
@@ -83,7 +88,7 @@ class CudaKernels final : public Kernels {
   const at::ScalarType kv_dtype_;
   const at::Tensor counters_;
   const DevicePlan* plan_ = nullptr;
-  // Of the last operation on experts.
+  // This is what SortPairs made for the last operation on experts.
   at::Tensor sorted_pairs_;
 };
 

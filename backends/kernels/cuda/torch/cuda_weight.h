@@ -10,7 +10,7 @@
 
 namespace loraplex {
 
-// A weight in one allocation, laid out as cuda::DeviceWeight says.
+// A CudaWeight owns a weight in one allocation, laid out as cuda::DeviceWeight says.
 class CudaWeight final : public Weight {
  public:
   using Allocate = absl::FunctionRef<at::Tensor(at::IntArrayRef sizes, at::ScalarType dtype)>;
@@ -22,15 +22,17 @@ class CudaWeight final : public Weight {
     return static_cast<const CudaWeight&>(weight);
   }
 
-  // A float weight in the memory that `copy` makes of this one's.
+  // Returns the same weight in the memory that `copy` makes of this one's. It must not be
+  // quantized.
   std::unique_ptr<Weight> Copy(absl::FunctionRef<at::Tensor(const at::Tensor&)> copy) const;
 
   int64_t bytes() const override { return static_cast<int64_t>(storage_.nbytes()); }
   const cuda::DeviceWeight& raw() const { return raw_; }
-  // The rows of all experts, as [experts * outputs, inputs], for a library's product. It is
+  // Returns the rows of all experts, as [experts * outputs, inputs], for a library's product. It is
   // undefined for a weight that is weight-only, unless it takes_float8.
   const at::Tensor& matrix() const { return matrix_; }
-  // Whether it is of float8 with one scale an output, and its inputs may be rounded to float8.
+  // Returns whether the weight is float8 with one scale an output, and its inputs may be rounded to
+  // float8.
   bool takes_float8() const { return matrix_.defined() && raw_.coding == cuda::Coding::kFloat8; }
 
  private:

@@ -10,7 +10,8 @@
 
 namespace loraplex {
 
-// Kernels::Sample in parts, none of which waits for the device.
+// DeviceSamples does the work of Kernels::Sample in parts, none of which waits for the device. A
+// caller calls Sample until all rows are covered, and then Download.
 class DeviceSamples {
  public:
   // `rows` are some of the plan's head rows. `positions` and `tokens` are the plan's, on the
@@ -20,7 +21,7 @@ class DeviceSamples {
 
   // Queues the sampling of the rows from number `first` on.
   void Sample(int64_t first, const at::Tensor& logits);
-  // int32 on the device, starting with each row's token.
+  // Returns int32 on the device, which start with each row's token.
   const at::Tensor& tokens() const { return results_; }
 
   // Queues the results' way to the host, and returns what reads them once they are there.
@@ -34,7 +35,7 @@ class DeviceSamples {
   at::Tensor device_rows_;
   at::Tensor tallies_;
   int32_t top_stride_ = 0;
-  // How many top log-probabilities each row gets.
+  // This says how many top log-probabilities each row gets.
   std::vector<int32_t> top_counts_;
   at::Tensor results_;
 };

@@ -35,7 +35,9 @@ class Mirror {
     return adapters;
   }
 
-  KvCache operator()(const KvCache& cache) { return {cache.shape, (*this)(cache.blocks)}; }
+  KvCache operator()(const KvCache& cache) {
+    return {cache.shape, (*this)(cache.blocks), cache.group};
+  }
 
  private:
   const Gpu& gpu_;
@@ -104,16 +106,33 @@ class MirroredKernels final : public Kernels {
     inner_->RmsNorm(on(x), on(weight), epsilon, on(out));
   }
 
-  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const at::Tensor& angles,
-                      const StepPlan& plan, const KvCache& cache) override {
+  void SumSquares(const at::Tensor& x, const at::Tensor& out) override {
     Mirror on(*gpu_);
-    inner_->RotateAndStore(on(qkv), on(bias), on(angles), plan, on(cache));
+    inner_->SumSquares(on(x), on(out));
   }
 
-  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache, int64_t window,
-              float scale, const at::Tensor& out) override {
+  void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
+                      const at::Tensor& weight, float epsilon) override {
     Mirror on(*gpu_);
-    inner_->Attend(on(qkv), plan, on(cache), window, scale, on(out));
+    inner_->RmsNormOfShare(on(x), on(squares), whole_width, on(weight), epsilon);
+  }
+
+  void SoftCap(const at::Tensor& logits, float cap) override {
+    Mirror on(*gpu_);
+    inner_->SoftCap(on(logits), cap);
+  }
+
+  void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
+                      const StepPlan& plan, const KvCache& cache) override {
+    Mirror on(*gpu_);
+    inner_->RotateAndStore(on(qkv), on(bias), {on(rotation.angles), on(rotation.query_scales)},
+                           plan, on(cache));
+  }
+
+  void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
+              const ScoreRule& rule, const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->Attend(on(qkv), plan, on(cache), rule, on(out));
   }
 
   void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,

@@ -8,22 +8,30 @@
 
 namespace loraplex {
 
-DevicePlan::DevicePlan(const Gpu& gpu, int64_t rows, int64_t blocks)
+DevicePlan::DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group)
     : positions(gpu.Empty({rows}, at::kInt)),
-      first_blocks(gpu.Empty({rows}, at::kInt)),
-      block_tables(gpu.Empty({blocks}, at::kInt)) {}
+      first_blocks(gpu.Empty({groups, rows}, at::kInt)),
+      block_tables(gpu.Empty({groups * blocks_per_group}, at::kInt)) {}
 
 DevicePlan::DevicePlan(const Gpu& gpu, const StepPlan& plan)
-    : DevicePlan(gpu, std::ssize(plan.positions), std::ssize(plan.block_tables)) {
+    : DevicePlan(gpu, std::ssize(plan.positions), std::ssize(plan.block_tables),
+                 plan.block_tables.empty() ? 0 : std::ssize(plan.block_tables[0])) {
   Fill(gpu, plan);
 }
 
 void DevicePlan::Fill(const Gpu& gpu, const StepPlan& plan) {
-  std::vector<int32_t> firsts;
+  std::vector<int32_t> firsts, tables;
+  for (int64_t group = 0; group < std::ssize(plan.block_tables); ++group) {
+    firsts.resize(group * first_blocks.size(1));
+    const auto table_start = static_cast<int32_t>(tables.size());
+    for (const SequenceRows& sequence : plan.sequences) {
+      firsts.insert(firsts.end(), sequence.num_rows, table_start + sequence.first_block);
+    }
+    tables.insert(tables.end(), plan.block_tables[group].begin(), plan.block_tables[group].end());
+  }
   std::vector<cuda::RowRun> all_runs;
   longest_run = 1;
   for (const SequenceRows& sequence : plan.sequences) {
-    firsts.insert(firsts.end(), sequence.num_rows, sequence.first_block);
     all_runs.push_back({sequence.first_row, sequence.num_rows});
     longest_run = std::max(longest_run, sequence.num_rows);
   }
@@ -32,7 +40,7 @@ void DevicePlan::Fill(const Gpu& gpu, const StepPlan& plan) {
   single_runs = static_cast<int32_t>(all_runs.size()) - long_runs;
   gpu.Upload<int32_t>(plan.positions, positions);
   gpu.Upload<int32_t>(firsts, first_blocks);
-  gpu.Upload<int32_t>(plan.block_tables, block_tables);
+  gpu.Upload<int32_t>(tables, block_tables);
   runs = long_runs > 0 ? gpu.Upload<cuda::RowRun>(all_runs) : at::Tensor();
 }
 

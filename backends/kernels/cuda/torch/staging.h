@@ -1,4 +1,5 @@
-// The device's copies of the host data that kernels read: a plan's arrays, and adapters' records.
+// Staging copies to the device the host data that kernels read: a plan's arrays, and adapters'
+// records.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_STAGING_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_STAGING_H_
@@ -13,33 +14,41 @@
 
 namespace loraplex {
 
-// Where a plan's rows lie in the KV cache.
+// A DevicePlan tells the attention kernels where a plan's rows lie in the KV cache. One that is
+// filled again for each step can serve a graph, since a graph keeps the addresses that it captured.
 struct DevicePlan {
-  // With room for so many rows and entries of block tables, and nothing in it.
-  DevicePlan(const Gpu& gpu, int64_t rows, int64_t blocks);
+  // Makes room for plans of up to `rows` rows and `groups` block tables, each of up to
+  // `blocks_per_group` entries. The result holds nothing until it is filled.
+  DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group);
+  // Makes just enough room for `plan`, and fills it.
   DevicePlan(const Gpu& gpu, const StepPlan& plan);
 
-  // Queues the copies. The first three tensors keep their addresses.
+  // Queues one copy to each tensor, however many groups there are. All but `runs` keep their
+  // addresses.
   void Fill(const Gpu& gpu, const StepPlan& plan);
 
-  // As in cuda::PagedKv.
+  // This has each row's position.
   at::Tensor positions;
+  // This is [groups, rows], and says where in `block_tables` each row's sequence starts for each
+  // cache group.
   at::Tensor first_blocks;
+  // The plan's tables lie here one after another, with no gaps.
   at::Tensor block_tables;
-  // A cuda::RowRun for each sequence, those of one row first. Undefined if all have one row.
+  // This has a cuda::RowRun for each sequence: first the `single_runs` of one row, and then the
+  // `long_runs`. It is undefined if there are no long ones.
   at::Tensor runs;
   int32_t single_runs = 0;
   int32_t long_runs = 0;
   int32_t longest_run = 1;
 };
 
-// The largest rank that any of the records has, summed over its chain.
+// Returns the largest rank that any of the records has, summed over its chain.
 int32_t MaxRank(std::span<const LoraRecord> records);
 
 // Queues a copy of the records, followed by those that they lead to, into memory from `allocate`.
 at::Tensor UploadRecords(const Gpu& gpu, std::span<const LoraRecord> records,
                          absl::FunctionRef<at::Tensor(int64_t bytes)> allocate);
-// The same into an ordinary tensor.
+// Queues the same copy into an ordinary tensor.
 at::Tensor UploadRecords(const Gpu& gpu, std::span<const LoraRecord> records);
 
 }  // namespace loraplex
