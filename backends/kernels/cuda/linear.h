@@ -4,8 +4,7 @@
 //                         mixture can share the result.
 //   Multiply, or cuBLAS   computes the base product x W^T.
 //   Shrink                computes t = s x A^T, if there are adapters. It does not read the
-//   product,
-//                         so it can run beside it.
+//                         product, so it can run beside it.
 //   ExpandWithEpilogue    adds t B^T to the product, applies the epilogue and writes the output.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_LINEAR_H_
