@@ -220,7 +220,7 @@ class Benchmark {
            });
     };
     if (adapters > 0) time("shrink ", Shrink, shape.parts * shape.inputs, shape.inputs);
-    time("finish ", Finish, shape.outputs(), shape.outputs() + width);
+    time("expand and epilogue ", ExpandWithEpilogue, shape.outputs(), shape.outputs() + width);
   }
 
   void TimeAttention(int sequences, int fresh, int length) {
@@ -253,7 +253,8 @@ class Benchmark {
                             outputs_.TakeRows(rows, width),
                             nullptr,
                             weights_.Take<float>(4 * rows * kHeadDim),
-                            kHeadDim};
+                            kHeadDim,
+                            kHeadDim / 2};
     Time("rotate and store", rows, 4.0 * rows * width,
          [&](int) { return RotateAndStore(rotate, ThreadStream()); });
     for (const bool float8 : {false, true}) {

@@ -6,14 +6,15 @@
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/rowwise.h"
 #include "backends/kernels/cuda/weight_layout.h"
+#include "backends/kernels/gelu.h"
 
 namespace loraplex::cuda {
 namespace {
 
-constexpr int kFinishWarps = tuning::kFinishWarps;
+constexpr int kExpandWarps = tuning::kExpandWarps;
 constexpr int kMostGridRows = 65535;
 
-struct FinishArgs {
+struct ExpandWithEpilogueArgs {
   LinearArgs linear;
   ShrinkPlan shrunk;
   // A warp's rows, and the log of how many such windows a block has.
@@ -31,7 +32,7 @@ enum class Form {
   // Every warp's outputs are whole and aligned.
   kWhole,
   // All rows have the weight's type, the product has one split, and the epilogue is one of a plain
-  // decoder's: a merged SwiGLU, or scales and the residual.
+  // decoder's: a merged gate, or scales and the residual.
   kLean,
   // There are no adapters.
   kBase,
@@ -111,20 +112,20 @@ LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog
 // they are the same outputs of a merged gate and up projection.
 //
 // A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
-// the forms.
-template <typename T, Form kForm, int kSlices>
-struct FinishKernel : Kernel {
-  using Args = FinishArgs;
+// the forms. The lean ones do not even ask which gated activation they have: `kLeanGelu` says.
+template <typename T, Form kForm, int kSlices, bool kLeanGelu = false>
+struct ExpandWithEpilogueKernel : Kernel {
+  using Args = ExpandWithEpilogueArgs;
   using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
   using Shared = BlockExchange;
   static constexpr bool kLean = kForm >= Form::kLean;
-  static constexpr int kThreads = kFinishWarps * kWarp;
+  static constexpr int kThreads = kExpandWarps * kWarp;
   static constexpr int kResidentWarps = kForm == Form::kBase    ? 32
                                         : kForm == Form::kAny   ? 8
                                         : kLean && kSlices == 1 ? tuning::kLeanWarps
                                         : kLean || kSlices == 1 ? tuning::kMergedWarps
                                                                 : 12;
-  static constexpr int kMinBlocks = kResidentWarps / kFinishWarps;
+  static constexpr int kMinBlocks = kResidentWarps / kExpandWarps;
 
   // A lane's share of one row.
   struct Share {
@@ -183,17 +184,22 @@ struct FinishKernel : Kernel {
 
   static LORAPLEX_DEVICE void Activate(const LinearArgs& linear, int row, int column, Count count,
                                        Octet gate, Octet& y) {
-    if (kSlices == 2 || (!kLean && linear.activation == Activation::kSwiGlu)) {
+    if (kSlices == 2 || (!kLean && IsGated(linear.activation))) {
       if (kSlices == 1) gate = Read(linear.gate, row, column, count);
+      Octet logits = gate;
+      if (kLean ? kLeanGelu : linear.activation == Activation::kGeGlu) {
+        LORAPLEX_UNROLL
+        for (float& x : logits.at) x *= kGeluLinear + kGeluCubic * x * x;
+      }
       LORAPLEX_UNROLL
-      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(gate.at[j]);
+      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(logits.at[j]);
     } else if (!kLean && linear.activation == Activation::kSigmoid) {
       LORAPLEX_UNROLL
       for (float& value : y.at) value = Sigmoid(value);
     }
   }
 
-  static LORAPLEX_DEVICE void FinishTile(const Args& args, const ExpandTile& tile) {
+  static LORAPLEX_DEVICE void WriteTile(const Args& args, const ExpandTile& tile) {
     const LinearArgs& linear = args.linear;
     const int column = linear.weight.shape.FirstOutput(tile.part) + tile.first;
     Count count = {};
@@ -236,13 +242,13 @@ struct FinishKernel : Kernel {
     const int stacked = WarpIndex() & ((1 << args.stack_shift) - 1);
     const int place = ((group << args.stack_shift) + stacked) * args.window;
     const int rows = Min(args.window, linear.rows - place);
-    const int across = (BlockIndex().x * kFinishWarps + WarpIndex()) >> args.stack_shift;
+    const int across = (BlockIndex().x * kExpandWarps + WarpIndex()) >> args.stack_shift;
     int part = 0;
     LORAPLEX_UNROLL
     for (int i = 1; i < kMaxParts; ++i) part += kSlices == 1 && across >= args.first_warps[i];
     const int first = (across - args.first_warps[part]) * kExpandOutputs;
     const int outputs = linear.weight.shape.part_outputs[part] - first, own = Quad() * kOctet;
-    if (rows > 0 && outputs > 0) FinishTile(args, {place, rows, part, first + own, outputs - own});
+    if (rows > 0 && outputs > 0) WriteTile(args, {place, rows, part, first + own, outputs - own});
 
     if (kSlices == 2 || !args.fused_norm ||
         !ArrivesLast(linear.counters + group, GridSize().x, shared))
@@ -266,10 +272,9 @@ Form FormOf(const LinearArgs& args) {
       reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) != 0) {
     return Form::kAny;
   }
-  const bool plain_epilogue =
-      args.bias == nullptr && args.gate.data == nullptr &&
-      (args.activation == Activation::kNone ||
-       (args.activation == Activation::kSwiGlu && args.residual.data == nullptr));
+  const bool plain_epilogue = args.bias == nullptr && args.gate.data == nullptr &&
+                              (args.activation == Activation::kNone ||
+                               (IsGated(args.activation) && args.residual.data == nullptr));
   if (!std::ranges::all_of(all, typed) || args.product.splits > 1 ||
       args.product.input_scales != nullptr || !plain_epilogue) {
     return Form::kWhole;
@@ -277,41 +282,49 @@ Form FormOf(const LinearArgs& args) {
   return args.lora.table != nullptr ? Form::kLean : Form::kBase;
 }
 
+template <typename T, Form kForm, int kSlices>
+LaunchStatus LaunchLean(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
+  if constexpr (kSlices == 2) {
+    if (args.linear.activation == Activation::kGeGlu)
+      return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices, /*kLeanGelu=*/true>>(grid, args,
+                                                                                     stream);
+  }
+  return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices>>(grid, args, stream);
+}
+
 template <typename T, int kSlices>
-LaunchStatus LaunchForm(Dim grid, const FinishArgs& args, Stream stream) {
+LaunchStatus LaunchForm(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
   // float32 is for checking, and not worth more kernels.
   if constexpr (sizeof(T) == 2) {
     const Form form = FormOf(args.linear);
-    if (form == Form::kBase)
-      return Launch<FinishKernel<T, Form::kBase, kSlices>>(grid, args, stream);
-    if (form == Form::kLean)
-      return Launch<FinishKernel<T, Form::kLean, kSlices>>(grid, args, stream);
+    if (form == Form::kBase) return LaunchLean<T, Form::kBase, kSlices>(grid, args, stream);
+    if (form == Form::kLean) return LaunchLean<T, Form::kLean, kSlices>(grid, args, stream);
     if (form == Form::kWhole)
-      return Launch<FinishKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
+      return Launch<ExpandWithEpilogueKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
   }
-  return Launch<FinishKernel<T, Form::kAny, kSlices>>(grid, args, stream);
+  return Launch<ExpandWithEpilogueKernel<T, Form::kAny, kSlices>>(grid, args, stream);
 }
 
 }  // namespace
 
-LaunchStatus Finish(const LinearArgs& args, Stream stream) {
+LaunchStatus ExpandWithEpilogue(const LinearArgs& args, Stream stream) {
   if (args.rows == 0) return {};
   const WeightShape& shape = args.weight.shape;
-  const bool merged = args.activation == Activation::kSwiGlu && args.gate.data == nullptr;
+  const bool merged = IsGated(args.activation) && args.gate.data == nullptr;
   if (merged && (shape.parts != 2 || shape.part_outputs[0] != shape.part_outputs[1])) {
-    return {"Finish: SwiGLU needs a gate, or two parts of one width"};
+    return {"ExpandWithEpilogue: a gated activation needs a gate, or two parts of one width"};
   }
   if (args.product.splits > 1 && ElementBytes(args.product.values.type) != 4) {
-    return {"Finish: a product in splits must be float32 or int32"};
+    return {"ExpandWithEpilogue: a product in splits must be float32 or int32"};
   }
   const bool norm = args.norm.weight != nullptr;
   const int across = TilesBefore(shape, merged ? 1 : shape.parts, kExpandOutputs);
-  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastFinishWarps);
+  const int window = WindowRows(args.rows, kExpandRows, 1, across, tuning::kLeastExpandWarps);
   // Warps that take the same outputs share their B.
   const int stack_shift =
-      args.lora.long_runs && window == kExpandRows ? tuning::kFinishStackShift : 0;
+      args.lora.long_runs && window == kExpandRows ? tuning::kExpandStackShift : 0;
   const int groups = Pieces(args.rows, window << stack_shift);
-  FinishArgs own{
+  ExpandWithEpilogueArgs own{
       .linear = args,
       .shrunk = PlanShrink(args),
       .window = window,
@@ -320,7 +333,7 @@ LaunchStatus Finish(const LinearArgs& args, Stream stream) {
       .fused_norm = norm && !merged && window <= tuning::kMostFusedNormRows && groups <= kCounters};
   for (int part = 0; part < kMaxParts; ++part)
     own.first_warps[part] = TilesBefore(shape, part, kExpandOutputs);
-  const Dim grid{Pieces(across << stack_shift, kFinishWarps), Min(groups, kMostGridRows),
+  const Dim grid{Pieces(across << stack_shift, kExpandWarps), Min(groups, kMostGridRows),
                  Pieces(groups, kMostGridRows)};
   const LaunchStatus status = WithFloatType(args.weight.type, [&](auto element) {
     using T = decltype(element);
