@@ -18,8 +18,8 @@
 #include "common/status_macros.h"
 #include "engine/adapters/adapter_mix.h"
 #include "engine/adapters/adapter_store.h"
-#include "server/log.h"
-#include "server/model_text.h"
+#include "server/ops/log.h"
+#include "server/text/model_text.h"
 
 namespace loraplex {
 namespace {

@@ -27,10 +27,10 @@
 #include "cli/stop_signals.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
-#include "server/grpc_listener.h"
-#include "server/log.h"
-#include "server/model_text.h"
+#include "server/grpc/grpc_listener.h"
+#include "server/ops/log.h"
 #include "server/server.h"
+#include "server/text/model_text.h"
 #include "spdlog/spdlog.h"
 
 using loraplex::ByteSize;
@@ -66,7 +66,7 @@ ABSL_FLAG(absl::Duration, unread_timeout, ServerOptions().unread_timeout,
 ABSL_FLAG(std::optional<ByteSize>, adapter_cache_bytes, std::nullopt,
           "Memory for loaded adapters. Idle ones are evicted to stay under it. Default: 4GiB, or "
           "more to fill a GPU's room for them.");
-ABSL_FLAG(int32_t, max_queued_prompts, ServerOptions().max_queued_prompts,
+ABSL_FLAG(int32_t, max_queued_prompts, ServerOptions().model.max_queued_prompts,
           "The most prompts accepted and not yet finished. A call beyond it is refused.");
 ABSL_FLAG(std::string, http_address, "127.0.0.1:8000",
           "HOST:PORT of the OpenAI API, /health and /metrics. Empty turns it off.");
@@ -172,15 +172,20 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .http_address = absl::GetFlag(FLAGS_http_address),
       .probe_address = absl::GetFlag(FLAGS_probe_address),
       .metrics_address = absl::GetFlag(FLAGS_metrics_address),
-      .model_name = absl::GetFlag(FLAGS_model),
-      .served_model_name = absl::GetFlag(FLAGS_served_model_name),
-      .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
-      .adapter_cache_bytes =
-          adapter_cache ? adapter_cache->bytes : ServerOptions().adapter_cache_bytes,
-      .most_adapter_cache_bytes = adapter_cache ? 0 : AvailableMemory() / 2,
-      .expert_layout = expert_layout,
+      .model =
+          {
+              .model_name = absl::GetFlag(FLAGS_model),
+              .served_model_name = absl::GetFlag(FLAGS_served_model_name),
+              .adapter_dir = absl::GetFlag(FLAGS_adapter_dir),
+              .adapter_cache_bytes =
+                  adapter_cache ? adapter_cache->bytes : ServerOptions().model.adapter_cache_bytes,
+              .most_adapter_cache_bytes = adapter_cache ? 0 : AvailableMemory() / 2,
+              .expert_layout = expert_layout,
+              .resolve_hub_id =
+                  absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
+              .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
+          },
       .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
-      .resolve_hub_id = absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
       .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
       .share_prefix_cache = absl::GetFlag(FLAGS_share_prefix_cache),
       .request_memory_bytes = request_memory
@@ -189,7 +194,6 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
                                                         ServerOptions().request_memory_bytes),
       .unread_timeout = absl::GetFlag(FLAGS_unread_timeout),
       .allowed_origins = absl::GetFlag(FLAGS_allowed_origins),
-      .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
       .max_connections = absl::GetFlag(FLAGS_max_connections),
       .tls = {.certificate = absl::GetFlag(FLAGS_tls_cert_file),
               .private_key = absl::GetFlag(FLAGS_tls_key_file),

@@ -29,7 +29,7 @@ cc_library(
     hdrs = ["submission.h"],
     visibility = [
         "//engine/cache:__pkg__",
-        "//server:__pkg__",
+        "//server:__subpackages__",
     ],
     deps = [
         ":step",
@@ -84,7 +84,7 @@ cc_library(
     name = "engine",
     srcs = ["engine.cc"],
     hdrs = ["engine.h"],
-    visibility = ["//server:__pkg__"],
+    visibility = ["//server:__subpackages__"],
     deps = [
         ":batcher",
         ":executor",

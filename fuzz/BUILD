@@ -47,7 +47,7 @@ fuzz_target(
         "//backends/models:model_config",
         "//backends/peft:peft_config",
         "//backends/quantization:quantization_config",
-        "//server:generation_config",
+        "//server/text:generation_config",
     ],
 )
 

@@ -7,7 +7,7 @@
 #include "backends/peft/peft_config.h"
 #include "backends/quantization/quantization_config.h"
 #include "fuzz/target.h"
-#include "server/generation_config.h"
+#include "server/text/generation_config.h"
 
 namespace loraplex {
 namespace {

@@ -22,6 +22,9 @@ grpc_library(
 grpc_library(
     name = "health",
     src = "grpc/health/v1/health.proto",
-    visibility = ["//server:__pkg__"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+    ],
     alwayslink = True,
 )

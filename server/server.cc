@@ -14,20 +14,20 @@
 #include "common/periodic.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
-#include "server/access.h"
-#include "server/adapter_operations.h"
-#include "server/adapters_service.h"
-#include "server/core.h"
-#include "server/grpc_listener.h"
+#include "server/grpc/adapters_service.h"
+#include "server/grpc/grpc_listener.h"
+#include "server/grpc/inference_service.h"
+#include "server/grpc/unread_calls.h"
 #include "server/http/allowed_origins.h"
 #include "server/http/http_server.h"
 #include "server/http/metrics_port.h"
 #include "server/http/routes.h"
-#include "server/inference_service.h"
-#include "server/manifest.h"
-#include "server/served_model.h"
-#include "server/tls.h"
-#include "server/unread_calls.h"
+#include "server/ops/access.h"
+#include "server/ops/manifest.h"
+#include "server/ops/tls.h"
+#include "server/requests/adapter_operations.h"
+#include "server/requests/call_gate.h"
+#include "server/requests/support/served_model.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -47,7 +47,8 @@ constexpr std::chrono::milliseconds kLastAnswersTime(250);
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
 absl::Status CheckOptions(const ServerOptions& options) {
-  if (options.max_queued_prompts < 1) return Invalid("--max_queued_prompts: must be 1 or more");
+  if (options.model.max_queued_prompts < 1)
+    return Invalid("--max_queued_prompts: must be 1 or more");
   if (options.max_connections < 1) return Invalid("--max_connections: must be 1 or more");
   if (options.request_memory_bytes < kMaxRequestBytes) {
     return Invalid("--request_memory_bytes: must be 16MiB or more");
@@ -56,10 +57,11 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return Invalid("--unread_timeout: must be more than 0, and at most 24h");
   }
   RETURN_IF_ERROR(WithContext(CheckOrigins(options.allowed_origins), "--allowed_origins"));
-  if (options.adapter_cache_bytes < 0) return Invalid("--adapter_cache_bytes: must be 0 or more");
-  if (std::error_code error;
-      !options.adapter_dir.empty() && !std::filesystem::is_directory(options.adapter_dir, error)) {
-    return Invalid("--adapter_dir: ", options.adapter_dir.string(), ": ",
+  if (options.model.adapter_cache_bytes < 0)
+    return Invalid("--adapter_cache_bytes: must be 0 or more");
+  if (std::error_code error; !options.model.adapter_dir.empty() &&
+                             !std::filesystem::is_directory(options.model.adapter_dir, error)) {
+    return Invalid("--adapter_dir: ", options.model.adapter_dir.string(), ": ",
                    error ? error.message() : "not a folder");
   }
   const TlsFiles& tls = options.tls;
@@ -112,11 +114,11 @@ class RunningServer final : public Server {
   ~RunningServer() override {
     LockAndStop(absl::OkStatus());
     if (supervisor_.joinable()) supervisor_.join();
-    core_.AwaitIdle(kFlushTime);
+    gate_.AwaitIdle(kFlushTime);
     if (was_busy_) {
-      const int64_t refusals = core_.refusals();
+      const int64_t refusals = gate_.refusals();
       std::this_thread::sleep_for(kLastAnswersTime);
-      if (core_.refusals() > refusals) grpc_->CutConnections();
+      if (gate_.refusals() > refusals) grpc_->CutConnections();
     }
     // Each waits for its calls, which use the model.
     grpc_.reset();
@@ -137,7 +139,7 @@ class RunningServer final : public Server {
                                                          options_.request_memory_bytes / 4),
                             }));
     RETURN_IF_ERROR(StartHttp());
-    ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, core_));
+    ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, gate_));
     ASSIGN_OR_RETURN(probes_, GrpcListener::StartForProbes(options_.probe_address));
     spdlog::info("listening on {}", grpc_->address());
     WarnIfOpen(grpc_address_);
@@ -151,12 +153,12 @@ class RunningServer final : public Server {
     std::unique_lock lock(mutex_);
     if (outcome_) return;
     model_.emplace(
-        options_, std::move(executor), std::move(text),
+        options_.model, std::move(executor), std::move(text),
         EngineOptions{.cache_prefixes = options_.cache_prefixes,
                       .on_failure = [this](const absl::Status& cause) { LockAndStop(cause); }});
     lock.unlock();
     if (!options_.adapter_manifest.empty()) {
-      watcher_.emplace(options_.adapter_manifest, options_.resolve_hub_id != nullptr,
+      watcher_.emplace(options_.adapter_manifest, options_.model.resolve_hub_id != nullptr,
                        std::move(first_manifest_), model_->adapters, model_->manifest_errors);
     }
     follower_.emplace(absl::Seconds(1), [this](const std::stop_token& stop) {
@@ -164,7 +166,7 @@ class RunningServer final : public Server {
     });
     lock.lock();
     if (outcome_) return;
-    core_.Open(*model_);
+    gate_.Open(*model_);
     open_ = true;
     ReportHealth();
     spdlog::info("{}", Summary(*model_, options_));
@@ -194,7 +196,7 @@ class RunningServer final : public Server {
     if (options_.http_address.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Address address,
                      Address::Parse("--http_address", options_.http_address));
-    routes_.emplace(core_, operations_, address.IsLoopback(), options_.adapter_dir,
+    routes_.emplace(gate_, operations_, address.IsLoopback(), options_.model.adapter_dir,
                     options_.allowed_origins);
     ASSIGN_OR_RETURN(
         http_, HttpServer::Start({
@@ -246,8 +248,8 @@ class RunningServer final : public Server {
   void Drain() {
     const absl::Duration elapsed = absl::FromChrono(Clock::now() - *shutdown_began_);
     if (outcome_ || elapsed < options_.shutdown_delay) return;
-    core_.Refuse(ShuttingDown());
-    if (core_.AwaitIdle(absl::ZeroDuration())) return Stop(absl::OkStatus());
+    gate_.Refuse(ShuttingDown());
+    if (gate_.AwaitIdle(absl::ZeroDuration())) return Stop(absl::OkStatus());
     was_busy_ = true;
     if (elapsed < options_.shutdown_delay + options_.shutdown_grace) return;
     spdlog::warn("--shutdown_grace is over; ending the calls that are still open");
@@ -258,7 +260,7 @@ class RunningServer final : public Server {
     if (outcome_) return;
     outcome_ = cause;
     ReportHealth();
-    core_.Abort(cause.ok() ? ShuttingDown()
+    gate_.Abort(cause.ok() ? ShuttingDown()
                            : absl::UnavailableError(
                                  absl::StrCat("the model has failed: ", cause.message())));
     changed_.notify_all();
@@ -270,12 +272,12 @@ class RunningServer final : public Server {
                        model_->engine.TimeWithoutProgress() > limit;
     const Health health{.ready = open_ && !stuck && !shutdown_began_ && !outcome_,
                         .live = !stuck && (!outcome_ || outcome_->ok())};
-    if (health == core_.health()) return;
+    if (health == gate_.health()) return;
     if (stuck) {
       spdlog::error("no step has finished for {} (--stuck_step_timeout); liveness fails",
                     absl::FormatDuration(limit));
     }
-    core_.set_health(health);
+    gate_.set_health(health);
     grpc_->Report(health);
     if (probes_) probes_->Report(health);
     if (http_) http_->KeepConnections(health.ready);
@@ -298,11 +300,11 @@ class RunningServer final : public Server {
   Watched<const Certificates> tls_{
       {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
       [this] { return ReadTlsFiles(options_.tls); }};
-  Core core_{access_, options_};
+  CallGate gate_{access_, options_.share_prefix_cache, options_.request_memory_bytes};
   UnreadCalls unread_{options_.unread_timeout};
   AdapterOperations operations_;
-  InferenceService inference_{{core_, unread_, grpc_address_.IsLoopback()}};
-  AdaptersService adapters_{{core_, unread_, grpc_address_.IsLoopback()}, operations_};
+  InferenceService inference_{{gate_, unread_, grpc_address_.IsLoopback()}};
+  AdaptersService adapters_{{gate_, unread_, grpc_address_.IsLoopback()}, operations_};
   std::optional<Routes> routes_;
   std::unique_ptr<GrpcListener> grpc_;
   std::unique_ptr<GrpcListener> probes_;
@@ -321,7 +323,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& opti
   ASSIGN_OR_RETURN(Address address, Address::Parse("--grpc_address", options.grpc_address));
   absl::StatusOr<Manifest> manifest = Manifest();
   if (!options.adapter_manifest.empty()) {
-    manifest = ReadManifest(options.adapter_manifest, options.resolve_hub_id != nullptr);
+    manifest = ReadManifest(options.adapter_manifest, options.model.resolve_hub_id != nullptr);
   }
   RETURN_IF_ERROR(WithContext(manifest.status(), "--adapter_manifest"));
   auto server = std::make_unique<RunningServer>(options, std::move(address), *std::move(manifest));

@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "engine/executor.h"
-#include "server/model_text.h"
 #include "server/server_options.h"
+#include "server/text/model_text.h"
 
 namespace loraplex {
 

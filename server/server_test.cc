@@ -16,8 +16,8 @@
 #include "grpcpp/create_channel.h"
 #include "loraplex/v1/adapters.grpc.pb.h"
 #include "loraplex/v1/inference.grpc.pb.h"
-#include "server/access.h"
-#include "server/address.h"
+#include "server/ops/access.h"
+#include "server/ops/address.h"
 #include "server/text/tokenizer.h"
 
 namespace loraplex {
@@ -146,8 +146,8 @@ class ServerTest : public testing::Test {
   }
 
   ServerOptions options_{.grpc_address = "127.0.0.1:0",
-                         .adapter_dir = FakeExecutor::MakeAdapterDir(
-                             {"a", "b", "c", "dora", "large", "overflow", "slow"})};
+                         .model = {.adapter_dir = FakeExecutor::MakeAdapterDir(
+                                       {"a", "b", "c", "dora", "large", "overflow", "slow"})}};
   std::unique_ptr<Server> server_;
   FakeExecutor* executor_ = nullptr;
   std::shared_ptr<grpc::Channel> channel_;
@@ -176,7 +176,7 @@ TEST_F(ServerTest, RefusesABusyPortAndBadOptions) {
               FailsWith(StatusCode::kUnavailable, "in use"));
   EXPECT_THAT(Server::Listen({.grpc_address = "127.0.0.1:65536"}),
               FailsWith(StatusCode::kInvalidArgument, "HOST:PORT"));
-  options_.adapter_dir /= "missing";
+  options_.model.adapter_dir /= "missing";
   EXPECT_THAT(Server::Listen(options_), FailsWith(StatusCode::kInvalidArgument, "--adapter_dir"));
 }
 
@@ -264,7 +264,7 @@ TEST(AccessTest, AdaptersChangeWithoutAKeyOnlyOnLoopback) {
 }
 
 TEST_F(ServerTest, AFullQueueRefusesWholeCallsUntilItDrains) {
-  options_.max_queued_prompts = 3;
+  options_.model.max_queued_prompts = 3;
   Serve({.paused = true});
   const std::string two = Prompt("", 4) + Prompt("", 4);
   const auto stream = OpenStream(two);
@@ -308,7 +308,7 @@ TEST_F(ServerTest, ASlowLoadHoldsUpOnlyItsOwnCall) {
 }
 
 TEST_F(ServerTest, AnAdapterMakesRoomAsSoonAsItsCallHasEnded) {
-  options_.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
+  options_.model.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
   Serve();
   for (const char* id : {"a", "b", "a", "b"}) {
     // An early stop leaves a step in flight that still reads the adapter.
@@ -317,15 +317,15 @@ TEST_F(ServerTest, AnAdapterMakesRoomAsSoonAsItsCallHasEnded) {
 }
 
 TEST_F(ServerTest, TheAdapterCacheGrowsTowardsTheDevicesRoom) {
-  options_.adapter_cache_bytes = 1;
-  options_.most_adapter_cache_bytes = FakeExecutor::kAdapterBytes - 1;
+  options_.model.adapter_cache_bytes = 1;
+  options_.model.most_adapter_cache_bytes = FakeExecutor::kAdapterBytes - 1;
   Serve({.adapter_device_bytes = FakeExecutor::kAdapterBytes});
   EXPECT_THAT(Generate(Prompt("a", 1)),
               FailsWith(StatusCode::kResourceExhausted, "--adapter_cache_bytes is 99"));
 }
 
 TEST_F(ServerTest, ACallWithMoreAdaptersThanFitIsCheckedWholeAndFinishes) {
-  options_.adapter_cache_bytes = 2 * FakeExecutor::kAdapterBytes;
+  options_.model.adapter_cache_bytes = 2 * FakeExecutor::kAdapterBytes;
   Serve({.adapter_device_bytes = FakeExecutor::kAdapterBytes});
   const std::vector<std::string> ids = {"a", "b", "", "c", "a", "dora", "b"};
   std::string call;
@@ -343,13 +343,13 @@ TEST_F(ServerTest, ACallWithMoreAdaptersThanFitIsCheckedWholeAndFinishes) {
 
 TEST_F(ServerTest, AFloodGivesWayAndItsRestRunsOnTheVersionThatItReports) {
   constexpr int kFlood = 100;
-  options_.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
+  options_.model.adapter_cache_bytes = FakeExecutor::kAdapterBytes;
   Serve({.max_step_tokens = 4, .paused = true});
   std::string call;
   for (int i = 0; i < kFlood; ++i) call += Prompt("a", 4);
   const auto flood = OpenStream(call);
   executor_->AwaitQueuedSteps(2);
-  FakeExecutor::WriteAdapter(options_.adapter_dir / "a", "a2");
+  FakeExecutor::WriteAdapter(options_.model.adapter_dir / "a", "a2");
   const auto other = OpenStream(Prompt("b", 4));
   // Once b has been read, its size is known and it recalls a.
   while (Stats().adapter_evictions() == 0) std::this_thread::yield();
@@ -436,7 +436,7 @@ TEST_F(ServerTest, LogitsThatAreNotFiniteFailOnlyTheirCall) {
 }
 
 TEST_F(ServerTest, AnOutputEndsAtItsStopStringHoweverFarTheEngineHasRunOn) {
-  Serve({}, LetterTokenizer(options_.adapter_dir));
+  Serve({}, LetterTokenizer(options_.model.adapter_dir));
   std::string text;
   for (const int32_t token : Answer("", 12)) text += Letter(token);
   const std::string stop = absl::StrCat("logprobs: true stop: '", text.substr(9), "'");

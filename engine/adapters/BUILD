@@ -35,7 +35,7 @@ cc_library(
     ],
     visibility = [
         "//cli:__pkg__",
-        "//server:__pkg__",
+        "//server:__subpackages__",
     ],
     deps = [
         ":adapter_version",
@@ -61,7 +61,7 @@ cc_library(
     ],
     visibility = [
         "//engine:__pkg__",
-        "//server:__pkg__",
+        "//server:__subpackages__",
     ],
     deps = [
         ":adapter_store",

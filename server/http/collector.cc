@@ -11,7 +11,7 @@ constexpr std::chrono::milliseconds kClientCheckInterval(250);
 
 }  // namespace
 
-Collector::Collector(ClientCall& call, const v1::GenerateRequest& request,
+Collector::Collector(GatedCall& call, const v1::GenerateRequest& request,
                      const GenerateOptions& options)
     : call_(call), streaming_(options.streaming), prompts_(request.prompts_size()) {
   call_.Generate(request, *this, options);

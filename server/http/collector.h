@@ -11,8 +11,8 @@
 
 #include "absl/status/status.h"
 #include "loraplex/v1/inference.pb.h"
-#include "server/core.h"
-#include "server/outbox.h"
+#include "server/requests/gated_call.h"
+#include "server/requests/response_outbox.h"
 
 namespace loraplex {
 
@@ -35,7 +35,7 @@ class Collector final : public Responder {
 
   // Starts the generation, and has `call` record its outcome. Unless it is streaming, no news come
   // before the end.
-  Collector(ClientCall& call, const v1::GenerateRequest& request, const GenerateOptions& options);
+  Collector(GatedCall& call, const v1::GenerateRequest& request, const GenerateOptions& options);
 
   // Cancels the generation, unless it has ended, and waits for its end.
   ~Collector() override;
@@ -52,12 +52,12 @@ class Collector final : public Responder {
   void End(const absl::Status& status) override;
 
  private:
-  ClientCall& call_;
+  GatedCall& call_;
   const bool streaming_;
   std::vector<PromptTokens> prompts_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Outbox outbox_;
+  ResponseOutbox outbox_;
   std::optional<absl::Status> outcome_;
 };
 

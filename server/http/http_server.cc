@@ -16,7 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "common/status_macros.h"
 #include "server/http/socket.h"
-#include "server/server_options.h"
+#include "server/ops/front_limits.h"
 #include "spdlog/spdlog.h"
 
 #define CPPHTTPLIB_LISTEN_BACKLOG 4096

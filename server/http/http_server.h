@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/address.h"
-#include "server/memory_budget.h"
+#include "server/ops/address.h"
+#include "server/ops/memory_budget.h"
 
 struct ssl_ctx_st;
 

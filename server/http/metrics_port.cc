@@ -12,15 +12,15 @@ HttpResponse MetricsResponse(std::string text) {
 }
 
 absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::string& address,
-                                                             Core& core) {
+                                                             CallGate& gate) {
   if (address.empty()) return nullptr;
   HttpServer::Options options;
   ASSIGN_OR_RETURN(options.address, Address::Parse("--metrics_address", address));
   options.max_connections = 64;
   options.tls = [] { return nullptr; };
-  options.handler = [&core](const HttpRequest& request) -> HttpResponse {
+  options.handler = [&gate](const HttpRequest& request) -> HttpResponse {
     if (request.method == "GET" && request.path == "/metrics") {
-      return MetricsResponse(core.Scrape(nullptr));
+      return MetricsResponse(gate.Scrape(nullptr));
     }
     return {.status = 404, .content_type = "text/plain", .body = "only GET /metrics is here\n"};
   };

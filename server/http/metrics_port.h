@@ -5,19 +5,19 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/core.h"
 #include "server/http/http_server.h"
+#include "server/requests/call_gate.h"
 
 namespace loraplex {
 
-// The answer to GET /metrics, on any port. `text` comes from Core::Scrape().
+// The answer to GET /metrics, on any port. `text` comes from CallGate::Scrape().
 HttpResponse MetricsResponse(std::string text);
 
 // Starts the port of --metrics_address, for routers that can send no key, and logs it. It serves
 // only /metrics, in plaintext and with adapter ids. The result is null if `address` is empty.
-// `core` must outlive it.
+// `gate` must outlive it.
 absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::string& address,
-                                                             Core& core);
+                                                             CallGate& gate);
 
 }  // namespace loraplex
 

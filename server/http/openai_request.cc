@@ -11,8 +11,9 @@
 #include "absl/strings/strip.h"
 #include "engine/adapters/adapter_names.h"
 #include "server/http/json_fields.h"
-#include "server/memory_costs.h"
-#include "server/request_check.h"
+#include "server/ops/front_limits.h"
+#include "server/requests/prompt_checks.h"
+#include "server/requests/support/memory_costs.h"
 
 namespace loraplex {
 namespace {

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "loraplex/v1/inference.pb.h"
-#include "server/generate_options.h"
-#include "server/memory_budget.h"
+#include "server/ops/memory_budget.h"
+#include "server/requests/support/generate_options.h"
 
 // Turns the JSON bodies of docs/openai-api.md into the requests of gRPC, whose checks then apply.
 // Only what gRPC lacks is checked here. An error starts with the field's path.

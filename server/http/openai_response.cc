@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "nlohmann/json.hpp"
-#include "server/outbox.h"
+#include "server/requests/response_outbox.h"
 #include "utf8_validity.h"
 
 namespace loraplex {

@@ -19,7 +19,7 @@
 #include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
-#include "server/memory_costs.h"
+#include "server/requests/support/memory_costs.h"
 
 namespace loraplex {
 namespace {
@@ -52,7 +52,7 @@ HttpResponse ProbeResponse(bool passes, const char* failure) {
 
 // Reads the body and parses it where prompts are tokenized, so that large bodies take turns.
 template <typename Parser>
-std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const ClientCall& call,
+std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const GatedCall& call,
                                                      const Parser& parser) {
   ASSIGN_OR_RETURN(const std::string body, request.read_body(call.memory()));
   std::invoke_result_t<Parser, std::string_view> parsed;
@@ -69,7 +69,7 @@ std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const
 }
 
 template <typename Response, typename Request>
-absl::StatusOr<Response> Run(AdapterOperations& operations, const ClientCall& call,
+absl::StatusOr<Response> Run(AdapterOperations& operations, const GatedCall& call,
                              const Request& request) {
   Response response;
   absl::Status outcome;
@@ -90,7 +90,7 @@ absl::Status RequireJson(const HttpRequest& request) {
 }
 
 struct OpenCompletion {
-  OpenCompletion(ClientCall& call, Completion parsed)
+  OpenCompletion(GatedCall& call, Completion parsed)
       : completion(std::move(parsed)),
         collector(call, completion.generate, OptionsOf(completion)),
         writer(completion, collector.prompts(), call.id()) {}
@@ -103,9 +103,9 @@ struct OpenCompletion {
 
 }  // namespace
 
-Routes::Routes(Core& core, AdapterOperations& operations, bool on_loopback,
+Routes::Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
                std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins)
-    : core_(core),
+    : gate_(gate),
       operations_(operations),
       on_loopback_(on_loopback),
       adapter_dir_(std::move(adapter_dir)),
@@ -126,13 +126,13 @@ HttpResponse Routes::Route(HttpRequest& request) {
   const std::string_view path = request.path.starts_with(kOneModel) ? kModels : request.path;
   if (request.method == "GET") {
     if (path == "/health" || path == "/health/ready") {
-      return ProbeResponse(core_.health().ready, "not ready\n");
+      return ProbeResponse(gate_.health().ready, "not ready\n");
     }
-    if (path == "/health/live") return ProbeResponse(core_.health().live, "not live\n");
+    if (path == "/health/live") return ProbeResponse(gate_.health().live, "not live\n");
     if (path == "/version") return {.body = absl::StrCat(R"({"version":")", kVersion, R"("})")};
     if (path == "/metrics") {
       const Caller caller{.authorization = request.authorization};
-      return MetricsResponse(core_.Scrape(&caller));
+      return MetricsResponse(gate_.Scrape(&caller));
     }
   }
   const Method* method = std::ranges::find(kMethods, path, &Method::name);
@@ -148,8 +148,8 @@ HttpResponse Routes::Route(HttpRequest& request) {
     return refusal;
   }
 
-  const auto call = std::make_shared<ClientCall>(
-      core_, *method, Caller{request.authorization, request.request_id, on_loopback_});
+  const auto call = std::make_shared<GatedCall>(
+      gate_, *method, Caller{request.authorization, request.request_id, on_loopback_});
   absl::StatusOr<HttpResponse> answer = [&]() -> absl::StatusOr<HttpResponse> {
     RETURN_IF_ERROR(call->Check());
     if (request.over_limit) {
@@ -168,7 +168,7 @@ HttpResponse Routes::Route(HttpRequest& request) {
   return response;
 }
 
-absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, ClientCall& call, bool chat) {
+absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, GatedCall& call, bool chat) {
   const auto parser = [&](std::string_view body) {
     return ParseCompletion(body, chat, call.model().served_name, call.memory());
   };
@@ -202,8 +202,7 @@ absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, ClientCall& 
                       .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}};
 }
 
-absl::StatusOr<HttpResponse> Routes::ListModels(const HttpRequest& request,
-                                                const ClientCall& call) {
+absl::StatusOr<HttpResponse> Routes::ListModels(const HttpRequest& request, const GatedCall& call) {
   const ServedModel& model = call.model();
   std::string_view wanted = request.path;
   const bool wants_one = absl::ConsumePrefix(&wanted, kOneModel) && !wanted.empty();
@@ -227,7 +226,7 @@ absl::StatusOr<HttpResponse> Routes::ListModels(const HttpRequest& request,
   return HttpResponse{.body = absl::StrCat(R"({"object":"list","data":[)", cards, "]}")};
 }
 
-absl::StatusOr<HttpResponse> Routes::LoadAdapter(HttpRequest& request, const ClientCall& call) {
+absl::StatusOr<HttpResponse> Routes::LoadAdapter(HttpRequest& request, const GatedCall& call) {
   RETURN_IF_ERROR(RequireJson(request));
   const auto parser = [&](std::string_view body) {
     return ParseLoadAdapter(body, adapter_dir_, call.model().served_name);
@@ -237,7 +236,7 @@ absl::StatusOr<HttpResponse> Routes::LoadAdapter(HttpRequest& request, const Cli
   return HttpResponse{.body = ModelCard(call.model(), &loaded.adapter(), started_)};
 }
 
-absl::StatusOr<HttpResponse> Routes::UnloadAdapter(HttpRequest& request, const ClientCall& call) {
+absl::StatusOr<HttpResponse> Routes::UnloadAdapter(HttpRequest& request, const GatedCall& call) {
   RETURN_IF_ERROR(RequireJson(request));
   ASSIGN_OR_RETURN(const v1::UnloadAdapterRequest unload,
                    Parse(request, call, &ParseUnloadAdapter));

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/adapter_operations.h"
-#include "server/core.h"
 #include "server/http/http_server.h"
+#include "server/requests/adapter_operations.h"
+#include "server/requests/gated_call.h"
 
 namespace loraplex {
 
@@ -17,7 +17,7 @@ namespace loraplex {
 // the version. Thread-safe.
 class Routes {
  public:
-  Routes(Core& core, AdapterOperations& operations, bool on_loopback,
+  Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
          std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins);
 
   // Blocks until the answer, or the first event of a stream.
@@ -27,12 +27,12 @@ class Routes {
   HttpResponse Route(HttpRequest& request);
 
   // These are for a call that was admitted.
-  absl::StatusOr<HttpResponse> Complete(HttpRequest& request, ClientCall& call, bool chat);
-  absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const ClientCall& call);
-  absl::StatusOr<HttpResponse> LoadAdapter(HttpRequest& request, const ClientCall& call);
-  absl::StatusOr<HttpResponse> UnloadAdapter(HttpRequest& request, const ClientCall& call);
+  absl::StatusOr<HttpResponse> Complete(HttpRequest& request, GatedCall& call, bool chat);
+  absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const GatedCall& call);
+  absl::StatusOr<HttpResponse> LoadAdapter(HttpRequest& request, const GatedCall& call);
+  absl::StatusOr<HttpResponse> UnloadAdapter(HttpRequest& request, const GatedCall& call);
 
-  Core& core_;
+  CallGate& gate_;
   AdapterOperations& operations_;
   const bool on_loopback_;
   const std::filesystem::path adapter_dir_;

@@ -119,3 +119,37 @@ cc_test(
         "@env//:gtest_main",
     ],
 )
+
+cc_library(
+    name = "generation_config",
+    srcs = ["generation_config.cc"],
+    hdrs = ["generation_config.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        "//common:json_file",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "model_text",
+    srcs = ["model_text.cc"],
+    hdrs = ["model_text.h"],
+    visibility = [
+        "//cli:__pkg__",
+        "//server:__pkg__",
+        "//server/requests/support:__pkg__",
+    ],
+    deps = [
+        ":chat_template",
+        ":generation_config",
+        ":text",
+        "//common:read_only_file",
+        "//common:sha256",
+        "//common:status_macros",
+        "//engine/adapters:adapter_store",
+        "//engine/adapters:adapter_version",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,69 @@
+#ifndef LORAPLEX_SERVER_GRPC_ADAPTERS_SERVICE_H_
+#define LORAPLEX_SERVER_GRPC_ADAPTERS_SERVICE_H_
+
+#include "loraplex/v1/adapters.grpc.pb.h"
+#include "server/grpc/grpc_call.h"
+#include "server/requests/adapter_operations.h"
+
+namespace loraplex {
+
+using RawAdaptersService = v1::Adapters::WithRawCallbackMethod_LoadAdapter<
+    v1::Adapters::WithRawCallbackMethod_UnloadAdapter<
+        v1::Adapters::WithRawCallbackMethod_PinAdapter<
+            v1::Adapters::WithRawCallbackMethod_ListAdapters<v1::Adapters::Service>>>>;
+
+// The Adapters service on gRPC's callback API. Its handlers only hand work on. Thread-safe.
+class AdaptersService final : public RawAdaptersService {
+ public:
+  AdaptersService(GrpcFront front, AdapterOperations& operations)
+      : front_(front), operations_(operations) {}
+
+  grpc::ServerUnaryReactor* LoadAdapter(grpc::CallbackServerContext* context,
+                                        const grpc::ByteBuffer* request,
+                                        grpc::ByteBuffer* response) override {
+    return Run<v1::LoadAdapterRequest, v1::LoadAdapterResponse>(
+        {"LoadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+  }
+
+  grpc::ServerUnaryReactor* UnloadAdapter(grpc::CallbackServerContext* context,
+                                          const grpc::ByteBuffer* request,
+                                          grpc::ByteBuffer* response) override {
+    return Run<v1::UnloadAdapterRequest, v1::UnloadAdapterResponse>(
+        {"UnloadAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+  }
+
+  grpc::ServerUnaryReactor* PinAdapter(grpc::CallbackServerContext* context,
+                                       const grpc::ByteBuffer* request,
+                                       grpc::ByteBuffer* response) override {
+    return Run<v1::PinAdapterRequest, v1::PinAdapterResponse>(
+        {"PinAdapter", Method::Kind::kChangeAdapters}, *context, *request, *response);
+  }
+
+  grpc::ServerUnaryReactor* ListAdapters(grpc::CallbackServerContext* context,
+                                         const grpc::ByteBuffer* request,
+                                         grpc::ByteBuffer* response) override {
+    return Run<v1::ListAdaptersRequest, v1::ListAdaptersResponse>({"ListAdapters"}, *context,
+                                                                  *request, *response);
+  }
+
+ private:
+  template <typename Request, typename Response>
+  grpc::ServerUnaryReactor* Run(Method method, grpc::CallbackServerContext& context,
+                                const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
+    auto* reactor = new UnaryCall<Request, Response>(front_, method, context, response);
+    const auto conclude = [reactor](const absl::Status& status) { reactor->Conclude(status); };
+    if (const absl::Status parsed = reactor->Parse(request); parsed.ok()) {
+      operations_.Run(reactor->call(), reactor->request(), reactor->response(), conclude);
+    } else {
+      conclude(parsed);
+    }
+    return reactor;
+  }
+
+  const GrpcFront front_;
+  AdapterOperations& operations_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_GRPC_ADAPTERS_SERVICE_H_

@@ -1,0 +1,249 @@
+#include "server/grpc/inference_service.h"
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/status_macros.h"
+#include "server/requests/prompt_checks.h"
+#include "server/requests/prompt_runner.h"
+#include "server/requests/response_outbox.h"
+#include "server/requests/support/memory_costs.h"
+#include "server/requests/support/served_model.h"
+
+namespace loraplex {
+namespace {
+
+void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
+  const ModelInfo& info = model.executor->info();
+  response.set_model(model.name);
+  response.set_architecture(info.architecture);
+  response.set_vocab_size(info.vocab_size);
+  response.set_max_context_tokens(model.engine.max_context_tokens());
+  for (const int32_t token : model.EndTokens()) response.add_eos_token_ids(token);
+  response.set_has_tokenizer(model.text.tokenizer != nullptr);
+  response.set_served_model_name(model.served_name);
+  response.set_has_chat_template(model.text.tokenizer &&
+                                 model.text.chat_template.value_or(nullptr));
+  response.set_dtype(info.dtype);
+  response.set_backend(info.backend);
+  response.set_weight_bytes(info.weight_bytes);
+  response.set_kv_cache_bytes(info.kv_cache_bytes);
+
+  const EngineStats engine = model.engine.stats();
+  const AdapterRegistry::Stats adapters = model.adapters.stats();
+  v1::EngineStats& stats = *response.mutable_stats();
+  stats.set_steps(engine.steps);
+  stats.set_computed_tokens(engine.computed_tokens);
+  stats.set_max_step_tokens(engine.max_step_tokens);
+  stats.set_max_step_sequences(engine.max_step_sequences);
+  stats.set_max_step_adapters(engine.max_step_adapters);
+  stats.set_preemptions(engine.preemptions);
+  stats.set_running_sequences(engine.running_sequences);
+  stats.set_waiting_sequences(engine.waiting_sequences);
+  stats.set_kv_blocks_used(engine.kv_blocks_used);
+  stats.set_kv_blocks_total(info.kv_blocks);
+  stats.set_kv_block_tokens(info.kv_block_tokens);
+  stats.set_decode_steps(engine.decode_steps);
+  stats.set_decode_experts_touched(engine.decode_experts_touched);
+  stats.set_cached_tokens(engine.cached_tokens);
+  stats.set_kv_blocks_cached(engine.kv_blocks_cached);
+  stats.set_adapter_loads(adapters.loads);
+  stats.set_adapter_evictions(adapters.evictions);
+  stats.set_waiting_for_adapters(adapters.waiting);
+  stats.set_loaded_adapters(adapters.adapters);
+  stats.set_loaded_adapter_bytes(adapters.bytes);
+}
+
+absl::Status Answer(const Tokenizer& tokenizer, int32_t, const v1::TokenizeRequest& request,
+                    v1::TokenizeResponse& response) {
+  const auto ids = tokenizer.Encode(request.text(), !request.omit_special_tokens());
+  if (ids.ok()) response.mutable_token_ids()->Assign(ids->begin(), ids->end());
+  return WithContext(ids.status(), "text");
+}
+
+absl::Status Answer(const Tokenizer& tokenizer, int32_t vocab_size,
+                    const v1::DetokenizeRequest& request, v1::DetokenizeResponse& response) {
+  RETURN_IF_ERROR(CheckTokenIds("token_ids", request.token_ids(), vocab_size));
+  response.set_text(tokenizer.Decode(request.token_ids(), request.skip_special_tokens()));
+  return absl::OkStatus();
+}
+
+// `lease` holds the request's adapter, or is null for the base model.
+template <typename Request, typename Response>
+absl::Status AnswerWith(const ServedModel& model, const absl::StatusOr<AdapterLease>& lease,
+                        const Request& request, Response& response) {
+  RETURN_IF_ERROR(WithContext(lease.status(), "adapter_id"));
+  AdapterMix mix;
+  if (*lease) mix.push_back({(*lease)->front()});
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
+  return Answer(*tokenizer, VocabSize(mix, model.executor->info()), request, response);
+}
+
+template <typename Request, typename Response>
+grpc::ServerUnaryReactor* AnswerOnInputWorker(UnaryCall<Request, Response>* reactor,
+                                              grpc::CallbackServerContext* context,
+                                              const grpc::ByteBuffer& wire) {
+  const absl::Status started = [&]() -> absl::Status {
+    RETURN_IF_ERROR(reactor->Parse(wire));
+    const Request* const request = &reactor->request();
+    const size_t bytes = request->ByteSizeLong();
+    ServedModel* const served = &reactor->call().model();
+    RETURN_IF_ERROR(CheckRequest(*request, *served));
+    ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
+    auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
+      served->InputWorkers(bytes).Post(
+          [=, place = std::move(place), lease = std::move(lease)]() mutable {
+            const auto answer = [&] {
+              return AnswerWith(*served, lease, *request, reactor->response());
+            };
+            const absl::Status status =
+                context->IsCancelled()
+                    ? absl::CancelledError()
+                    : reactor->call().memory().While(kTokenizingBytesPerByte * bytes, answer);
+            place.clear();
+            reactor->Conclude(status);
+          });
+    };
+    if (request->adapter_id().empty()) {
+      post(AdapterLease());
+    } else if (auto claim = served->adapters.ClaimId(request->adapter_id()); claim.ok()) {
+      served->adapters.Acquire({*std::move(claim)}, std::move(post));
+    } else {
+      post(claim.status());
+    }
+    return absl::OkStatus();
+  }();
+  if (!started.ok()) reactor->Conclude(started);
+  return reactor;
+}
+
+class UnaryGeneration final : public UnaryCall<v1::GenerateRequest, v1::GenerateResponse>,
+                              public Responder {
+ public:
+  UnaryGeneration(const GrpcFront& front, grpc::CallbackServerContext& context,
+                  grpc::ByteBuffer& response)
+      : UnaryCall(front, {"Generate", Method::Kind::kGenerate}, context, response) {}
+
+  void Send(std::vector<v1::Output> outputs) override {
+    for (const v1::Output& output : outputs) {
+      while (response().outputs_size() <= output.index()) response().add_outputs();
+      AppendOutput(output, *response().mutable_outputs(output.index()));
+    }
+  }
+
+  void End(const absl::Status& status) override { Conclude(status); }
+};
+
+class StreamedGeneration final : public GrpcCall<grpc::ServerWriteReactor<grpc::ByteBuffer>>,
+                                 public Responder {
+ public:
+  StreamedGeneration(const GrpcFront& front, grpc::CallbackServerContext& context)
+      : GrpcCall(front, {"GenerateStream", Method::Kind::kGenerate}, context) {}
+
+  void Send(std::vector<v1::Output> outputs) override {
+    std::unique_lock lock(mutex_);
+    for (v1::Output& output : outputs) outbox_.Add(std::move(output));
+    if (!writing_) Proceed(std::move(lock));
+  }
+
+  void End(const absl::Status& status) override {
+    std::unique_lock lock(mutex_);
+    status_ = status;
+    if (!writing_) Proceed(std::move(lock));
+  }
+
+  // A failed write means a cancelled call: OnCancel() follows, and later writes fail at once.
+  void OnWriteDone(bool) override {
+    StopWatching();
+    call().Delivered(std::exchange(message_, {}));
+    wire_.Clear();
+    Proceed(std::unique_lock(mutex_));
+  }
+
+ private:
+  // For when no write is under way. The reactor may be gone once this returns.
+  void Proceed(std::unique_lock<std::mutex> lock) {
+    writing_ = !outbox_.empty();
+    if (writing_) {
+      message_ = outbox_.Take();
+      lock.unlock();
+      // Only a message of over 2 GiB fails, and the outbox makes none.
+      Serialize(message_, wire_).IgnoreError();
+      Watch(wire_.Length());
+      StartWrite(&wire_);
+    } else if (status_) {
+      const absl::Status status = *status_;
+      lock.unlock();
+      WriteStatus(status);
+    }
+  }
+
+  std::mutex mutex_;
+  ResponseOutbox outbox_;
+  bool writing_ = false;
+  v1::GenerateStreamResponse message_;
+  grpc::ByteBuffer wire_;
+  std::optional<absl::Status> status_;
+};
+
+template <typename Reactor>
+Reactor* StartGeneration(Reactor* reactor, const grpc::CallbackServerContext& context,
+                         const grpc::ByteBuffer& wire, bool streaming) {
+  v1::GenerateRequest request;
+  if (const absl::Status parsed = ParseRequest(reactor->call(), wire, request); parsed.ok()) {
+    reactor->call().Generate(
+        request, *reactor,
+        {.streaming = streaming, .deadline = absl::FromChrono(context.deadline())});
+  } else {
+    reactor->End(parsed);
+  }
+  return reactor;
+}
+
+}  // namespace
+
+grpc::ServerUnaryReactor* InferenceService::Generate(grpc::CallbackServerContext* context,
+                                                     const grpc::ByteBuffer* request,
+                                                     grpc::ByteBuffer* response) {
+  return StartGeneration(new UnaryGeneration(front_, *context, *response), *context, *request,
+                         /*streaming=*/false);
+}
+
+grpc::ServerWriteReactor<grpc::ByteBuffer>* InferenceService::GenerateStream(
+    grpc::CallbackServerContext* context, const grpc::ByteBuffer* request) {
+  return StartGeneration(new StreamedGeneration(front_, *context), *context, *request,
+                         /*streaming=*/true);
+}
+
+grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerContext* context,
+                                                         const grpc::ByteBuffer* request,
+                                                         grpc::ByteBuffer* response) {
+  auto* reactor = new UnaryCall<v1::GetModelInfoRequest, v1::GetModelInfoResponse>(
+      front_, {"GetModelInfo"}, *context, *response);
+  const absl::Status parsed = reactor->Parse(*request);
+  if (parsed.ok()) Describe(reactor->call().model(), reactor->response());
+  reactor->Conclude(parsed);
+  return reactor;
+}
+
+grpc::ServerUnaryReactor* InferenceService::Tokenize(grpc::CallbackServerContext* context,
+                                                     const grpc::ByteBuffer* request,
+                                                     grpc::ByteBuffer* response) {
+  using Reactor = UnaryCall<v1::TokenizeRequest, v1::TokenizeResponse>;
+  return AnswerOnInputWorker(new Reactor(front_, {"Tokenize"}, *context, *response), context,
+                             *request);
+}
+
+grpc::ServerUnaryReactor* InferenceService::Detokenize(grpc::CallbackServerContext* context,
+                                                       const grpc::ByteBuffer* request,
+                                                       grpc::ByteBuffer* response) {
+  using Reactor = UnaryCall<v1::DetokenizeRequest, v1::DetokenizeResponse>;
+  return AnswerOnInputWorker(new Reactor(front_, {"Detokenize"}, *context, *response), context,
+                             *request);
+}
+
+}  // namespace loraplex

@@ -1,0 +1,157 @@
+# What an operator sets and watches: keys, TLS, addresses, limits, the manifest, health, the log and
+# the metrics.
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "access",
+    srcs = ["access.cc"],
+    hdrs = ["access.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        ":watched",
+        "//common:key_file",
+        "//common:sha256",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        "//common:loopback",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "front_limits",
+    hdrs = ["front_limits.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+)
+
+cc_library(
+    name = "health",
+    hdrs = ["health.h"],
+    visibility = [
+        "//server/grpc:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+)
+
+cc_library(
+    name = "log",
+    srcs = ["log.cc"],
+    hdrs = ["log.h"],
+    visibility = [
+        "//cli:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        "//common:printable",
+        "//common:standard_error",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:json",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "manifest",
+    srcs = ["manifest.cc"],
+    hdrs = ["manifest.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        "//common:json_file",
+        "//common:periodic",
+        "//common:status_macros",
+        "//engine/adapters:adapter_registry",
+        "//engine/adapters:adapter_store",
+        "//engine/adapters:adapter_version",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "memory_budget",
+    srcs = ["memory_budget.cc"],
+    hdrs = ["memory_budget.h"],
+    visibility = [
+        "//server/http:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "metrics",
+    srcs = ["metrics.cc"],
+    hdrs = ["metrics.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        ":memory_budget",
+        ":queue_limit",
+        "//common:standard_error",
+        "//engine",
+        "//engine:executor",
+        "//engine/adapters:adapter_registry",
+        "@env//:absl",
+        "@env//:prometheus",
+    ],
+)
+
+cc_library(
+    name = "queue_limit",
+    hdrs = ["queue_limit.h"],
+    visibility = [
+        "//server/requests:__pkg__",
+        "//server/requests/support:__pkg__",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "tls",
+    srcs = ["tls.cc"],
+    hdrs = ["tls.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+    ],
+    deps = [
+        "//common:printable",
+        "//common:status_macros",
+        "//common:whole_file",
+        "@env//:absl",
+        "@env//:openssl",
+    ],
+)
+
+cc_library(
+    name = "watched",
+    hdrs = ["watched.h"],
+    visibility = ["//server/grpc:__pkg__"],
+    deps = [
+        "//engine/adapters:adapter_store",
+        "@env//:absl",
+    ],
+)

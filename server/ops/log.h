@@ -1,0 +1,31 @@
+#ifndef LORAPLEX_SERVER_OPS_LOG_H_
+#define LORAPLEX_SERVER_OPS_LOG_H_
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <variant>
+
+#include "absl/status/status.h"
+
+namespace loraplex {
+
+// Points spdlog's default logger at stderr, with a format ("text" or "json") and a least level, and
+// sends what gRPC logs there too. Logging then never waits for stderr's reader, as
+// common/standard_error.h describes. Call it once, before any thread starts.
+absl::Status ConfigureLog(std::string_view format, std::string_view level);
+
+struct LogField {
+  std::string_view name;
+  std::variant<std::string_view, int64_t, double> value;
+};
+
+enum class LogLevel { kDebug, kInfo };
+
+// In text, the fields follow the message as name=value, so their text must be printable and without
+// spaces. In JSON they are members of the line's object.
+void LogWithFields(LogLevel level, std::string_view message, std::span<const LogField> fields);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_OPS_LOG_H_

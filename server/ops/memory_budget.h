@@ -1,0 +1,64 @@
+#ifndef LORAPLEX_SERVER_OPS_MEMORY_BUDGET_H_
+#define LORAPLEX_SERVER_OPS_MEMORY_BUDGET_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "absl/status/status.h"
+
+namespace loraplex {
+
+// The memory for open requests and undelivered answers, on both fronts together. Each call has a
+// MemoryCharge, to which it adds an estimate before it allocates.
+//
+// The top of the budget is kept, so that a flood harms as few as it can. What is new may fill three
+// quarters. Calls that are under way may grow into seven eighths, and only small calls may use the
+// rest. Thread-safe.
+class MemoryBudget {
+ public:
+  explicit MemoryBudget(int64_t limit) : limit_(limit) {}
+
+  int64_t limit() const { return limit_; }
+  int64_t used() const { return used_; }
+
+ private:
+  friend class MemoryCharge;
+
+  const int64_t limit_;
+  std::atomic<int64_t> used_ = 0;
+};
+
+// What one call holds of the budget. All of it goes back when the charge is destroyed. Thread-safe.
+class MemoryCharge {
+ public:
+  enum class Kind { kNew, kGrowth };
+
+  // `budget` must outlive the charge.
+  explicit MemoryCharge(MemoryBudget& budget) : budget_(budget) {}
+  MemoryCharge(const MemoryCharge&) = delete;
+  MemoryCharge& operator=(const MemoryCharge&) = delete;
+  ~MemoryCharge() { Remove(held_); }
+
+  // Takes all of `bytes`, or none and returns RESOURCE_EXHAUSTED. It never waits.
+  absl::Status Add(int64_t bytes, Kind kind = Kind::kNew);
+
+  // Gives back bytes that Add() took.
+  void Remove(int64_t bytes);
+
+  // Runs `work`, which returns a Status or a StatusOr, with `bytes` added for as long as it runs.
+  template <typename Work>
+  auto While(int64_t bytes, const Work& work) -> decltype(work()) {
+    if (absl::Status room = Add(bytes, Kind::kGrowth); !room.ok()) return room;
+    auto result = work();
+    Remove(bytes);
+    return result;
+  }
+
+ private:
+  MemoryBudget& budget_;
+  std::atomic<int64_t> held_ = 0;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_OPS_MEMORY_BUDGET_H_

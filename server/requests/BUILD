@@ -1,0 +1,134 @@
+# The way of a request through the server, in the order of the targets and of their file names.
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+# 1. Decides whether a call may run, and accounts for it when it ends.
+cc_library(
+    name = "admission",
+    srcs = [
+        "call_gate.cc",
+        "gated_call.cc",
+    ],
+    hdrs = [
+        "call_gate.h",
+        "gated_call.h",
+    ],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        ":delivery",
+        ":prompt_runner",
+        "//common:printable",
+        "//server/ops:access",
+        "//server/ops:health",
+        "//server/ops:log",
+        "//server/ops:memory_budget",
+        "//server/ops:metrics",
+        "//server/requests/support:memory_costs",
+        "//server/requests/support:served_model",
+        "@env//:absl",
+    ],
+)
+
+# 2. Checks and tokenizes one prompt.
+cc_library(
+    name = "prompt_checks",
+    srcs = ["prompt_checks.cc"],
+    hdrs = ["prompt_checks.h"],
+    visibility = [
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        "//common:status_macros",
+        "//engine:submission",
+        "//proto:inference",
+        "//server/requests/support:chat_prompt",
+        "//server/requests/support:generate_options",
+        "//server/requests/support:served_model",
+        "@env//:absl",
+    ],
+)
+
+# 3. Takes a call's prompts through those checks, and leases their adapters.
+cc_library(
+    name = "prompt_preparer",
+    srcs = ["prompt_preparer.cc"],
+    hdrs = ["prompt_preparer.h"],
+    deps = [
+        ":prompt_checks",
+        "//common:status_macros",
+        "//engine/adapters:adapter_registry",
+        "//proto:inference",
+        "//server/ops:memory_budget",
+        "//server/requests/support:generate_options",
+        "//server/requests/support:memory_costs",
+        "//server/requests/support:served_model",
+        "//server/requests/support:strand",
+        "@env//:absl",
+    ],
+)
+
+# 4. Submits the prompts to the engine, and turns their tokens into outputs.
+cc_library(
+    name = "prompt_runner",
+    srcs = ["prompt_runner.cc"],
+    hdrs = ["prompt_runner.h"],
+    visibility = ["//server/grpc:__pkg__"],
+    deps = [
+        ":delivery",
+        ":prompt_preparer",
+        "//common:status_macros",
+        "//engine:submission",
+        "//proto:inference",
+        "//server/ops:metrics",
+        "//server/requests/support:memory_costs",
+        "//server/requests/support:served_model",
+        "//server/requests/support:strand",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
+
+# 5. Hands the outputs to a front.
+cc_library(
+    name = "delivery",
+    srcs = ["response_outbox.cc"],
+    hdrs = [
+        "responder.h",
+        "response_outbox.h",
+    ],
+    visibility = [
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        "//proto:inference",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
+
+# What a call that lists or changes adapters meets after step 1.
+cc_library(
+    name = "adapter_operations",
+    srcs = ["adapter_operations.cc"],
+    hdrs = ["adapter_operations.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        ":admission",
+        "//common:status_macros",
+        "//common:worker_pool",
+        "//proto:adapters",
+        "//server/ops:queue_limit",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)

@@ -1,0 +1,183 @@
+#include "server/requests/prompt_preparer.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/status_macros.h"
+#include "server/requests/support/memory_costs.h"
+
+namespace loraplex {
+
+PromptPreparer::PromptPreparer(ServedModel& model, const v1::GenerateRequest& request,
+                               GenerateOptions options, std::shared_ptr<MemoryCharge> memory,
+                               Receiver receiver)
+    : model_(model),
+      request_(request),
+      options_(std::move(options)),
+      memory_(std::move(memory)),
+      receiver_(std::move(receiver)),
+      strand_(model.InputWorkers(request.ByteSizeLong())) {}
+
+void PromptPreparer::Start() {
+  Post([this] { return CheckAndGroup(); });
+}
+
+void PromptPreparer::Retry(std::vector<int32_t> indices) {
+  Post([this, indices = std::move(indices)] {
+    for (const int32_t index : indices) groups_[prompts_[index].group].prompts.push_back(index);
+    for (const int32_t index : indices) {
+      if (const size_t group = prompts_[index].group; !groups_[group].ticket) {
+        Lease(group, &PromptPreparer::HandOver);
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+void PromptPreparer::Stop() {
+  ended_ = true;
+  strand_.Post(shared_from_this(), [this] {
+    strand_.Close();
+    for (const Group& group : groups_) {
+      if (group.ticket) model_.adapters.Cancel(*group.ticket);
+    }
+    groups_.clear();
+    ready_.clear();
+  });
+}
+
+void PromptPreparer::Post(absl::AnyInvocable<absl::Status()> task) {
+  strand_.Post(shared_from_this(), [this, task = std::move(task)]() mutable {
+    if (ended_) return;
+    if (const absl::Status status = task(); !status.ok()) {
+      ended_ = true;
+      receiver_(status);
+    }
+  });
+}
+
+absl::Status PromptPreparer::CheckAndGroup() {
+  std::map<std::string, AdapterRegistry::Claim> claims;
+  std::map<std::vector<std::string>, size_t> group_of_ids;
+  for (int32_t index = 0; index < request_.prompts_size() && !ended_; ++index) {
+    Prompt& prompt = prompts_.emplace_back();
+    ASSIGN_OR_RETURN(prompt.checked, CheckPrompt(request_, index, model_));
+    std::vector<std::string> ids;
+    ids.reserve(prompt.checked.adapters.size());
+    for (const auto& [id, weight] : prompt.checked.adapters) ids.push_back(id);
+    if (ids.empty()) RETURN_IF_ERROR(Bind(index, nullptr).status());
+
+    const auto [group, is_new] = group_of_ids.try_emplace(ids, groups_.size());
+    if (is_new) groups_.emplace_back();
+    prompt.group = group->second;
+    groups_[prompt.group].prompts.push_back(index);
+    if (!is_new) continue;
+    for (const std::string& id : ids) {
+      if (!claims.contains(id)) {
+        absl::StatusOr<AdapterRegistry::Claim> claim = model_.adapters.ClaimId(id);
+        RETURN_IF_ERROR(WithContext(claim.status(), AdapterField(request_, index)));
+        claims[id] = *std::move(claim);
+      }
+      groups_[prompt.group].claims.push_back(claims[id]);
+    }
+  }
+  if (!ended_) Lease(0, &PromptPreparer::Check);
+  return absl::OkStatus();
+}
+
+void PromptPreparer::Lease(size_t group, Step next) {
+  auto then = [this, self = shared_from_this(), group, next](absl::StatusOr<AdapterLease> lease) {
+    Post([this, group, next, lease = std::move(lease)]() mutable {
+      groups_[group].ticket.reset();
+      if (lease.ok()) return (this->*next)(group, *std::move(lease));
+      return WithContext(lease.status(), AdapterField(request_, groups_[group].prompts.front()));
+    });
+  };
+  if (groups_[group].claims.empty()) return then(AdapterLease());
+  groups_[group].ticket = model_.adapters.Acquire(groups_[group].claims, std::move(then));
+}
+
+absl::Status PromptPreparer::Check(size_t group, AdapterLease lease) {
+  for (const int32_t index : groups_[group].prompts) {
+    if (!ended_) RETURN_IF_ERROR(Bind(index, lease).status());
+  }
+  if (group + 1 < groups_.size()) {
+    lease = nullptr;
+    Lease(group + 1, &PromptPreparer::Check);
+    return absl::OkStatus();
+  }
+  // Latest first, since those are the ones still in memory.
+  for (size_t other = group; other-- > 0;) Lease(other, &PromptPreparer::HandOver);
+  return HandOver(group, std::move(lease));
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it is a Step.
+absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
+  for (const int32_t index : std::exchange(groups_[group].prompts, {})) {
+    if (ended_) break;
+    ASSIGN_OR_RETURN(AdapterMix mix, Bind(index, lease));
+    const Prompt& prompt = prompts_[index];
+    ReadyPrompt ready{prompt.checked.sequence, prompt.checked.stop_strings, lease};
+    ASSIGN_OR_RETURN(ready.tokenizer, TokenizerOf(mix, model_));
+    ready.digest = *prompt.digest;
+    ready.starts_text = prompt.checked.starts_text;
+    ready.reserved_bytes = prompt.reserved_bytes;
+    // No scope holds a colon, so no salt leads into another scope.
+    ready.sequence.cache_salt = absl::StrCat(options_.cache_scope, ":", ready.sequence.cache_salt);
+    for (const WeightedAdapter& part : mix) {
+      absl::StrAppend(&ready.description,
+                      ready.description.empty() ? AdapterField(request_, index) + ": " : " with ",
+                      DescribeAdapter(part.version->id));
+    }
+    ready.sequence.adapters = std::move(mix);
+    ready_.push_back(std::move(ready));
+  }
+  // Behind the leases that are granted already, so that their prompts share the first step.
+  Post([this] {
+    std::ranges::sort(ready_, {}, [](const ReadyPrompt& ready) { return ready.sequence.index; });
+    if (!ready_.empty()) receiver_(std::exchange(ready_, {}));
+    return absl::OkStatus();
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<AdapterMix> PromptPreparer::Bind(int32_t index, const AdapterLease& lease) {
+  Prompt& prompt = prompts_[index];
+  AdapterMix parts;
+  for (const auto& [id, weight] : prompt.checked.adapters) {
+    parts.push_back({(*lease)[parts.size()], weight});
+  }
+  absl::StatusOr<AdapterMix> mix = MakeMix(std::move(parts), model_.executor->info());
+  if (!mix.ok()) return WithContext(mix.status(), AdapterField(request_, index));
+  if (std::string digest = MixDigest(*mix); digest != prompt.digest) {
+    RETURN_IF_ERROR(Tokenize(index, *mix));
+    prompt.digest = std::move(digest);
+  }
+  return mix;
+}
+
+absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
+  Prompt& prompt = prompts_[index];
+  SequenceRequest& sequence = prompt.checked.sequence;
+  const v1::Prompt& asked = request_.prompts(index);
+  int64_t text_bytes = 0;
+  if (!asked.messages().empty()) {
+    text_bytes = asked.ByteSizeLong();
+  } else if (model_.text.tokenizer) {
+    // A longer text is refused unread.
+    text_bytes =
+        std::min<int64_t>(std::ssize(asked.text()),
+                          model_.text.tokenizer->MaxTextBytes(model_.engine.max_context_tokens()));
+  }
+  RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&] {
+    return CheckTokens(request_, index, mix, model_, options_, sequence);
+  }));
+  // It was charged for an earlier version of its adapter.
+  if (prompt.digest) return absl::OkStatus();
+  prompt.reserved_bytes = FirstOutputsBytes(sequence, options_);
+  return memory_->Add(PromptBytes(sequence) + prompt.reserved_bytes);
+}
+
+}  // namespace loraplex

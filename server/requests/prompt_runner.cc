@@ -1,0 +1,200 @@
+#include "server/requests/prompt_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/status_macros.h"
+#include "server/requests/support/memory_costs.h"
+
+namespace loraplex {
+namespace {
+
+void AddTop(const HeadResult& result, google::protobuf::RepeatedPtrField<v1::TopLogprobs>& tops) {
+  v1::TopLogprobs& top = *tops.Add();
+  for (const auto& [token, logprob] : result.top) {
+    top.add_token_ids(token);
+    top.add_logprobs(logprob);
+  }
+}
+
+}  // namespace
+
+PromptRunner::PromptRunner(ServedModel& model, Metrics& metrics,
+                           std::shared_ptr<MemoryCharge> memory, Responder& responder,
+                           GenerateOptions options)
+    : model_(model),
+      metrics_(metrics),
+      memory_(std::move(memory)),
+      responder_(responder),
+      arrival_(absl::Now()),
+      options_(std::move(options)),
+      eager_(options_.streaming),
+      strand_(model.output_workers) {}
+
+void PromptRunner::Start(const v1::GenerateRequest& request) {
+  if (absl::Status count = CheckPromptCount("prompts", request.prompts_size()); !count.ok()) {
+    return Abort(std::move(count));
+  }
+  auto places = model_.queue.Take(request.prompts_size());
+  if (!places.ok()) return Abort(places.status());
+  for (const v1::Prompt& prompt : request.prompts()) {
+    eager_ = eager_ || !prompt.sampling().stop().empty();
+  }
+  // Finish() lets go of the preparer, and so breaks the cycle.
+  auto preparer = std::make_shared<PromptPreparer>(
+      model_, request, options_, memory_,
+      [this, self = shared_from_this()](absl::StatusOr<std::vector<ReadyPrompt>> ready) {
+        if (!ready.ok()) return Abort(ready.status());
+        Post([this, prompts = *std::move(ready)]() mutable { Submit(std::move(prompts)); });
+      });
+  Post([this, preparer = std::move(preparer), places = *std::move(places)]() mutable {
+    places_ = std::move(places);
+    open_prompts_ = places_.size();
+    prompts_.resize(open_prompts_);
+    prompt_ended_ = std::vector<std::atomic<bool>>(open_prompts_);
+    preparer_ = std::move(preparer);
+    preparer_->Start();
+  });
+}
+
+void PromptRunner::Abort(absl::Status status) {
+  ended_ = true;
+  Post([this, status = std::move(status)] { Finish(status); });
+}
+
+bool PromptRunner::Wants(int32_t index) const { return !ended_ && !prompt_ended_[index]; }
+
+void PromptRunner::OnTokens(std::vector<TokenEvent> events) {
+  const auto ends = [](const TokenEvent& event) { return event.ending != Ending::kNone; };
+  const bool urgent = eager_ || std::ranges::any_of(events, ends);
+  Post([this, events = std::move(events), made = absl::Now()] { Emit(events, made); }, urgent);
+}
+
+void PromptRunner::OnRecalled(std::vector<int32_t> indices) {
+  Post([this, indices = std::move(indices)]() mutable {
+    for (const int32_t index : indices) {
+      reserved_bytes_ -= prompts_[index].ready.reserved_bytes;
+      prompts_[index] = {};
+    }
+    preparer_->Retry(std::move(indices));
+  });
+}
+
+void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
+  Submission submission{
+      .deadline = options_.deadline, .sink = shared_from_this(), .arrival = arrival_};
+  for (ReadyPrompt& ready : prompts) {
+    Prompt& prompt = prompts_[ready.sequence.index];
+    if (ready.tokenizer) {
+      prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text);
+    }
+    reserved_bytes_ += ready.reserved_bytes;
+    prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
+    prompt.logprobs = ready.sequence.logprobs;
+    responder_.Begin(ready.sequence.index, ready.sequence.prompt, ready.tokenizer);
+    submission.sequences.push_back(std::move(ready.sequence));
+    prompt.ready = std::move(ready);
+  }
+  if (const absl::Status status = model_.engine.Submit(std::move(submission)); !status.ok()) {
+    Finish(status);
+  }
+}
+
+void PromptRunner::Emit(const std::vector<TokenEvent>& events, absl::Time made) {
+  std::vector<v1::Output> outputs;
+  for (const TokenEvent& event : events) {
+    // The engine runs on for a step or two before it hears of a stop string.
+    if (prompt_ended_[event.index]) continue;
+    if (event.ending == Ending::kNotFinite) return Finish(NotFinite(event.index));
+    if (outputs.empty() || outputs.back().index() != event.index) {
+      v1::Output& output = outputs.emplace_back();
+      output.set_index(event.index);
+      output.set_adapter_digest(prompts_[event.index].ready.digest);
+    }
+    if (event.in_prompt) {
+      outputs.back().add_prompt_logprobs(event.result.logprob);
+      if (!event.result.top.empty())
+        AddTop(event.result, *outputs.back().mutable_prompt_top_logprobs());
+    } else {
+      Measure(event, made);
+      Record(event, outputs.back());
+    }
+  }
+  if (const absl::Status room = Charge(outputs); !room.ok()) return Finish(room);
+  if (!outputs.empty()) responder_.Send(std::move(outputs));
+  if (open_prompts_ == 0) Finish(absl::OkStatus());
+}
+
+void PromptRunner::Measure(const TokenEvent& event, absl::Time made) {
+  Prompt& prompt = prompts_[event.index];
+  if (prompt.completion_tokens == 0) {
+    counts_.prompt += prompt.prompt_tokens;
+    counts_.cached += event.cached_tokens;
+    metrics_.CountFirstToken(made - arrival_, prompt.prompt_tokens, event.cached_tokens);
+    if (prompt.ready.lease) {
+      for (const AdapterRef& version : *prompt.ready.lease) {
+        prompt.uses.push_back(metrics_.CountAdapterRequest(version->id));
+      }
+    }
+  } else {
+    metrics_.CountLaterToken(made - prompt.last_token);
+  }
+  prompt.last_token = made;
+  ++counts_.output;
+  for (const std::shared_ptr<AdapterUse>& use : prompt.uses) ++use->output_tokens;
+}
+
+void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
+  Prompt& prompt = prompts_[event.index];
+  const HeadResult& result = event.result;
+  ++prompt.completion_tokens;
+  output.add_token_ids(result.token);
+  if (prompt.logprobs) output.add_logprobs(result.logprob);
+  if (!result.top.empty()) AddTop(result, *output.mutable_top_logprobs());
+
+  bool stopped = event.ending == Ending::kStopToken;
+  if (prompt.decoder) {
+    output.mutable_text()->append(prompt.decoder->Push(result.token));
+    if (event.ending != Ending::kNone) output.mutable_text()->append(prompt.decoder->Finish());
+    stopped = stopped || prompt.decoder->stopped();
+  }
+  if (!stopped && event.ending == Ending::kNone) return;
+
+  output.set_finish_reason(stopped ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH);
+  output.mutable_usage()->set_prompt_tokens(prompt.prompt_tokens);
+  output.mutable_usage()->set_completion_tokens(prompt.completion_tokens);
+  output.mutable_usage()->set_cached_tokens(event.cached_tokens);
+  // Gives back its adapters and its place before the client hears.
+  prompt = {};
+  places_[event.index] = nullptr;
+  prompt_ended_[event.index] = true;
+  --open_prompts_;
+}
+
+absl::Status PromptRunner::Charge(const std::vector<v1::Output>& outputs) {
+  for (const v1::Output& output : outputs) reserved_bytes_ -= OutputBytes(output, options_);
+  if (reserved_bytes_ >= 0) return absl::OkStatus();
+  return memory_->Add(-std::exchange(reserved_bytes_, 0), MemoryCharge::Kind::kGrowth);
+}
+
+absl::Status PromptRunner::NotFinite(size_t index) const {
+  constexpr std::string_view kSymptom = " gave logits that are not finite";
+  const std::string& adapters = prompts_[index].ready.description;
+  if (adapters.empty()) {
+    return absl::InternalError(absl::StrCat("prompts[", index, "]: the base model", kSymptom));
+  }
+  return Invalid(adapters, kSymptom);
+}
+
+void PromptRunner::Finish(const absl::Status& status) {
+  ended_ = true;
+  strand_.Close();
+  if (preparer_) std::exchange(preparer_, nullptr)->Stop();
+  prompts_.clear();
+  places_.clear();
+  responder_.End(status);
+}
+
+}  // namespace loraplex

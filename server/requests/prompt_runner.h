@@ -1,0 +1,112 @@
+#ifndef LORAPLEX_SERVER_REQUESTS_PROMPT_RUNNER_H_
+#define LORAPLEX_SERVER_REQUESTS_PROMPT_RUNNER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "engine/submission.h"
+#include "loraplex/v1/inference.pb.h"
+#include "server/ops/metrics.h"
+#include "server/requests/prompt_preparer.h"
+#include "server/requests/responder.h"
+#include "server/requests/support/served_model.h"
+#include "server/requests/support/strand.h"
+#include "server/text/output_decoder.h"
+
+namespace loraplex {
+
+struct TokenCounts {
+  int64_t prompt = 0;
+  int64_t cached = 0;
+  int64_t output = 0;
+};
+
+// One Generate call from its arrival to its last output, whatever the transport: it submits the
+// prompts that its preparer has made ready, and turns their tokens into outputs.
+//
+// Thread-safe, and no method blocks: events queue up as tasks that run one at a time on the model's
+// output workers, and those alone touch the call's state.
+class PromptRunner final : public SubmissionSink,
+                           public std::enable_shared_from_this<PromptRunner> {
+ public:
+  // It adds the OutputBytes() of each output to `memory` before it sends it, and ends the call if
+  // they do not fit. Whoever delivers the output may remove them.
+  PromptRunner(ServedModel& model, Metrics& metrics, std::shared_ptr<MemoryCharge> memory,
+               Responder& responder, GenerateOptions options);
+
+  const GenerateOptions& options() const { return options_; }
+
+  // Call it once.
+  void Start(const v1::GenerateRequest& request);
+
+  // Ends the call with `status`, unless it has ended. May come before Start().
+  void Abort(absl::Status status);
+
+  // Of all prompts together. For when the responder has heard the end.
+  const TokenCounts& counts() const { return counts_; }
+
+  bool Wants(int32_t index) const override;
+  void OnTokens(std::vector<TokenEvent> events) override;
+  void OnRecalled(std::vector<int32_t> indices) override;
+  void OnError(absl::Status status) override { Abort(std::move(status)); }
+
+ private:
+  // While the engine has it.
+  struct Prompt {
+    // Its sequence and stop strings have moved away.
+    ReadyPrompt ready;
+    std::optional<OutputDecoder> decoder;
+    bool logprobs = false;
+    int32_t prompt_tokens = 0;
+    int32_t completion_tokens = 0;
+    // When its last token came.
+    absl::Time last_token;
+    // Of each of its adapters, from its first token on.
+    std::vector<std::shared_ptr<AdapterUse>> uses;
+  };
+
+  void Post(WorkerPool::Task task, bool urgent = true) {
+    strand_.Post(shared_from_this(), std::move(task), urgent);
+  }
+
+  // These run as tasks.
+  void Submit(std::vector<ReadyPrompt> prompts);
+  void Emit(const std::vector<TokenEvent>& events, absl::Time made);
+  void Measure(const TokenEvent& event, absl::Time made);
+  void Record(const TokenEvent& event, v1::Output& output);
+  absl::Status Charge(const std::vector<v1::Output>& outputs);
+  absl::Status NotFinite(size_t index) const;
+  void Finish(const absl::Status& status);
+
+  ServedModel& model_;
+  Metrics& metrics_;
+  const std::shared_ptr<MemoryCharge> memory_;
+  Responder& responder_;
+  const absl::Time arrival_;
+  const GenerateOptions options_;
+
+  // The step thread reads these. Only the atomics change once the engine has a prompt.
+  bool eager_;  // Whether every token is urgent.
+  std::vector<std::atomic<bool>> prompt_ended_;
+  std::atomic<bool> ended_ = false;
+
+  Strand strand_;
+  std::shared_ptr<PromptPreparer> preparer_;
+  std::vector<QueueLimit::Place> places_;
+  std::vector<Prompt> prompts_;
+  size_t open_prompts_ = 0;
+  // What the preparer has set aside for outputs, less what they have taken.
+  int64_t reserved_bytes_ = 0;
+  TokenCounts counts_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_REQUESTS_PROMPT_RUNNER_H_

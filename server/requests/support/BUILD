@@ -1,0 +1,81 @@
+# The state, estimates and helpers that the steps in //server/requests use.
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "chat_prompt",
+    srcs = ["chat_prompt.cc"],
+    hdrs = ["chat_prompt.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//common:status_macros",
+        "//engine/adapters:adapter_version",
+        "//proto:inference",
+        "//server/text:model_text",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "generate_options",
+    hdrs = ["generate_options.h"],
+    visibility = [
+        "//server/http:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "memory_costs",
+    srcs = ["memory_costs.cc"],
+    hdrs = ["memory_costs.h"],
+    visibility = [
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        ":generate_options",
+        "//engine:submission",
+        "//proto:inference",
+    ],
+)
+
+cc_library(
+    name = "served_model",
+    hdrs = ["served_model.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/grpc:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        ":served_model_options",
+        "//common:worker_pool",
+        "//engine",
+        "//engine:executor",
+        "//engine/adapters:adapter_registry",
+        "//server/ops:queue_limit",
+        "//server/text",
+        "//server/text:model_text",
+    ],
+)
+
+cc_library(
+    name = "served_model_options",
+    hdrs = ["served_model_options.h"],
+    visibility = ["//server:__pkg__"],
+    deps = [
+        "//engine:executor",
+        "//engine/adapters:adapter_store",
+    ],
+)
+
+cc_library(
+    name = "strand",
+    srcs = ["strand.cc"],
+    hdrs = ["strand.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = ["//common:worker_pool"],
+)

@@ -1,0 +1,20 @@
+#ifndef LORAPLEX_SERVER_REQUESTS_SUPPORT_CHAT_PROMPT_H_
+#define LORAPLEX_SERVER_REQUESTS_SUPPORT_CHAT_PROMPT_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "engine/adapters/adapter_mix.h"
+#include "loraplex/v1/inference.pb.h"
+#include "server/text/model_text.h"
+
+namespace loraplex {
+
+// The text of a prompt's messages, by the template of its adapters, or by `base` if they have none.
+// An error is INVALID_ARGUMENT, and may quote the messages.
+absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
+                                       const FoundTemplate& base);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_REQUESTS_SUPPORT_CHAT_PROMPT_H_

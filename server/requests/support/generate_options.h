@@ -1,0 +1,29 @@
+#ifndef LORAPLEX_SERVER_REQUESTS_SUPPORT_GENERATE_OPTIONS_H_
+#define LORAPLEX_SERVER_REQUESTS_SUPPORT_GENERATE_OPTIONS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace loraplex {
+
+// What a front knows about a generation beyond its request.
+struct GenerateOptions {
+  // Whether the responder has a use for outputs before the end.
+  bool streaming = false;
+  absl::Time deadline = absl::InfiniteFuture();
+  // The most new tokens if neither the request nor generation_config.json says so.
+  int32_t default_max_tokens = INT32_MAX;
+  // Whether the front leaves out the one new token that it asks for, so that a prompt may fill the
+  // whole context.
+  bool prompt_only = false;
+  // The memory that one log-probability takes on its way to the client.
+  int64_t logprob_bytes = 24;
+  // Only prompts with the same scope share cached KV. The GatedCall sets it, from its key.
+  std::string cache_scope;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_REQUESTS_SUPPORT_GENERATE_OPTIONS_H_

@@ -1,0 +1,77 @@
+#ifndef LORAPLEX_SERVER_REQUESTS_SUPPORT_SERVED_MODEL_H_
+#define LORAPLEX_SERVER_REQUESTS_SUPPORT_SERVED_MODEL_H_
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/worker_pool.h"
+#include "engine/adapters/adapter_registry.h"
+#include "engine/engine.h"
+#include "engine/executor.h"
+#include "server/ops/queue_limit.h"
+#include "server/requests/support/served_model_options.h"
+#include "server/text/model_text.h"
+#include "server/text/tokenizer.h"
+
+namespace loraplex {
+
+// A loaded model and what its calls share. Every call must have finished before it is destroyed.
+// Each member uses only those above it.
+struct ServedModel {
+  ServedModel(const ServedModelOptions& options, std::unique_ptr<Executor> loaded_executor,
+              ModelText loaded_text, EngineOptions engine_options)
+      : name(options.model_name),
+        served_name(options.served_model_name.empty() ? name : options.served_model_name),
+        adapter_cache_bytes(std::max(options.adapter_cache_bytes,
+                                     std::min(loaded_executor->info().adapter_device_bytes,
+                                              options.most_adapter_cache_bytes))),
+        executor(std::move(loaded_executor)),
+        text(std::move(loaded_text)),
+        adapter_texts(text),
+        queue(options.max_queued_prompts, "prompts (--max_queued_prompts)"),
+        adapters(*executor,
+                 {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
+                  [this](const auto& folder) { return adapter_texts.Read(folder); }},
+                 adapter_cache_bytes),
+        engine(*executor, std::move(engine_options)) {}
+
+  // Where to check and tokenize a request, so that a long one holds up no short one.
+  WorkerPool& InputWorkers(size_t request_bytes) {
+    constexpr size_t kShortRequestBytes = 64 << 10;
+    return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
+  }
+
+  // Returns the tokens that end an answer of the base model, and so of every adapter.
+  std::vector<int32_t> EndTokens() const {
+    std::vector<int32_t> tokens = executor->info().eos_token_ids;
+    for (const int32_t token : text.generation.end_tokens) {
+      if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+    return tokens;
+  }
+
+  const std::string name;
+  const std::string served_name;
+  const int64_t adapter_cache_bytes;
+  const std::unique_ptr<Executor> executor;
+  const ModelText text;
+  AdapterTexts adapter_texts;
+  QueueLimit queue;
+  AdapterRegistry adapters;
+  // ManifestWatcher keeps this up to date.
+  std::atomic<int> manifest_errors = 0;
+  Engine engine;
+  // Turn tokens into text and hand it to the transport. Nothing slow runs here.
+  WorkerPool output_workers{2};
+  WorkerPool short_input_workers{2};
+  WorkerPool long_input_workers{2};
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_REQUESTS_SUPPORT_SERVED_MODEL_H_

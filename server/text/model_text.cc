@@ -1,0 +1,149 @@
+#include "server/text/model_text.h"
+
+#include <algorithm>
+#include <any>
+#include <span>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "common/read_only_file.h"
+#include "common/sha256.h"
+#include "common/status_macros.h"
+#include "server/text/chat_files.h"
+#include "server/text/tokenizer_files.h"
+
+namespace loraplex {
+namespace {
+
+constexpr size_t kMaxRemembered = 64;
+constexpr int kMaxReads = 3;
+
+// Empty if the folder has none of the files.
+absl::StatusOr<std::string> DigestOfFiles(const std::filesystem::path& folder,
+                                          std::span<const char* const> names) {
+  constexpr int64_t kChunkBytes = 64 << 10;
+  std::string digest;
+  for (const char* name : names) {
+    const absl::StatusOr<ReadOnlyFile> file = ReadOnlyFile::Open(folder / name);
+    if (absl::IsNotFound(file.status())) continue;
+    RETURN_IF_ERROR(file.status());
+    if (file->size() > kMaxTokenizerFileBytes) {
+      return Invalid(name, ": larger than ", kMaxTokenizerFileBytes, " bytes");
+    }
+    digest = HexSha256(absl::StrCat(digest, name));
+    for (int64_t offset = 0; offset < file->size(); offset += kChunkBytes) {
+      std::string chunk(std::min(kChunkBytes, file->size() - offset), '\0');
+      RETURN_IF_ERROR(file->Read(offset, std::ssize(chunk), chunk.data()));
+      digest = HexSha256(digest.append(chunk));
+    }
+  }
+  return digest;
+}
+
+// Trainers such as TRL may name an end token only to the tokenizer.
+absl::Status AddEndToken(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+                         std::vector<int32_t>& end_tokens) {
+  SpecialTokens named;
+  RETURN_IF_ERROR(ReadSpecialTokens(folder, named));
+  const std::optional<std::string>& text = named["eos_token"];
+  const std::optional<int32_t> id = text ? tokenizer.IdOf(*text) : std::nullopt;
+  if (id && std::ranges::count(end_tokens, *id) == 0) end_tokens.push_back(*id);
+  return absl::OkStatus();
+}
+
+// The folder's template, without the line ends that Jinja ignores and that a copy may change.
+std::optional<std::string> ComparableTemplate(const std::filesystem::path& folder) {
+  const absl::StatusOr<std::optional<TemplateSource>> source = FindTemplateSource(folder);
+  if (!source.ok() || !*source) return std::nullopt;
+  const std::string text = absl::StrReplaceAll((*source)->text, {{"\r\n", "\n"}});
+  return std::string(absl::StripSuffix(text, "\n"));
+}
+
+}  // namespace
+
+absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
+                                        std::shared_ptr<const Tokenizer> tokenizer,
+                                        const TextOptions& options) {
+  ModelText text{.tokenizer = std::move(tokenizer), .folder = folder, .options = options};
+  ASSIGN_OR_RETURN(text.generation, ReadGenerationConfig(folder, options.sampling_defaults));
+  if (text.tokenizer) {
+    RETURN_IF_ERROR(AddEndToken(folder, *text.tokenizer, text.generation.end_tokens));
+  }
+  if (!options.chat_template.empty()) {
+    text.chat_template = ChatTemplate::FromFile(options.chat_template, folder);
+    RETURN_IF_ERROR(WithContext(text.chat_template.status(), "--chat_template"));
+    text.replaced_template = ComparableTemplate(folder);
+  } else if (text.tokenizer) {
+    text.chat_template = ChatTemplate::FromFolder(folder);
+  }
+  return text;
+}
+
+absl::StatusOr<AdapterAttachment> AdapterTexts::Read(const std::filesystem::path& folder) {
+  for (int reads = 0; reads < kMaxReads; ++reads) {
+    ASSIGN_OR_RETURN(const Digests digests, DigestsOf(folder));
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto found = recent_.find(digests); found != recent_.end()) return found->second;
+    }
+    absl::StatusOr<AdapterAttachment> attachment = Parse(folder, digests);
+    // Files that changed meanwhile must not go by their old digests.
+    if (const auto after = DigestsOf(folder); !after.ok() || *after != digests) continue;
+    RETURN_IF_ERROR(attachment.status());
+    const std::lock_guard lock(mutex_);
+    if (recent_.size() == kMaxRemembered) recent_.clear();
+    recent_[digests] = *attachment;
+    return attachment;
+  }
+  return Invalid("its tokenizer's files changed while they were read, ", kMaxReads,
+                 " times in a row");
+}
+
+const AdapterText& AdapterTexts::Of(const AdapterVersion& version) {
+  static const AdapterText* const none = new AdapterText;
+  const auto* text = std::any_cast<AdapterText>(&version.attachment);
+  return text != nullptr ? *text : *none;
+}
+
+absl::StatusOr<AdapterTexts::Digests> AdapterTexts::DigestsOf(const std::filesystem::path& folder) {
+  constexpr const char* kGenerationFiles[] = {kGenerationConfigFile};
+  Digests digests;
+  ASSIGN_OR_RETURN(digests.tokenizer, DigestOfFiles(folder, kAddedTokenFiles));
+  ASSIGN_OR_RETURN(digests.chat, DigestOfFiles(folder, kChatTemplateFiles));
+  ASSIGN_OR_RETURN(digests.generation, DigestOfFiles(folder, kGenerationFiles));
+  return digests;
+}
+
+absl::StatusOr<AdapterAttachment> AdapterTexts::Parse(const std::filesystem::path& folder,
+                                                      const Digests& digests) const {
+  AdapterText text;
+  ASSIGN_OR_RETURN(text.generation, ReadGenerationConfig(folder, base_.options.sampling_defaults));
+  std::vector<int32_t>& end_tokens = text.generation.end_tokens;
+  if (base_.tokenizer) {
+    if (!digests.tokenizer.empty()) {
+      ASSIGN_OR_RETURN(text.tokenizer, base_.tokenizer->ForAdapter(folder));
+    }
+    const Tokenizer& tokenizer = text.tokenizer ? *text.tokenizer : *base_.tokenizer;
+    RETURN_IF_ERROR(AddEndToken(folder, tokenizer, end_tokens));
+    text.chat_template = TemplateOf(folder);
+  }
+  std::erase_if(end_tokens, [this](int32_t token) {
+    return std::ranges::count(base_.generation.end_tokens, token) > 0;
+  });
+  const bool has_template = !text.chat_template.ok() || *text.chat_template;
+  std::string fingerprint = absl::StrCat(text.tokenizer ? text.tokenizer->Describe() : "",
+                                         has_template ? digests.chat : "", digests.generation,
+                                         absl::StrJoin(end_tokens, " "));
+  return AdapterAttachment{std::move(text), std::move(fingerprint)};
+}
+
+FoundTemplate AdapterTexts::TemplateOf(const std::filesystem::path& folder) const {
+  // Trainers save the base's template with every adapter, and a mere copy gives way to the flag.
+  if (base_.replaced_template && base_.replaced_template == ComparableTemplate(folder)) {
+    return (*base_.chat_template)->WithTokensOf(folder);
+  }
+  return ChatTemplate::FromFolder(folder, base_.folder);
+}
+
+}  // namespace loraplex
