@@ -58,15 +58,15 @@ constexpr int kBarWidth = 20;
 uint64_t SeedFromFlags() { return absl::GetFlag(FLAGS_seed).value_or(std::random_device()()); }
 
 absl::Status WriteAdapters() {
-  const SyntheticAdapters adapters{
+  SyntheticAdapters adapters{
       .base_model = absl::GetFlag(FLAGS_model),
       .prefix = absl::GetFlag(FLAGS_adapter_prefix),
       .count = absl::GetFlag(FLAGS_num_adapters).value_or(0),
       .rank = absl::GetFlag(FLAGS_adapter_rank),
-      .dtype = absl::GetFlag(FLAGS_adapter_dtype),
       .seed = SeedFromFlags(),
   };
   if (adapters.base_model.empty()) return Invalid("--write_adapters needs --model");
+  ASSIGN_OR_RETURN(adapters.dtype, ParseAdapterDtype(absl::GetFlag(FLAGS_adapter_dtype)));
   ASSIGN_OR_RETURN(const std::filesystem::path model_folder,
                    ResolveModel(adapters.base_model, ModelFiles::kConfigOnly));
   ASSIGN_OR_RETURN(const std::vector<LoraTarget> targets, ProjectionsOf(model_folder));

@@ -82,7 +82,7 @@ absl::Status Check(std::span<const std::string_view> operands) {
   if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
   if (operands.empty()) return Invalid("name the adapter: a folder, or a Hugging Face hub id");
   ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
-  RETURN_IF_ERROR(ConfigureLog("text", "info"));
+  ConfigureLog(LogOptions());
   const std::string adapter(operands.front());
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FindAdapterFolder(adapter));
 

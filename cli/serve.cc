@@ -167,11 +167,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
   }
   const std::optional<ByteSize> adapter_cache = absl::GetFlag(FLAGS_adapter_cache_bytes);
   const std::optional<ByteSize> request_memory = absl::GetFlag(FLAGS_request_memory_bytes);
-  return ServerOptions{
-      .grpc_address = absl::GetFlag(FLAGS_grpc_address),
-      .http_address = absl::GetFlag(FLAGS_http_address),
-      .probe_address = absl::GetFlag(FLAGS_probe_address),
-      .metrics_address = absl::GetFlag(FLAGS_metrics_address),
+  ServerOptions options{
       .model =
           {
               .model_name = absl::GetFlag(FLAGS_model),
@@ -204,6 +200,16 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
       .shutdown_grace = absl::GetFlag(FLAGS_shutdown_grace),
       .stuck_step_timeout = absl::GetFlag(FLAGS_stuck_step_timeout),
   };
+  ASSIGN_OR_RETURN(options.grpc_address,
+                   Address::Parse("--grpc_address", absl::GetFlag(FLAGS_grpc_address)));
+  ASSIGN_OR_RETURN(options.http_address,
+                   Address::ParseOptional("--http_address", absl::GetFlag(FLAGS_http_address)));
+  ASSIGN_OR_RETURN(options.probe_address,
+                   Address::ParseOptional("--probe_address", absl::GetFlag(FLAGS_probe_address)));
+  ASSIGN_OR_RETURN(
+      options.metrics_address,
+      Address::ParseOptional("--metrics_address", absl::GetFlag(FLAGS_metrics_address)));
+  return options;
 }
 
 // The usual soft limit of 1,024 files is below what --max_connections needs.
@@ -296,10 +302,11 @@ absl::Status Run() {
 }
 
 absl::Status Serve(std::span<const std::string_view>) {
-  const std::string format = absl::GetFlag(FLAGS_log_format);
-  RETURN_IF_ERROR(ConfigureLog(format, absl::GetFlag(FLAGS_log_level)));
+  ASSIGN_OR_RETURN(const LogOptions log_options, ParseLogOptions(absl::GetFlag(FLAGS_log_format),
+                                                                 absl::GetFlag(FLAGS_log_level)));
+  ConfigureLog(log_options);
   absl::Status outcome = Run();
-  if (outcome.ok() || format != "json") return outcome;
+  if (outcome.ok() || log_options.format != LogFormat::kJson) return outcome;
   // The usual last line would not be JSON.
   spdlog::error("{}", outcome.message());
   Exit(EXIT_FAILURE);

@@ -179,7 +179,6 @@ absl::StatusOr<Workload> WorkloadFromFlags(uint64_t seed) {
   RETURN_IF_ERROR(ReadPrompts(workload));
   RETURN_IF_ERROR(ReadAdapters(workload));
   RETURN_IF_ERROR(ReadPace(workload));
-  RETURN_IF_ERROR(CheckWorkload(workload));
   return workload;
 }
 

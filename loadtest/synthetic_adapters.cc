@@ -49,16 +49,17 @@ void WriteWeights(const Tensor& tensor, std::mt19937_64& random, std::ostream& f
 }
 
 struct Format {
-  std::string_view dtype;
+  AdapterDtype dtype;
+  std::string_view name;
   std::string_view safetensors_dtype;
   int64_t element_bytes;
   void (*write)(const Tensor&, std::mt19937_64&, std::ostream&);
 };
 
 constexpr Format kFormats[] = {
-    {"float32", "F32", 4, WriteWeights<float>},
-    {"bfloat16", "BF16", 2, WriteWeights<hwy::bfloat16_t>},
-    {"float16", "F16", 2, WriteWeights<hwy::float16_t>},
+    {AdapterDtype::kFloat32, "float32", "F32", 4, WriteWeights<float>},
+    {AdapterDtype::kBFloat16, "bfloat16", "BF16", 2, WriteWeights<hwy::bfloat16_t>},
+    {AdapterDtype::kFloat16, "float16", "F16", 2, WriteWeights<hwy::float16_t>},
 };
 
 std::vector<Tensor> TensorsOf(std::span<const LoraTarget> targets, int rank) {
@@ -115,13 +116,16 @@ absl::Status WriteFile(const std::filesystem::path& path, const Fill& fill) {
 
 }  // namespace
 
+absl::StatusOr<AdapterDtype> ParseAdapterDtype(std::string_view name) {
+  const Format* format = std::ranges::find(kFormats, name, &Format::name);
+  if (format != std::end(kFormats)) return format->dtype;
+  return Invalid("--adapter_dtype must be float32, bfloat16 or float16");
+}
+
 absl::Status WriteSyntheticAdapters(const SyntheticAdapters& adapters,
                                     std::span<const LoraTarget> targets,
                                     const std::filesystem::path& folder) {
   const Format* format = std::ranges::find(kFormats, adapters.dtype, &Format::dtype);
-  if (format == std::end(kFormats)) {
-    return Invalid("--adapter_dtype must be float32, bfloat16 or float16");
-  }
   if (adapters.rank < 1 || adapters.rank > kMaxRank) {
     return Invalid("--adapter_rank must be from 1 to ", kMaxRank);
   }

@@ -5,11 +5,18 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "backends/models/lora_targets.h"
 
 namespace loraplex {
+
+enum class AdapterDtype { kFloat32, kBFloat16, kFloat16 };
+
+// Parses the value of --adapter_dtype. An error names the flag.
+absl::StatusOr<AdapterDtype> ParseAdapterDtype(std::string_view name);
 
 struct SyntheticAdapters {
   // Recorded in each config.
@@ -17,8 +24,7 @@ struct SyntheticAdapters {
   std::string prefix;
   int count = 1;
   int rank = 16;
-  // "float32", "bfloat16" or "float16".
-  std::string dtype = "bfloat16";
+  AdapterDtype dtype = AdapterDtype::kBFloat16;
   uint64_t seed = 0;
 };
 

@@ -106,10 +106,8 @@ std::string Summary(const ServedModel& model, const ServerOptions& options) {
 
 class RunningServer final : public Server {
  public:
-  RunningServer(ServerOptions options, Address address, Manifest manifest)
-      : options_(std::move(options)),
-        grpc_address_(std::move(address)),
-        first_manifest_(std::move(manifest)) {}
+  RunningServer(ServerOptions options, Manifest manifest)
+      : options_(std::move(options)), first_manifest_(std::move(manifest)) {}
 
   ~RunningServer() override {
     LockAndStop(absl::OkStatus());
@@ -130,7 +128,7 @@ class RunningServer final : public Server {
     RETURN_IF_ERROR(access_.Refresh().status());
     RETURN_IF_ERROR(tls_.Refresh().status());
     ASSIGN_OR_RETURN(grpc_, GrpcListener::Start({
-                                .address = grpc_address_,
+                                .address = options_.grpc_address,
                                 .services = {{v1::Inference::service_full_name(), &inference_},
                                              {v1::Adapters::service_full_name(), &adapters_}},
                                 .certificates = &tls_,
@@ -142,7 +140,7 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, gate_));
     ASSIGN_OR_RETURN(probes_, GrpcListener::StartForProbes(options_.probe_address));
     spdlog::info("listening on {}", grpc_->address());
-    WarnIfOpen(grpc_address_);
+    WarnIfOpen(options_.grpc_address);
     supervisor_ = std::thread([this] { Supervise(); });
     return absl::OkStatus();
   }
@@ -193,9 +191,8 @@ class RunningServer final : public Server {
 
  private:
   absl::Status StartHttp() {
-    if (options_.http_address.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const Address address,
-                     Address::Parse("--http_address", options_.http_address));
+    if (!options_.http_address) return absl::OkStatus();
+    const Address& address = *options_.http_address;
     routes_.emplace(gate_, operations_, address.IsLoopback(), options_.model.adapter_dir,
                     options_.allowed_origins);
     ASSIGN_OR_RETURN(
@@ -284,7 +281,6 @@ class RunningServer final : public Server {
   }
 
   const ServerOptions options_;
-  const Address grpc_address_;
   Manifest first_manifest_;
 
   std::mutex mutex_;
@@ -303,8 +299,8 @@ class RunningServer final : public Server {
   CallGate gate_{access_, options_.share_prefix_cache, options_.request_memory_bytes};
   UnreadCalls unread_{options_.unread_timeout};
   AdapterOperations operations_;
-  InferenceService inference_{{gate_, unread_, grpc_address_.IsLoopback()}};
-  AdaptersService adapters_{{gate_, unread_, grpc_address_.IsLoopback()}, operations_};
+  InferenceService inference_{{gate_, unread_, options_.grpc_address.IsLoopback()}};
+  AdaptersService adapters_{{gate_, unread_, options_.grpc_address.IsLoopback()}, operations_};
   std::optional<Routes> routes_;
   std::unique_ptr<GrpcListener> grpc_;
   std::unique_ptr<GrpcListener> probes_;
@@ -320,13 +316,12 @@ class RunningServer final : public Server {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
-  ASSIGN_OR_RETURN(Address address, Address::Parse("--grpc_address", options.grpc_address));
   absl::StatusOr<Manifest> manifest = Manifest();
   if (!options.adapter_manifest.empty()) {
     manifest = ReadManifest(options.adapter_manifest, options.model.resolve_hub_id != nullptr);
   }
   RETURN_IF_ERROR(WithContext(manifest.status(), "--adapter_manifest"));
-  auto server = std::make_unique<RunningServer>(options, std::move(address), *std::move(manifest));
+  auto server = std::make_unique<RunningServer>(options, *std::move(manifest));
   RETURN_IF_ERROR(server->Start());
   return server;
 }

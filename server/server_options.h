@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,13 +17,13 @@ namespace loraplex {
 
 struct ServerOptions {
   // HOST:PORT. Port 0 picks a free one.
-  std::string grpc_address = "127.0.0.1:50051";
+  Address grpc_address = {"--grpc_address", "127.0.0.1", 50051};
   // The same, for the OpenAI API and the metrics. Empty: off.
-  std::string http_address;
+  std::optional<Address> http_address;
   // The same, for plaintext gRPC with only the health service. Empty: off.
-  std::string probe_address;
+  std::optional<Address> probe_address;
   // The same, for plaintext HTTP with only the metrics, which name adapters to anyone. Empty: off.
-  std::string metrics_address;
+  std::optional<Address> metrics_address;
   ServedModelOptions model;
   // A file of ids, paths, pins and settings, read again when it changes. May be empty.
   std::filesystem::path adapter_manifest;

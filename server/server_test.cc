@@ -145,7 +145,7 @@ class ServerTest : public testing::Test {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 
-  ServerOptions options_{.grpc_address = "127.0.0.1:0",
+  ServerOptions options_{.grpc_address = {"--grpc_address", "127.0.0.1", 0},
                          .model = {.adapter_dir = FakeExecutor::MakeAdapterDir(
                                        {"a", "b", "c", "dora", "large", "overflow", "slow"})}};
   std::unique_ptr<Server> server_;
@@ -172,9 +172,10 @@ TEST_F(ServerTest, IsUnavailableUntilTheModelHasLoaded) {
 
 TEST_F(ServerTest, RefusesABusyPortAndBadOptions) {
   Listen();
-  EXPECT_THAT(Server::Listen({.grpc_address = server_->address()}),
+  EXPECT_THAT(Server::Listen(
+                  {.grpc_address = Address::Parse("--grpc_address", server_->address()).value()}),
               FailsWith(StatusCode::kUnavailable, "in use"));
-  EXPECT_THAT(Server::Listen({.grpc_address = "127.0.0.1:65536"}),
+  EXPECT_THAT(Address::Parse("--grpc_address", "127.0.0.1:65536"),
               FailsWith(StatusCode::kInvalidArgument, "HOST:PORT"));
   options_.model.adapter_dir /= "missing";
   EXPECT_THAT(Server::Listen(options_), FailsWith(StatusCode::kInvalidArgument, "--adapter_dir"));

@@ -94,10 +94,9 @@ absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::Start(const Options&
 }
 
 absl::StatusOr<std::unique_ptr<GrpcListener>> GrpcListener::StartForProbes(
-    const std::string& address) {
-  if (address.empty()) return nullptr;
-  ASSIGN_OR_RETURN(Address parsed, Address::Parse("--probe_address", address));
-  ASSIGN_OR_RETURN(std::unique_ptr<GrpcListener> listener, Start({.address = std::move(parsed)}));
+    const std::optional<Address>& address) {
+  if (!address) return nullptr;
+  ASSIGN_OR_RETURN(std::unique_ptr<GrpcListener> listener, Start({.address = *address}));
   spdlog::info("answering probes on {}", listener->address());
   return listener;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -41,7 +42,8 @@ class GrpcListener {
   static absl::StatusOr<std::unique_ptr<GrpcListener>> Start(const Options& options);
 
   // The plaintext port of --probe_address, which it logs. Null if `address` is empty.
-  static absl::StatusOr<std::unique_ptr<GrpcListener>> StartForProbes(const std::string& address);
+  static absl::StatusOr<std::unique_ptr<GrpcListener>> StartForProbes(
+      const std::optional<Address>& address);
 
   // Tells clients to go away, and cancels the calls that are still open a second later.
   ~GrpcListener();

@@ -11,11 +11,11 @@ HttpResponse MetricsResponse(std::string text) {
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = std::move(text)};
 }
 
-absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::string& address,
+absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::optional<Address>& address,
                                                              CallGate& gate) {
-  if (address.empty()) return nullptr;
+  if (!address) return nullptr;
   HttpServer::Options options;
-  ASSIGN_OR_RETURN(options.address, Address::Parse("--metrics_address", address));
+  options.address = *address;
   options.max_connections = 64;
   options.tls = [] { return nullptr; };
   options.handler = [&gate](const HttpRequest& request) -> HttpResponse {

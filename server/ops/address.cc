@@ -21,6 +21,15 @@ absl::StatusOr<Address> Address::Parse(std::string_view flag, std::string_view t
   return Address{flag, std::string(host), static_cast<int>(port)};
 }
 
+absl::StatusOr<std::optional<Address>> Address::ParseOptional(std::string_view flag,
+                                                              std::string_view text) {
+  std::optional<Address> address;
+  if (!text.empty()) {
+    ASSIGN_OR_RETURN(address, Parse(flag, text));
+  }
+  return address;
+}
+
 std::string Address::ToString() const {
   if (host.find(':') == std::string::npos) return absl::StrCat(host, ":", port);
   return absl::StrCat("[", host, "]:", port);

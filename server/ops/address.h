@@ -1,6 +1,7 @@
 #ifndef LORAPLEX_SERVER_OPS_ADDRESS_H_
 #define LORAPLEX_SERVER_OPS_ADDRESS_H_
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,10 @@ namespace loraplex {
 struct Address {
   // `flag` names it in errors, and must outlive it.
   static absl::StatusOr<Address> Parse(std::string_view flag, std::string_view text);
+
+  // Does the same for a listener that can be turned off, which an empty `text` does.
+  static absl::StatusOr<std::optional<Address>> ParseOptional(std::string_view flag,
+                                                              std::string_view text);
 
   // HOST:PORT, with an IPv6 host in brackets.
   std::string ToString() const;

@@ -78,33 +78,48 @@ class AbseilSink final : public absl::LogSink {
   }
 };
 
+spdlog::level::level_enum SeverityOf(LogLevel level) {
+  if (level == LogLevel::kDebug) return spdlog::level::debug;
+  if (level == LogLevel::kInfo) return spdlog::level::info;
+  return level == LogLevel::kWarning ? spdlog::level::warn : spdlog::level::err;
+}
+
+absl::StatusOr<LogLevel> ParseLevel(std::string_view level) {
+  if (level == "debug") return LogLevel::kDebug;
+  if (level == "info") return LogLevel::kInfo;
+  if (level == "warn" || level == "warning") return LogLevel::kWarning;
+  if (level == "error") return LogLevel::kError;
+  return Invalid("--log_level must be debug, info, warning or error, not ", InQuotes(level));
+}
+
 }  // namespace
 
-absl::Status ConfigureLog(std::string_view format, std::string_view level) {
+absl::StatusOr<LogOptions> ParseLogOptions(std::string_view format, std::string_view level) {
   if (format != "text" && format != "json") {
     return Invalid("--log_format must be text or json, not ", InQuotes(format));
   }
-  if (level != "debug" && level != "info" && level != "warn" && level != "warning" &&
-      level != "error") {
-    return Invalid("--log_level must be debug, info, warning or error, not ", InQuotes(level));
-  }
+  LogOptions options{.format = format == "json" ? LogFormat::kJson : LogFormat::kText};
+  ASSIGN_OR_RETURN(options.level, ParseLevel(level));
+  return options;
+}
+
+void ConfigureLog(const LogOptions& options) {
   GuardStandardError();
   spdlog::set_default_logger(
       std::make_shared<spdlog::logger>("loraplex", std::make_shared<StandardErrorSink>()));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
-  spdlog::set_level(spdlog::level::from_str(std::string(level)));
-  writes_json = format == "json";
+  spdlog::set_level(SeverityOf(options.level));
+  writes_json = options.format == LogFormat::kJson;
   if (writes_json) spdlog::set_formatter(std::make_unique<JsonFormatter>());
 
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   // Never freed: gRPC's threads run until the process ends.
   absl::AddLogSink(new AbseilSink);
-  return absl::OkStatus();
 }
 
 void LogWithFields(LogLevel level, std::string_view message, std::span<const LogField> fields) {
-  const auto severity = level == LogLevel::kInfo ? spdlog::level::info : spdlog::level::debug;
+  const auto severity = SeverityOf(level);
   if (!spdlog::should_log(severity)) return;
   std::string text(message);
   for (const LogField& field : writes_json ? fields.first(0) : fields) {

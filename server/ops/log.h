@@ -6,21 +6,31 @@
 #include <string_view>
 #include <variant>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace loraplex {
+
+enum class LogFormat { kText, kJson };
+enum class LogLevel { kDebug, kInfo, kWarning, kError };
+
+struct LogOptions {
+  LogFormat format = LogFormat::kText;
+  // Lines below this level are dropped.
+  LogLevel level = LogLevel::kInfo;
+};
+
+// Parses the values of --log_format and --log_level. An error names the flag.
+absl::StatusOr<LogOptions> ParseLogOptions(std::string_view format, std::string_view level);
 
 // Points spdlog's default logger at stderr, with a format ("text" or "json") and a least level, and
 // sends what gRPC logs there too. Logging then never waits for stderr's reader, as
 // common/standard_error.h describes. Call it once, before any thread starts.
-absl::Status ConfigureLog(std::string_view format, std::string_view level);
+void ConfigureLog(const LogOptions& options);
 
 struct LogField {
   std::string_view name;
   std::variant<std::string_view, int64_t, double> value;
 };
-
-enum class LogLevel { kDebug, kInfo };
 
 // In text, the fields follow the message as name=value, so their text must be printable and without
 // spaces. In JSON they are members of the line's object.
