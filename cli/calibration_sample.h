@@ -5,8 +5,8 @@
 
 namespace loraplex {
 
-// What --quantize=w8a8 runs the model on, unless the user has a text. It is there to wake the
-// channels that carry outliers, so it mixes chat, prose, code, numbers and languages.
+// The text on which --quantize=w8a8 calibrates the model, unless the user gives one. It has to
+// activate the channels that carry outliers, so it mixes chat, prose, code, numbers and languages.
 inline constexpr std::string_view kCalibrationSample = R"(<|im_start|>system
 You are a helpful assistant. Answer briefly.<|im_end|>
 <|im_start|>user

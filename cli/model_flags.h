@@ -1,4 +1,4 @@
-// What the subcommands that load a model share.
+// The flags and helpers that are shared by the subcommands that load a model.
 
 #ifndef LORAPLEX_CLI_MODEL_FLAGS_H_
 #define LORAPLEX_CLI_MODEL_FLAGS_H_
@@ -21,7 +21,7 @@ namespace loraplex {
 // show to be unsupported is refused before its weights are fetched.
 absl::StatusOr<std::filesystem::path> FindModelFolder();
 
-// Null if the model has none.
+// Loads the tokenizer of the model in `folder`. Returns null if the model has none.
 absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(const std::filesystem::path& folder);
 
 }  // namespace loraplex

@@ -13,7 +13,9 @@ ABSL_DECLARE_FLAG(std::string, original_model);
 
 namespace loraplex {
 
-// Needs `options.model_folder`, for its tokenizer. Downloads the original model if need be.
+// Fills the quantization fields of `options` from the flags, and downloads the original model if
+// need be. The caller must have set `options.model_folder`, because the model's tokenizer is
+// needed.
 absl::Status ReadQuantizationFlags(ExecutorOptions& options);
 
 }  // namespace loraplex

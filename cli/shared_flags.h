@@ -25,10 +25,10 @@ namespace loraplex {
 
 absl::StatusOr<ExpertLayout> ExpertLayoutFromFlag();
 
-// `flags`, followed by those with which a client reaches its server.
+// Returns `flags`, followed by the connection flags, with which a client reaches its server.
 std::vector<absl::CommandLineFlag*> WithConnectionFlags(std::vector<absl::CommandLineFlag*> flags);
 
-// Reads the files that those flags name.
+// Returns the credentials that the connection flags give, and reads the files that they name.
 absl::StatusOr<ClientCredentials> CredentialsFromFlags();
 
 }  // namespace loraplex

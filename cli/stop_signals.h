@@ -5,9 +5,9 @@
 
 namespace loraplex {
 
-// From now on, SIGINT and SIGTERM run `action` on an ordinary thread. Returns once the action that
-// it replaces is no longer running. The first call must come before the process starts a thread,
-// because threads inherit the signal mask.
+// Makes SIGINT and SIGTERM run `action` on an ordinary thread from now on. If the previous action
+// is running, this waits for it to finish. The first call must come before the process starts a
+// thread, because threads inherit the signal mask.
 void OnStopSignal(std::function<void()> action);
 
 }  // namespace loraplex

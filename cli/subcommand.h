@@ -18,12 +18,12 @@ namespace loraplex {
 
 struct Subcommand {
   std::string_view name;
-  // What follows the name in the usage line.
+  // The text that follows the name in the usage line.
   std::string_view usage;
   std::string_view summary;
-  // In the order of the help text.
+  // The flags that the subcommand accepts, in the order of its help text.
   std::vector<absl::CommandLineFlag*> flags;
-  // How many arguments that are not flags it takes.
+  // The most operands that the subcommand takes. An operand is an argument that is not a flag.
   size_t max_operands = 0;
   absl::Status (*run)(std::span<const std::string_view> operands) = nullptr;
 };

@@ -12,21 +12,21 @@
 
 namespace loraplex {
 
-// $COLUMNS, or else the width of the terminal on stdout, or else 100.
+// Returns $COLUMNS if it is set, or else the width of the terminal on stdout, or else 100.
 int TerminalWidth();
 
 // Writes to stdout at once.
 absl::Status Print(std::string_view text);
 
-// `text` with escapes such as \x1b in place of invalid UTF-8 and of every character that could
-// command the terminal or reorder a line. Newlines and tabs stay.
+// Returns `text` with escapes such as \x1b in place of invalid UTF-8, and of every character that
+// could command the terminal or reorder a line. Newlines and tabs stay.
 std::string EscapeControls(std::string_view text);
 
-// A user's `text` for an error message: printable, cut short and in quotes.
+// Returns a user's `text` in a form fit for an error message: printable, cut short and in quotes.
 std::string Quoted(std::string_view text);
 
-// The lines of EscapeControls(text), none wider than `width` (at least 2). A line breaks at a space
-// where it can.
+// Breaks EscapeControls(text) into lines no wider than `width`, which is at least 2. A line breaks
+// at a space where it can.
 std::vector<std::string> Wrap(std::string_view text, int width);
 
 struct Column {
@@ -34,8 +34,8 @@ struct Column {
   std::string text;
 };
 
-// The columns next to each other, wrapped to fit `width`. Those that would make the others too
-// narrow to read go below them.
+// Lays the columns out next to each other, wrapped to fit `width`. Columns that would make the
+// others too narrow to read go below them.
 std::string SideBySide(std::span<const Column> columns, int width);
 
 }  // namespace loraplex

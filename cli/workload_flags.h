@@ -20,7 +20,8 @@ namespace loraplex {
 
 std::vector<absl::CommandLineFlag*> WorkloadFlags();
 
-// Reads the trace, if there is one. The result has passed CheckWorkload.
+// Builds the workload that the flags describe, and reads its trace if it has one. The ranges of the
+// values are left for RunBenchmark() to check.
 absl::StatusOr<Workload> WorkloadFromFlags(uint64_t seed);
 
 }  // namespace loraplex

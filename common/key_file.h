@@ -9,9 +9,9 @@
 
 namespace loraplex {
 
-// The API keys in a file, one a line. Blank lines, lines that start with "#", the space around a
-// key and a UTF-8 byte order mark are skipped. A file without a key is an error unless it
-// `may_be_empty`. No error holds any of the file's text.
+// Reads the API keys in a file that has one on each line. It skips blank lines, lines that start
+// with "#", the space around a key and a UTF-8 byte order mark. A file without a key is an error
+// unless `may_be_empty` is set. No error message quotes any of the file's text.
 absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path& path,
                                                      bool may_be_empty = false);
 

@@ -5,8 +5,9 @@
 
 namespace loraplex {
 
-// The file of certificate authorities in the archive of `./run package`, where libcurl's own path
-// leads nowhere. Empty if this binary does not run from such an archive. Thread-safe.
+// Returns the path of the certificate authorities that `./run package` puts in its archive. A
+// packaged binary needs them because the path built into libcurl does not exist where the archive
+// is unpacked. The result is empty if this binary does not run from such an archive. Thread-safe.
 const std::string& PackagedAuthorities();
 
 }  // namespace loraplex

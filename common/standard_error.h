@@ -1,7 +1,7 @@
-// Writes lines to stderr, so that its reader can never hold up a caller. A regular file has no
-// reader and is written at once. Lines for a pipe, a socket or a terminal wait in a queue of 1 MiB
-// for a thread of their own. A line that finds the queue full, or that stderr refuses, is dropped.
-// All of this is thread-safe.
+// These functions write lines to stderr in such a way that its reader can never hold up a caller. A
+// regular file has no reader, and is written at once. Lines for a pipe, a socket or a terminal go
+// into a queue of 1 MiB, which a separate thread writes out. A line is dropped if the queue is full
+// or if stderr refuses it. All of this is thread-safe.
 
 #ifndef LORAPLEX_COMMON_STANDARD_ERROR_H_
 #define LORAPLEX_COMMON_STANDARD_ERROR_H_
@@ -11,15 +11,15 @@
 
 namespace loraplex {
 
-// Makes a broken stderr harmless to all who write there, libraries included: the process ignores
-// SIGPIPE and SIGXFSZ, and a closed descriptor 2 becomes /dev/null, or else the next socket would
-// take its place. Call it before any thread starts.
+// Makes a broken stderr harmless to all who write there, libraries included. The process ignores
+// SIGPIPE and SIGXFSZ from now on. If descriptor 2 is closed, it is opened on /dev/null, since the
+// next socket would otherwise take its place. Call it before any thread starts.
 void GuardStandardError();
 
-// `line` includes its line end.
+// Writes or queues `line`, which must include its line end.
 void WriteStandardError(std::string line);
 
-// Waits until the queue has been written, or for a second.
+// Waits until the queue has been written, but for no more than a second.
 void FlushStandardError();
 
 int64_t DroppedStandardErrorLines();

@@ -11,11 +11,12 @@
 
 namespace loraplex {
 
-// From now on the calling thread gets about a tenth of a core that a step also wants, and does not
-// preempt the step on waking. Where a sandbox refuses this, the thread runs as others do.
+// Lowers the priority of the calling thread for good. The thread then gets about a tenth of a core
+// that the engine's step also wants, and does not preempt the step when it wakes. If a sandbox
+// refuses the change, the thread keeps its normal priority.
 void LowerThreadPriority();
 
-// Threads that start tasks in the order of their arrival. Thread-safe.
+// A fixed set of threads, which start tasks in the order in which they were posted. Thread-safe.
 class WorkerPool {
  public:
   using Task = absl::AnyInvocable<void()>;
@@ -31,7 +32,7 @@ class WorkerPool {
   void Post(Task task);
 
  private:
-  // Null once the pool is stopping and has no task left.
+  // Returns the next task, or null once the pool is stopping and has no task left.
   Task Take();
 
   std::mutex mutex_;

@@ -14,39 +14,42 @@
 
 namespace loraplex {
 
+// What was measured at one level of load, over all its repeats.
 struct Measurement {
-  // What was offered, in requests per second.
+  // The rate at which requests were offered, per second, if the workload has a rate.
   std::optional<double> rate;
   Figures figures;
-  // During the timed repeats, if the server tells.
+  // How many of these events the server had during the timed repeats, if it reports them.
   std::optional<int64_t> preemptions;
   std::optional<int64_t> adapter_loads;
-  // This process's CPU time over the wall time.
+  // The cores that the load tester itself used: its CPU time divided by the wall time.
   double client_cores = 0;
 };
 
 struct BenchmarkResult {
   Workload workload;
-  // As of the end.
+  // What the server said of itself at the end of the run.
   ServerFacts server;
-  // In a sweep, the highest rate that met the limits, or else the lowest that was tried.
+  // The main result. In a sweep, it is that of the highest rate that met the limits, or that of the
+  // lowest rate tried if none did.
   Measurement measured;
-  // By rising rate.
+  // Every measurement of a sweep, in order of rising rate.
   std::vector<Measurement> sweep;
 };
 
 struct Progress {
   std::string_view stage;
-  // Of this stage, from 0 to 1.
+  // How much of this stage is done, from 0 to 1.
   double share = 0;
   int64_t answered = 0;
   int64_t failed = 0;
   int64_t open = 0;
 };
 
-// Warms the server up, then times the repeats, or sweeps. A request that fails or comes back short
-// fails the run, in the warm-up even with `keep_going`; `target` may then have open requests.
-// `on_progress` is called a few times a second.
+// Checks the workload, warms the server up, and then times the repeats or runs the sweep. A request
+// that fails, or whose answer is too short, fails the whole run unless the workload has
+// `keep_going`. In the warm-up it fails the run regardless. After a failed run, `target` may still
+// have open requests. `on_progress` is called a few times a second.
 absl::StatusOr<BenchmarkResult> RunBenchmark(
     const Workload& workload, LoadTarget& target,
     const std::function<void(const Progress&)>& on_progress = nullptr);

@@ -5,12 +5,12 @@
 
 namespace loraplex {
 
-// How a client and its server know each other. By default they do not.
+// How a client and its server authenticate each other. By default neither does.
 struct ClientCredentials {
-  // Sent with every call, unless empty.
+  // The key is sent with every call, unless it is empty.
   std::string api_key;
   bool tls = false;
-  // PEM text. Without `ca_certificates`, the system's are trusted.
+  // These hold PEM text. If `ca_certificates` is empty, the system's authorities are trusted.
   std::string ca_certificates;
   std::string certificate;
   std::string private_key;

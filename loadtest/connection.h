@@ -15,7 +15,8 @@
 
 namespace loraplex {
 
-// Protobuf would send other bytes too, and the server could then only say that it cannot parse.
+// Checks a string before it goes into a message. Protobuf would send invalid UTF-8 as it is, and
+// the server could then say only that it cannot parse the request.
 inline absl::Status CheckUtf8(std::string_view text, std::string_view name) {
   if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(name, " is not UTF-8"));
@@ -29,7 +30,7 @@ class Connection {
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   v1::Inference::Stub& stub() const { return *stub_; }
 
-  // How a call ended, in words for a user.
+  // Converts a call's status into one whose message tells a user the code and the server's address.
   absl::Status Outcome(const grpc::Status& status) const {
     const auto code = static_cast<absl::StatusCode>(status.error_code());
     return {code, absl::StrCat(absl::StatusCodeToString(code), " from ", address_, ": ",

@@ -9,8 +9,8 @@
 
 namespace loraplex {
 
-// The Inference service at HOST:PORT. Each request is a GenerateStream call of its own, all on one
-// connection, with a deadline of `timeout_seconds`.
+// Returns a target for the Inference service at HOST:PORT. Each request is a GenerateStream call of
+// its own, with a deadline of `timeout_seconds`. All calls share one connection.
 std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
                                           double timeout_seconds);
 

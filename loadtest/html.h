@@ -1,4 +1,5 @@
-// The parts of an HTML report. Every string that goes in is text, and is escaped here.
+// The building blocks of an HTML report. These functions take plain text and escape it, unless a
+// comment says that an argument is HTML.
 
 #ifndef LORAPLEX_LOADTEST_HTML_H_
 #define LORAPLEX_LOADTEST_HTML_H_
@@ -13,7 +14,8 @@ namespace loraplex::html {
 
 std::string Escape(std::string_view text);
 
-// In three or more digits with thousands separated. Empty without a value.
+// Formats a number with three or more digits, and with its thousands separated. Returns an empty
+// string if there is no value.
 std::string Figure(std::optional<double> value);
 
 struct Point {
@@ -25,7 +27,7 @@ struct Series {
   std::string name;
   // Series with the same style look the same.
   int style = 0;
-  // Finite and not negative, by rising x.
+  // The points must be finite, not negative, and in order of rising x.
   std::vector<Point> points;
 };
 
@@ -34,30 +36,31 @@ struct Plot {
   std::string x_label;
   std::string y_label;
   std::vector<Series> series;
-  // Puts the x values that occur at even steps, for counts such as 0, 1, 16 and 1,000.
+  // Whether to space the x values that occur evenly, which suits counts such as 0, 1, 16 and 1,000.
   bool x_in_steps = false;
   bool markers = false;
   bool legend = true;
-  // Drawn as a level line.
+  // If there is a limit, it is drawn as a horizontal line.
   std::optional<double> limit;
 };
 
-// Inline SVG. The y axis starts at zero, or is logarithmic if the values span more
-// than a hundredfold. Empty if there are no points.
+// Returns the plot as inline SVG, or an empty string if it has no points. The y axis starts at
+// zero, or is logarithmic if the values span more than a hundredfold.
 std::string LinePlot(const Plot& plot);
 
-// A bar for each series, as long as its first point's y.
+// Returns a plot with a bar for each series. The y of the series' first point gives the bar's
+// length.
 std::string BarPlot(std::string_view title, std::span<const Series> bars);
 
 // How a table that is too wide for a phone is shown there.
 enum class Narrow { kScrolled, kRowsAsBlocks };
 
-// The first row is the heading. The first `text_columns` columns wrap; the others are figures. A
-// column with nothing in it is left out.
+// Returns a table whose heading is the first row. The first `text_columns` columns hold text, which
+// wraps, and the others hold figures. A column with nothing in it is left out.
 std::string Table(std::span<const std::vector<std::string>> rows, size_t text_columns,
                   Narrow narrow = Narrow::kScrolled);
 
-// A whole document that loads nothing and runs no script. `body` is HTML.
+// Returns a whole document, which loads nothing and runs no script. `body` is HTML.
 std::string Page(std::string_view title, std::string_view body);
 
 }  // namespace loraplex::html

@@ -9,11 +9,12 @@
 
 namespace loraplex {
 
-// One self-contained page that lays saved JsonReports over each other. Runs that differ only in
-// their number of adapters also form a line of throughput against it. An error names the file.
+// Reads files that JsonReport() wrote, and returns one self-contained page that plots their runs
+// over each other. Runs that differ only in their number of adapters also form a line of throughput
+// against that number. An error names the file.
 absl::StatusOr<std::string> HtmlReportOfFiles(std::span<const std::string_view> paths);
 
-// The same for one JsonReport.
+// Returns such a page for the text of a single JsonReport().
 absl::StatusOr<std::string> HtmlReport(std::string_view json_report);
 
 }  // namespace loraplex

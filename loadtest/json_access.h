@@ -1,4 +1,5 @@
-// Reads JSON of a shape that nobody has checked. What is missing or of another type reads as empty.
+// These functions read JSON whose shape nobody has checked. A value that is missing, or has another
+// type, reads as empty.
 
 #ifndef LORAPLEX_LOADTEST_JSON_ACCESS_H_
 #define LORAPLEX_LOADTEST_JSON_ACCESS_H_

@@ -9,7 +9,7 @@
 
 namespace loraplex {
 
-// The limit of each count in a workload.
+// No count in a workload, be it of tokens, requests or adapters, may exceed this.
 inline constexpr int kMaxWorkloadCount = 1'000'000;
 
 // A distribution of lengths in tokens.
@@ -18,18 +18,19 @@ class Lengths {
   Lengths() : Lengths(1) {}
   explicit Lengths(int fixed);
 
-  // "N", "uniform:MIN,MAX", "normal:MEAN,SD", "lognormal:MEAN,SD" or "exponential:MEAN". The last
-  // three take a further ",MAX".
+  // Parses "N", "uniform:MIN,MAX", "normal:MEAN,SD", "lognormal:MEAN,SD" or "exponential:MEAN". The
+  // last three may be followed by ",MAX".
   static absl::StatusOr<Lengths> Parse(std::string_view text);
 
-  // A draw outside 1 to MAX becomes the nearer of the two.
+  // Draws a length. A draw below 1 becomes 1, and a draw above MAX becomes MAX.
   int Draw(std::mt19937_64& random) const;
 
-  // As stated, so before any cut.
+  // Returns the mean as it was stated, which ignores that draws are clamped.
   double mean() const { return mean_; }
-  // The longest that was asked for in so many words: N or MAX, and otherwise the mean.
+  // Returns the longest length that the text states: N or MAX if it has one, and otherwise the
+  // mean.
   int stated_longest() const { return stated_longest_; }
-  // What Parse takes.
+  // Returns the distribution in the form that Parse() takes.
   const std::string& text() const { return text_; }
 
  private:

@@ -12,10 +12,11 @@
 
 namespace loraplex {
 
-// A target waits this long for the server's facts, however short the requests' timeout.
+// LoadTarget::Describe() waits at least this long for the server, however short the timeout of
+// requests is.
 inline constexpr double kMinDescribeSeconds = 10;
 
-// What a server does not tell is empty or zero.
+// What a server says of itself. A fact that it does not report is empty or zero.
 struct ServerFacts {
   std::string address;
   std::string model;
@@ -26,56 +27,61 @@ struct ServerFacts {
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
   int64_t loaded_adapter_bytes = 0;
-  // Since the server started.
+  // These count events since the server started.
   std::optional<int64_t> preemptions;
   std::optional<int64_t> adapter_loads;
 };
 
-// Greedy, and past any end-of-sequence token.
+// One request to send. It asks for greedy sampling that goes on past any end-of-sequence token.
 struct Request {
   // The prompt is one of these three. `messages` is OpenAI's array, as JSON.
   std::vector<int32_t> token_ids;
   std::string text;
   std::string messages;
-  // Empty: the base model.
+  // The adapter's id, which is empty for the base model.
   std::string adapter;
   int output_tokens = 0;
-  // Empty, or a JSON object to merge into an HTTP body.
+  // If this is not empty, it is a JSON object to merge into the body of an HTTP request.
   std::string extra_body;
 };
 
 // What the client saw of one request. Times are those of LoadTarget::Now.
 struct Outcome {
   int64_t id = 0;
-  // When each output token arrived.
+  // The time at which each output token arrived.
   std::vector<double> tokens;
   double ended = 0;
   int prompt_tokens = 0;
   int cached_tokens = 0;
-  // The user has let the model end its answers.
+  // Whether the user has let the model end its answers early, so that a short one is no failure.
   bool may_be_short = false;
   absl::Status error;
-  // With an error: the heading under which to count it, out of a small set.
+  // If there is an error, this is the heading under which to count it. There are only a few such
+  // headings.
   std::string error_kind;
 };
 
-// A server under load, behind whatever protocol it speaks. The caller's thread drives all requests,
-// so that the client takes little from the server's cores. Destroying it cancels the open ones.
+// A server under load, behind whatever protocol it speaks. The caller starts requests with Send()
+// and collects their outcomes with Wait(). That one thread drives all requests, so the client takes
+// little from the server's cores. Destroying the target cancels its open requests.
 class LoadTarget {
  public:
   virtual ~LoadTarget() = default;
 
-  // Must come before the first Send, and only while no request is open.
+  // Asks the server for its facts. Call it before the first Send(), and only while no request is
+  // open.
   virtual absl::StatusOr<ServerFacts> Describe() = 0;
 
-  // Starts a request without blocking. Its one Outcome, even if it is a failure, comes from Wait.
+  // Starts a request without blocking. Wait() later returns exactly one Outcome for it, even if it
+  // fails.
   virtual void Send(int64_t id, const Request& request) = 0;
 
-  // Receives until some requests have ended or the time is `until`. If that time has passed, it
-  // still takes a share of what has arrived.
+  // Receives answers until some requests have ended or Now() reaches `until`, and returns the
+  // outcomes of those that ended. If `until` has already passed, it still reads a share of what has
+  // arrived.
   virtual std::vector<Outcome> Wait(double until) = 0;
 
-  // Seconds since any fixed moment.
+  // Returns the time in seconds since some fixed moment.
   virtual double Now() const {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
         .count();

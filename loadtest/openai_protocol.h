@@ -16,18 +16,20 @@
 
 namespace loraplex {
 
-// A body is the standard fields, patched (RFC 7386) with `extra_body`, then for an adapter with
-// `adapter_body`, then with the request's own. So a null removes a field.
+// Says how to build the body of a request. A body starts with the standard fields. It is patched
+// with `extra_body`, then with `adapter_body` if the request names an adapter, and last with the
+// request's own `extra_body`. Patches follow RFC 7386, so a null removes a field.
 struct BodyOptions {
-  // The base model's name. An adapter's id takes its place.
+  // The base model's name. A request for an adapter sends the adapter's id instead.
   std::string model;
-  // Each is empty or a JSON object.
+  // Each of the two patches is either empty or a JSON object.
   std::string extra_body;
-  // Here the value "{adapter}" stands for the id, and "{index}" for the number that ends it.
+  // In this patch the value "{adapter}" stands for the adapter's id, and "{index}" for the number
+  // at the end of that id.
   std::string adapter_body;
 };
 
-// Errors name the flag.
+// Checks the two patches. An error names the flag at fault.
 absl::Status CheckBodyOptions(const BodyOptions& options);
 
 struct Body {
@@ -37,21 +39,24 @@ struct Body {
 
 absl::StatusOr<Body> RequestBody(const BodyOptions& options, const Request& request);
 
-// From the answer to /v1/models: the facts of `model` or, if that is empty, of the first that is
-// not an adapter.
+// Reads the facts of `model` from `list`, which is the answer to /v1/models. If `model` is empty,
+// it takes the first entry that is not an adapter.
 absl::StatusOr<ServerFacts> FactsFromModelList(std::string_view list, std::string_view model);
 
-// The short, printable message of an error's body, in any of the usual shapes.
+// Extracts a short, printable message from the body of an error, which may have any of the usual
+// shapes.
 std::string ErrorMessage(std::string_view body);
 
-// Times the tokens of one streamed answer, given its server-sent events in pieces of any size.
+// Records when the tokens of one streamed answer arrive. Pass the server-sent events to Read(), in
+// pieces of any size, and call Finish() at the end of the stream.
 class StreamReader {
  public:
-  // After an error, the stream is of no further use.
+  // Reads the bytes that arrived at `now`. After an error, the reader is of no further use.
   absl::Status Read(std::string_view bytes, double now);
 
-  // At the end of the stream, fills in tokens and counts. `usage` says how many tokens there were:
-  // a chunk stands for one, and those that shared a chunk are put at the end of the answer.
+  // Fills in the token times and counts of `outcome`. The stream's `usage` says how many tokens
+  // there were. Each chunk stands for one token, and any further tokens, which must have shared
+  // chunks, are timed at the end of the answer.
   absl::Status Finish(double now, Outcome& outcome);
 
  private:
@@ -65,7 +70,7 @@ class StreamReader {
   std::optional<int> output_tokens_;
   int prompt_tokens_ = 0;
   int cached_tokens_ = 0;
-  // Of `chunks_`, those that were empty and came before any text.
+  // The number of entries in `chunks_` that were empty and came before any text.
   size_t leading_empty_ = 0;
 };
 

@@ -12,17 +12,17 @@
 namespace loraplex {
 
 struct OpenAiOptions {
-  // What comes before /completions. With no path, /v1 is added.
+  // The part of the URL before /completions. If it has no path, /v1 is added.
   std::string url;
-  // With no model, the server is asked for it.
+  // If this names no model, the server is asked for the name.
   BodyOptions body;
   double timeout_seconds = 600;
   ClientCredentials credentials;
 };
 
-// Any server with OpenAI's API. Each open request has an HTTP/1.1 connection of its own, so this
-// raises the process's limit on open files as far as it may. It also ignores SIGPIPE. It uses no
-// proxy.
+// Returns a target for any server with OpenAI's API. Each open request has an HTTP/1.1 connection
+// of its own, so this function raises the process's limit on open files as far as it may. It also
+// makes the process ignore SIGPIPE. The target uses no proxy.
 absl::StatusOr<std::unique_ptr<LoadTarget>> NewOpenAiTarget(OpenAiOptions options);
 
 }  // namespace loraplex

@@ -8,13 +8,16 @@
 
 namespace loraplex {
 
-// Holds the server's words as they came, so escape it for a terminal.
+// Returns the report as a table. It quotes the server's own words unchanged, so escape it before it
+// goes to a terminal.
 std::string TextReport(const BenchmarkResult& result);
 
-// One object, in ASCII. A distribution without samples is null.
+// Returns the report as one JSON object, in ASCII. A distribution without samples is written as
+// null.
 std::string JsonReport(const BenchmarkResult& result, std::string_view label);
 
-// As in "200 ms to the first token, 50 ms per token". Empty without limits.
+// Describes the limits, as in "200 ms to the first token, 50 ms per token". The result is empty if
+// none is set.
 std::string DescribeLimits(const Limits& limits);
 
 }  // namespace loraplex

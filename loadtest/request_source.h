@@ -11,24 +11,27 @@
 
 namespace loraplex {
 
-// Draws the requests of a workload that has passed CheckWorkload. Tokens, lengths, adapters and
-// times each have their own stream of the seed, so changing one leaves the others as they were.
+// Draws the requests of a workload, which must have passed CheckWorkload(). Tokens, lengths,
+// adapters and times each come from their own random stream of the seed, so changing how one is
+// drawn leaves the others as they were.
 class RequestSource {
  public:
   RequestSource(Workload workload, ServerFacts server);
 
-  // Short requests that fill a batch, put the shared prefixes in the cache, and load every adapter
-  // or, if very many are drawn at random, the popular ones.
+  // The warm-up consists of short requests that fill a batch, put the shared prefixes in the cache,
+  // and load every adapter. If adapters are drawn at random from very many, it loads only the
+  // popular ones.
   int warm_up_requests() const { return warm_up_requests_; }
   int warm_up_concurrency() const { return warm_up_concurrency_; }
   Request WarmUp(int index);
 
-  // Request `index` of a repeat. A drawn prompt has new tokens after its shared prefix, and drawn
-  // lengths are cut to fit the server's context.
+  // Returns request `index` of a repeat. A drawn prompt has new tokens after its shared prefix, and
+  // drawn lengths are cut to fit the server's context.
   Request Next(int index);
 
-  // When each request of an open loop's repeat is due, in seconds. `pace` is the workload, or a
-  // sweep's variant of it. Drawn gaps are scaled so that their mean is exactly that of the rate.
+  // Returns the time in seconds at which each request is due, for one repeat of an open loop.
+  // `pace` is the workload itself, or a copy of it with the rate that a sweep is trying. The drawn
+  // gaps are scaled so that their mean matches the rate exactly.
   std::vector<double> Arrivals(const Workload& pace);
 
  private:

@@ -15,7 +15,8 @@ namespace loraplex {
 inline constexpr std::array kCurvePercents = {1,  5,  10, 15, 20, 25, 30, 35, 40, 45, 50,
                                               55, 60, 65, 70, 75, 80, 85, 90, 95, 98, 99};
 
-// Percentiles interpolate between neighbours, as NumPy's do. With no samples, all is zero.
+// A summary of samples. Percentiles interpolate between neighbouring samples, as NumPy's do. If
+// there are no samples, every member is zero.
 struct Distribution {
   int64_t count = 0;
   double mean = 0;
@@ -31,7 +32,7 @@ struct Distribution {
 Distribution Summarize(std::vector<double> samples);
 
 struct AdapterFigures {
-  // Empty for the base model.
+  // The adapter's id, which is empty for the base model.
   std::string adapter;
   int64_t requests = 0;
   int64_t failed = 0;
@@ -46,16 +47,17 @@ struct ErrorFigures {
   std::string first_message;
 };
 
-// A stretch of a run, whose repeats are laid end to end.
+// One interval of a run's timeline, in which the repeats are laid end to end.
 struct Moment {
-  // Its middle.
+  // The time at the middle of the interval.
   double seconds = 0;
   double output_tokens_per_second = 0;
-  // Due and not yet ended, as a mean.
+  // The mean number of requests that were due and had not yet ended.
   double open_requests = 0;
 };
 
-// Tokens and latencies are those of the requests that did not fail.
+// The figures of a run. Token counts and latencies cover only the requests that did not fail. A
+// request is good if it also met the workload's Limits.
 struct Figures {
   double seconds = 0;
   int64_t requests = 0;
@@ -65,18 +67,19 @@ struct Figures {
   int64_t cached_tokens = 0;
   int64_t output_tokens = 0;
   int64_t good_output_tokens = 0;
-  // A sample for each repeat: its output tokens over its wall time, prefill included.
+  // This has a sample for each repeat: its output tokens divided by its wall time, prefill
+  // included.
   Distribution output_tokens_per_second;
   Distribution first_token_ms;
-  // A sample for each pair of tokens that follow one another.
+  // This has a sample for each pair of consecutive tokens.
   Distribution between_tokens_ms;
-  // A sample for each request with several tokens: its mean time between them.
+  // This has a sample for each request with several tokens: the mean time between its tokens.
   Distribution token_ms;
   Distribution request_ms;
-  // From when a request was due to when it was sent.
+  // The delay from when a request was due until it was sent.
   Distribution send_lag_ms;
   std::map<std::string, ErrorFigures> errors;
-  // Those with the most requests first.
+  // The adapters with the most requests come first.
   std::vector<AdapterFigures> adapters;
   std::vector<Moment> timeline;
 
@@ -85,7 +88,7 @@ struct Figures {
   double PerSecond(int64_t count) const { return seconds > 0 ? count / seconds : 0; }
 };
 
-// What the client knows of a request from sending it.
+// What the client knows of a request at the time it sends it.
 struct Departure {
   std::string adapter;
   int output_tokens = 0;
@@ -93,13 +96,14 @@ struct Departure {
   double sent = 0;
 };
 
-// Gathers the outcomes of one or more repeats.
+// Gathers the outcomes of one or more repeats into Figures. Call Add() for each request between
+// BeginRepeat() and EndRepeat(), and call Finish() after the last repeat.
 class Tally {
  public:
   explicit Tally(const Limits& limits) : limits_(limits) {}
 
   void BeginRepeat(double now);
-  // An outcome without an error has a token or more.
+  // An outcome without an error must have at least one token.
   void Add(const Departure& departure, const Outcome& outcome);
   void EndRepeat(double now);
 
@@ -130,7 +134,7 @@ class Tally {
   std::vector<double> request_ms_;
   std::vector<double> send_lag_ms_;
   std::map<std::string, AdapterSamples> adapters_;
-  // Doubles whenever the run outgrows the buckets.
+  // The width of a bucket, which doubles whenever the run outgrows the buckets.
   double bucket_seconds_ = 1.0 / 64;
   std::array<Bucket, kBuckets> buckets_;
 };

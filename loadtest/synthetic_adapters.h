@@ -19,7 +19,7 @@ enum class AdapterDtype { kFloat32, kBFloat16, kFloat16 };
 absl::StatusOr<AdapterDtype> ParseAdapterDtype(std::string_view name);
 
 struct SyntheticAdapters {
-  // Recorded in each config.
+  // The name of the base model, which is recorded in each adapter's config.
   std::string base_model;
   std::string prefix;
   int count = 1;
@@ -28,9 +28,10 @@ struct SyntheticAdapters {
   uint64_t seed = 0;
 };
 
-// Writes PEFT adapters with a pair for each target into `folder`/AdapterName(prefix, 0) and on.
-// Their weights are random, never zero, and small enough to leave a model's activations in range.
-// If one of the adapters exists, fails with ALREADY_EXISTS before writing any.
+// Writes PEFT adapters that have an A and a B matrix for each target. Adapter i goes into the
+// subfolder AdapterName(prefix, i) of `folder`. The weights are random, never zero, and small
+// enough to leave a model's activations in range. If one of the adapters already exists, the call
+// fails with ALREADY_EXISTS before it writes any.
 absl::Status WriteSyntheticAdapters(const SyntheticAdapters& adapters,
                                     std::span<const LoraTarget> targets,
                                     const std::filesystem::path& folder);

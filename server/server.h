@@ -11,29 +11,37 @@
 
 namespace loraplex {
 
-// The gRPC and HTTP fronts, their health, and the engine behind them. Thread-safe.
+// The whole server: its two fronts (the gRPC and the HTTP listener with what they serve), their
+// health, and the engine behind them.
+//
+// The owner calls Listen() first, so that probes are answered while the model loads. It then passes
+// the loaded model to Serve() and blocks in Wait(), until another thread calls Shutdown() or the
+// executor breaks. Thread-safe.
 class Server {
  public:
-  // Logs "listening on HOST:PORT". Until Serve(), it is live but not ready, and calls get
-  // UNAVAILABLE. Fails if an option or a file that one names is bad, or if a port is taken.
+  // Checks the options, opens the ports and logs "listening on HOST:PORT". Until Serve(), the
+  // server is live but not ready, and calls get UNAVAILABLE. Fails if an option is bad, if a file
+  // that an option names is bad, or if a port is taken.
   static absl::StatusOr<std::unique_ptr<Server>> Listen(const ServerOptions& options);
 
-  // Ends open calls with UNAVAILABLE, and waits for its threads and the executor.
+  // Ends open calls with UNAVAILABLE, and waits for the server's threads and for the executor.
   virtual ~Server() = default;
 
-  // Of gRPC: HOST:PORT, with the port that was picked.
+  // Returns the HOST:PORT of the gRPC front. If port 0 was asked for, this has the port that was
+  // picked.
   virtual const std::string& address() const = 0;
 
   // Reads the manifest's pinned adapters, starts answering, logs "ready" and returns. Call it once.
   virtual void Serve(std::unique_ptr<Executor> executor, ModelText text) = 0;
 
-  // Turns readiness off, and returns. New calls are served for `shutdown_delay` more, and then get
-  // UNAVAILABLE. Open calls then have `shutdown_grace` to finish, before they get it too. A second
-  // call cuts both short. May be called at any time, but not from a signal handler.
+  // Begins a shutdown: turns readiness off, and returns. New calls are still served for
+  // `shutdown_delay`, and get UNAVAILABLE after that. Open calls then have `shutdown_grace` to
+  // finish, before they too get UNAVAILABLE. Calling Shutdown() again cuts both periods short. It
+  // may be called at any time, but not from a signal handler.
   virtual void Shutdown() = 0;
 
-  // Blocks until a shutdown is through, and returns OK, or until the executor breaks, which ends
-  // open calls at once, and returns the cause.
+  // Blocks until the server has stopped. Returns OK after a shutdown. If the executor breaks, open
+  // calls end at once and Wait() returns the cause.
   virtual absl::Status Wait() = 0;
 };
 

@@ -15,37 +15,40 @@
 
 namespace loraplex {
 
+// What the flags of `loraplex serve` ask of the server. Server::Listen() checks the values.
 struct ServerOptions {
-  // HOST:PORT. Port 0 picks a free one.
+  // Where the gRPC front listens. In any of these addresses, port 0 picks a free port.
   Address grpc_address = {"--grpc_address", "127.0.0.1", 50051};
-  // The same, for the OpenAI API and the metrics. Empty: off.
+  // Where the HTTP front serves the OpenAI API and the metrics. Without an address it is off.
   std::optional<Address> http_address;
-  // The same, for plaintext gRPC with only the health service. Empty: off.
+  // An optional plaintext gRPC port that has only the health service.
   std::optional<Address> probe_address;
-  // The same, for plaintext HTTP with only the metrics, which name adapters to anyone. Empty: off.
+  // An optional plaintext HTTP port that has only the metrics. There they name adapters to anyone.
   std::optional<Address> metrics_address;
   ServedModelOptions model;
-  // A file of ids, paths, pins and settings, read again when it changes. May be empty.
+  // The manifest: a file of adapter ids, paths, pins and settings, which is read again when it
+  // changes. The path is empty if there is none.
   std::filesystem::path adapter_manifest;
   bool cache_prefixes = true;
   // Whether callers with different keys share cached prefixes, and so can tell what others sent.
   bool share_prefix_cache = false;
-  // The size of the MemoryBudget.
+  // The size of the MemoryBudget, which open requests and undelivered answers share.
   int64_t request_memory_bytes = int64_t{1} << 30;
-  // A client that takes nothing of its answer for so long loses its call.
+  // A client that reads nothing of its answer for this long loses its call.
   absl::Duration unread_timeout = absl::Seconds(30);
   // The origins whose web pages may use the HTTP API. "*" stands for all.
   std::vector<std::string> allowed_origins;
-  // Of each front.
+  // The most connections that may be open, counted for each front on its own.
   int32_t max_connections = kDefaultMaxConnections;
   TlsFiles tls;
-  // Either may be empty. See Access.
+  // The files of keys. Either path may be empty. Access describes what each kind of key allows.
   std::filesystem::path api_keys_file;
   std::filesystem::path admin_keys_file;
-  // See Server::Shutdown().
+  // The two periods of a shutdown, which Server::Shutdown() describes.
   absl::Duration shutdown_delay = absl::ZeroDuration();
   absl::Duration shutdown_grace = absl::Seconds(30);
-  // A step that takes longer fails liveness and readiness until it ends. Zero: none does.
+  // A step that takes longer than this fails liveness and readiness until it ends. Zero sets no
+  // limit.
   absl::Duration stuck_step_timeout = absl::Minutes(5);
 };
 

@@ -12,7 +12,8 @@ using RawAdaptersService = v1::Adapters::WithRawCallbackMethod_LoadAdapter<
         v1::Adapters::WithRawCallbackMethod_PinAdapter<
             v1::Adapters::WithRawCallbackMethod_ListAdapters<v1::Adapters::Service>>>>;
 
-// The Adapters service on gRPC's callback API. Its handlers only hand work on. Thread-safe.
+// Implements the Adapters service on gRPC's callback API. A handler only parses its request and
+// passes it to AdapterOperations, so it never blocks a thread of gRPC. Thread-safe.
 class AdaptersService final : public RawAdaptersService {
  public:
   AdaptersService(GrpcFront front, AdapterOperations& operations)

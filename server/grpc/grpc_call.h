@@ -14,27 +14,31 @@
 #include "server/grpc/unread_calls.h"
 #include "server/requests/gated_call.h"
 
-// The services take their messages from gRPC as bytes. So nothing is parsed for a caller who has no
-// key, or before the memory that it will take has been charged.
+// The services take their messages from gRPC as raw bytes and parse them here. That way nothing is
+// parsed for a caller who lacks a key, or before the memory for the parsed message has been
+// charged.
 
 namespace loraplex {
 
-// What the gRPC services know of their listener.
+// What every call of the gRPC services needs: the gate, the watch on clients that do not read, and
+// whether the listener is on a loopback address.
 struct GrpcFront {
   CallGate& gate;
   UnreadCalls& unread;
   bool on_loopback = false;
 };
 
-// Parses the request of `call` if that may run, and frees gRPC's bytes in any case.
+// Parses `wire` into `request` if `call` may run, and otherwise returns the call's refusal. It
+// frees gRPC's copy of the bytes in either case.
 absl::Status ParseRequest(const GatedCall& call, const grpc::ByteBuffer& wire,
                           google::protobuf::Message& request);
 
-// Replaces the content of `wire`.
+// Serializes `message`, replacing the content of `wire`.
 absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& wire);
 
-// A reactor that holds its GatedCall, and deletes itself once the call is over. gRPC runs no
-// reaction before the handler returns.
+// The base of each call's reactor, which is the object to which gRPC reports the call's events. A
+// handler creates it with `new` and returns it to gRPC, which reports no event before the handler
+// has returned. The reactor holds the GatedCall, and deletes itself once the call is over.
 template <typename Reactor>
 class GrpcCall : public Reactor {
  public:
@@ -43,7 +47,8 @@ class GrpcCall : public Reactor {
         handle_(context.c_call()),
         call_(front.gate, method,
               {Header(context, "authorization"), Header(context, kIdHeader), front.on_loopback}) {
-    // A client does not retry a call that has had initial metadata.
+    // The id goes in the trailers, because a client does not retry a call after it has received
+    // initial metadata.
     context.AddTrailingMetadata(kIdHeader, call_.id());
   }
 
@@ -56,11 +61,13 @@ class GrpcCall : public Reactor {
   }
 
  protected:
-  // These go around a write, which the client must take in time.
+  // Call Watch() before a write and StopWatching() after it. The call is cancelled if the client
+  // does not take the bytes in time.
   void Watch(size_t bytes) { unread_.Watch(handle_, bytes); }
   void StopWatching() { unread_.Forget(handle_); }
 
-  // Writes the status, after a response of `bytes`. The reactor may be gone once this returns.
+  // Records the call and ends it with `status`. `bytes` is the size of the response that goes with
+  // the status, if any. The reactor may be gone once this returns.
   void WriteStatus(const absl::Status& status, size_t bytes = 0) {
     // Clients drop a status whose header is over 8 KiB, and escaping can triple the message.
     constexpr size_t kMaxMessageBytes = 2000;
@@ -84,7 +91,7 @@ class GrpcCall : public Reactor {
   GatedCall call_;
 };
 
-// A call with one response, which holds both of its messages.
+// The reactor of a call with a single response. It owns both the request and the response.
 template <typename Request, typename Response>
 class UnaryCall : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
@@ -92,13 +99,14 @@ class UnaryCall : public GrpcCall<grpc::ServerUnaryReactor> {
             grpc::ByteBuffer& wire)
       : GrpcCall(front, method, context), kind_(method.kind), wire_(wire) {}
 
-  // Fills request(). An error must be the answer.
+  // Fills request(). If it fails, the handler must pass the error to Conclude().
   absl::Status Parse(const grpc::ByteBuffer& wire) { return ParseRequest(call(), wire, request_); }
 
   const Request& request() const { return request_; }
   Response& response() { return response_; }
 
-  // Writes the status, with response() if it is OK. The reactor may be gone once this returns.
+  // Ends the call with `status`, and sends response() if that status is OK. The reactor may be gone
+  // once this returns.
   void Conclude(absl::Status status) {
     if (status.ok()) status = SerializeResponse();
     WriteStatus(status, wire_.Length());
@@ -107,7 +115,8 @@ class UnaryCall : public GrpcCall<grpc::ServerUnaryReactor> {
  private:
   absl::Status SerializeResponse() {
     const Response response = std::move(response_);
-    // A generation has charged its outputs, and a change that was made must be reported.
+    // Only a read is charged here. The outputs of a Generate call have been charged already, and a
+    // change that was made must be reported even if memory is short.
     if (kind_ == Method::Kind::kRead) {
       RETURN_IF_ERROR(call().memory().Add(response.ByteSizeLong(), MemoryCharge::Kind::kGrowth));
     }

@@ -23,39 +23,45 @@ class Service;
 
 namespace loraplex {
 
-// A gRPC port with the standard health and reflection services. Health answers for "liveness", and
-// with readiness for "", "readiness" and the name of each service. Thread-safe.
+// A gRPC port that serves the given services, and the standard health and reflection services. The
+// health service reports liveness under the name "liveness". It reports readiness under "",
+// "readiness" and the name of each service. Thread-safe.
 class GrpcListener {
  public:
   struct Options {
     Address address;
-    // By their full names. They must outlive the listener.
+    // The services, each with its full name. They must outlive the listener.
     std::vector<std::pair<std::string, grpc::Service*>> services;
-    // Asked at each handshake, and must outlive the listener. Null, or holding null: plaintext.
+    // The listener asks for the latest certificates at each handshake, so this must outlive it. If
+    // the pointer is null, or holds null, the port speaks plaintext.
     const Watched<const Certificates>* certificates = nullptr;
     int32_t max_connections = kDefaultMaxConnections;
-    // For messages that are still arriving. At this size, gRPC ends calls and refuses connections.
+    // The memory for messages that are still arriving. Once that is full, gRPC ends calls and
+    // refuses connections.
     int64_t buffer_bytes = int64_t{256} << 20;
   };
 
-  // Starts out live and not ready.
+  // Opens the port. The listener reports live and not ready until Report() is called.
   static absl::StatusOr<std::unique_ptr<GrpcListener>> Start(const Options& options);
 
-  // The plaintext port of --probe_address, which it logs. Null if `address` is empty.
+  // Opens the plaintext port of --probe_address, and logs where it listens. Returns null if there
+  // is no address.
   static absl::StatusOr<std::unique_ptr<GrpcListener>> StartForProbes(
       const std::optional<Address>& address);
 
   // Tells clients to go away, and cancels the calls that are still open a second later.
   ~GrpcListener();
 
-  // HOST:PORT, with the port that was picked.
+  // Returns HOST:PORT. If port 0 was asked for, this has the port that was picked.
   const std::string& address() const { return address_; }
 
+  // Sets what the health service answers from now on.
   void Report(Health health);
 
-  // Shuts down with no time to flush, for when calls still arrive at the end. gRPC answers
-  // CANCELLED to a call that meets its shutdown, so the shorter that is, the more of them see a
-  // lost connection, which is UNAVAILABLE and is retried. Only the destructor may follow.
+  // Shuts down without leaving time to flush. Use it if calls are still arriving at the end of a
+  // drain. A call that arrives during gRPC's shutdown gets CANCELLED, whereas one that finds the
+  // connection lost gets UNAVAILABLE, which clients retry. So the shutdown should be as short as
+  // possible. Only the destructor may be called afterwards.
   void CutConnections();
 
  private:

@@ -12,7 +12,8 @@ using RawInferenceService = v1::Inference::WithRawCallbackMethod_Generate<
             v1::Inference::WithRawCallbackMethod_Tokenize<
                 v1::Inference::WithRawCallbackMethod_Detokenize<v1::Inference::Service>>>>>;
 
-// The Inference service on gRPC's callback API. Its handlers only hand work on. Thread-safe.
+// Implements the Inference service on gRPC's callback API. A handler passes slow work to the
+// model's workers, so it never blocks a thread of gRPC. Thread-safe.
 class InferenceService final : public RawInferenceService {
  public:
   explicit InferenceService(GrpcFront front) : front_(front) {}

@@ -12,17 +12,19 @@ struct grpc_call;
 
 namespace loraplex {
 
-// Ends the gRPC calls whose clients have stopped reading, which gRPC itself would keep, with their
-// answers, for as long as the connection lasts. Thread-safe.
+// Ends the gRPC calls whose clients have stopped reading. gRPC itself would keep such a call, and
+// its answer, for as long as the connection lasts. Each call reports its writes here, and the
+// server calls Sweep() regularly. Thread-safe.
 class UnreadCalls {
  public:
   explicit UnreadCalls(absl::Duration timeout) : timeout_(timeout) {}
 
-  // Notes that `call` has begun to write a message of `bytes`. Its client has the timeout to take
-  // it, and a second more for each MiB.
+  // Notes that `call` has begun to write a message of `bytes`. To take the message, the client has
+  // the timeout plus one second for each MiB.
   void Watch(grpc_call* call, size_t bytes);
 
-  // Call it when the message has been taken, and before a watched call is destroyed.
+  // Stops watching `call`. Call it when the message has been taken, and before a watched call is
+  // destroyed.
   void Forget(grpc_call* call);
 
   // Cancels the calls whose time is over.

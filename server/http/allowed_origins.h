@@ -7,19 +7,20 @@
 #include "absl/status/status.h"
 #include "server/http/http_server.h"
 
-// Which web pages a browser lets use the API: the server's side of CORS.
+// The server's side of CORS, which tells a browser which web pages may use the API.
 
 namespace loraplex {
 
-// Each origin must be "*", or SCHEME://HOST with perhaps a port, as browsers send it.
+// Checks that each origin is "*", or has the form that browsers send: SCHEME://HOST with an
+// optional port.
 absl::Status CheckOrigins(std::span<const std::string> origins);
 
 bool IsFromAllowedOrigin(const HttpRequest& request, std::span<const std::string> origins);
 
-// The answer to a browser that asks whether its page may send a request.
+// Returns the answer to a preflight, in which a browser asks whether its page may send a request.
 HttpResponse PreflightResponse(const HttpRequest& request);
 
-// Lets the page that sent `request` read `response`.
+// Adds the headers that let the page that sent `request` read `response`.
 void ShareWithOrigin(const HttpRequest& request, HttpResponse& response);
 
 }  // namespace loraplex

@@ -16,34 +16,35 @@
 
 namespace loraplex {
 
-// What a prompt became.
+// The tokens that a prompt was turned into.
 struct PromptTokens {
   std::vector<int32_t> ids;
-  // May be null.
+  // The tokenizer that the ids belong to. It is null if the model has none.
   std::shared_ptr<const Tokenizer> tokenizer;
 };
 
-// Runs a generation for a connection's thread, which waits here for its outputs. The generation
-// never waits for that thread.
+// The HTTP front's Responder. It collects the outputs of a Generate call until the connection's
+// thread takes them with Await(), so the PromptRunner never waits for that thread.
 class Collector final : public Responder {
  public:
   struct News {
     v1::GenerateStreamResponse message;
-    // Comes with the last of the outputs, or after them.
+    // How the call ended. It is set together with the last outputs, or in a later News.
     std::optional<absl::Status> outcome;
   };
 
-  // Starts the generation, and has `call` record its outcome. Unless it is streaming, no news come
-  // before the end.
+  // Starts to generate, and has `call` record the outcome at the end. Unless `options` ask for
+  // streaming, Await() returns nothing before the end.
   Collector(GatedCall& call, const v1::GenerateRequest& request, const GenerateOptions& options);
 
-  // Cancels the generation, unless it has ended, and waits for its end.
+  // Cancels the call, unless it has ended, and waits for its end.
   ~Collector() override;
 
-  // Waits for outputs or the end, and cancels the generation if `client_left` says so meanwhile.
+  // Waits for outputs or for the end. Meanwhile it polls `client_left`, and cancels the call if
+  // that returns true.
   News Await(const std::function<bool()>& client_left);
 
-  // One for each prompt. Read it only for a prompt that has had an output.
+  // Returns an entry for each prompt. Read an entry only after its prompt has had an output.
   const std::vector<PromptTokens>& prompts() const { return prompts_; }
 
   void Begin(int32_t index, std::span<const int32_t> prompt,

@@ -18,54 +18,60 @@ struct ssl_ctx_st;
 
 namespace loraplex {
 
-// It lasts until its response has been written.
+// A request as the handler sees it. The object stays valid until its response has been written.
 struct HttpRequest {
-  // HEAD comes as GET.
+  // The HTTP method. A HEAD request appears as GET.
   std::string method;
-  // Decoded, and without the query.
+  // The path, with escapes decoded and without the query.
   std::string path;
-  // Headers. Empty if absent.
+  // These are the values of headers. Each is empty if its header is absent.
   std::string authorization;
   std::string request_id;
   std::string content_type;
   std::string origin;
-  // Access-Control-Request-Headers.
+  // The value of the header Access-Control-Request-Headers.
   std::string requested_headers;
-  // Whether it came while all connections were taken. Its answer must be quick.
+  // Whether the request came while all connections were taken. If so, the handler must answer
+  // quickly.
   bool over_limit = false;
-  // For a POST, and once. OUT_OF_RANGE for a body over kMaxRequestBytes, DEADLINE_EXCEEDED for one
-  // that is late, and RESOURCE_EXHAUSTED if the charge, to which it adds the body, refuses.
+  // Reads the body of a POST, and adds its size to the given charge. Call it once at most. It fails
+  // with OUT_OF_RANGE if the body is over kMaxRequestBytes, with DEADLINE_EXCEEDED if the body is
+  // late, and with RESOURCE_EXHAUSTED if the charge refuses it.
   std::function<absl::StatusOr<std::string>(MemoryCharge&)> read_body;
-  // Does not wait.
+  // Returns whether the client has closed the connection. It does not wait.
   std::function<bool()> client_left;
 };
 
 struct HttpResponse {
-  // False if the client has left or has stopped reading.
+  // A writer sends one piece of a body. It returns false if the client has left or has stopped
+  // reading.
   using Writer = std::function<bool(std::string_view)>;
 
-  // Dropped last, once the response has been written or cannot be.
+  // An object to keep alive. It is released last, once the response has been written or cannot be.
   std::shared_ptr<void> keep;
   int status = 200;
   std::string content_type = "application/json";
   std::string body;
-  // In place of `body`: writes it piece by piece. It may never be called.
+  // If this is set, it writes the body piece by piece, in place of `body`. The handler must not
+  // count on its being called.
   std::function<void(const Writer&)> stream;
   std::vector<std::pair<std::string, std::string>> headers;
 };
 
-// HTTP/1.1 with a thread for each connection, within the limits of docs/operations.md. Thread-safe.
+// An HTTP/1.1 server with a thread for each connection. It enforces the limits of
+// docs/operations.md, and passes each request to a handler. Thread-safe.
 class HttpServer {
  public:
   struct Options {
     Address address;
-    // A few more are accepted, each for one request that is `over_limit`.
+    // The most connections that are served normally. A few more are accepted, each for a single
+    // request that is marked `over_limit`.
     int32_t max_connections = 1;
-    // For a client to take any more of its response.
+    // How long a client may go without reading any more of its response.
     std::chrono::milliseconds write_time = std::chrono::seconds(30);
-    // Asked for each connection. Null is plaintext.
+    // Returns the TLS context for each new connection, or null for plaintext.
     std::function<std::shared_ptr<ssl_ctx_st>()> tls;
-    // Runs on the connection's thread, and may block.
+    // The handler runs on the connection's thread, and may block.
     std::function<HttpResponse(HttpRequest&)> handler;
   };
 
@@ -74,10 +80,10 @@ class HttpServer {
   // Cuts the connections, and waits for the handlers to return.
   virtual ~HttpServer() = default;
 
-  // HOST:PORT, with the port that was picked.
+  // Returns HOST:PORT. If port 0 was asked for, this has the port that was picked.
   virtual const std::string& address() const = 0;
 
-  // Whether a connection may outlast its response. At first it may not.
+  // Sets whether a connection may stay open after its response. Until this is called, it may not.
   virtual void KeepConnections(bool keep) = 0;
 };
 

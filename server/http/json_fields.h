@@ -19,7 +19,8 @@
 
 namespace loraplex {
 
-// Empty if `value` is of another kind, or out of an integer's range. 3.0 is an integer.
+// Converts `value` to T. Returns nothing if it is another kind of JSON value, or is out of the
+// range of an integer T. A number such as 3.0 counts as an integer.
 template <typename T>
 std::optional<T> As(const nlohmann::json& value) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -38,15 +39,17 @@ std::optional<T> As(const nlohmann::json& value) {
   return std::nullopt;
 }
 
-// Reads the members of a request's object, in which null is the same as absent. It keeps the first
-// error, so that a caller can read on and check once.
+// Reads the members of a JSON object in a request. A member that is null counts as absent. The
+// reader keeps the first error, so a caller can read every member and then check once, with
+// Finish().
 class JsonFields {
  public:
-  // `object` must outlive it. `path` goes before a member's name in an error.
+  // `object` must outlive the reader. In an error, `path` goes before the member's name.
   explicit JsonFields(const nlohmann::json& object, std::string path = "")
       : object_(object), path_(std::move(path)) {}
 
-  // Null if absent. `name` is a literal.
+  // Marks the member as read and returns it, or returns null if it is absent. `name` must be a
+  // string literal.
   const nlohmann::json* Take(std::string_view name) {
     taken_.insert(name);
     const auto found = object_.find(name);
@@ -67,7 +70,7 @@ class JsonFields {
     return typed;
   }
 
-  // Null if absent, or not an object.
+  // Does what Take() does, but records an error and returns null if the member is not an object.
   const nlohmann::json* TakeObject(std::string_view name) {
     const nlohmann::json* value = Take(name);
     if (value == nullptr || value->is_object()) return value;
@@ -81,8 +84,9 @@ class JsonFields {
 
   void Update(const absl::Status& status) { error_.Update(status); }
 
-  // The first error. A member that was not taken is one, unless `harmless` has its name: with true
-  // if it never changes an answer, or else with a list of the values that do not.
+  // Returns the first error. A member that was never read is an error too, unless `harmless` has an
+  // entry of its name. That entry is true if the member never changes an answer, and otherwise
+  // lists the values that change none.
   absl::Status Finish(const nlohmann::json& harmless) {
     for (const auto& [name, value] : object_.items()) {
       if (value.is_null() || taken_.contains(name)) continue;

@@ -11,12 +11,12 @@
 
 namespace loraplex {
 
-// The answer to GET /metrics, on any port. `text` comes from CallGate::Scrape().
+// Returns the answer to GET /metrics, on any port. `text` comes from CallGate::Scrape().
 HttpResponse MetricsResponse(std::string text);
 
-// Starts the port of --metrics_address, for routers that can send no key, and logs it. It serves
-// only /metrics, in plaintext and with adapter ids. The result is null if `address` is empty.
-// `gate` must outlive it.
+// Opens the port of --metrics_address, and logs where it listens. The port is for routers that
+// cannot send a key: it serves only /metrics, in plaintext and with adapter ids. Returns null if
+// there is no address. `gate` must outlive the result.
 absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::optional<Address>& address,
                                                              CallGate& gate);
 

@@ -19,34 +19,37 @@ namespace loraplex {
 
 int HttpStatusOf(absl::StatusCode code);
 
-// OpenAI's error object. Its `param` is the field that the message starts with, if any.
+// Returns OpenAI's error object. Its `param` is the field that the message starts with, if any.
 std::string ErrorBody(const absl::Status& status);
 
-// What /v1/models says of the base model, or of `adapter` unless that is null.
+// Returns the entry of /v1/models for `adapter`, or for the base model if `adapter` is null.
 std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int64_t created);
 
-// Turns a generation's outputs into one answer, or into server-sent events. Not thread-safe.
+// Turns the outputs of a Generate call into one JSON answer, or into server-sent events. Pass every
+// output to Add(), and then call LastEvents() for a stream or Whole() otherwise. Not thread-safe.
 class CompletionWriter {
  public:
   // `completion` and `prompts` must outlive the writer.
   CompletionWriter(const Completion& completion, const std::vector<PromptTokens>& prompts,
                    std::string_view request_id);
 
-  // Takes outputs. For a stream, returns their events, which may be none.
+  // Takes the outputs in `message`. For a stream it returns their events, of which there may be
+  // none.
   std::string Add(const v1::GenerateStreamResponse& message);
 
-  // The events that end a stream: its usage or its error, and [DONE].
+  // Returns the events that end a stream: its usage or its error, and then [DONE].
   std::string LastEvents(const absl::Status& outcome) const;
 
-  // The body of an answer that is not streamed, once every output has been added.
+  // Returns the body of an answer that is not streamed. Every output must have been added.
   std::string Whole();
 
  private:
   struct Choice {
-    // What is not written yet.
+    // The part of the choice's output that has not been written yet.
     v1::Output pending;
     bool started = false;
-    // The characters of its tokens so far, after those of the prompt.
+    // The text offset of the next token: the characters of the prompt, plus those of the choice's
+    // tokens so far.
     int64_t offset = 0;
   };
 
@@ -57,7 +60,7 @@ class CompletionWriter {
 
   const Completion& completion_;
   const std::vector<PromptTokens>& prompts_;
-  // What the answer and every event start with, up to their choices.
+  // The JSON text that the answer and every event start with, up to their choices.
   std::string head_;
   std::vector<Choice> choices_;
   TokenCounts counts_;

@@ -13,20 +13,21 @@
 
 namespace loraplex {
 
-// What the HTTP front serves: the OpenAI API, vLLM's calls for adapters, health, metrics and
-// the version. Thread-safe.
+// The handler of the HTTP front. It serves the OpenAI API, vLLM's routes for loading and unloading
+// adapters, health, metrics and the version. Thread-safe.
 class Routes {
  public:
   Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
          std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins);
 
-  // Blocks until the answer, or the first event of a stream.
+  // Answers one request. It blocks until the answer is complete, or until a stream has its first
+  // event.
   HttpResponse Answer(HttpRequest& request);
 
  private:
   HttpResponse Route(HttpRequest& request);
 
-  // These are for a call that was admitted.
+  // These methods require a call that the gate has admitted.
   absl::StatusOr<HttpResponse> Complete(HttpRequest& request, GatedCall& call, bool chat);
   absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const GatedCall& call);
   absl::StatusOr<HttpResponse> LoadAdapter(HttpRequest& request, const GatedCall& call);

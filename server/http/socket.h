@@ -12,13 +12,14 @@ struct ssl_st;
 
 namespace loraplex {
 
-// An accepted TCP connection, with or without TLS, on which every wait has a deadline. So a client
-// that sends a byte now and then cannot keep it. Not thread-safe.
+// An accepted TCP connection, with or without TLS. Every wait has a deadline, so a client cannot
+// hold the connection by sending a byte now and then. Not thread-safe.
 class Socket {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Owns `descriptor`. Every wait fails once `stop_descriptor` is readable.
+  // The socket takes ownership of `descriptor`. Every wait fails once `stop_descriptor` is
+  // readable.
   Socket(int descriptor, int stop_descriptor);
   Socket(const Socket&) = delete;
   Socket& operator=(const Socket&) = delete;
@@ -29,25 +30,25 @@ class Socket {
   // Does the server's part of the handshake.
   bool StartTls(ssl_ctx_st& context, Clock::time_point deadline);
 
-  // Whether there is something to read before the deadline and the end of the input.
+  // Waits for something to read. Returns false if the deadline or the end of the input comes first.
   bool AwaitInput(Clock::time_point deadline);
 
-  // These return how many bytes they moved, at least one, or else -1.
+  // These return the number of bytes that they moved, which is at least one, or -1 on failure.
   ssize_t Read(char* data, size_t size, Clock::time_point deadline);
   ssize_t Write(const char* data, size_t size, Clock::time_point deadline);
 
-  // Whether the client has closed its side. Does not wait.
+  // Returns whether the client has closed its side. It does not wait.
   bool PeerLeft() const;
 
-  // Ends the output, and drops the input until the client has closed too. A socket that is closed
-  // with input unread is reset, and its client may then never see the last answer.
+  // Ends the output, and discards input until the client has closed too. Without this, closing a
+  // socket that has unread input resets it, and the client may never see the last answer.
   void Linger(Clock::time_point deadline);
 
  private:
   bool Wait(short events, Clock::time_point deadline) const;
 
-  // Repeats a read, a write or a handshake until it gives a positive result, and returns that or
-  // -1.
+  // Repeats a read, a write or a handshake until it gives a positive result. Returns that result,
+  // or -1 on failure.
   template <typename Attempt>
   ssize_t Repeat(short events, Clock::time_point deadline, const Attempt& attempt);
 

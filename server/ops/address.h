@@ -9,22 +9,23 @@
 
 namespace loraplex {
 
-// Where to listen.
+// A host and port to listen on, together with the name of the flag that gave them.
 struct Address {
-  // `flag` names it in errors, and must outlive it.
+  // Parses HOST:PORT. Errors name `flag`, which must outlive the address.
   static absl::StatusOr<Address> Parse(std::string_view flag, std::string_view text);
 
-  // Does the same for a listener that can be turned off, which an empty `text` does.
+  // Parses the address of a listener that can be turned off. An empty `text` gives no address.
   static absl::StatusOr<std::optional<Address>> ParseOptional(std::string_view flag,
                                                               std::string_view text);
 
-  // HOST:PORT, with an IPv6 host in brackets.
+  // Returns HOST:PORT, with an IPv6 host in brackets.
   std::string ToString() const;
 
-  // Whether only this machine can reach it. No name but "localhost" counts.
+  // Returns whether only this machine can reach the address. Of host names, only "localhost"
+  // counts.
   bool IsLoopback() const;
 
-  // The error for when it cannot be bound.
+  // Returns the error to report when the address cannot be bound.
   absl::Status CannotListen() const;
 
   std::string_view flag;

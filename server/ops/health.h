@@ -3,11 +3,11 @@
 
 namespace loraplex {
 
-// What probes are told.
+// What the server tells readiness and liveness probes.
 struct Health {
-  // Whether to send the process calls.
+  // Whether new calls should be sent to this process.
   bool ready = false;
-  // Whether to let it live.
+  // Whether the process should be left running, and not restarted.
   bool live = true;
 
   bool operator==(const Health&) const = default;

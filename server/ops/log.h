@@ -22,9 +22,9 @@ struct LogOptions {
 // Parses the values of --log_format and --log_level. An error names the flag.
 absl::StatusOr<LogOptions> ParseLogOptions(std::string_view format, std::string_view level);
 
-// Points spdlog's default logger at stderr, with a format ("text" or "json") and a least level, and
-// sends what gRPC logs there too. Logging then never waits for stderr's reader, as
-// common/standard_error.h describes. Call it once, before any thread starts.
+// Makes spdlog's default logger write to stderr as `options` say, and sends gRPC's own log there
+// too. Logging then never waits for the reader of stderr, as common/standard_error.h describes.
+// Call it once, before any thread starts.
 void ConfigureLog(const LogOptions& options);
 
 struct LogField {
@@ -32,8 +32,9 @@ struct LogField {
   std::variant<std::string_view, int64_t, double> value;
 };
 
-// In text, the fields follow the message as name=value, so their text must be printable and without
-// spaces. In JSON they are members of the line's object.
+// Logs `message` with named values. In the text format the fields follow the message as name=value,
+// so a string value must be printable and have no spaces. In JSON the fields are members of the
+// line's object.
 void LogWithFields(LogLevel level, std::string_view message, std::span<const LogField> fields);
 
 }  // namespace loraplex

@@ -24,27 +24,29 @@ struct ManifestEntry {
   bool operator==(const ManifestEntry&) const = default;
 };
 
-// By id.
+// A manifest is the operator's list of the adapters to serve. This maps each id to its entry.
 using Manifest = std::map<std::string, ManifestEntry>;
 
-// The format is in docs/adapter-lifecycle.md. An error names the entry and the field.
+// Reads a manifest file, in the format of docs/adapter-lifecycle.md. An error names the entry and
+// the field at fault.
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path, bool allow_hub);
 
-// Keeps a registry in line with a manifest file. It acts only on the entries that have changed, so
-// what an RPC did to the others stays. It logs what fails, and tries it again later.
+// Keeps an adapter registry in line with a manifest file. The watcher acts only on entries that
+// have changed, so whatever an RPC did to the other adapters stays. When it cannot apply an entry,
+// it logs the error and tries again later.
 class ManifestWatcher {
  public:
-  // Applies `manifest`, which blocks while its adapters are located and the pinned ones are read,
-  // then watches `path` on a thread of its own. `errors` is kept at the number of entries that are
-  // not applied, plus one while the file cannot be used. It and `registry` must outlive the
-  // watcher.
+  // Applies `manifest`, and blocks while its adapters are located and the pinned ones are read. It
+  // then watches `path` on a thread of its own. The watcher keeps `errors` equal to the number of
+  // entries that are not applied, plus one while the file cannot be used. `errors` and `registry`
+  // must outlive the watcher.
   ManifestWatcher(std::filesystem::path path, bool allow_hub, Manifest manifest,
                   AdapterRegistry& registry, std::atomic<int>& errors);
 
  private:
-  // What the registry has of an entry.
+  // The part of an entry that has taken effect in the registry.
   struct Applied {
-    // Empty for an entry that failed at the start.
+    // An entry that failed at the start has no settings here.
     std::optional<AdapterSettings> settings;
     bool pin = false;
   };
@@ -59,7 +61,7 @@ class ManifestWatcher {
   AdapterRegistry& registry_;
   std::atomic<int>& errors_;
 
-  // The thread's own.
+  // After the constructor, only the watcher's thread touches these members.
   FileStamp stamp_ = {-1};
   absl::Status file_status_;
   Manifest wanted_;
@@ -68,7 +70,7 @@ class ManifestWatcher {
   absl::Time apply_at_ = absl::InfiniteFuture();
   absl::Duration retry_delay_;
 
-  // Last, because its task uses the rest.
+  // The poller is declared last, because its task uses the other members.
   std::optional<Periodic> poller_;
 };
 

@@ -8,12 +8,12 @@
 
 namespace loraplex {
 
-// The memory for open requests and undelivered answers, on both fronts together. Each call has a
-// MemoryCharge, to which it adds an estimate before it allocates.
+// Limits the memory that open requests and undelivered answers take, on both fronts together. Each
+// call has a MemoryCharge, and adds an estimate to it before it allocates.
 //
-// The top of the budget is kept, so that a flood harms as few as it can. What is new may fill three
-// quarters. Calls that are under way may grow into seven eighths, and only small calls may use the
-// rest. Thread-safe.
+// The top of the budget is held in reserve, so that a flood of requests harms as few other calls as
+// possible. New work may fill three quarters of the budget. Calls that are under way may grow until
+// seven eighths are full, and only small calls may use the last eighth. Thread-safe.
 class MemoryBudget {
  public:
   explicit MemoryBudget(int64_t limit) : limit_(limit) {}
@@ -28,9 +28,11 @@ class MemoryBudget {
   std::atomic<int64_t> used_ = 0;
 };
 
-// What one call holds of the budget. All of it goes back when the charge is destroyed. Thread-safe.
+// The part of the budget that one call holds. All of it goes back when the charge is destroyed.
+// Thread-safe.
 class MemoryCharge {
  public:
+  // Says whether bytes are for new work or for a call under way, which may fill more of the budget.
   enum class Kind { kNew, kGrowth };
 
   // `budget` must outlive the charge.
@@ -39,7 +41,8 @@ class MemoryCharge {
   MemoryCharge& operator=(const MemoryCharge&) = delete;
   ~MemoryCharge() { Remove(held_); }
 
-  // Takes all of `bytes`, or none and returns RESOURCE_EXHAUSTED. It never waits.
+  // Takes `bytes` from the budget. If they do not all fit, it takes none and returns
+  // RESOURCE_EXHAUSTED. It never waits.
   absl::Status Add(int64_t bytes, Kind kind = Kind::kNew);
 
   // Gives back bytes that Add() took.

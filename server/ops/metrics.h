@@ -27,35 +27,37 @@ struct ScrapedModel {
   int manifest_errors = 0;
 };
 
-// One adapter's counters.
+// The counters of one adapter. The prompts that use the adapter add to them directly.
 struct AdapterUse {
   std::atomic<int64_t> requests = 0;
   std::atomic<int64_t> output_tokens = 0;
 };
 
-// The Prometheus metrics of docs/operations.md. What the engine and the registry count anyway is
-// read from them at each scrape, so the step thread does nothing for it. Thread-safe.
+// Keeps the Prometheus metrics that docs/operations.md lists. Figures that the engine and the
+// registry count anyway are read from them at each scrape, so the step thread does no work for the
+// metrics. Thread-safe.
 class Metrics {
  public:
-  // Adapters with series of their own. Any others share one.
+  // At most this many adapters have series of their own. Any others share one series.
   static constexpr size_t kMaxAdapterSeries = 256;
 
   Metrics();
   ~Metrics();
 
-  // A call that generates, and any other. `method` must not come from the client.
+  // These count a finished call: the first one a call that generates, and the second any other.
+  // `method` becomes a label, so it must not come from the client.
   void CountGeneration(absl::StatusCode code, absl::Duration duration);
   void CountOtherCall(std::string_view method, absl::StatusCode code);
 
-  // Each token of each prompt is one or the other.
+  // Every generated token must be counted by exactly one of these two.
   void CountFirstToken(absl::Duration since_arrival, int32_t prompt_tokens, int32_t cached_tokens);
   void CountLaterToken(absl::Duration since_last);
 
-  // Counts a prompt of this adapter, and returns where to count its tokens.
+  // Counts a prompt for the adapter `id`, and returns the counters to add its tokens to.
   std::shared_ptr<AdapterUse> CountAdapterRequest(const std::string& id);
 
-  // Returns the metrics in Prometheus's text format. `model` is null while it loads. Without
-  // `with_adapter_ids`, the text tells nothing about any one adapter.
+  // Returns the metrics in Prometheus's text format. `model` is null while the model loads. Unless
+  // `with_adapter_ids` is set, the text reveals nothing about any single adapter.
   std::string Scrape(const ScrapedModel* model, const MemoryBudget& memory, bool with_adapter_ids);
 
  private:

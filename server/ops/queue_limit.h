@@ -12,24 +12,27 @@
 
 namespace loraplex {
 
-// Bounds the prompts between their arrival and their last token. It stands before tokenizing and
-// adapter loads, so it bounds those too, and an overloaded server refuses at once. Thread-safe.
+// A fixed number of places, which limits how much work may be open at once. The model's limit
+// counts prompts, from their arrival to their last token. A prompt takes its place before it is
+// tokenized and before its adapters are loaded, so that work is bounded too, and an overloaded
+// server refuses at once. Thread-safe.
 class QueueLimit {
   struct GiveBack {
     void operator()(QueueLimit* queue) const { --queue->taken_; }
   };
 
  public:
-  // One prompt's place, for as long as it is held. The limit must outlive it.
+  // One place, which is given back when this pointer is reset or destroyed. The limit must outlive
+  // it.
   using Place = std::unique_ptr<QueueLimit, GiveBack>;
 
-  // `limit_name` says in an error what takes the places, and must outlive the limit.
+  // `limit_name` tells the reader of an error what occupies the places. It must outlive the limit.
   QueueLimit(int32_t places, std::string_view limit_name)
       : places_(places), limit_name_(limit_name) {}
 
   int32_t taken() const { return taken_; }
 
-  // All of them, or RESOURCE_EXHAUSTED.
+  // Takes `count` places. If fewer are free, it takes none and returns RESOURCE_EXHAUSTED.
   absl::StatusOr<std::vector<Place>> Take(int32_t count) {
     int32_t taken = taken_;
     do {

@@ -11,25 +11,27 @@ struct ssl_ctx_st;
 
 namespace loraplex {
 
-// PEM files. With none, the fronts speak plaintext.
+// The paths of the server's PEM files. If all are empty, the fronts speak plaintext.
 struct TlsFiles {
   std::filesystem::path certificate;
   std::filesystem::path private_key;
-  // If given, a client needs a certificate that one of these has signed.
+  // If this file is given, a client needs a certificate that one of the authorities in it has
+  // signed.
   std::filesystem::path client_ca;
 };
 
-// What TlsFiles held, once it is known to work.
+// The contents of the TlsFiles, after they have been read and found to work together.
 struct Certificates {
-  // PEM, for gRPC.
+  // gRPC takes the files as PEM text.
   std::string certificate;
   std::string private_key;
   std::string client_ca;
-  // The same, for a server of TLS 1.2 or later.
+  // The HTTP front takes them as an OpenSSL context, which accepts TLS 1.2 or later.
   std::shared_ptr<ssl_ctx_st> context;
 };
 
-// Null without a certificate. An error names the flag of the file at fault.
+// Reads and checks the files. Returns null if `files` names no certificate. An error names the flag
+// of the file at fault.
 absl::StatusOr<std::shared_ptr<const Certificates>> ReadTlsFiles(const TlsFiles& files);
 
 }  // namespace loraplex

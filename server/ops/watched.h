@@ -13,7 +13,8 @@
 
 namespace loraplex {
 
-// A value that is read from files, and read again when they change, as a Kubernetes Secret does.
+// Holds a value that is read from files, and read again when the files change, as those of a
+// Kubernetes Secret do. It has no thread of its own: the owner calls Refresh() from time to time.
 template <typename Value>
 class Watched {
  public:
@@ -22,10 +23,10 @@ class Watched {
   Watched(std::vector<std::filesystem::path> files, Reader read)
       : files_(std::move(files)), read_(std::move(read)) {}
 
-  // Reads the files, unless they are as the last good read found them, and says whether there is a
-  // new value. After an error the value is still the last good one, and every call reads again,
-  // since the cause may lie outside the files. An error that only repeats itself is returned once,
-  // and is false after that. Call it from one thread at a time.
+  // Reads the files, unless they are unchanged since the last good read, and returns whether there
+  // is a new value. After an error the last good value stays in force, and every call reads again,
+  // since the cause may lie outside the files. Such an error is returned only once: while it merely
+  // repeats, the result is false. Call it from one thread at a time.
   absl::StatusOr<bool> Refresh() {
     std::vector<FileStamp> stamps;
     stamps.reserve(files_.size());
@@ -41,7 +42,7 @@ class Watched {
     return true;
   }
 
-  // Null until a read has succeeded. Thread-safe.
+  // Returns the latest good value, or null if no read has succeeded yet. Thread-safe.
   std::shared_ptr<Value> get() const {
     const std::lock_guard lock(mutex_);
     return value_;

@@ -12,13 +12,16 @@
 
 namespace loraplex {
 
-// Lists and changes adapters for either front. Thread-safe, and no method blocks.
+// Runs the calls that list or change adapters, for either front. Each Run() queues its work for a
+// worker thread, which fills `response` and then calls `done`. Thread-safe, and no method blocks.
 class AdapterOperations {
  public:
-  // Called once, perhaps before Run() returns. Run()'s arguments must last until then.
+  // Run() calls this once with the outcome, perhaps before it returns. The arguments of Run() must
+  // stay valid until then.
   using Done = absl::AnyInvocable<void(const absl::Status&)>;
 
-  // A change whose client has left is still made: the client cannot know how far it had got.
+  // A change is made even if its client has left, since that client could not know how far the
+  // change had got.
   void Run(const GatedCall& call, const v1::LoadAdapterRequest& request,
            v1::LoadAdapterResponse& response, Done done);
   void Run(const GatedCall& call, const v1::UnloadAdapterRequest& request,
@@ -35,10 +38,12 @@ class AdapterOperations {
   void RunOn(WorkerPool& pool, const GatedCall& call, const Request& request, Response& response,
              Done done);
 
-  // Apart from the prompts' queue, so that a flooded server can still be changed.
+  // This limit is separate from that on prompts, so that adapters can still be changed on a server
+  // that is flooded with prompts.
   QueueLimit queue_{kMaxOpenCalls, "calls to the Adapters service"};
+  // These threads run the calls that may read an adapter's files.
   WorkerPool readers_{2, WorkerPool::Priority::kBackground};
-  // For what reads no adapter, so that it waits for no load.
+  // This thread runs the other calls, so that they never wait behind a load.
   WorkerPool clerk_{1};
 };
 

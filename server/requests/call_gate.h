@@ -20,33 +20,41 @@ namespace loraplex {
 
 class PromptRunner;
 
-// What the fronts share: the model, whether it takes calls, and the calls that are open.
+// The first step of a request, on either front. The server has one gate. It knows whether the
+// server takes calls and which calls are open, and it holds what all calls share: the model, the
+// memory budget and the metrics. A front passes the gate by making a GatedCall.
+//
+// The gate starts out closed, and the server calls Open() once the model is loaded. To shut down,
+// the server calls Refuse(), waits with AwaitIdle(), and ends the calls that remain with Abort().
 // Thread-safe.
 class CallGate {
  public:
-  // `access` must outlive the gate.
+  // `access` must outlive the gate. ServerOptions describes the other two arguments.
   CallGate(const Access& access, bool share_prefix_cache, int64_t request_memory_bytes)
       : access_(access), share_prefix_cache_(share_prefix_cache), memory_(request_memory_bytes) {}
 
-  // Before this, calls get UNAVAILABLE. `model` must outlive every call and scrape.
+  // Starts to admit calls, which until now got UNAVAILABLE. `model` must outlive every call and
+  // every Scrape().
   void Open(ServedModel& model);
 
-  // New calls get `reason` from now on.
+  // Makes new calls fail with `reason`. Calls that are already open go on.
   void Refuse(const absl::Status& reason);
 
-  // So do the open ones.
+  // Makes both new calls and open ones fail with `reason`.
   void Abort(const absl::Status& reason);
 
-  // Waits until no call that was admitted is open. False if the time has passed first.
+  // Waits until every admitted call has ended. Returns false if the timeout passes first.
   bool AwaitIdle(absl::Duration timeout);
 
-  // How many calls came while it took none.
+  // Returns how many calls have arrived while the gate was closed.
   int64_t refusals() const { return refusals_; }
 
+  // The server sets its health here, and the HTTP front reads it to answer probes.
   Health health() const { return health_; }
   void set_health(Health health) { health_ = health; }
 
-  // Returns the metrics. They name adapters only if `caller` may list them, or is null.
+  // Returns the metrics as Prometheus text. They name adapters only if `caller` is allowed to list
+  // adapters, or if `caller` is null.
   std::string Scrape(const Caller* caller);
 
  private:
@@ -62,7 +70,9 @@ class CallGate {
   std::mutex mutex_;
   std::condition_variable idle_;
   ServedModel* model_ = nullptr;
+  // The error for new calls, which is OK while the gate is open.
   absl::Status refusal_ = absl::UnavailableError("the model is still loading");
+  // The error for open calls, which is OK until Abort().
   absl::Status abortion_;
   int open_calls_ = 0;
   absl::flat_hash_set<PromptRunner*> runners_;

@@ -16,48 +16,60 @@
 
 namespace loraplex {
 
+// The gRPC method or HTTP route that a call asks for. Its kind decides which key the call needs,
+// and how the call is counted and logged.
 struct Method {
   enum class Kind { kGenerate, kRead, kChangeAdapters };
 
-  // For the log and the metrics. A literal.
+  // The name in the log and the metrics. It must be a string literal.
   std::string_view name;
   Kind kind = Kind::kRead;
 };
 
-// One call on either front, from its arrival until its answer is written. It decides whether the
-// call may run, keeps a draining server alive, and leaves the call's metrics and its line in the
-// log.
+// One client's call, from its arrival at the CallGate until its answer is written. The constructor
+// decides whether the call may run. While an admitted call exists, a draining server waits for it.
+//
+// A front makes a GatedCall for each request, before it parses the request, and asks Check()
+// whether to go on. It then answers the call itself or starts Generate(). Whether or not the call
+// was admitted, the front calls Record(), which updates the metrics. The destructor writes the
+// call's line in the log.
 class GatedCall {
  public:
   GatedCall(CallGate& gate, Method method, const Caller& caller);
   GatedCall(const GatedCall&) = delete;
   GatedCall& operator=(const GatedCall&) = delete;
-  // A generation must have ended.
+  // If Generate() was called, its responder must have had End() before the call is destroyed.
   ~GatedCall();
 
-  // The caller's own, if it is short and plain, or else a random one.
+  // Returns the request id. This is the id that the caller sent if that is short and plain, and
+  // otherwise a random one.
   const std::string& id() const { return id_; }
 
-  // OK, or the error that must be the answer: for its key, for want of memory, or because the
-  // server is starting, was draining when the call came, or has stopped since. Thread-safe.
+  // Returns OK if the call may go on, or else the error that the front must answer with. A call is
+  // refused because of its key, for want of memory, or because the server was starting or draining
+  // when the call came, or has stopped since. Thread-safe.
   absl::Status Check() const;
 
-  // Only if Check() has been OK.
+  // Returns the model. Use it only after Check() has returned OK.
   ServedModel& model() const { return *model_; }
 
-  // The front adds to this what it allocates for the call. A generation adds its own.
+  // Returns the call's share of the memory budget. The front adds to it whatever the front
+  // allocates for the call. Generate() does the same for prompts and outputs.
   MemoryCharge& memory() const { return *memory_; }
 
-  // Starts a generation, or ends `responder` with Check()'s error. Call it once at most.
+  // Starts a PromptRunner, which sends the outputs of `request` to `responder`. If the call was
+  // refused, it ends `responder` with Check()'s error instead. Call it once at most.
   void Generate(const v1::GenerateRequest& request, Responder& responder, GenerateOptions options);
 
-  // Gives back the memory of outputs that a stream has written. Thread-safe.
+  // Gives back the memory that was charged for the outputs in `message`. A stream calls it after it
+  // has written the message. Thread-safe.
   void Delivered(const v1::GenerateStreamResponse& message);
 
-  // For when the client has left. Does nothing before Generate().
+  // Stops generating, because the client has left. It does nothing before Generate().
   void Cancel();
 
-  // Counts the call. Call it once, before the client hears of `outcome`.
+  // Counts the call in the metrics, and keeps its status code for the log. Call it once, before the
+  // client hears of `outcome`.
   void Record(const absl::Status& outcome);
 
  private:
@@ -66,10 +78,10 @@ class GatedCall {
   const std::string id_;
   const absl::Time arrival_;
   const std::string cache_scope_;
-  // The generation shares it, and may outlast the call by a moment.
+  // The runner shares the charge, because the runner may outlast the call by a moment.
   const std::shared_ptr<MemoryCharge> memory_;
   absl::Status refusal_;
-  // Null if it was refused.
+  // This is null if the call was refused.
   ServedModel* model_ = nullptr;
   std::shared_ptr<PromptRunner> runner_;
   std::string adapter_;

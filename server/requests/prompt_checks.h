@@ -1,8 +1,10 @@
 #ifndef LORAPLEX_SERVER_REQUESTS_PROMPT_CHECKS_H_
 #define LORAPLEX_SERVER_REQUESTS_PROMPT_CHECKS_H_
 
-// Checks requests against the model and the limits in docs/api.md. An error is INVALID_ARGUMENT and
-// starts with the field's path.
+// The checks of a request against the model and against the limits in docs/api.md. A prompt is
+// checked in two stages: CheckPrompt() before its adapters are read, and CheckTokens() afterwards,
+// because an adapter may bring its own tokenizer, template and defaults. The PromptPreparer calls
+// both. Every error is INVALID_ARGUMENT, and starts with the path of the field at fault.
 
 #include <cstdint>
 #include <memory>
@@ -20,22 +22,25 @@
 namespace loraplex {
 
 struct NamedAdapter {
-  // Well formed, but perhaps unknown.
+  // The id is well formed, but no adapter need have it.
   std::string id;
   float weight = 1;
 };
 
+// A prompt that has passed CheckPrompt().
 struct CheckedPrompt {
-  // All but its adapters, and what CheckTokens() fills.
+  // The request for the engine. It still lacks its adapters and the fields that CheckTokens()
+  // fills.
   SequenceRequest sequence;
-  // Sorted by id. None for the base model.
+  // The adapters that the prompt names, sorted by id. A prompt for the base model has none.
   std::vector<NamedAdapter> adapters;
   std::vector<std::string> stop_strings;
-  // Whether its answer is a text of its own, as in a chat, and does not continue the prompt's.
+  // Whether the answer is a text of its own, as in a chat, and not a continuation of the prompt's
+  // text.
   bool starts_text = false;
 };
 
-// The path of the field in which a prompt names its adapters.
+// Returns the path of the field in which prompt `index` names its adapters, for use in errors.
 std::string AdapterField(const v1::GenerateRequest& request, int index);
 
 absl::Status CheckPromptCount(std::string_view field, size_t count);
@@ -44,17 +49,18 @@ absl::Status CheckPromptCount(std::string_view field, size_t count);
 absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
                                           const ServedModel& model);
 
-// Fills the fields of `sequence` that depend on its adapters: their vocabulary, end tokens and
-// defaults. It tokenizes, so it can take long.
+// Tokenizes the prompt, and fills the fields of `sequence` that depend on the vocabulary, end
+// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time.
 absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
                          const ServedModel& model, const GenerateOptions& options,
                          SequenceRequest& sequence);
 
-// Null if the model has none. Fails if adapters of the mix have different ones of their own.
+// Returns the tokenizer for prompts that use `mix`, or null if the model has none. Fails if the
+// adapters of the mix bring tokenizers that differ.
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
                                                              const ServedModel& model);
 
-// As far as that can be done before the adapter is read.
+// These check a request as far as is possible before its adapter is read.
 absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model);
 absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model);
 

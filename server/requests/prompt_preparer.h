@@ -20,62 +20,74 @@
 
 namespace loraplex {
 
-// A prompt that the engine can run. All of it belongs to the versions that `lease` holds.
+// A prompt that the engine can run. Its tokens and settings were worked out for the adapter
+// versions that `lease` keeps in memory.
 struct ReadyPrompt {
   SequenceRequest sequence;
   std::vector<std::string> stop_strings;
   AdapterLease lease;
-  // May be null.
+  // The tokenizer of its tokens. It is null if the model has none.
   std::shared_ptr<const Tokenizer> tokenizer;
   std::string digest;
-  // Names its adapters in an error. Empty for the base model.
+  // The words that name its adapters in an error. They are empty for the base model.
   std::string description;
-  // As in CheckedPrompt.
+  // This is a copy of CheckedPrompt::starts_text.
   bool starts_text = false;
-  // What the preparer has charged for its first outputs.
+  // The memory that the preparer has charged in advance for the prompt's first outputs.
   int64_t reserved_bytes = 0;
 };
 
-// Takes a Generate call from its request to prompts that are ready to run.
+// Turns the request of a Generate call into prompts that are ready to run: checked, tokenized, and
+// with their adapters in memory. The call's PromptRunner creates the preparer, calls Start(), and
+// must end it with Stop().
 //
-// First it checks the whole call, for which it reads one prompt's adapters at a time. Then it hands
-// over each prompt as soon as its adapters are in memory: all together, if they fit. It never waits
-// for a lease while it holds another. A prompt whose adapter has become another version meanwhile
-// is checked again.
+// The preparer works on groups of prompts that name the same adapters. For each adapter id it holds
+// a claim, which is the registry's record that an open call uses the id. To use a group's adapters
+// it asks the registry for a lease, which keeps them in memory. It never waits for a lease while it
+// holds another.
+//
+// It goes through the groups twice. The first pass checks the whole call, with one group's adapters
+// leased at a time. The second pass hands over each prompt as soon as its adapters are in memory,
+// and all prompts together if their adapters fit at once. If an adapter was replaced by another
+// version in between, its prompts are checked again.
 //
 // Thread-safe, and no method blocks. The work runs on the model's input workers.
 class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer> {
  public:
-  // Gets prompts in the call's order, or the error that ends the call. Must not block.
+  // The receiver is given each batch of ready prompts, in the call's order, or else the error that
+  // ends the call. It must not block.
   using Receiver = std::function<void(absl::StatusOr<std::vector<ReadyPrompt>>)>;
 
-  // It adds each prompt to `memory` as it is tokenized.
+  // The preparer charges each prompt to `memory` when it tokenizes the prompt.
   PromptPreparer(ServedModel& model, const v1::GenerateRequest& request, GenerateOptions options,
                  std::shared_ptr<MemoryCharge> memory, Receiver receiver);
 
   void Start();
 
-  // Hands these prompts over once more, under new leases.
+  // Hands the prompts at `indices` over once more, under new leases. The runner asks for this when
+  // the engine gives prompts back before it has started them.
   void Retry(std::vector<int32_t> indices);
 
-  // Must end every preparer. Gives up its claims and its places in the registry's queue.
+  // Gives up the preparer's claims and its places in the registry's queue. The owner must call it,
+  // even after an error or after the last prompt.
   void Stop();
 
  private:
   struct Prompt {
-    // Holds no adapter.
+    // This names the prompt's adapters, but keeps none of them in memory.
     CheckedPrompt checked;
-    // What its tokens were checked for.
+    // The digest of the adapter mix for which the prompt was tokenized, once it has been.
     std::optional<std::string> digest;
     size_t group = 0;
     int64_t reserved_bytes = 0;
   };
 
-  // The prompts that name the same ids.
+  // A group is the prompts that name the same adapter ids.
   struct Group {
     std::vector<AdapterRegistry::Claim> claims;
-    // Those that are not handed over.
+    // The indices of the group's prompts that have yet to be handed over.
     std::vector<int32_t> prompts;
+    // The group's place in the registry's queue, while it waits for a lease.
     std::optional<AdapterRegistry::Ticket> ticket;
   };
 
@@ -84,7 +96,7 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   // Runs `task` on the strand, unless the preparer has failed or stopped.
   void Post(absl::AnyInvocable<absl::Status()> task);
 
-  // These run as tasks.
+  // These methods run as tasks on the strand.
   absl::Status CheckAndGroup();
   void Lease(size_t group, Step next);
   absl::Status Check(size_t group, AdapterLease lease);
@@ -93,7 +105,7 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   absl::Status Tokenize(int32_t index, const AdapterMix& mix);
 
   ServedModel& model_;
-  // A copy, because an abort lets the transport free the request.
+  // The request is copied, because the front may free its own once the call is aborted.
   const v1::GenerateRequest request_;
   const GenerateOptions options_;
   const std::shared_ptr<MemoryCharge> memory_;

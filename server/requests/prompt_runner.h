@@ -28,47 +28,51 @@ struct TokenCounts {
   int64_t output = 0;
 };
 
-// One Generate call from its arrival to its last output, whatever the transport: it submits the
-// prompts that its preparer has made ready, and turns their tokens into outputs.
+// Runs the prompts of one Generate call, on either front. The runner takes a place in the queue for
+// each prompt, and has a PromptPreparer make the prompts ready. It submits them to the engine,
+// turns the tokens that come back into outputs, and sends those to the front's Responder.
+// GatedCall::Generate() creates and starts it. It is over once it has called Responder::End().
 //
-// Thread-safe, and no method blocks: events queue up as tasks that run one at a time on the model's
-// output workers, and those alone touch the call's state.
+// Thread-safe, and no method blocks. Each event becomes a task. The tasks run one at a time on the
+// model's output workers, and only they touch the call's state.
 class PromptRunner final : public SubmissionSink,
                            public std::enable_shared_from_this<PromptRunner> {
  public:
-  // It adds the OutputBytes() of each output to `memory` before it sends it, and ends the call if
-  // they do not fit. Whoever delivers the output may remove them.
+  // The runner charges the OutputBytes() of each output to `memory` before it sends the output, and
+  // ends the call if they do not fit. Whoever delivers the output may remove that charge.
   PromptRunner(ServedModel& model, Metrics& metrics, std::shared_ptr<MemoryCharge> memory,
                Responder& responder, GenerateOptions options);
 
   const GenerateOptions& options() const { return options_; }
 
-  // Call it once.
+  // Starts to work on `request`, and returns. Call it once.
   void Start(const v1::GenerateRequest& request);
 
-  // Ends the call with `status`, unless it has ended. May come before Start().
+  // Ends the call with `status`, unless it has already ended. It may be called before Start().
   void Abort(absl::Status status);
 
-  // Of all prompts together. For when the responder has heard the end.
+  // Returns the token counts of all prompts together. Read them only after the responder's End()
+  // has been called.
   const TokenCounts& counts() const { return counts_; }
 
+  // The engine calls these methods of SubmissionSink.
   bool Wants(int32_t index) const override;
   void OnTokens(std::vector<TokenEvent> events) override;
   void OnRecalled(std::vector<int32_t> indices) override;
   void OnError(absl::Status status) override { Abort(std::move(status)); }
 
  private:
-  // While the engine has it.
+  // The state of one prompt while the engine has it.
   struct Prompt {
-    // Its sequence and stop strings have moved away.
+    // The sequence has been moved from here to the engine, and the stop strings to `decoder`.
     ReadyPrompt ready;
     std::optional<OutputDecoder> decoder;
     bool logprobs = false;
     int32_t prompt_tokens = 0;
     int32_t completion_tokens = 0;
-    // When its last token came.
+    // The time at which the prompt's latest token was made.
     absl::Time last_token;
-    // Of each of its adapters, from its first token on.
+    // The counters of each of the prompt's adapters. They are looked up at its first token.
     std::vector<std::shared_ptr<AdapterUse>> uses;
   };
 
@@ -76,7 +80,7 @@ class PromptRunner final : public SubmissionSink,
     strand_.Post(shared_from_this(), std::move(task), urgent);
   }
 
-  // These run as tasks.
+  // These methods run as tasks on the strand.
   void Submit(std::vector<ReadyPrompt> prompts);
   void Emit(const std::vector<TokenEvent>& events, absl::Time made);
   void Measure(const TokenEvent& event, absl::Time made);
@@ -92,7 +96,8 @@ class PromptRunner final : public SubmissionSink,
   const absl::Time arrival_;
   const GenerateOptions options_;
 
-  // The step thread reads these. Only the atomics change once the engine has a prompt.
+  // The engine's step thread reads these members. Only the atomics change once the engine has a
+  // prompt.
   bool eager_;  // Whether every token is urgent.
   std::vector<std::atomic<bool>> prompt_ended_;
   std::atomic<bool> ended_ = false;
@@ -102,7 +107,7 @@ class PromptRunner final : public SubmissionSink,
   std::vector<QueueLimit::Place> places_;
   std::vector<Prompt> prompts_;
   size_t open_prompts_ = 0;
-  // What the preparer has set aside for outputs, less what they have taken.
+  // The memory that the preparer has set aside for outputs, less what outputs have taken so far.
   int64_t reserved_bytes_ = 0;
   TokenCounts counts_;
 };

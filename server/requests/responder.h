@@ -12,20 +12,23 @@
 
 namespace loraplex {
 
-// A transport's end of a generation. Its methods are called one at a time, and must not block.
+// The last step of a request: the interface through which a PromptRunner delivers outputs to a
+// front. Each front implements it to write them in its own protocol. The runner calls the methods
+// one at a time, on a thread that other calls share, so they must not block.
 class Responder {
  public:
   virtual ~Responder() = default;
 
-  // Comes before a prompt's first output, and again if its adapter is replaced before it starts.
-  // `tokenizer` is the one that its tokens belong to, and may be null.
+  // Announces the tokens of prompt `index`, before that prompt's first output. It is called again
+  // if the prompt's adapter is replaced before the prompt starts. `tokenizer` is the one that the
+  // tokens belong to, and may be null.
   virtual void Begin(int32_t index, std::span<const int32_t> prompt,
                      const std::shared_ptr<const Tokenizer>& tokenizer) {}
 
-  // Each holds only what is new for its prompt.
+  // Delivers outputs. Each one holds only what is new for its prompt since the last Send().
   virtual void Send(std::vector<v1::Output> outputs) = 0;
 
-  // Called exactly once, and last.
+  // Reports how the call ended. It is called exactly once, and no other method is called after it.
   virtual void End(const absl::Status& status) = 0;
 };
 

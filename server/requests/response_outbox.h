@@ -9,25 +9,27 @@
 
 namespace loraplex {
 
-// Adds `news` to `whole`, an earlier output of the same prompt.
+// Appends `news` to `whole`, which is an earlier output of the same prompt.
 void AppendOutput(const v1::Output& news, v1::Output& whole);
 
-// What a stream has yet to write. Outputs of one prompt merge, so a reader that falls behind costs
-// no more memory than the answer's own size. Not thread-safe.
+// Holds the outputs that a Responder has been sent and has not yet written to its client. Outputs
+// of the same prompt are merged, so a client that falls behind costs no more memory than the size
+// of its answer. Not thread-safe.
 class ResponseOutbox {
  public:
   bool empty() const { return messages_.empty(); }
 
   void Add(v1::Output output);
 
-  // Requires !empty().
+  // Removes and returns the oldest message. The outbox must not be empty.
   v1::GenerateStreamResponse Take();
 
  private:
   void StartMessage();
 
   std::deque<v1::GenerateStreamResponse> messages_;
-  // About the last message: where each prompt's output is, and how large they are.
+  // These describe the last message: the position of each prompt's output in it, and the size of
+  // those outputs together.
   absl::flat_hash_map<int32_t, int> places_;
   size_t bytes_ = 0;
 };

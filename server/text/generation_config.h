@@ -12,7 +12,8 @@ namespace loraplex {
 
 inline constexpr char kGenerationConfigFile[] = "generation_config.json";
 
-// What a request gets for the fields that it leaves out. Each value is in its field's range.
+// The values that a request gets for the sampling fields that it leaves out. Each one lies within
+// the range that its field allows.
 struct SamplingDefaults {
   std::optional<int32_t> max_tokens;
   std::optional<float> temperature;
@@ -27,9 +28,9 @@ struct GenerationConfig {
   SamplingDefaults defaults;
 };
 
-// Reads the generation_config.json of a model or an adapter, and its defaults only if
-// `with_defaults`. The result is empty if `folder` has no such file. INVALID_ARGUMENT names the
-// file and the field.
+// Reads the generation_config.json of a model or an adapter. The defaults are read only if
+// `with_defaults` is set. The result is empty if `folder` has no such file. An error is
+// INVALID_ARGUMENT, and names the file and the field.
 absl::StatusOr<GenerationConfig> ReadGenerationConfig(const std::filesystem::path& folder,
                                                       bool with_defaults);
 

@@ -18,28 +18,31 @@
 #include "server/text/generation_config.h"
 #include "server/text/tokenizer.h"
 
-// Besides weights, a folder says where an answer starts and ends: it has a tokenizer, a chat
-// template, end tokens and defaults for sampling. These are read once, with the model or with an
-// adapter's version, and every request on either front takes them from here.
+// Besides its weights, the folder of a model or an adapter has files that say where an answer
+// starts and ends: a tokenizer, a chat template, end tokens and defaults for sampling. Together
+// these are called the folder's text. They are read once, with the model or with a version of an
+// adapter, and every request on either front takes them from here.
 
 namespace loraplex {
 
-// A folder's chat template: null if it has none, or why it cannot be used.
+// The result of looking for a folder's chat template. It holds null if the folder has none, and an
+// error if the template cannot be used.
 using FoundTemplate = absl::StatusOr<std::shared_ptr<const ChatTemplate>>;
 
 struct TextOptions {
-  // The Jinja file of --chat_template. May be empty.
+  // The Jinja file that --chat_template names. The path is empty without that flag.
   std::filesystem::path chat_template;
-  // Whether generation_config.json gives defaults. Its end tokens count either way.
+  // Whether generation_config.json gives defaults for sampling. Its end tokens count either way.
   bool sampling_defaults = true;
 };
 
+// The text of the base model.
 struct ModelText {
-  // Null if only token ids are served.
+  // The tokenizer is null if the model serves only token ids.
   std::shared_ptr<const Tokenizer> tokenizer;
-  // An error is what chat requests are told.
+  // If this holds an error, chat requests fail with it.
   FoundTemplate chat_template = nullptr;
-  // Its end tokens include the tokenizer's, but not those of config.json.
+  // The end tokens here include the tokenizer's, but not those of config.json.
   GenerationConfig generation;
   // The checkpoint's own template, if TextOptions::chat_template has taken its place.
   std::optional<std::string> replaced_template;
@@ -47,38 +50,41 @@ struct ModelText {
   TextOptions options;
 };
 
-// Reads the rest of the model that `tokenizer` was loaded from. A template of the checkpoint's own
-// that cannot be used is no failure.
+// Reads the model's text from `folder`, except for `tokenizer`, which the caller has loaded from
+// there. If the checkpoint's own chat template cannot be used, the read still succeeds, and
+// ModelText::chat_template holds the error.
 absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
                                         std::shared_ptr<const Tokenizer> tokenizer,
                                         const TextOptions& options = {});
 
-// What an adapter's folder changes of the model's text.
+// The parts of the model's text that an adapter's folder changes.
 struct AdapterText {
-  // Null if the base's is the adapter's.
+  // The tokenizer is null if the adapter uses the base model's.
   std::shared_ptr<const Tokenizer> tokenizer;
   FoundTemplate chat_template = nullptr;
-  // Its end tokens are only those that the ModelText lacks.
+  // The end tokens here are only those that the ModelText lacks.
   GenerationConfig generation;
 };
 
-// Reads the text of adapters. Files that many adapters share, as copies of the base's are, are
-// parsed once. Thread-safe.
+// Reads the text of adapters. Files that many adapters have in common, such as copies of the base
+// model's, are parsed only once. Thread-safe.
 class AdapterTexts {
  public:
-  // `base` must outlive this object and every text that it has read. If it has no tokenizer, no
-  // adapter has a tokenizer or a template.
+  // `base` must outlive this object and every text that this object has read. If `base` has no
+  // tokenizer, no adapter gets a tokenizer or a template.
   explicit AdapterTexts(const ModelText& base) : base_(base) {}
 
-  // Serves as AdapterStoreOptions::read_attachment. The fingerprint covers all that was read, and
-  // does not depend on the TextOptions.
+  // Reads the AdapterText of `folder`, as an attachment that the adapter store keeps with the
+  // adapter's version (see AdapterStoreOptions::read_attachment). The attachment's fingerprint
+  // covers everything that was read, and does not depend on the TextOptions.
   absl::StatusOr<AdapterAttachment> Read(const std::filesystem::path& folder);
 
-  // The result lasts as long as the version.
+  // Returns the text that Read() attached to `version`. The result lasts as long as the version.
   static const AdapterText& Of(const AdapterVersion& version);
 
  private:
-  // Each is empty if the folder has none of those files.
+  // The digests of a folder's files, by kind. A digest is empty if the folder has no file of that
+  // kind.
   struct Digests {
     std::string tokenizer;
     std::string chat;

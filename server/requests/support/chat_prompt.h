@@ -10,8 +10,8 @@
 
 namespace loraplex {
 
-// The text of a prompt's messages, by the template of its adapters, or by `base` if they have none.
-// An error is INVALID_ARGUMENT, and may quote the messages.
+// Renders a prompt's messages as text. It uses the chat template of the adapters in `mix`, or
+// `base` if they have none. An error is INVALID_ARGUMENT, and may quote the messages.
 absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
                                        const FoundTemplate& base);
 

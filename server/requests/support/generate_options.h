@@ -8,19 +8,20 @@
 
 namespace loraplex {
 
-// What a front knows about a generation beyond its request.
+// What a front knows about a Generate call that the request message does not say.
 struct GenerateOptions {
   // Whether the responder has a use for outputs before the end.
   bool streaming = false;
   absl::Time deadline = absl::InfiniteFuture();
-  // The most new tokens if neither the request nor generation_config.json says so.
+  // The limit on new tokens, if neither the request nor generation_config.json sets one.
   int32_t default_max_tokens = INT32_MAX;
-  // Whether the front leaves out the one new token that it asks for, so that a prompt may fill the
-  // whole context.
+  // Whether the client wants only the prompt. The front then asks for one new token and leaves it
+  // out of the answer, so the prompt may fill the whole context.
   bool prompt_only = false;
   // The memory that one log-probability takes on its way to the client.
   int64_t logprob_bytes = 24;
-  // Only prompts with the same scope share cached KV. The GatedCall sets it, from its key.
+  // Only prompts with the same scope share cached KV. The GatedCall sets the scope from the
+  // caller's key.
   std::string cache_scope;
 };
 

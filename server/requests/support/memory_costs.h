@@ -12,30 +12,34 @@
 
 namespace loraplex {
 
-// What a call takes whatever it asks for.
+// The memory that every call takes, whatever it asks for.
 inline constexpr int64_t kCallBytes = 16 << 10;
 
-// A request is held by its front and by its preparer.
+// A request is in memory twice: the front holds it, and the PromptPreparer holds a copy.
 inline constexpr int64_t kRequestCopies = 2;
 
-// What tokenizing takes while it runs, for each byte of text. One long word is the worst.
+// The memory that tokenizing takes while it runs, for each byte of text. The worst case is a text
+// that is one long word.
 inline constexpr int64_t kTokenizingBytesPerByte = 48;
 
-// What `wire` takes once it is parsed as a message of `type`, which can be a hundred times its
-// size. It allocates nothing. Bytes that are malformed count up to where a parser would stop.
+// Returns the memory that `wire` will take once it is parsed as a message of `type`, which can be a
+// hundred times its size. The estimate itself allocates nothing. Malformed bytes are counted up to
+// the point where a parser would stop.
 int64_t ParsedMessageBytes(std::string_view wire, const google::protobuf::Descriptor& type);
 
-// The same for JSON.
+// Returns the memory that `text` will take once it is parsed as JSON.
 int64_t ParsedJsonBytes(std::string_view text);
 
-// What a prompt takes from when it is tokenized until its call ends.
+// Returns the memory that a prompt takes from when it is tokenized until its call ends.
 int64_t PromptBytes(const SequenceRequest& sequence);
 
-// What an output takes until it is delivered. Outputs that are merged take the sum of their sizes.
+// Returns the memory that an output takes until it is delivered. Outputs that are merged take the
+// sum of their sizes.
 int64_t OutputBytes(const v1::Output& output, const GenerateOptions& options);
 
-// What the outputs of a prompt take up to its first few hundred new tokens. That much is set aside
-// before it runs. The rest is not, since most answers end long before their `max_tokens`.
+// Returns the memory for a prompt's outputs up to its first few hundred new tokens. That much is
+// set aside before the prompt runs. Later outputs are charged as they come, since most answers end
+// long before their `max_tokens`.
 int64_t FirstOutputsBytes(const SequenceRequest& sequence, const GenerateOptions& options);
 
 }  // namespace loraplex

@@ -20,8 +20,9 @@
 
 namespace loraplex {
 
-// A loaded model and what its calls share. Every call must have finished before it is destroyed.
-// Each member uses only those above it.
+// A loaded model, with everything that its calls share: its text, its adapters, the engine and the
+// worker threads. Every call must have finished before it is destroyed. Each member uses only those
+// declared above it, so that they are destroyed in a safe order.
 struct ServedModel {
   ServedModel(const ServedModelOptions& options, std::unique_ptr<Executor> loaded_executor,
               ModelText loaded_text, EngineOptions engine_options)
@@ -40,7 +41,8 @@ struct ServedModel {
                  adapter_cache_bytes),
         engine(*executor, std::move(engine_options)) {}
 
-  // Where to check and tokenize a request, so that a long one holds up no short one.
+  // Returns the threads on which to check and tokenize a request of this size. Long requests have
+  // threads of their own, so that they never hold up a short one.
   WorkerPool& InputWorkers(size_t request_bytes) {
     constexpr size_t kShortRequestBytes = 64 << 10;
     return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
@@ -66,7 +68,7 @@ struct ServedModel {
   // ManifestWatcher keeps this up to date.
   std::atomic<int> manifest_errors = 0;
   Engine engine;
-  // Turn tokens into text and hand it to the transport. Nothing slow runs here.
+  // The output workers turn tokens into text and hand it to a front. Nothing slow may run on them.
   WorkerPool output_workers{2};
   WorkerPool short_input_workers{2};
   WorkerPool long_input_workers{2};

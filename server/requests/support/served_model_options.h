@@ -12,21 +12,25 @@ namespace loraplex {
 
 // The options that a ServedModel is built from: its names, its adapters and the size of its queue.
 struct ServedModelOptions {
-  // What GetModelInfo reports as the model.
+  // The name that GetModelInfo reports for the model.
   std::string model_name;
-  // What HTTP requests call the base model. Empty: `model_name`.
+  // The name by which HTTP requests ask for the base model. If it is empty, they use `model_name`.
   std::string served_model_name;
-  // Holds a folder for each adapter. Empty: only the base model is served.
+  // The folder that holds a subfolder for each adapter. If the path is empty, only the base model
+  // is served.
   std::filesystem::path adapter_dir;
-  // Loaded adapters that no request uses are evicted to stay under this.
+  // The memory budget for loaded adapters. Those that no request uses are evicted to stay under it.
   int64_t adapter_cache_bytes = int64_t{4} << 30;
-  // A device can use only adapters that are loaded. So where its own room for them is larger than
-  // `adapter_cache_bytes`, the budget grows to that room, but not beyond this.
+  // A device can use only adapters that are loaded in host memory. So if the device has more room
+  // for adapters than `adapter_cache_bytes`, the budget grows to match that room, but not beyond
+  // this size.
   int64_t most_adapter_cache_bytes = 0;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
-  // Gives the folder of an adapter's hub id, on several threads at once. Null: hub ids are refused.
+  // Returns the folder of an adapter that is named by its hub id. Several threads may call it at
+  // once. If it is null, hub ids are refused.
   HubResolver resolve_hub_id;
-  // Prompts accepted and not yet finished. A call that would exceed it gets RESOURCE_EXHAUSTED.
+  // The most prompts that may be accepted and not yet finished. A call that would exceed the limit
+  // gets RESOURCE_EXHAUSTED.
   int32_t max_queued_prompts = 4096;
 };
 

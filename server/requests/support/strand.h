@@ -9,16 +9,19 @@
 
 namespace loraplex {
 
-// Runs one object's tasks on a pool, in order and one at a time. Thread-safe.
+// A strand runs one object's tasks on a shared pool of threads, in order and one at a time, so that
+// the tasks need no lock among themselves. Thread-safe.
 class Strand {
  public:
   explicit Strand(WorkerPool& pool) : pool_(pool) {}
 
-  // `owner` holds the strand, and is kept while tasks run. A task that is not `urgent` may wait for
-  // a later one, which saves waking a thread.
+  // Queues `task`. `owner` is the object that contains the strand, and is kept alive while tasks
+  // run. A task that is not `urgent` may wait until a later one is posted, which saves waking a
+  // thread.
   void Post(std::shared_ptr<void> owner, WorkerPool::Task task, bool urgent = true);
 
-  // Drops the tasks that wait, and all later ones. The pool is not touched again.
+  // Drops the tasks that are waiting, and any that are posted later. The strand never uses the pool
+  // again.
   void Close();
 
  private:

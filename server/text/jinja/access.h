@@ -7,28 +7,29 @@
 
 #include "server/text/jinja/arena.h"
 
-// The parts of a value, as Jinja's immutable sandbox gives them.
+// These functions read the attributes, items and slices of a value, as Jinja's immutable sandbox
+// does.
 namespace loraplex::jinja {
 
-// Whether Python's type of `object` has such a method, supported here or not.
+// Returns whether the Python type of `object` has such a method, even if it is not supported here.
 bool HasMethod(const Value& object, std::string_view name);
 
-// object.name: an attribute, or failing that an item.
+// Evaluates `object.name`, which looks for an attribute first and then for an item.
 Value GetAttribute(Arena& arena, const Value& object, std::string_view name);
 
-// object[key]: an item, or failing that an attribute.
+// Evaluates `object[key]`, which looks for an item first and then for an attribute.
 Value GetItem(Arena& arena, const Value& object, const Value& key);
 
-// object[start:stop:step]; a part that is left out is None.
+// Evaluates `object[start:stop:step]`. Pass None for a part that the template leaves out.
 Value GetSlice(Arena& arena, const Value& object, const Value& start, const Value& stop,
                const Value& step);
 
 int64_t Length(Arena& arena, const Value& value);
 
-// What a `for` loop visits. Uses up a generator.
+// Returns the items that a `for` loop over `value` visits. This uses up a generator.
 std::span<const Value> Iterate(Arena& arena, const Value& value);
 
-// A (key, value) tuple for each entry.
+// Returns a (key, value) tuple for each entry of `dict`.
 std::span<const Value> Pairs(Arena& arena, const Dict& dict);
 
 }  // namespace loraplex::jinja

@@ -5,9 +5,10 @@
 
 namespace loraplex::jinja {
 
-// Fills in Block::hidden, and refuses what can be seen to lie outside the subset. A filter or test
-// under an `if` or in a macro is left until a rendering reaches it, so that a template's branches
-// for tools and images cannot keep it from serving plain chat.
+// The pass between parsing and rendering. It fills in Block::hidden, and refuses any construct that
+// it can see is outside the supported subset of Jinja. A filter or test under an `if` or in a macro
+// is not refused until a rendering reaches it, so that a template's branches for tools and images
+// cannot keep it from serving plain chat.
 void Analyze(Block& root);
 
 }  // namespace loraplex::jinja

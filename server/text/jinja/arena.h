@@ -15,11 +15,11 @@
 
 namespace loraplex::jinja {
 
-// Owns the values of one rendering until it ends, and fails it when it passes its limits. Whatever
-// loops, recurses or allocates must tell the arena first.
+// An arena owns the values of one rendering until that rendering ends, and makes the rendering fail
+// if it exceeds its Limits. Any code that loops, recurses or allocates must tell the arena first.
 class Arena {
  public:
-  // One level of recursion.
+  // A Level counts as one level of recursion for as long as it exists.
   class Level {
    public:
     explicit Level(Arena& arena);
@@ -32,6 +32,7 @@ class Arena {
 
   explicit Arena(const Limits& limits) : limits_(limits) {}
 
+  // These count work against Limits::steps: Step() counts operations, and Scan() a pass over bytes.
   void Step(size_t count = 1) {
     steps_ += static_cast<int64_t>(count);
     if (steps_ > limits_.steps) FailOutOfSteps();
@@ -44,7 +45,8 @@ class Arena {
   Generator* NewGenerator(std::span<const Value> items);
   Text Copy(std::string_view text);
 
-  // These grow what the functions above made, which invalidates views of it.
+  // These append to a string or list that the functions above made. Doing so invalidates views of
+  // it.
   void Append(std::string& text, std::string_view more);
   template <typename T>
   void Append(std::vector<T>& list, const T& item) {
@@ -53,8 +55,8 @@ class Arena {
     list.push_back(item);
   }
 
-  // Extending the latest result copies only `right`, so building a text or a list piece by piece
-  // takes linear time.
+  // These join two values. If `left` is the latest result, only `right` is copied, so building a
+  // text or a list piece by piece takes linear time.
   Text Concatenate(const Text& left, std::string_view right);
   Sequence Concatenate(const Sequence& left, std::span<const Value> right);
 
@@ -76,7 +78,8 @@ class Arena {
     container.reserve(size);
   }
 
-  // The buffer that ends with `items` and has room for `more`: theirs, or else a new one.
+  // Returns a buffer that ends with `items` and has room for `more`. This is the buffer that
+  // already holds them if possible, and otherwise a new one.
   template <typename Container, typename View>
   Container& BufferToExtend(std::deque<Container>& pool, Container* buffer, View items,
                             size_t more);

@@ -7,10 +7,11 @@
 
 namespace loraplex::jinja {
 
-// `symbol` is one of + - * / // % ~. Refuses an integer that needs more than 64 bits.
+// Applies a binary operator, where `symbol` is one of + - * / // % ~. It refuses an integer that
+// needs more than 64 bits.
 Value Calculate(Arena& arena, std::string_view symbol, const Value& left, const Value& right);
 
-// `symbol` is + or -.
+// Applies a unary operator, where `symbol` is + or -.
 Value ApplySign(std::string_view symbol, const Value& operand);
 
 }  // namespace loraplex::jinja

@@ -5,22 +5,24 @@
 
 #include "server/text/jinja/call.h"
 
-// What a template can call. A name outside the subset is refused.
+// The filters, tests, methods and functions that a template can call. A name outside the supported
+// subset is refused.
 namespace loraplex::jinja {
 
-// `input | name(...)`. In filters.cc.
+// A filter is written `input | name(...)`. filters.cc defines them.
 using Filter = Value (*)(const Value& input, const Call& call);
 Filter FindFilter(std::string_view name);
 
-// `input is name(...)`. In predicates.cc.
+// A test is written `input is name(...)`. predicates.cc defines them.
 using Test = bool (*)(const Value& input, const Call& call);
 Test FindTest(std::string_view name);
 
-// `object.name(...)`, where HasMethod(object, name). In methods.cc.
+// Evaluates `object.name(...)`. HasMethod(object, name) must be true. methods.cc defines the
+// methods.
 Value CallMethod(const Value& object, const Call& call);
 
-// The Function of that name if Jinja or transformers defines one, or else Undefined. In
-// functions.cc.
+// FindGlobal() returns the Function of that name if Jinja or transformers defines one, and
+// otherwise Undefined. functions.cc defines the functions.
 Value FindGlobal(std::string_view name);
 Value CallFunction(const Call& call);
 

@@ -19,8 +19,9 @@ struct Call {
   std::span<const std::string> keywords;
   std::span<const Value> keyword_values;
 
-  // Matches the arguments to `parameters` as Python does, of which the first `required` must be
-  // given. A parameter without an argument gets null; one named "" takes no keyword.
+  // Matches the arguments to `parameters` as Python does, and puts the argument for each parameter
+  // in `bound`. The first `required` parameters must be given. A parameter without an argument gets
+  // null. A parameter named "" cannot be given by keyword.
   void Bind(std::span<const std::string_view> parameters, size_t required,
             std::span<const Value*> bound) const;
 
@@ -35,7 +36,7 @@ struct Call {
   void BindNothing() const { Bind({}, 0, {}); }
 };
 
-// For optional arguments.
+// These test an optional argument, which Bind() leaves null if the call omits it.
 inline bool IsGiven(const Value* argument) { return argument && !argument->Is<None>(); }
 inline bool IsTrue(const Value* argument) { return argument && argument->IsTrue(); }
 

@@ -11,13 +11,13 @@ namespace loraplex::jinja {
 
 bool Equals(Arena& arena, const Value& left, const Value& right);
 
-// `symbol` is one of == != < <= > >= in, or "not in".
+// Applies a comparison, where `symbol` is one of == != < <= > >=, "in" or "not in".
 bool Compare(Arena& arena, std::string_view symbol, const Value& left, const Value& right);
 
-// Equal keys keep their order.
+// Sorts `entries` by their keys. Entries with equal keys keep their order.
 void SortByKey(Arena& arena, std::vector<Dict::Entry>& entries, bool reverse);
 
-// Null if `dict` lacks the key. These fail for a key that is not a scalar.
+// FindKey() returns null if `dict` lacks the key. Both functions fail if the key is not a scalar.
 const Value* FindKey(Arena& arena, const Dict& dict, const Value& key);
 void SetKey(Arena& arena, Dict& dict, const Value& key, const Value& value);
 

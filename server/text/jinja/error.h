@@ -8,7 +8,7 @@
 namespace loraplex::jinja {
 
 // Any step of parsing or rendering can fail, and no failure is recovered from, so the code in this
-// folder throws. Template catches, and hands its callers a status.
+// folder throws an Error. The class Template catches it, and gives its own callers a status.
 struct Error {
   std::string message;
   int line = 0;  // 0 if the thrower does not know it
@@ -19,13 +19,14 @@ template <typename... Pieces>
   throw Error{absl::StrCat(pieces...), line};
 }
 
-// For what fails in Jinja too.
+// Use Fail() and FailAt() for a mistake that Jinja would reject too.
 template <typename... Pieces>
 [[noreturn, gnu::cold]] void Fail(const Pieces&... pieces) {
   FailAt(0, pieces...);
 }
 
-// For what Jinja may render, but lies outside the subset.
+// Use Refuse() and RefuseAt() for a construct that Jinja may render, but that is outside the subset
+// supported here.
 template <typename... Pieces>
 [[noreturn, gnu::cold]] void RefuseAt(int line, const Pieces&... construct) {
   FailAt(line, construct..., " is not supported");

@@ -9,7 +9,8 @@
 
 namespace loraplex::jinja {
 
-// The text of an analyzed template. The Error that it throws has a line.
+// Renders a template that has been through Analyze(), and returns its text. Any Error that it
+// throws has a line number.
 std::string Evaluate(const Block& root, std::span<const Variable> variables, const Limits& limits);
 
 }  // namespace loraplex::jinja

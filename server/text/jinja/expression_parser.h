@@ -8,8 +8,8 @@ namespace loraplex::jinja {
 
 Expression ParseExpression(TokenStream& tokens);
 
-// An expression, or several with commas between them, which make a tuple. Without `conditional` it
-// stops before an `if`, as the head of an `if` or a `for` does.
+// Parses one expression, or several with commas between them, which make a tuple. Unless
+// `conditional` is set, it stops before an `if`, as is needed in the head of an `if` or a `for`.
 Expression ParseExpressions(TokenStream& tokens, bool conditional);
 
 }  // namespace loraplex::jinja

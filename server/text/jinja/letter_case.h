@@ -7,10 +7,11 @@
 
 namespace loraplex::jinja {
 
-// Python's string methods of these names.
+// Each case stands for Python's string method of the same name.
 enum class Case { kLower, kUpper, kCapitalize, kTitle };
 
-// Refuses to begin a word with a letter such as ß or ﬁ, whose title case is several letters.
+// Converts `text` to the `target` case. It refuses to begin a word with a letter such as ß or ﬁ,
+// whose title case is several letters.
 Text ChangeCase(Arena& arena, std::string_view text, Case target);
 
 }  // namespace loraplex::jinja

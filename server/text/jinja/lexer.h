@@ -26,8 +26,8 @@ struct Token {
   int line;
 };
 
-// Drops comments and controls white space as Jinja does with trim_blocks and lstrip_blocks. The
-// last token is kEnd. `source` must be UTF-8.
+// Splits `source`, which must be UTF-8, into tokens. It drops comments, and treats white space as
+// Jinja does with trim_blocks and lstrip_blocks. The last token is always kEnd.
 std::vector<Token> Tokenize(std::string_view source);
 
 }  // namespace loraplex::jinja

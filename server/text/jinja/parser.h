@@ -7,7 +7,7 @@
 
 namespace loraplex::jinja {
 
-// `source` must be UTF-8. The tree does not point into it.
+// Parses `source`, which must be UTF-8. The tree does not point into `source`.
 Block ParseTemplate(std::string_view source);
 
 }  // namespace loraplex::jinja

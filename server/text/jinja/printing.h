@@ -8,19 +8,20 @@
 
 namespace loraplex::jinja {
 
-// Python's str(). Refuses the objects that it would print with their address or their class.
+// Converts `value` to text as Python's str() does. It refuses the objects that Python would print
+// with their address or their class.
 Text ToText(Arena& arena, const Value& value);
 
 struct JsonStyle {
   bool ensure_ascii = false;
   bool sort_keys = false;
-  // Without one, everything is on one line.
+  // Without an indent, everything is written on one line.
   std::optional<std::string_view> indent;
   std::string_view item_separator = ", ";
   std::string_view key_separator = ": ";
 };
 
-// Python's json.dumps().
+// Converts `value` to JSON as Python's json.dumps() does.
 Text ToJson(Arena& arena, const Value& value, const JsonStyle& style);
 
 }  // namespace loraplex::jinja

@@ -11,18 +11,19 @@
 
 namespace loraplex::jinja {
 
-// A running `for` loop.
+// The state of a running `for` loop, which a template sees as the variable `loop`.
 class Loop {
  public:
-  // `keep` is the loop's condition, or empty. As in Jinja it is asked about an item only when the
-  // loop or a field needs to know, so it sees what the body has done to a namespace.
+  // `keep` is the loop's `if` condition, and is empty if the loop has none. As in Jinja, the
+  // condition is evaluated for an item only when the loop or one of its fields needs the answer. So
+  // it sees what the loop's body has done to a namespace by then.
   Loop(Arena& arena, std::span<const Value> items, std::function<bool(Value&)> keep);
 
-  // Moves to the next item, or to the first. False if there is none.
+  // Moves to the next item, or at the start to the first. Returns false if there is none.
   bool Advance() { return Has(begun_++); }
   Value item() const { return known_[begun_ - 1]; }
 
-  // loop.name
+  // Evaluates `loop.name`.
   Value Field(std::string_view name);
 
  private:
@@ -36,24 +37,25 @@ class Loop {
   size_t begun_ = 0;
 };
 
-// The variables of the template, a pass through a loop, a macro call or a block. Setting one never
-// changes an outer scope.
+// A scope holds the variables of the whole template, of one pass through a loop, of a macro call or
+// of a block. Setting a variable never changes an outer scope.
 class Scope {
  public:
-  // The outermost scope. Of two variables with one name, the later counts.
+  // Makes the outermost scope. If two variables have the same name, the later one counts.
   Scope(Arena& arena, std::span<const Variable> variables);
-  // `outer` must outlive it. Without a `loop` of its own it shares that of `outer`.
+  // Makes a scope inside `outer`, which must outlive it. Without a `loop` of its own, it shares the
+  // loop of `outer`.
   explicit Scope(const Scope* outer, Loop* loop = nullptr);
 
   Value Get(std::string_view name) const;
   // `name` must outlive the scope.
   void Set(std::string_view name, const Value& value);
 
-  // The innermost loop, or null.
+  // Returns the innermost loop, or null outside any loop.
   Loop* loop() const { return loop_; }
 
  private:
-  // The number of variables if it has none of that name.
+  // Returns the position of `name`, or the number of variables if this scope has none of that name.
   size_t IndexOf(std::string_view name) const;
 
   Arena& arena_;

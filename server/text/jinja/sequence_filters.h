@@ -3,7 +3,8 @@
 
 #include "server/text/jinja/call.h"
 
-// The filters that take a sequence or a dict apart. Each is Jinja's of the same name.
+// The filters that take a sequence or a dict apart. Each behaves as Jinja's filter of the same
+// name.
 namespace loraplex::jinja {
 
 Value FirstFilter(const Value& input, const Call& call);
@@ -13,7 +14,7 @@ Value ItemsFilter(const Value& input, const Call& call);
 Value ReverseFilter(const Value& input, const Call& call);
 Value JoinFilter(const Value& input, const Call& call);
 Value MapFilter(const Value& input, const Call& call);
-// Also reject, selectattr and rejectattr.
+// SelectFilter() also implements reject, selectattr and rejectattr.
 Value SelectFilter(const Value& input, const Call& call);
 Value UniqueFilter(const Value& input, const Call& call);
 Value SortFilter(const Value& input, const Call& call);

@@ -10,23 +10,25 @@
 // Python's operations on strings, for valid UTF-8.
 namespace loraplex::jinja {
 
-// As str.isspace, which takes in four separators that Unicode does not count as white space.
+// Tests for white space as str.isspace does, which includes four separators that Unicode does not
+// count as white space.
 bool IsSpace(int32_t code_point);
 
 std::string_view StripLeft(std::string_view text);
 std::string_view StripRight(std::string_view text);
 
 enum class Ends { kLeft, kRight, kBoth };
-// Strips white space if `characters` is null or None.
+// Strips `characters` from the given ends of `text`, or strips white space if `characters` is null
+// or None.
 Text Strip(Arena& arena, std::string_view text, const Value* characters, Ends ends);
 
 int64_t CountCharacters(std::string_view text);
 
-// The offset of the character `count` places after the one at `offset`, or before it if negative.
-// That place must lie in the text or at its end.
+// Returns the byte offset of the character that is `count` characters after the one at `offset`, or
+// before it if `count` is negative. That place must lie in the text or at its end.
 size_t MoveByCharacters(std::string_view text, size_t offset, int64_t count);
 
-// As std::string_view::find, but in linear time whatever `part` is.
+// Does what std::string_view::find does, but in linear time whatever `part` is.
 size_t Find(std::string_view text, std::string_view part);
 
 // A negative `count` or `max_splits` sets no limit.

@@ -6,7 +6,8 @@
 
 #include "server/text/jinja/value.h"
 
-// The tree of a parsed template. kMaxNesting bounds its height, so code may recurse over it.
+// The tree of a parsed template. kMaxNesting bounds its height, so code may recurse over it. The
+// comment beside each kind of node lists the members that such a node uses.
 namespace loraplex::jinja {
 
 struct Expression {
@@ -41,8 +42,8 @@ struct Expression {
   std::vector<Expression> operands;
 };
 
-// What `set` or `for` assigns to: a variable, several that take a sequence apart, or an attribute
-// of a namespace.
+// A target is what `set` or `for` assigns to: one variable, several variables that unpack a
+// sequence, or an attribute of a namespace.
 struct Target {
   std::vector<std::string> names;
   bool unpacks = false;
@@ -51,7 +52,7 @@ struct Target {
 
 struct Block {
   std::vector<Statement> statements;
-  // For a block with its own scope: the variables that are undefined in it until it sets them,
+  // If the block has a scope of its own, these variables are undefined in it until it sets them,
   // even if the caller gave them a value.
   std::vector<std::string> hidden;
 };

@@ -14,14 +14,15 @@ namespace loraplex::jinja {
 
 struct Block;
 
-// A template in the subset of Jinja that docs/chat-templates.md describes, with the settings that
-// transformers uses. Immutable and thread-safe. Errors are INVALID_ARGUMENT, and name the line.
+// A parsed template, and the entry point of this folder. It supports the subset of Jinja that
+// docs/chat-templates.md describes, with the settings that transformers uses. Immutable and
+// thread-safe. Errors are INVALID_ARGUMENT, and name the line.
 class Template {
  public:
   static absl::StatusOr<Template> Parse(std::string_view source);
 
-  // The strings in `variables` must be UTF-8 and their floats finite. Of two variables with one
-  // name, the later counts.
+  // Returns the template's text for `variables`, whose strings must be UTF-8 and whose floats must
+  // be finite. If two variables have the same name, the later one counts.
   absl::StatusOr<std::string> Render(std::span<const Variable> variables,
                                      const Limits& limits) const;
 

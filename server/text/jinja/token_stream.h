@@ -14,10 +14,11 @@
 
 namespace loraplex::jinja {
 
-// The parsers' place in the tokens. It stays at kEnd once it gets there.
+// The tokens of a template, and the position that the parsers have reached in them. Once the
+// position gets to the kEnd token, it stays there.
 class TokenStream {
  public:
-  // One level of a parser's recursion.
+  // A Level counts as one level of a parser's recursion for as long as it exists.
   class Level {
    public:
     explicit Level(TokenStream& tokens) : tokens_(tokens) { tokens.CheckNesting(++tokens.depth_); }
@@ -41,7 +42,8 @@ class TokenStream {
     return token;
   }
 
-  // `word` is a name or a symbol.
+  // Returns whether the next token, or the one `ahead` places after it, is the name or symbol
+  // `word`.
   bool At(std::string_view word, size_t ahead = 0) const {
     const Token& token = Peek(ahead);
     return (token.type == Token::kName || token.type == Token::kSymbol) && token.text == word;

@@ -17,7 +17,8 @@ struct Generator;
 struct Statement;
 struct Value;
 
-// What a missing variable, attribute or item gives. It is false and empty; most uses of it fail.
+// The value of a missing variable, attribute or item. It is false and empty, and most uses of it
+// fail.
 struct Undefined {
   std::string_view name;
 };
@@ -27,12 +28,13 @@ struct None {};
 // A Python string, always valid UTF-8.
 struct Text {
   std::string_view view;
-  // Set if Arena::Concatenate made it, and may extend it in place.
+  // The buffer is set if Arena::Concatenate made this text. That function may then extend it in
+  // place.
   std::string* buffer = nullptr;
 };
 
-// What the `safe` filter gives. In Jinja it HTML-escapes strings that it meets, so here it can do
-// little more than be printed.
+// The result of the `safe` filter. In Jinja such a value HTML-escapes the strings that it is
+// combined with, so here it can do little more than be printed.
 struct Markup {
   std::string_view view;
 };
@@ -47,11 +49,11 @@ struct Sequence {
   Type type;
   const Value* first;
   size_t size;
-  // As Text::buffer.
+  // The buffer serves the same purpose as Text::buffer.
   std::vector<Value>* buffer = nullptr;
 };
 
-// The only value that can change.
+// The result of `namespace()`, and the only kind of value that a template can change.
 struct Namespace {
   Dict* attributes;
 };
@@ -80,7 +82,7 @@ struct Value : std::variant<Undefined, None, bool, int64_t, double, Text, Markup
   bool Is() const {
     return std::holds_alternative<T>(*this);
   }
-  // Null if it is something else.
+  // Returns the value as a T, or null if it has another type.
   template <typename T>
   const T* If() const {
     return std::get_if<T>(this);
@@ -90,20 +92,22 @@ struct Value : std::variant<Undefined, None, bool, int64_t, double, Text, Markup
   // As in Python, a bool is an integer and an integer is a number.
   std::optional<int64_t> IfInteger() const;
   bool IsNumber() const { return Is<double>() || Is<int64_t>() || Is<bool>(); }
-  // A number, a string, None or Undefined.
+  // A scalar is a number, a string, None or Undefined.
   bool IsScalar() const { return IsNumber() || Is<Text>() || Is<None>() || Is<Undefined>(); }
   bool IsListOrTuple() const;
   bool IsTrue() const;
 
-  // These fail for a value of another type, and say that `user` needs this one.
+  // These return the value as an integer or a string. For a value of another type they fail, with a
+  // message that says which type `user` needs.
   int64_t Integer(std::string_view user) const;
   std::string_view String(std::string_view user) const;
 
-  // For errors: "a string", or the name of what is undefined.
+  // Describes the value for an error message, as in "a string". An undefined value is described by
+  // its name.
   std::string Describe() const;
 };
 
-// In order of insertion. Keys are scalars.
+// A dict keeps its entries in the order of their insertion. Its keys are scalars.
 struct Dict {
   struct Entry {
     Value key;
@@ -112,7 +116,8 @@ struct Dict {
   std::vector<Entry> entries;
 };
 
-// What `map`, `select` and their like give: always true, of unknown length, and good for one pass.
+// The result of `map`, `select` and similar filters. It is always true, has no known length, and
+// can be iterated only once.
 struct Generator {
   Sequence items;
   bool used = false;
@@ -132,7 +137,7 @@ inline std::span<const Value> Sequence::items() const { return {first, size}; }
 // Fails because `operation` does not apply to `value`.
 [[noreturn]] void FailOn(std::string_view operation, const Value& value);
 
-// Refuses infinities and NaN.
+// Returns `number`, and refuses infinities and NaN.
 double Finite(double number);
 
 }  // namespace loraplex::jinja
