@@ -49,7 +49,7 @@ fuzz_target(
         "//backends/models:read_description",
         "//backends/peft:peft_config",
         "//backends/quantization:quantization_config",
-        "//server:generation_config",
+        "//server/text:generation_config",
     ],
 )
 

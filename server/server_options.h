@@ -3,74 +3,52 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "engine/adapters/adapter_store.h"
-#include "engine/executor.h"
+#include "server/ops/address.h"
+#include "server/ops/front_limits.h"
+#include "server/ops/tls.h"
+#include "server/requests/support/served_model_options.h"
 
 namespace loraplex {
 
-// Of a gRPC message or an HTTP body.
-inline constexpr int kMaxRequestBytes = 16 << 20;
-
-// PEM files. With none, the fronts speak plaintext.
-struct TlsFiles {
-  std::filesystem::path certificate;
-  std::filesystem::path private_key;
-  // If given, a client needs a certificate that one of these has signed.
-  std::filesystem::path client_ca;
-};
-
+// What the flags of `loraplex serve` ask of the server. Server::Listen() checks the values.
 struct ServerOptions {
-  // HOST:PORT. Port 0 picks a free one.
-  std::string grpc_address = "127.0.0.1:50051";
-  // The same, for the OpenAI API and the metrics. Empty: off.
-  std::string http_address;
-  // The same, for plaintext gRPC with only the health service. Empty: off.
-  std::string probe_address;
-  // The same, for plaintext HTTP with only the metrics, which name adapters to anyone. Empty: off.
-  std::string metrics_address;
-  // What GetModelInfo reports as the model.
-  std::string model_name;
-  // What HTTP requests call the base model. Empty: `model_name`.
-  std::string served_model_name;
-  // Holds a folder for each adapter. Empty: only the base model is served.
-  std::filesystem::path adapter_dir;
-  // Loaded adapters that no request uses are evicted to stay under this.
-  int64_t adapter_cache_bytes = int64_t{4} << 30;
-  // A device can use only adapters that are loaded. So where its own room for them is larger than
-  // `adapter_cache_bytes`, the budget grows to that room, but not beyond this.
-  int64_t most_adapter_cache_bytes = 0;
-  ExpertLayout expert_layout = ExpertLayout::kFromConfig;
-  // A file of ids, paths, pins and settings, read again when it changes. May be empty.
+  // Where the gRPC front listens. In any of these addresses, port 0 picks a free port.
+  Address grpc_address = {"--grpc_address", "127.0.0.1", 50051};
+  // Where the HTTP front serves the OpenAI API and the metrics. Without an address it is off.
+  std::optional<Address> http_address;
+  // An optional plaintext gRPC port that has only the health service.
+  std::optional<Address> probe_address;
+  // An optional plaintext HTTP port that has only the metrics. There they name adapters to anyone.
+  std::optional<Address> metrics_address;
+  ServedModelOptions model;
+  // The manifest: a file of adapter ids, paths, pins and settings, which is read again when it
+  // changes. The path is empty if there is none.
   std::filesystem::path adapter_manifest;
-  // Gives the folder of an adapter's hub id, on several threads at once. Null: hub ids are refused.
-  HubResolver resolve_hub_id;
   bool cache_prefixes = true;
   // Whether callers with different keys share cached prefixes, and so can tell what others sent.
   bool share_prefix_cache = false;
-  // The size of the MemoryBudget.
+  // The size of the MemoryBudget, which open requests and undelivered answers share.
   int64_t request_memory_bytes = int64_t{1} << 30;
-  // A client that takes nothing of its answer for so long loses its call.
+  // A client that reads nothing of its answer for this long loses its call.
   absl::Duration unread_timeout = absl::Seconds(30);
   // The origins whose web pages may use the HTTP API. "*" stands for all.
   std::vector<std::string> allowed_origins;
-  // Prompts accepted and not yet finished. A call that would exceed it gets RESOURCE_EXHAUSTED.
-  int32_t max_queued_prompts = 4096;
-  // Of each front.
-  int32_t max_connections = 1024;
+  // The most connections that may be open, counted for each front on its own.
+  int32_t max_connections = kDefaultMaxConnections;
   TlsFiles tls;
-  // Either may be empty. See Access.
+  // The files of keys. Either path may be empty. Access describes what each kind of key allows.
   std::filesystem::path api_keys_file;
   std::filesystem::path admin_keys_file;
-  // See Server::Shutdown().
+  // The two periods of a shutdown, which Server::Shutdown() describes.
   absl::Duration shutdown_delay = absl::ZeroDuration();
   absl::Duration shutdown_grace = absl::Seconds(30);
-  // A step that takes longer fails liveness and readiness until it ends. Zero: none does.
+  // A step that takes longer than this fails liveness and readiness until it ends. Zero sets no
+  // limit.
   absl::Duration stuck_step_timeout = absl::Minutes(5);
 };
 

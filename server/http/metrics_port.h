@@ -2,22 +2,23 @@
 #define LORAPLEX_SERVER_HTTP_METRICS_PORT_H_
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/core.h"
 #include "server/http/http_server.h"
+#include "server/requests/call_gate.h"
 
 namespace loraplex {
 
-// The answer to GET /metrics, on any port. `text` comes from Core::Scrape().
+// Returns the answer to GET /metrics, on any port. `text` comes from CallGate::Scrape().
 HttpResponse MetricsResponse(std::string text);
 
-// Starts the port of --metrics_address, for routers that can send no key, and logs it. It serves
-// only /metrics, in plaintext and with adapter ids. The result is null if `address` is empty.
-// `core` must outlive it.
-absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::string& address,
-                                                             Core& core);
+// Opens the port of --metrics_address, and logs where it listens. The port is for routers that
+// cannot send a key: it serves only /metrics, in plaintext and with adapter ids. Returns null if
+// there is no address. `gate` must outlive the result.
+absl::StatusOr<std::unique_ptr<HttpServer>> StartMetricsPort(const std::optional<Address>& address,
+                                                             CallGate& gate);
 
 }  // namespace loraplex
 

@@ -1,0 +1,72 @@
+#ifndef LORAPLEX_SERVER_REQUESTS_PROMPT_CHECKS_H_
+#define LORAPLEX_SERVER_REQUESTS_PROMPT_CHECKS_H_
+
+// The checks of a request against the model and against the limits in docs/api.md. A prompt is
+// checked in two stages: CheckPrompt() before its adapters are read, and CheckTokens() afterwards,
+// because an adapter may bring its own tokenizer, template and defaults. The PromptPreparer calls
+// both. Every error is INVALID_ARGUMENT, and starts with the path of the field at fault.
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/submission.h"
+#include "loraplex/v1/inference.pb.h"
+#include "server/requests/support/generate_options.h"
+#include "server/requests/support/served_model.h"
+
+namespace loraplex {
+
+struct NamedAdapter {
+  // The id is well formed, but no adapter need have it.
+  std::string id;
+  float weight = 1;
+};
+
+// A prompt that has passed CheckPrompt().
+struct CheckedPrompt {
+  // The request for the engine. It still lacks its adapters and the fields that CheckTokens()
+  // fills.
+  SequenceRequest sequence;
+  // The adapters that the prompt names, sorted by id. A prompt for the base model has none.
+  std::vector<NamedAdapter> adapters;
+  std::vector<std::string> stop_strings;
+  // Whether the answer is a text of its own, as in a chat, and not a continuation of the prompt's
+  // text.
+  bool starts_text = false;
+};
+
+// Returns the path of the field in which prompt `index` names its adapters, for use in errors.
+std::string AdapterField(const v1::GenerateRequest& request, int index);
+
+absl::Status CheckPromptCount(std::string_view field, size_t count);
+
+// Checks what can be checked before the prompt's adapters are read.
+absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, int index,
+                                          const ServedModel& model);
+
+// Tokenizes the prompt, and fills the fields of `sequence` that depend on the vocabulary, end
+// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time.
+absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
+                         const ServedModel& model, const GenerateOptions& options,
+                         SequenceRequest& sequence);
+
+// Returns the tokenizer for prompts that use `mix`, or null if the model has none. Fails if the
+// adapters of the mix bring tokenizers that differ.
+absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
+                                                             const ServedModel& model);
+
+// These check a request as far as is possible before its adapter is read.
+absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model);
+absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model);
+
+absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
+                           int32_t vocab_size);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_REQUESTS_PROMPT_CHECKS_H_
