@@ -23,3 +23,18 @@ cc_library(
         "@env//:torch",
     ],
 )
+
+cc_test(
+    name = "decoder_test",
+    size = "small",
+    srcs = ["decoder_test.cc"],
+    deps = [
+        ":decoder",
+        "//backends/collectives:shared_memory_group",
+        "//backends/kernels/cpu",
+        "//backends/models:read_description",
+        "//common:status_testing",
+        "@env//:gtest_main",
+        "@env//:torch",
+    ],
+)

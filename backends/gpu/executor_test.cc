@@ -30,6 +30,14 @@ constexpr char kDense[] = R"("model_type": "llama", "architectures": ["LlamaForC
 constexpr char kMoe[] = R"("model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"],
     "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 48)";
+// Between them, these have each thing that Llama lacks.
+constexpr char kGemma[] = R"("model_type": "gemma2", "head_dim": 8, "sliding_window": 5,
+    "query_pre_attn_scalar": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2)";
+constexpr char kOlmo[] = R"("model_type": "olmo3", "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_scaling": {"rope_type": "linear", "factor": 4})";
+constexpr char kMinistral[] = R"("model_type": "ministral3", "head_dim": 8,
+    "rope_parameters": {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5})";
 
 fs::path NewFolder() {
   std::string name = testing::TempDir() + "/XXXXXX";
@@ -101,8 +109,9 @@ class AdapterWriter {
 enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched };
 
 struct Model {
-  explicit Model(bool moe) {
-    std::ofstream(folder / "config.json") << "{" << (moe ? kMoe : kDense) << "," << kShape << "}";
+  explicit Model(const char* family) {
+    const bool moe = family == kMoe;
+    std::ofstream(folder / "config.json") << "{" << family << "," << kShape << "}";
     for (const auto& [handle, rank] :
          {std::pair(kSmall, 3), {kOther, 16}, {kLarge, 65}, {kPatched, 2}}) {
       AdapterWriter writer(rank);
@@ -139,14 +148,19 @@ class Driver {
   // A prompt takes one step. A sequence that sits a step out goes on with a token of its own.
   void Step(const std::vector<int32_t>& numbers) {
     StepPlan plan;
+    plan.block_tables.resize(executor_.info().cache_groups.size());
     const std::vector<Sequence> before = sequences_;
     for (Sequence& sequence : sequences_) sequence.head_row = -1;
     for (const int32_t number : numbers) {
       Sequence& sequence = sequences_[number];
       const int32_t rows = sequence.length == 0 ? sequence.prompt_tokens : 1;
       const auto first = static_cast<int32_t>(plan.tokens.size());
-      plan.sequences.push_back({first, rows, static_cast<int32_t>(plan.block_tables.size())});
-      plan.block_tables.insert(plan.block_tables.end(), {2 * number + 1, 2 * number});
+      plan.sequences.push_back({first, rows, static_cast<int32_t>(plan.block_tables[0].size())});
+      int32_t block = 2 * number * static_cast<int32_t>(plan.block_tables.size());
+      for (std::vector<int32_t>& table : plan.block_tables) {
+        table.insert(table.end(), {block + 1, block});
+        block += 2;
+      }
       for (const auto& [handle, weight] : sequence.mix) {
         plan.segments.push_back({handle, first, rows, weight});
       }
@@ -199,8 +213,8 @@ class ExecutorTest : public testing::Test {
   static ExecutorOptions Options(const Model& model) {
     return {.model_folder = model.folder,
             .random_weights = true,
-            .device = "cuda",
-            .dtype = "float32",
+            .device = DeviceChoice::kCuda,
+            .dtype = Precision::kFloat32,
             .threads = 1,
             .max_step_tokens = 72,
             .kv_cache_bytes = 1 << 20,
@@ -245,8 +259,8 @@ class ExecutorTest : public testing::Test {
     log_.str("");
     const std::vector<HeadResult> actual = Run(model, options);
     std::string log = log_.str();
-    options.device = "cpu";
-    options.backend = "reference";
+    options.device = DeviceChoice::kCpu;
+    options.backend = Backend::kReference;
     const std::vector<HeadResult> expected = Run(model, options);
     EXPECT_EQ(expected.size(), 33);
     EXPECT_EQ(actual.size(), expected.size());
@@ -263,8 +277,8 @@ class ExecutorTest : public testing::Test {
   }
 
   std::ostringstream log_;
-  const Model dense_{/*moe=*/false};
-  const Model moe_{/*moe=*/true};
+  const Model dense_{kDense};
+  const Model moe_{kMoe};
 };
 
 TEST_F(ExecutorTest, Dense) {
@@ -275,6 +289,18 @@ TEST_F(ExecutorTest, MixtureOfExperts) {
   EXPECT_THAT(ExpectAsOnTheCpu(moe_, Options(moe_)), HasSubstr("] 6 steps replayed a graph"));
 }
 
+TEST_F(ExecutorTest, OtherFamiliesReplayGraphs) {
+  for (const auto& [family, ranks] :
+       {std::pair<const char*, int>(kGemma, 1), {kMinistral, 1}, {kOlmo, 2}}) {
+    SCOPED_TRACE(family);
+    const Model model(family);
+    ExecutorOptions options = Options(model);
+    options.tensor_parallel = ranks;
+    if (ranks > 1) options.reduce = ReducePath::kFused;
+    EXPECT_THAT(ExpectAsOnTheCpu(model, options), HasSubstr("] 6 steps replayed a graph"));
+  }
+}
+
 TEST_F(ExecutorTest, WithoutGraphsOrSideStreamOrRoomForAdapters) {
   ExecutorOptions options = Options(dense_);
   options.gpu = {.adapter_bytes = 1, .max_graph_batch = 0, .side_stream = false};
@@ -283,16 +309,16 @@ TEST_F(ExecutorTest, WithoutGraphsOrSideStreamOrRoomForAdapters) {
 
 TEST_F(ExecutorTest, ReferenceKernels) {
   ExecutorOptions options = Options(moe_);
-  options.backend = "reference";
+  options.backend = Backend::kReference;
   EXPECT_THAT(ExpectAsOnTheCpu(moe_, options), HasSubstr("runs on GPU 0"));
 }
 
 TEST_F(ExecutorTest, QuantizedAtLoad) {
   ExecutorOptions options = Options(dense_);
   options.gpu.max_graph_batch = 1;
-  options.quantize = "w4a16";
+  options.quantize = Quantization::kW4A16;
   ExpectAsOnTheCpu(dense_, options);
-  options.quantize = "w8a8";
+  options.quantize = Quantization::kW8A8;
   options.calibration_tokens = {1, 2, 3, 4, 5, 6, 7, 8};
   // A last bit may round an input to the next code.
   ExpectAsOnTheCpu(dense_, options, 5e-3);
@@ -301,7 +327,7 @@ TEST_F(ExecutorTest, QuantizedAtLoad) {
 TEST_F(ExecutorTest, RanksReduceThroughPeerMemoryInGraphs) {
   ExecutorOptions options = Options(dense_);
   options.tensor_parallel = 2;
-  options.reduce = "fused";
+  options.reduce = ReducePath::kFused;
   EXPECT_THAT(ExpectAsOnTheCpu(dense_, options),
               testing::AllOf(HasSubstr("through peer memory"), HasSubstr("] 6 steps replayed")));
 }
@@ -309,20 +335,19 @@ TEST_F(ExecutorTest, RanksReduceThroughPeerMemoryInGraphs) {
 TEST_F(ExecutorTest, RanksExchangeExpertsThroughHostMemory) {
   ExecutorOptions options = Options(moe_);
   options.tensor_parallel = 2;
-  options.expert_parallel = true;
-  options.expert_dispatch = "all_to_all";
-  options.reduce = "shared_memory";
+  options.expert_placement = ExpertPlacement::kAllToAll;
+  options.reduce = ReducePath::kSharedMemory;
   EXPECT_THAT(ExpectAsOnTheCpu(moe_, options), HasSubstr("through host memory"));
 }
 
 TEST_F(ExecutorTest, RanksOnSeveralGpusReduceThroughNccl) {
   if (Gpu::Count() < 2) GTEST_SKIP() << "one GPU";
-  for (const char* reduce : {"auto", "c10d"}) {
+  for (const ReducePath reduce : {ReducePath::kAuto, ReducePath::kC10d}) {
     ExecutorOptions options = Options(moe_);
     options.tensor_parallel = 2;
     options.reduce = reduce;
     const std::string log = ExpectAsOnTheCpu(moe_, options);
-    if (options.reduce == "c10d") {
+    if (options.reduce == ReducePath::kC10d) {
       EXPECT_THAT(log, testing::AllOf(HasSubstr("through NCCL"), HasSubstr("] 6 steps replayed")));
     }
   }
@@ -343,14 +368,15 @@ TEST_F(ExecutorTest, TellsWhenCopiesHaveArrivedWithoutAStep) {
   executor->MoveAdapters({kSmall}, {kOther}, [&] { replaced.Notify(); });
   EXPECT_TRUE(arrived.WaitForNotificationWithTimeout(absl::Seconds(30)));
   EXPECT_TRUE(replaced.WaitForNotificationWithTimeout(absl::Seconds(30)));
-  EXPECT_OK(executor->Submit({{1}, {0}, {{0, 1, 0}}, {0}, {{kOther, 0, 1}}}).get().status());
+  EXPECT_OK(executor->Submit({{1}, {0}, {{0, 1, 0}}, {{0}}, {{kOther, 0, 1}}}).get().status());
 }
 
 TEST_F(ExecutorTest, EachDeviceHasItsOwnStepTokens) {
   ExecutorOptions options = Options(dense_);
   options.max_step_tokens = 0;
-  options.backend = "reference";
-  for (const auto& [device, tokens] : {std::pair("cpu", 512), {"cuda", 4096}}) {
+  options.backend = Backend::kReference;
+  for (const auto& [device, tokens] :
+       {std::pair(DeviceChoice::kCpu, 512), {DeviceChoice::kCuda, 4096}}) {
     options.device = device;
     ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
     EXPECT_EQ(executor->info().max_step_tokens, tokens);
@@ -368,7 +394,7 @@ TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {
     EXPECT_GT(info.adapter_device_bytes, 100 << 20);
     EXPECT_NEAR(1.0 * info.kv_cache_bytes / info.adapter_device_bytes, 3, 0.01);
     ASSERT_OK(executor->LoadAdapter(kSmall, {dense_.adapters.at(kSmall)}).status());
-    EXPECT_THAT(executor->Submit({{1}, {0}, {{0, 1, 0}}, {0}, {{kSmall, 0, 1}}}).get(),
+    EXPECT_THAT(executor->Submit({{1}, {0}, {{0, 1, 0}}, {{0}}, {{kSmall, 0, 1}}}).get(),
                 FailsWith(absl::StatusCode::kInternal, "not on the device"));
   }
   options.gpu.adapter_bytes = int64_t{1} << 50;

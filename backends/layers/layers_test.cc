@@ -15,14 +15,19 @@
 #include "backends/layers/attention.h"
 #include "backends/layers/moe.h"
 #include "backends/layers/vocabulary.h"
-#include "backends/models/module_names.h"
 #include "common/status_testing.h"
 
 namespace loraplex {
 namespace {
 
 constexpr int64_t kHidden = 22, kWidth = 37, kTokens = 50;
-constexpr StreamSpec kStream{.hidden = kHidden, .norm_epsilon = 1e-6, .residual_scale = 0.5};
+constexpr char kEmbedding[] = "embedding", kHead[] = "head";
+
+MlpSpec MlpNamed(const std::string& prefix, int64_t width, bool bias = false) {
+  return {{prefix + "gate_proj", width, kHidden, bias},
+          {prefix + "up_proj", width, kHidden, bias},
+          {prefix + "down_proj", kHidden, width, bias}};
+}
 
 at::Tensor Normal(at::IntArrayRef sizes, std::string_view seed) {
   return at::randn(sizes, at::detail::createCPUGenerator(std::hash<std::string_view>()(seed)));
@@ -30,7 +35,7 @@ at::Tensor Normal(at::IntArrayRef sizes, std::string_view seed) {
 
 // Every module has LoRA in the one adapter, which applies to the odd rows.
 ModuleChange LoraOf(const std::string& module, int64_t outputs, int64_t inputs) {
-  if (module == kEmbeddingModule) std::swap(outputs, inputs);
+  if (module == kEmbedding) std::swap(outputs, inputs);
   return {Normal({3, inputs}, module + "a"), Normal({outputs, 3}, module + "b"), 0.05};
 }
 
@@ -50,8 +55,12 @@ class TestCheckpoint final : public Checkpoint {
     const at::Tensor whole = Whole(slice.module, slice.outputs, slice.inputs);
     return Matrix{Columns(Rows(whole, slice.rows), slice.columns).contiguous()};
   }
-  absl::StatusOr<at::Tensor> ReadVector(const std::string& name, int64_t size) override {
-    return Normal({size}, name);
+  absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size) override {
+    return Normal({size}, module + ".bias");
+  }
+  absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size,
+                                      float offset) override {
+    return Normal({size}, module).add(offset);
   }
   void Skip(const std::string&) override {}
   absl::Status CheckAllUsed() const override { return absl::OkStatus(); }
@@ -66,25 +75,28 @@ struct Rank {
   // Call once the layers are loaded.
   Pass NewPass(int64_t rows) {
     PeftAdapter source{.tokens = kTokens};
-    sites.AddElsewhere({kEmbeddingModule, kTokens, kHidden});
-    for (const auto& [name, module] : sites.modules().modules) {
-      source.modules[name] = LoraOf(name, module.outputs, module.inputs);
+    base.names.embedding = kEmbedding;
+    base.modules[kEmbedding] = {ModuleRole::kEmbedding, kTokens, kHidden};
+    for (const std::vector<MatrixSlice>& site : sites.sites()) {
+      for (const MatrixSlice& slice : site) {
+        base.modules[slice.module] = {slice.role, slice.outputs, slice.inputs};
+        source.modules[slice.module] = LoraOf(slice.module, slice.outputs, slice.inputs);
+      }
     }
-    adapter.emplace(AdapterBinder::Bind(source, sites, checkpoint, *kernels).value().first);
+    adapter.emplace(AdapterBinder::Bind(source, base, sites, checkpoint, *kernels).value().first);
     adapters[0] = &*adapter;
-    Pass pass{*kernels, scratch, adapters};
     std::vector<int32_t> of_rows(rows);
     for (int64_t row = 0; row < rows; ++row) of_rows[row] = row % 2 == 1 ? 0 : -1;
-    pass.AssignAdapters(of_rows);
-    return pass;
+    return {*kernels, scratch, {adapters, of_rows, /*long_runs=*/false, scratch}};
   }
   Range Share(int64_t total) const { return Split(total, group.rank(), group.size()); }
 
   Group& group;
   std::unique_ptr<Kernels> kernels = NewCpuKernels(at::kFloat, 1);
   TestCheckpoint checkpoint;
+  BaseModules base;
   AdapterSites sites;
-  Loader loader{checkpoint, *kernels, sites};
+  Loader loader{checkpoint, *kernels, base, sites};
   Scratch scratch{kernels->activations()};
   std::optional<Adapter> adapter;
   const Adapter* adapters[1] = {};
@@ -142,11 +154,10 @@ INSTANTIATE_TEST_SUITE_P(Ranks, LayersTest, testing::Values(1, 2, 3));
 TEST_P(LayersTest, MergedColumnSplitsEachPartAndReadsOnlyItsShard) {
   OnRanks([&](Rank& rank) {
     const Range replicated{2, 5};
-    ASSERT_OK_AND_ASSIGN(
-        const auto layer,
-        ColumnLinear::Load(
-            rank.loader, rank.group,
-            {.parts = {{"q", kWidth}, {"k", 9, replicated}}, .inputs = kHidden, .bias = true}));
+    ASSERT_OK_AND_ASSIGN(const auto layer,
+                         ColumnLinear::Load(rank.loader, rank.group,
+                                            {.parts = {{{"q", kWidth, kHidden, true}},
+                                                       {{"k", 9, kHidden, true}, replicated}}}));
     const at::Tensor out = Poisoned(7, rank.Share(kWidth).size() + 3);
     EXPECT_EQ(rank.checkpoint.elements_read, out.size(1) * kHidden);
     ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
@@ -160,9 +171,8 @@ TEST_P(LayersTest, ColumnGathersItsOutput) {
   OnRanks([&](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(
         const auto layer,
-        ColumnLinear::Load(
-            rank.loader, rank.group,
-            {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .gather = true}));
+        ColumnLinear::Load(rank.loader, rank.group,
+                           {.parts = {{{"q", kWidth, kHidden, true}}}, .gather = true}));
     const at::Tensor out = Poisoned(7, kWidth);
     ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
     ExpectClose(out, Linear("q", kWidth, x_, true));
@@ -173,9 +183,8 @@ TEST_P(LayersTest, ColumnHandsItsBiasBack) {
   OnRanks([&](Rank& rank) {
     ASSERT_OK_AND_ASSIGN(
         const auto layer,
-        ColumnLinear::Load(
-            rank.loader, rank.group,
-            {.parts = {{"q", kWidth}}, .inputs = kHidden, .bias = true, .skip_bias = true}));
+        ColumnLinear::Load(rank.loader, rank.group,
+                           {.parts = {{{"q", kWidth, kHidden, true}}}, .skip_bias = true}));
     const at::Tensor out = Poisoned(7, rank.Share(kWidth).size());
     ASSERT_OK(layer.Forward(rank.NewPass(7), {x_}, {}, out));
     ExpectClose(out, Columns(Linear("q", kWidth, x_), rank.Share(kWidth)));
@@ -186,10 +195,8 @@ TEST_P(LayersTest, ColumnHandsItsBiasBack) {
 TEST_P(LayersTest, RowAddsBiasAndResidualOnceForASplitOrWholeInput) {
   const at::Tensor wide = Normal({7, kWidth}, "wide");
   OnRanks([&](Rank& rank) {
-    ASSERT_OK_AND_ASSIGN(
-        const auto layer,
-        RowLinear::Load(rank.loader, rank.group,
-                        {.module = "o", .outputs = kHidden, .inputs = kWidth, .bias = true}));
+    ASSERT_OK_AND_ASSIGN(const auto layer, RowLinear::Load(rank.loader, rank.group,
+                                                           {.spec = {"o", kHidden, kWidth, true}}));
     EXPECT_EQ(rank.checkpoint.elements_read, kHidden * rank.Share(kWidth).size());
     const Pass pass = rank.NewPass(7);
     for (const at::Tensor& input : {wide, Columns(wide, rank.Share(kWidth)).contiguous()}) {
@@ -203,11 +210,10 @@ TEST_P(LayersTest, RowAddsBiasAndResidualOnceForASplitOrWholeInput) {
 TEST_P(LayersTest, RowCanLeaveTheReduceToItsCallerButNotWithABias) {
   const at::Tensor wide = Normal({7, kWidth}, "wide");
   OnRanks([&](Rank& rank) {
-    RowLinear::Options options{
-        .module = "o", .outputs = kHidden, .inputs = kWidth, .bias = true, .skip_reduce = true};
+    RowLinear::Options options{.spec = {"o", kHidden, kWidth, true}, .skip_reduce = true};
     EXPECT_THAT(RowLinear::Load(rank.loader, rank.group, options).status(),
                 FailsWith(absl::StatusCode::kInvalidArgument, "cannot add a bias"));
-    options.bias = false;
+    options.spec.bias = false;
     ASSERT_OK_AND_ASSIGN(const auto layer, RowLinear::Load(rank.loader, rank.group, options));
     const at::Tensor out = Poisoned(7, kHidden);
     ASSERT_OK(layer.Forward(rank.NewPass(7), {wide}, {.residual = residual_}, out));
@@ -219,15 +225,15 @@ TEST_P(LayersTest, RowCanLeaveTheReduceToItsCallerButNotWithABias) {
 TEST_P(LayersTest, MlpInBothFormsAndAloneWithFullWeights) {
   for (const std::string module : {"alike", "mixed"}) {
     OnRanks([&](Rank& rank) {
-      ASSERT_OK_AND_ASSIGN(const Mlp mlp,
-                           Mlp::Load(rank.loader, rank.group, module, kStream,
-                                     {kWidth, /*bias=*/true}, {.full_weights = true}));
+      ASSERT_OK_AND_ASSIGN(const Mlp mlp, Mlp::Load(rank.loader, rank.group,
+                                                    MlpNamed(module + ".", kWidth, /*bias=*/true),
+                                                    {.full_weights = true}));
       EXPECT_EQ(mlp.merged(), module == "alike");
       const Pass pass = rank.NewPass(7);
       const at::Tensor together = residual_.clone(), alone = residual_.clone();
-      ASSERT_OK(mlp.AddTo(pass, x_, together));
+      ASSERT_OK(mlp.Forward(pass, x_, {.scale = 0.5, .residual = together}, together));
       ExpectClose(together, GatedMlp(module, kWidth, x_, true).mul(0.5).add(residual_));
-      mlp.AddToAlone(pass, x_, alone, {});
+      mlp.ForwardAlone(pass, x_, {.scale = 0.5, .residual = alone}, alone);
       EXPECT_TRUE(alone.equal(together));
     });
   }
@@ -235,25 +241,27 @@ TEST_P(LayersTest, MlpInBothFormsAndAloneWithFullWeights) {
 
 TEST_P(LayersTest, QuantizedMlpStaysCloseAndKeepsItsBitsAlone) {
   InputPeaks peaks;
-  peaks.Observe({"alike.gate_proj", kWidth, kHidden, {}, {0, kHidden}}, x_);
-  peaks.Observe({"alike.down_proj", kHidden, kWidth, {}, {0, kWidth}}, Normal({9, kWidth}, "wide"));
+  peaks.Observe("alike.gate_proj", {"alike.gate_proj", kWidth, kHidden, {}, {0, kHidden}}, x_);
+  peaks.Observe("alike.down_proj", {"alike.down_proj", kHidden, kWidth, {}, {0, kWidth}},
+                Normal({9, kWidth}, "wide"));
   const at::Tensor expected = GatedMlp("alike", kWidth, x_).mul(0.5);
-  using enum Quantizer::Scheme;
+  using enum Quantization;
   // Three roundings in a row, each of a step over the square root of 12, at a few deviations.
   for (const auto& [scheme, bound] :
        {std::pair(kW8A16, 0.02), {kW8A8, 0.04}, {kFloat8, 0.08}, {kW4A16, 0.25}}) {
     OnRanks([&](Rank& rank) {
-      rank.loader.quantizer = {scheme, /*tied=*/false, &peaks};
-      ASSERT_OK_AND_ASSIGN(const Mlp mlp, Mlp::Load(rank.loader, rank.group, "alike", kStream,
-                                                    {kWidth}, {.full_weights = true}));
+      rank.loader.quantizer = {scheme, &peaks};
+      ASSERT_OK_AND_ASSIGN(
+          const Mlp mlp,
+          Mlp::Load(rank.loader, rank.group, MlpNamed("alike.", kWidth), {.full_weights = true}));
       const Pass pass = rank.NewPass(7);
-      // AddTo hands its layers their int8 inputs, and AddToAlone leaves that to them.
+      // Forward hands its layers their int8 inputs, and ForwardAlone leaves that to them.
       const at::Tensor together = at::zeros({7, kHidden}), alone = together.clone();
-      ASSERT_OK(mlp.AddTo(pass, x_, together));
+      ASSERT_OK(mlp.Forward(pass, x_, {.scale = 0.5, .residual = together}, together));
       const auto error = together.sub(expected).norm().div(expected.norm()).item<double>();
       EXPECT_LT(error, bound);
       EXPECT_GT(error, 1e-4);
-      mlp.AddToAlone(pass, x_, alone, {});
+      mlp.ForwardAlone(pass, x_, {.scale = 0.5, .residual = alone}, alone);
       EXPECT_TRUE(alone.equal(together));
     });
   }
@@ -262,9 +270,16 @@ TEST_P(LayersTest, QuantizedMlpStaysCloseAndKeepsItsBitsAlone) {
 TEST_P(LayersTest, MoeInEveryPlacement) {
   // One token leaves ranks without any, and 30 make them use the shared expert's full weights.
   for (const int64_t tokens : {1, 30}) {
-    // The first can ride in the grouped GEMM.
-    for (const int64_t shared_width : {2 * kWidth, int64_t{10}, int64_t{0}}) {
-      const MoeSpec spec{4, 2, kWidth, /*renormalize=*/false, shared_width};
+    // The wider shared expert can be cut into experts of the grouped GEMM.
+    for (const auto& [shared_width, gated] :
+         {std::pair(2 * kWidth, true), {2 * kWidth, false}, {10, true}, {10, false}, {0, false}}) {
+      MoeSpec spec{.router = {"m.gate", 4, kHidden},
+                   .top_k = 2,
+                   .renormalize = false,
+                   .experts_module = "m.experts",
+                   .expert = MlpNamed("", kWidth)};
+      if (shared_width > 0) spec.shared = MlpNamed("m.shared_expert.", shared_width);
+      if (gated) spec.shared_gate = {"m.shared_expert_gate", 1, kHidden};
       const at::Tensor x = Normal({tokens, kHidden}, "x");
       const at::Tensor shares = Linear("m.gate", 4, x).softmax(1);
       const at::Tensor picked =
@@ -275,19 +290,17 @@ TEST_P(LayersTest, MoeInEveryPlacement) {
                      picked.narrow(1, expert, 1));
       }
       if (shared_width > 0) {
-        sum.addcmul_(GatedMlp("m.shared_expert", shared_width, x),
-                     Linear("m.shared_expert_gate", 1, x).sigmoid());
+        const at::Tensor shared = GatedMlp("m.shared_expert", shared_width, x);
+        sum.add_(gated ? shared.mul(Linear("m.shared_expert_gate", 1, x).sigmoid()) : shared);
       }
       for (const auto placement :
            {ExpertPlacement::kSliced, ExpertPlacement::kWhole, ExpertPlacement::kAllToAll}) {
         OnRanks([&](Rank& rank) {
           ASSERT_OK_AND_ASSIGN(const Moe moe,
-                               Moe::Load(rank.loader, rank.group, "m", kStream, spec, placement));
-          Pass pass = rank.NewPass(tokens);
+                               Moe::Load(rank.loader, rank.group, spec, placement, 0.5));
           ExpertUse use;
-          pass.expert_use = &use;
           const at::Tensor hidden = x.clone();
-          ASSERT_OK(moe.AddTo(pass, x, hidden));
+          ASSERT_OK(moe.AddTo(rank.NewPass(tokens), x, hidden, &use));
           ExpectClose(hidden, sum.mul(0.5).add(x));
           EXPECT_EQ(use.Mean().item<int64_t>(), picked.any(0).sum().item<int64_t>());
         });
@@ -297,43 +310,66 @@ TEST_P(LayersTest, MoeInEveryPlacement) {
 }
 
 TEST_P(LayersTest, AttentionHoldsTheKvHeadsThatItsQueriesRead) {
-  const AttentionSpec spec{
-      .heads = 4, .kv_heads = 2, .head_dim = 6, .scale = 0.4, .qkv_bias = true};
-  const auto heads = [&](const char* module, int64_t count) {
-    return Linear(module, count * 6, x_, true)
-        .unflatten(1, {count, 6})
-        .repeat_interleave(4 / count, 1)
-        .transpose(0, 1);
-  };
-  const at::Tensor scores = heads("a.q_proj", 4).bmm(heads("a.k_proj", 2).mT()).mul(0.4);
-  const at::Tensor weights = scores.add(at::full({7, 7}, -INFINITY).triu(1)).softmax(2);
-  const at::Tensor attended = weights.bmm(heads("a.v_proj", 2)).transpose(0, 1).flatten(1);
-  OnRanks([&](Rank& rank) {
-    ASSERT_OK_AND_ASSIGN(const auto layer,
-                         Attention::Load(rank.loader, rank.group, "a", kStream, spec));
-    EXPECT_EQ(layer.shape().kv_heads, GetParam() == 1 ? 2 : 1);
-    const StepPlan plan{
-        .positions = {0, 1, 2, 3, 4, 5, 6}, .sequences = {{0, 7, 0}}, .block_tables = {0}};
-    const at::Tensor no_rotation = RotaryAngles({{0, 0, 0}}, plan.positions);
-    const at::Tensor hidden = residual_.clone();
-    ASSERT_OK(layer.AddTo(rank.NewPass(7), plan, no_rotation,
-                          rank.kernels->NewKvCache(layer.shape(), 1), x_, hidden));
-    ExpectClose(hidden, Linear("a.o_proj", kHidden, attended).mul(0.5).add(residual_));
-  });
+  // Without norms, with one for each head, and with one over all heads.
+  for (const auto& [query_norm, key_norm] : {std::pair(0, 0), {6, 6}, {24, 12}}) {
+    AttentionSpec spec{.heads = 4,
+                       .kv_heads = 2,
+                       .head_dim = 6,
+                       .scores = {.scale = 0.4},
+                       .queries = {"qkv", 48, kHidden, true, ModuleRole::kProjection, {0, 24}},
+                       .keys = {"qkv", 48, kHidden, true, ModuleRole::kProjection, {24, 36}},
+                       .values = {"qkv", 48, kHidden, true, ModuleRole::kProjection, {36, 48}},
+                       .output = {"o", kHidden, 24}};
+    if (query_norm > 0) {
+      spec.query_norm = {"q_norm", query_norm, 1e-6, /*weight_offset=*/1};
+      spec.key_norm = {"k_norm", key_norm, 1e-6, /*weight_offset=*/1};
+    }
+    const auto heads = [&](const LinearSpec& linear, const std::optional<NormSpec>& norm) {
+      at::Tensor rows = Columns(Linear("qkv", 48, x_, true), linear.rows);
+      if (norm) {
+        rows = rows.unflatten(1, {-1, norm->width});
+        rows = rows.mul(rows.square().mean(2, true).add(1e-6).rsqrt())
+                   .mul(Normal({norm->width}, norm->module).add(1))
+                   .flatten(1);
+      }
+      return rows.unflatten(1, {-1, 6})
+          .repeat_interleave(24 / linear.rows.size(), 1)
+          .transpose(0, 1);
+    };
+    const at::Tensor scores =
+        heads(spec.queries, spec.query_norm).bmm(heads(spec.keys, spec.key_norm).mT()).mul(0.4);
+    const at::Tensor weights = scores.add(at::full({7, 7}, -INFINITY).triu(1)).softmax(2);
+    const at::Tensor attended = weights.bmm(heads(spec.values, {})).transpose(0, 1).flatten(1);
+    OnRanks([&](Rank& rank) {
+      ASSERT_OK_AND_ASSIGN(const auto layer, Attention::Load(rank.loader, rank.group, spec));
+      EXPECT_EQ(layer.shape().kv_heads, GetParam() == 1 ? 2 : 1);
+      const StepPlan plan{
+          .positions = {0, 1, 2, 3, 4, 5, 6}, .sequences = {{0, 7, 0}}, .block_tables = {{0}}};
+      const Rotation none{at::zeros({7, 0})};
+      const KvCache cache = rank.kernels->NewKvCache(layer.shape(), 1);
+      const at::Tensor hidden = residual_.clone();
+      ASSERT_OK(layer.Forward(rank.NewPass(7), {plan, none, cache}, x_,
+                              {.scale = 0.5, .residual = hidden}, hidden));
+      ExpectClose(hidden, Linear("o", kHidden, attended).mul(0.5).add(residual_));
+    });
+  }
 }
 
 TEST_P(LayersTest, EmbeddingAndHeadAreSplitByToken) {
   const at::Tensor tokens = at::tensor({0, 49, 17, 0, 25, 33, 49}, at::kInt);
-  const ModuleChange lora = LoraOf(kEmbeddingModule, kTokens, kHidden);
+  const ModuleChange lora = LoraOf(kEmbedding, kTokens, kHidden);
   const at::Tensor rows =
-      TestCheckpoint::Whole(kEmbeddingModule, kTokens, kHidden).index_select(0, tokens);
+      TestCheckpoint::Whole(kEmbedding, kTokens, kHidden).index_select(0, tokens);
   rows.slice(0, 1, {}, 2)
       .add_(lora.b.mm(lora.a).t().index_select(0, tokens).slice(0, 1, {}, 2), lora.scale);
-  const at::Tensor logprobs = Linear(kHeadModule, kTokens, x_).mul(0.25).log_softmax(1);
+  const at::Tensor logprobs = Linear(kHead, kTokens, x_).mul(0.25).log_softmax(1);
   OnRanks([&](Rank& rank) {
-    const VocabularySpec spec{.tokens = kTokens, .embedding_scale = 3, .logits_scale = 0.25};
-    ASSERT_OK_AND_ASSIGN(const auto embedding,
-                         Embedding::Load(rank.loader, rank.group, spec, kHidden));
+    const VocabularySpec spec{
+        .embedding = {kEmbedding, kTokens, kHidden, false, ModuleRole::kEmbedding},
+        .head = {kHead, kTokens, kHidden, false, ModuleRole::kHead},
+        .embedding_scale = 3,
+        .logits_scale = 0.25};
+    ASSERT_OK_AND_ASSIGN(const auto embedding, Embedding::Load(rank.loader, rank.group, spec));
     ASSERT_OK_AND_ASSIGN(const Head head, Head::Load(rank.loader, embedding, spec));
     const Pass pass = rank.NewPass(7);
     const at::Tensor out = Poisoned(7, kHidden);

@@ -111,3 +111,17 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+cc_test(
+    name = "description_test",
+    size = "small",
+    srcs = ["description_test.cc"],
+    deps = [
+        ":cache_layout",
+        ":description",
+        ":read_description",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
+    ],
+)
