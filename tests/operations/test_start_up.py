@@ -18,7 +18,7 @@ def model():
     return shutil.copytree(dense_case("llama").model, scratch_folder() / "model")
 
 
-@pytest.mark.parametrize("family", ["gemma", "granite"])
+@pytest.mark.parametrize("family", ["gemma", "helium"])
 def test_architecture_whose_tensors_look_like_llama(family):
     assert family in refusal(save_checkpoint(scratch_folder(), family, head_dim=10)).lower()
 

@@ -14,6 +14,7 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 from support.api import random_tokens, scored_prompt
 from support.checkpoints import ATTENTION, MLP, TINY, randomize_adapter, save_checkpoint
 from support.dense_models import MODELS, VOCABULARY
+from support.family_models import FAMILIES as OTHER_FAMILIES
 from support.moe_models import DOWN, FAMILIES, GATE_UP
 from support.parity import Case
 from support.server import scratch_folder
@@ -32,6 +33,9 @@ BASES: dict[str, dict[str, Any]] = {
     "moe": FAMILIES["qwen2_moe"],
     # Tied, and it scales the embedding, the residual and the logits.
     "granite": FAMILIES["granite_moe"],
+    "gemma": OTHER_FAMILIES["gemma3_multimodal"],
+    "olmo": OTHER_FAMILIES["olmo2"],
+    "phi": OTHER_FAMILIES["phi3"],
 }
 
 
@@ -213,6 +217,7 @@ def _dense_kinds(tied: bool) -> dict[str, dict[str, Any]]:
 
 
 _EXPERTS = {"target_parameters": [GATE_UP, DOWN]}
+_FUSED = ["qkv_proj", "gate_up_proj"]
 _SEPARATE = {"separate_experts": True, "target_modules": MLP}
 
 KINDS: dict[str, dict[str, dict[str, Any]]] = {
@@ -233,6 +238,27 @@ KINDS: dict[str, dict[str, dict[str, Any]]] = {
         "dora": {"use_dora": True, "target_modules": ATTENTION + VOCABULARY},
         "enlarged_lora": {"vocabulary": ENLARGED, "target_modules": VOCABULARY},
         "tokens": {"trainable_token_indices": TRAINED},
+    },
+    # Its norms count from one, its embedding scales itself, and it lies inside another model.
+    "gemma": {
+        "saved_norms": {
+            "modules_to_save": ["q_norm", "pre_feedforward_layernorm", "post_attention_layernorm"]
+        },
+        "dora": {"use_dora": True, "target_modules": EVERYTHING},
+        "tokens": {"trainable_token_indices": TRAINED},
+        "enlarged_saved": {"vocabulary": ENLARGED, "modules_to_save": VOCABULARY},
+        "tying_lora": {"ensure_weight_tying": True, "target_modules": ["embed_tokens"]},
+        "activated": {"alora_invocation_tokens": INVOCATION},
+    },
+    # Two ranks each hold a part of its norms on q and k.
+    "olmo": {
+        "saved_norms": {"modules_to_save": ["norm"]},
+        "bias_and_dora": {"bias": "all", "use_dora": True},
+    },
+    "phi": {
+        "dora": {"use_dora": True, "target_modules": _FUSED},
+        "lora_bias": {"lora_bias": True, "target_modules": _FUSED},
+        "activated": {"alora_invocation_tokens": INVOCATION, "target_modules": _FUSED},
     },
 }
 

@@ -14,9 +14,9 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from support.oracle import load_base
+from support.oracle import auto_model_for, load_base
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -34,11 +34,12 @@ TINY = {
     "max_position_embeddings": 256,
     "rms_norm_eps": 1e-3,
     "bos_token_id": None,
+    "pad_token_id": None,
     "eos_token_id": 256,
 }
 
 
-def _randomize_base(model: Any) -> None:
+def randomize_base(model: Any) -> None:
     """transformers' own start values (tiny weights, unit norms, zero biases) would hide faults."""
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
@@ -61,12 +62,13 @@ def save_checkpoint(
     save_options: dict[str, Any] | None = None,
     **config: Any,
 ) -> Path:
-    """`config` overrides TINY, and `edit` may change the model before it is saved."""
-    settings = AutoConfig.for_model(model_type, **copy.deepcopy(TINY | config))
-    model = AutoModelForCausalLM.from_config(settings)
+    """`config` overrides TINY, unless it is multimodal. `edit` may change the model first."""
+    sizes = {} if "text_config" in config else TINY
+    settings = AutoConfig.for_model(model_type, **copy.deepcopy(sizes | config))
+    model = auto_model_for(settings).from_config(settings)
     torch.manual_seed(0)
     with torch.no_grad():
-        _randomize_base(model)
+        randomize_base(model)
         if edit:
             edit(model)
     model.to(stored_dtype).save_pretrained(folder, **save_options or {})

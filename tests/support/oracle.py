@@ -13,10 +13,22 @@ torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
 
+def auto_model_for(config: Any) -> Any:
+    multimodal = hasattr(config, "vision_config")
+    return (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+
+
 def load_base(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = auto_model_for(config).from_pretrained(
         folder,
         dtype=dtype,
+        # The default one passes over Gemma 2's cap on its scores.
+        attn_implementation="eager" if config.model_type == "gemma2" else None,
         experts_implementation="eager",  # The grouped one needs aligned widths.
         output_loading_info=True,
     )

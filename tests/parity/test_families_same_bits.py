@@ -1,0 +1,52 @@
+"""Windows, cache groups and LongRoPE's switch change no bit of an answer on the tuned back end."""
+
+import pytest
+from support import same_bits
+from support.api import prompt, random_tokens
+from support.family_models import family_case
+from support.server import serve
+
+BATCH = same_bits.batch("everything", "projections")
+MODELS = [
+    "gemma2",
+    "gemma3_aligned",
+    "granite_hybrid_experts",
+    "ministral3",
+    "olmo3",
+    "phi3",
+    "phi4_mini",
+]
+
+
+def numbers(output):
+    return list(output.token_ids), list(output.logprobs)
+
+
+def asked(tokens):
+    """Scoring a prompt would keep it from the prefix cache."""
+    return prompt(tokens, "everything", max_tokens=9, logprobs=True)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_alone_batched_chunked_preempted_and_cached(model):
+    case = family_case(model)
+    flags = {"adapter_dir": case.adapter_dir, "dtype": "bfloat16"}
+    start = random_tokens(130)
+    questions = [start + random_tokens(9, seed) for seed in (1, 2)]
+    with serve(case.model, threads=1, **flags) as server:
+        expected = same_bits.alone(server, BATCH)
+        assert server.generate(*BATCH) == expected
+        first, second = (server.generate(asked(tokens))[0] for tokens in questions)
+        assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 128)
+        info = server.info()
+
+    # The longest sequence just fits, so the batch cannot.
+    groups = {"gemma3_aligned": 6, "gemma2": 2, "olmo3": 2}.get(model, 1)
+    blocks = {6: 20, 2: 9, 1: 3 if model == "phi3" else 6}[groups]
+    tight = int(blocks * info.kv_cache_bytes // info.stats.kv_blocks_total)
+    with serve(case.model, threads=2, max_step_tokens=23, kv_cache_bytes=tight, **flags) as other:
+        assert other.generate(*BATCH) == expected
+        assert other.stats().preemptions > 0
+        (uncached,) = other.generate(asked(questions[1]))
+    assert uncached.usage.cached_tokens == 0
+    assert numbers(uncached) == numbers(second)
