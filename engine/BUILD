@@ -5,7 +5,7 @@ cc_library(
     hdrs = ["step.h"],
     visibility = [
         "//backends:__subpackages__",
-        "//engine/adapters:__pkg__",
+        "//engine:__subpackages__",
     ],
 )
 
@@ -15,7 +15,7 @@ cc_library(
     visibility = [
         "//backends:__subpackages__",
         "//cli:__pkg__",
-        "//engine/adapters:__pkg__",
+        "//engine:__subpackages__",
         "//server:__subpackages__",
     ],
     deps = [
@@ -52,7 +52,7 @@ cc_library(
         ":executor",
         "//engine/adapters:adapter_version",
         "//engine/adapters:device_tier",
-        "//engine/cache:block_pool",
+        "//engine/cache:cache_manager",
         "@env//:absl",
     ],
 )
@@ -69,6 +69,7 @@ cc_library(
         "plan_builder.h",
         "token_tallies.h",
     ],
+    visibility = ["//engine/cache:__pkg__"],
     deps = [
         ":executor",
         ":scheduler",
@@ -90,6 +91,7 @@ cc_library(
         ":executor",
         ":submission",
         "//common:status_macros",
+        "//engine/cache:cache_geometry",
         "@env//:absl",
     ],
 )
@@ -97,28 +99,50 @@ cc_library(
 cc_library(
     name = "fake_executor",
     testonly = True,
-    srcs = ["fake_executor.cc"],
-    hdrs = ["fake_executor.h"],
-    visibility = ["//server:__pkg__"],
+    srcs = [
+        "fake_executor.cc",
+        "fake_kv_cache.cc",
+    ],
+    hdrs = [
+        "fake_executor.h",
+        "fake_kv_cache.h",
+    ],
+    visibility = [
+        "//engine:__subpackages__",
+        "//server:__pkg__",
+    ],
     deps = [
         ":executor",
+        ":step",
         "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "test_rig",
+    testonly = True,
+    hdrs = ["test_rig.h"],
+    visibility = ["//engine/adapters:__pkg__"],
+    deps = [
+        ":fake_executor",
+        ":submission",
+        "//common:status_macros",
+        "//engine/adapters:adapter_registry",
+        "@env//:absl",
     ],
 )
 
 cc_test(
     name = "engine_test",
     size = "small",
-    srcs = [
-        "adapter_registry_test.cc",
-        "engine_test.cc",
-        "test_rig.h",
-    ],
+    srcs = ["engine_test.cc"],
     deps = [
         ":batcher",
         ":engine",
         ":fake_executor",
         ":scheduler",
+        ":test_rig",
         "//common:status_testing",
         "//common:thread_sanitizer",
         "//engine/adapters:adapter_registry",

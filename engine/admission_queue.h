@@ -16,36 +16,36 @@ namespace loraplex {
 
 using SequenceId = int64_t;
 
-// Orders the sequences that have not started. Each adapter has a lane, and the lane that has gone
-// longest without a turn is next, so a flood in one lane delays another by one admission at most.
-// Not thread-safe.
+// An AdmissionQueue orders the sequences that have not started. Those of one adapter or mix wait in
+// one lane, oldest first. The lane that has gone longest without a turn is next, so a flood in one
+// lane delays another by one admission at most. Not thread-safe.
 class AdmissionQueue {
  public:
-  // How often a lane may be passed while the device has no room for its adapters. Passing keeps
+  // A lane may be passed this often while the device has no room for its adapters. Passing keeps
   // batches full; the limit lets the running sequences drain.
   static constexpr int kPatience = 32;
 
   struct Place {
-    // Empty for the base model.
+    // The base model's lane has the empty name.
     std::string lane;
     absl::Time arrival;
     SequenceId id = 0;
   };
 
-  // Where the adapters of a sequence stand with the device.
+  // A Standing says whether a sequence's adapters are on the device, on their way, or without room.
   enum class Standing { kReady, kArriving, kNoRoom };
 
   void Add(const Place& place);
   void Remove(const Place& place);
 
-  // The first, in turn, of the lanes' oldest sequences that is ready. Lanes are asked about in
-  // turn, and those that are passed keep their places.
+  // Asks about each lane's oldest sequence, in the order of the lanes' turns, and returns the first
+  // that is ready. The lanes that are passed keep their places.
   std::optional<SequenceId> Next(absl::FunctionRef<Standing(SequenceId)> standing_of) const;
 
   // Removes what Next() gave, and ends its lane's turn.
   void Admit(const Place& place);
 
-  // Whether fewer than `count` are before it in its lane.
+  // Returns whether fewer than `count` sequences are before this one in its lane.
   bool IsAmongFirst(const Place& place, int count) const;
 
  private:
@@ -55,7 +55,7 @@ class AdmissionQueue {
     int passed = 0;
   };
 
-  // In turn. None is empty.
+  // The lanes are in the order of their turns, and none is empty.
   std::list<Lane> lanes_;
   absl::flat_hash_map<std::string, std::list<Lane>::iterator> by_name_;
 };

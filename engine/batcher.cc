@@ -19,7 +19,9 @@ int32_t Size(const Container& container) {
 }  // namespace
 
 Batcher::Batcher(const ModelInfo& model, bool cache_prefixes)
-    : block_tokens_(model.kv_block_tokens), cache_prefixes_(cache_prefixes), scheduler_(model) {}
+    : block_tokens_(model.kv_block_tokens),
+      cache_prefixes_(cache_prefixes),
+      scheduler_(model, cache_prefixes) {}
 
 void Batcher::Add(Submission submission) {
   const auto open =
@@ -61,8 +63,8 @@ bool Batcher::IsRecalled(SequenceId id, const Sequence& sequence) const {
          !scheduler_.IsAmongFirst(id, kSequencesPerTurn);
 }
 
-// Of the blocks within the first `tokens`.
-std::span<const BlockKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) const {
+// Returns the keys of the blocks that lie within the first `tokens`, and hold no stand-in.
+std::span<const PrefixKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) const {
   if (!cache_prefixes_) return {};
   const std::span<const int32_t> settled(sequence.tokens.data(), sequence.settled_tokens);
   return sequence.keys.Of(settled.first(std::min(tokens, Size(settled))));
@@ -122,7 +124,7 @@ absl::Status Batcher::Commit(StepResult result) {
     totals_.decode_experts_touched += result.experts_touched;
   }
   for (size_t i = 0; i < step.heads.size(); ++i) {
-    const auto [id, position] = step.heads[i];
+    const auto [id, position, long_context] = step.heads[i];
     const auto found = sequences_.find(id);
     if (found == sequences_.end()) continue;  // It ended after this step was planned.
     Sequence& sequence = found->second;
@@ -130,7 +132,7 @@ absl::Status Batcher::Commit(StepResult result) {
     const bool in_prompt = position < sequence.prompt_tokens;
     if (!in_prompt) sequence.tokens[sequence.settled_tokens++] = head.token;
     // Finite logits vouch for the KV that they were computed from.
-    if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position));
+    if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position), long_context);
     const Ending ending = EndingAt(sequence, position, head);
     MarkForDelivery(sequence.submission);
     sequence.submission->events.push_back(
@@ -180,7 +182,7 @@ void Batcher::Deliver() {
 }
 
 absl::Status Batcher::CheckIdle() const {
-  const int32_t blocks = scheduler_.blocks().used();
+  const int32_t blocks = scheduler_.cache().used_blocks();
   const int64_t bytes = scheduler_.device().held_bytes();
   if (sequences_.empty() && blocks == 0 && bytes == 0) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("the idle engine holds ", sequences_.size(),
@@ -193,8 +195,8 @@ EngineStats Batcher::stats() const {
   stats.preemptions = scheduler_.preemptions();
   stats.waiting_sequences = scheduler_.waiting();
   stats.running_sequences = Size(sequences_) - scheduler_.waiting();
-  stats.kv_blocks_used = scheduler_.blocks().used();
-  stats.kv_blocks_cached = scheduler_.blocks().cached();
+  stats.kv_blocks_used = scheduler_.cache().used_blocks();
+  stats.kv_blocks_cached = scheduler_.cache().cached_blocks();
   return stats;
 }
 

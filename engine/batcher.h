@@ -19,7 +19,9 @@
 
 namespace loraplex {
 
-// The fields mean what those of the wire's EngineStats do.
+// EngineStats has the engine's counters. Its fields mean what those of EngineStats in
+// inference.proto do. A KV block belongs to one cache group, so a sequence uses blocks for each
+// group.
 struct EngineStats {
   int64_t steps = 0;
   int64_t computed_tokens = 0;
@@ -36,13 +38,15 @@ struct EngineStats {
   int32_t kv_blocks_cached = 0;
 };
 
-// Turns submissions into step plans, and step results into their tokens. It is all of the engine
-// that needs no thread, executor or clock. Not thread-safe.
+// A Batcher turns submissions into step plans, and step results into their tokens. It is all of the
+// engine that needs no thread, executor or clock. Its driver repeats Sweep(), Plan(), Deliver() and
+// Commit(). Not thread-safe.
 class Batcher {
  public:
   // A stand-in token can name only the step just before its own.
   static constexpr int kMaxStepsInFlight = 2;
-  // The waiting sequences that a recalled adapter keeps, so that reading it was worth a batch.
+  // A recalled adapter keeps this many of its waiting sequences, so that reading it was worth a
+  // batch.
   static constexpr int kSequencesPerTurn = 16;
 
   explicit Batcher(const ModelInfo& model, bool cache_prefixes = true);
@@ -53,11 +57,12 @@ class Batcher {
   // and gives back the waiting sequences of recalled adapters.
   void Sweep(absl::Time now);
 
-  // The next step, unless there is nothing to compute or kMaxStepsInFlight are not yet committed.
-  // Plans must run in this order.
+  // Returns the next step, unless there is nothing to compute or kMaxStepsInFlight are not yet
+  // committed. Plans must run in the order in which they were made.
   std::optional<StepPlan> Plan();
 
-  // To be done after each Plan(), in order, and before its step if it gave one.
+  // Returns the moves that Plan() has decided. The caller makes them after each call of it, in
+  // order, and before that call's step.
   std::vector<AdapterMoves> TakeAdapterMoves() { return scheduler_.TakeAdapterMoves(); }
 
   // Takes the result of the oldest plan that is not yet committed.
@@ -69,7 +74,8 @@ class Batcher {
   // be submitted, and the counters published, before a client hears of this one.
   void Deliver();
 
-  // For when Plan() gives nothing and no step is in flight: INTERNAL if anything is still held.
+  // Returns INTERNAL if anything is still held. The caller asks when Plan() gives nothing and no
+  // step is in flight.
   absl::Status CheckIdle() const;
 
   EngineStats stats() const;
@@ -78,7 +84,7 @@ class Batcher {
   struct OpenSubmission {
     std::shared_ptr<SubmissionSink> sink;
     absl::Time deadline;
-    // Not yet delivered.
+    // These three wait for Deliver().
     std::vector<TokenEvent> events;
     std::vector<int32_t> recalled;
     absl::Status error;
@@ -87,9 +93,9 @@ class Batcher {
   struct Sequence : SequenceTokens {
     std::shared_ptr<OpenSubmission> submission;
     PrefixKeys keys;
-    // The leading tokens that are no stand-ins.
+    // This many leading tokens are no stand-ins.
     int32_t settled_tokens = 0;
-    // Where its first chunk began. None until then.
+    // This is where the sequence's first chunk began. It is empty until then.
     std::optional<int32_t> cached_tokens;
   };
 
@@ -103,7 +109,7 @@ class Batcher {
   using Sequences = absl::flat_hash_map<SequenceId, Sequence>;
 
   bool IsRecalled(SequenceId id, const Sequence& sequence) const;
-  std::span<const BlockKey> KeysOf(Sequence& sequence, int32_t tokens) const;
+  std::span<const PrefixKey> KeysOf(Sequence& sequence, int32_t tokens) const;
   static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
   void Count(const StepPlan& plan);
   void MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission);

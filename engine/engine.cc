@@ -1,11 +1,11 @@
 #include "engine/engine.h"
 
-#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
 
 #include "common/status_macros.h"
+#include "engine/cache/cache_geometry.h"
 
 namespace loraplex {
 namespace {
@@ -20,6 +20,7 @@ absl::Status Stopped() { return absl::UnavailableError("the engine has stopped")
 Engine::Engine(Executor& executor, EngineOptions options)
     : executor_(executor),
       options_(std::move(options)),
+      max_context_tokens_(MaxContextTokens(executor.info())),
       batcher_(executor.info(), options_.cache_prefixes),
       thread_([this] { StepThread(); }) {}
 
@@ -30,12 +31,6 @@ Engine::~Engine() {
   }
   changed_.notify_one();
   thread_.join();
-}
-
-int32_t Engine::max_context_tokens() const {
-  const ModelInfo& model = executor_.info();
-  const int64_t capacity = int64_t{model.kv_blocks} * model.kv_block_tokens;
-  return static_cast<int32_t>(std::min<int64_t>(model.max_positions, capacity));
 }
 
 absl::Status Engine::Submit(Submission submission) {

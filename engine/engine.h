@@ -22,14 +22,15 @@ namespace loraplex {
 
 struct EngineOptions {
   bool cache_prefixes = true;
-  // The clock of the submissions' deadlines.
+  // This is the clock of the submissions' deadlines.
   std::function<absl::Time()> now = absl::Now;
-  // Called once, on the step thread, if the executor breaks; then the open submissions fail.
+  // The step thread calls this once if the executor breaks. The open submissions then fail.
   std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
 };
 
-// The step thread. It keeps the next step queued behind the one that runs, so a sequence that is
-// cancelled or past its deadline is in at most two more steps. Thread-safe.
+// An Engine drives a Batcher and an Executor from a thread of its own, the step thread. It keeps
+// the next step queued behind the one that runs, so a sequence that is cancelled or past its
+// deadline is in at most two more steps. Thread-safe.
 class Engine {
  public:
   // `executor` must outlive the engine.
@@ -38,16 +39,17 @@ class Engine {
   // Fails the open submissions with UNAVAILABLE, and waits for the steps in flight.
   ~Engine();
 
-  // The most tokens that a prompt and its output may have together.
-  int32_t max_context_tokens() const;
+  // Returns the most tokens that a prompt and its output may have together.
+  int32_t max_context_tokens() const { return max_context_tokens_; }
 
-  // UNAVAILABLE if the executor has broken; the submission's sink then hears nothing.
+  // Queues the submission. Returns UNAVAILABLE if the executor has broken, and the submission's
+  // sink then hears nothing.
   absl::Status Submit(Submission submission);
 
-  // At least as new as anything that a sink has heard.
+  // Returns counters that are at least as new as anything that a sink has heard.
   EngineStats stats() const;
 
-  // How long ago the step thread last finished a step or found nothing to do.
+  // Returns how long ago the step thread last finished a step or found nothing to do.
   absl::Duration TimeWithoutProgress() const;
 
  private:
@@ -55,13 +57,14 @@ class Engine {
   // Returns OK when told to stop.
   absl::Status RunSteps();
   void SubmitSteps();
-  // False when told to stop.
+  // Returns false when told to stop.
   bool TakeArrivals();
   void WaitForArrivals();
   void PublishAndDeliver();
 
   Executor& executor_;
   const EngineOptions options_;
+  const int32_t max_context_tokens_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
@@ -71,7 +74,7 @@ class Engine {
   EngineStats stats_;
   std::atomic<std::chrono::steady_clock::time_point> progressed_ = std::chrono::steady_clock::now();
 
-  // The step thread's own.
+  // Only the step thread touches these two.
   Batcher batcher_;
   std::deque<std::future<absl::StatusOr<StepResult>>> in_flight_;
 

@@ -27,7 +27,7 @@ Tokens Prompt(int32_t length, int32_t first = 1) {
   return prompt;
 }
 
-std::span<const BlockKey> NoKeys(SequenceId) { return {}; }
+std::span<const PrefixKey> NoKeys(SequenceId) { return {}; }
 
 Scheduler NewScheduler(int32_t step_tokens, int32_t blocks, int64_t device_bytes = 0) {
   return Scheduler({.max_step_tokens = step_tokens,
@@ -76,7 +76,7 @@ TEST(Scheduler, ReusesTouchedBlocksBeforeNewOnes) {
   scheduler.Remove(1);
   scheduler.Add(2, 12, {}, {});
   const Chunk chunk = scheduler.Schedule(NoKeys).at(0);
-  EXPECT_EQ(Tokens(chunk.blocks.begin(), chunk.blocks.end()), Tokens({0, 1, 2}));
+  EXPECT_THAT(chunk.cache->BlockTable(0), testing::ElementsAre(0, 1, 2));
 }
 
 TEST(Scheduler, AdaptersTakeTurns) {

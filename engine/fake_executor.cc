@@ -12,13 +12,9 @@
 namespace loraplex {
 namespace {
 
-uint64_t Mix(uint64_t state, uint64_t value) {
-  state = (state + value + 1) * 0x9e3779b97f4a7c15;
-  return state ^ (state >> 31);
-}
-
-uint64_t KvOf(const std::string& adapter, int32_t token, int32_t position) {
-  return Mix(Mix(std::hash<std::string>()(adapter), token), position);
+uint64_t InputOf(const std::string& adapter, int32_t token, int32_t position) {
+  return std::hash<std::string>()(adapter) + (static_cast<uint64_t>(position) << 32) +
+         (static_cast<uint64_t>(token) << 8);
 }
 
 int32_t TokenOf(uint64_t state) { return static_cast<int32_t>(state % FakeExecutor::kVocabSize); }
@@ -27,12 +23,13 @@ int32_t TokenOf(uint64_t state) { return static_cast<int32_t>(state % FakeExecut
 
 std::vector<int32_t> FakeExecutor::Continuation(const std::string& adapter,
                                                 std::vector<int32_t> prompt, int32_t count,
-                                                int32_t adapter_from) {
+                                                int32_t adapter_from, const ModelInfo& model) {
   const size_t length = prompt.size() + count;
-  uint64_t state = 0;
+  std::vector<uint64_t> inputs;
   for (int32_t position = 0; prompt.size() < length; ++position) {
-    state = Mix(state, KvOf(position < adapter_from ? "" : adapter, prompt[position], position));
-    if (position + 1 == std::ssize(prompt)) prompt.push_back(TokenOf(state));
+    inputs.push_back(InputOf(position < adapter_from ? "" : adapter, prompt[position], position));
+    if (position + 1 < std::ssize(prompt)) continue;
+    prompt.push_back(TokenOf(FakeKvCache::StateOf(model, inputs)));
   }
   return {prompt.end() - count, prompt.end()};
 }
@@ -65,10 +62,12 @@ FakeExecutor::FakeExecutor(const Options& options)
             .max_step_tokens = options.max_step_tokens,
             .kv_blocks = options.kv_blocks,
             .kv_block_tokens = options.kv_block_tokens,
+            .cache_groups = options.cache_groups,
+            .short_context_tokens = options.short_context_tokens,
             .adapter_device_bytes = options.adapter_device_bytes},
       slow_copies_(options.slow_copies),
       paused_(options.paused),
-      kv_(static_cast<size_t>(options.kv_blocks) * options.kv_block_tokens) {}
+      kv_(info_) {}
 
 std::future<absl::StatusOr<StepResult>> FakeExecutor::Submit(StepPlan plan) {
   const std::lock_guard lock(mutex_);
@@ -84,7 +83,7 @@ std::future<absl::StatusOr<StepResult>> FakeExecutor::Submit(StepPlan plan) {
 }
 
 void FakeExecutor::RunOldest() {
-  health_.Update(CheckMemory(queue_.front()));
+  health_.Update(CheckDevice(queue_.front()));
   absl::StatusOr<StepResult> result = Run(queue_.front().plan);
   health_ = result.status();
   if (result.ok()) previous_ = *result;
@@ -92,20 +91,11 @@ void FakeExecutor::RunOldest() {
   queue_.pop_front();
 }
 
-absl::Status FakeExecutor::CheckMemory(const Step& step) const {
-  const StepPlan& plan = step.plan;
-  for (const SequenceRows& sequence : plan.sequences) {
-    for (int32_t row = sequence.first_row; row < sequence.first_row + sequence.num_rows; ++row) {
-      const int32_t place = sequence.first_block + plan.positions.at(row) / info_.kv_block_tokens;
-      if (std::ranges::count(plan.block_tables, plan.block_tables.at(place)) > 1) {
-        return Invalid("a block that is written is in two tables");
-      }
-    }
-  }
+absl::Status FakeExecutor::CheckDevice(const Step& step) const {
   if (std::ssize(step.on_device) * kAdapterBytes > info_.adapter_device_bytes) {
     return Invalid("the device is over its budget");
   }
-  for (const AdapterSegment& segment : plan.segments) {
+  for (const AdapterSegment& segment : step.plan.segments) {
     if (info_.adapter_device_bytes > 0 && !step.on_device.contains(segment.adapter)) {
       return Invalid("an adapter is not on the device");
     }
@@ -139,24 +129,13 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
   if (!std::ranges::is_sorted(plan.head_rows, {}, &HeadRow::row)) return Invalid("head order");
   ASSIGN_OR_RETURN(const std::vector<std::string> adapters, AdapterOfEachRow(plan));
 
-  std::vector<uint64_t> states;
-  for (const SequenceRows& sequence : plan.sequences) {
-    if (sequence.first_row != std::ssize(states)) return Invalid("sequence order");
-    const auto slot = [&](int32_t position) -> uint64_t& {
-      const int32_t size = info_.kv_block_tokens;
-      return kv_.at(plan.block_tables.at(sequence.first_block + position / size) * size +
-                    position % size);
-    };
-    for (int32_t row = sequence.first_row; row < sequence.first_row + sequence.num_rows; ++row) {
-      int32_t token = plan.tokens.at(row);
-      if (token < 0) token = previous_.head_rows.at(StandInToken(token)).token;
-      slot(plan.positions.at(row)) = KvOf(adapters[row], token, plan.positions[row]);
-      uint64_t& state = states.emplace_back();
-      for (int32_t position = 0; position <= plan.positions[row]; ++position) {
-        state = Mix(state, slot(position));
-      }
-    }
+  std::vector<uint64_t> inputs;
+  for (size_t row = 0; row < plan.tokens.size(); ++row) {
+    int32_t token = plan.tokens[row];
+    if (token < 0) token = previous_.head_rows.at(StandInToken(token)).token;
+    inputs.push_back(InputOf(adapters[row], token, plan.positions.at(row)));
   }
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> states, kv_.Run(plan, inputs));
 
   StepResult result{.experts_touched = kExpertsTouched};
   for (const HeadRow& row : plan.head_rows) {

@@ -13,12 +13,13 @@
 #include <vector>
 
 #include "engine/executor.h"
+#include "engine/fake_kv_cache.h"
 
 namespace loraplex {
 
-// A model whose next token is a hash of the adapter and of the KV that a row reaches through its
-// block table, so that any slip in paging, stand-ins or segments changes the answer. A plan that
-// breaks the contract of step.h fails its step.
+// A FakeExecutor runs a model whose next token is a hash of the adapters and tokens before it,
+// which a row can learn only through its block tables. So any slip in paging, stand-ins or segments
+// changes the answer. A plan that breaks the contract of step.h fails its step.
 //
 // An adapter is the word in its adapter_config.json, and takes kAdapterBytes. "overflow" gives
 // logits that are not finite, loads of "slow" wait for AllowSlowLoads(), "dora" cannot be mixed,
@@ -35,17 +36,20 @@ class FakeExecutor final : public Executor {
     int32_t max_step_tokens = 64;
     int32_t kv_blocks = 64;
     int32_t kv_block_tokens = 4;
+    std::vector<CacheGroupInfo> cache_groups = {{}};
+    int32_t short_context_tokens = 0;
     int64_t adapter_device_bytes = 0;
-    // Steps wait for FinishStep() or Resume(). Otherwise they run within Submit().
+    // If this is set, steps wait for FinishStep() or Resume(). Otherwise they run within Submit().
     bool paused = false;
-    // Copies to the device arrive in FinishCopy(). Otherwise they do within MoveAdapters().
+    // If this is set, copies to the device arrive in FinishCopy(), and not within MoveAdapters().
     bool slow_copies = false;
   };
 
-  // The `count` tokens that follow `prompt`, worked out with no cache. "" is the base model,
-  // and a mix is the Term() of each part, joined.
+  // Returns the `count` tokens that follow `prompt`, worked out with no cache. The adapter "" is
+  // the base model, and a mix is the Term() of each part, joined.
   static std::vector<int32_t> Continuation(const std::string& adapter, std::vector<int32_t> prompt,
-                                           int32_t count, int32_t adapter_from = 0);
+                                           int32_t count, int32_t adapter_from = 0,
+                                           const ModelInfo& model = {});
   static std::string Term(const std::string& adapter, float weight);
   static float Logprob(int32_t token, int32_t position) { return -(position + token / 100.0F); }
 
@@ -74,7 +78,7 @@ class FakeExecutor final : public Executor {
 
   // Lets the oldest move arrive, if one is under way.
   void FinishCopy();
-  // The steps that were submitted with an adapter whose copy was under way.
+  // Returns how many steps were submitted with an adapter whose copy was under way.
   int steps_that_waited() const;
 
   void AllowSlowLoads();
@@ -96,7 +100,7 @@ class FakeExecutor final : public Executor {
   };
 
   void RunOldest();
-  absl::Status CheckMemory(const Step& step) const;
+  absl::Status CheckDevice(const Step& step) const;
   absl::StatusOr<StepResult> Run(const StepPlan& plan);
   absl::StatusOr<std::vector<std::string>> AdapterOfEachRow(const StepPlan& plan) const;
 
@@ -109,12 +113,12 @@ class FakeExecutor final : public Executor {
   int loads_ = 0;
   absl::Status health_;
   std::deque<Step> queue_;
-  // As the next step to be submitted will find it.
+  // This is what the next step to be submitted will find on the device.
   std::set<AdapterHandle> on_device_;
   std::deque<Copy> copies_;
   int steps_that_waited_ = 0;
   std::map<AdapterHandle, std::string> adapters_;
-  std::vector<uint64_t> kv_;
+  FakeKvCache kv_;
   StepResult previous_;
 };
 

@@ -30,8 +30,14 @@ bool ComesBefore(const ScheduledChunk& a, const ScheduledChunk& b) {
 }
 
 void AppendRows(const Chunk& chunk, const SequenceTokens& sequence, StepPlan& plan) {
-  plan.sequences.push_back({Size(plan.tokens), chunk.num_tokens, Size(plan.block_tables)});
-  plan.block_tables.insert(plan.block_tables.end(), chunk.blocks.begin(), chunk.blocks.end());
+  const SequenceCache& cache = *chunk.cache;
+  plan.block_tables.resize(cache.groups());
+  plan.sequences.push_back(
+      {Size(plan.tokens), chunk.num_tokens, Size(plan.block_tables[0]), cache.long_context()});
+  for (size_t group = 0; group < cache.groups(); ++group) {
+    const std::span<const int32_t> blocks = cache.BlockTable(group);
+    plan.block_tables[group].insert(plan.block_tables[group].end(), blocks.begin(), blocks.end());
+  }
   for (int32_t i = 0; i < chunk.num_tokens; ++i) {
     plan.tokens.push_back(sequence.tokens[chunk.first_position + i]);
     plan.positions.push_back(chunk.first_position + i);
@@ -57,7 +63,7 @@ void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan
       sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
     }
     plan.head_rows.push_back(head);
-    heads.push_back({chunk.id, position + 1});
+    heads.push_back({chunk.id, position + 1, chunk.cache->long_context()});
   }
 }
 

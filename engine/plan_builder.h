@@ -12,11 +12,12 @@
 
 namespace loraplex {
 
-// What planning reads and advances of a sequence.
+// SequenceTokens is the part of a sequence that planning reads and advances.
 struct SequenceTokens {
-  // Its prompt has moved to `tokens`.
+  // The request's prompt has moved to `tokens`.
   SequenceRequest request;
-  // The prompt and the output. The last ones are stand-ins until their steps are committed.
+  // These are the prompt and the output. The last ones are stand-ins until their steps are
+  // committed.
   std::vector<int32_t> tokens;
   int32_t prompt_tokens = 0;
   // Earlier positions need no head row, or had theirs before a preemption.
@@ -31,10 +32,12 @@ struct ScheduledChunk {
   SequenceTokens* sequence = nullptr;
 };
 
-// Where a head row's token belongs.
+// A TokenPlace says in which sequence, and where in it, a head row's token belongs.
 struct TokenPlace {
   SequenceId id = 0;
   int32_t position = 0;
+  // This is the SequenceRows::long_context of the row.
+  bool long_context = false;
 };
 
 // Lays out the chunks so that the rows of each adapter or mix form long runs. Gives each sequence

@@ -8,10 +8,9 @@
 
 namespace loraplex {
 
-Scheduler::Scheduler(const ModelInfo& model)
+Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes)
     : step_tokens_(model.max_step_tokens),
-      block_tokens_(model.kv_block_tokens),
-      pool_(model.kv_blocks),
+      cache_(model, cache_prefixes),
       device_(model.adapter_device_bytes) {}
 
 void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival) {
@@ -25,18 +24,16 @@ void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, a
 
 void Scheduler::Finish(SequenceId id) { MoveTo(*sequences_.at(id), finished_, finished_.end()); }
 
-void Scheduler::Publish(SequenceId id, std::span<const BlockKey> keys) {
-  Sequence& sequence = *sequences_.at(id);
-  const auto complete = std::min<int64_t>(std::ssize(keys), sequence.computed / block_tokens_);
-  for (int32_t& i = sequence.published; i < complete; ++i)
-    pool_.Publish(sequence.blocks[i], keys[i]);
+void Scheduler::Publish(SequenceId id, std::span<const PrefixKey> keys, bool long_context) {
+  SequenceCache& cache = sequences_.at(id)->cache;
+  if (cache.long_context() == long_context) cache_.Publish(cache, keys);
 }
 
 void Scheduler::Remove(SequenceId id) {
   const List::iterator sequence = sequences_.extract(id).mapped();
   if (sequence->list == &new_) queue_.Remove(sequence->place);
   if (sequence->list == &running_) device_.Release(sequence->adapters);
-  ReleaseBlocks(*sequence);
+  cache_.Free(sequence->cache);
   sequence->list->erase(sequence);
 }
 
@@ -47,6 +44,7 @@ bool Scheduler::IsAmongFirst(SequenceId id, int count) const {
 // A sequence is admitted only when all running ones are served and budget is left. So only the
 // youngest can be amid its prefill, the order of age puts decodes first, and each gets a token.
 std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
+  DropSpentKv();
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
   int32_t budget = step_tokens_;
@@ -56,17 +54,30 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
       if (!Admit(reusable, round)) break;
       sequence = std::prev(running_.end());
     }
-    if (!Grow(*sequence)) break;
-    const int32_t first = sequence->computed;
-    const int32_t count = std::min(budget, sequence->known - first);
-    const std::span<const int32_t> blocks = sequence->blocks;
-    chunks.push_back({sequence->place.id, first, count, blocks.first(BlocksFor(first + count))});
+    const int32_t first = sequence->cache.computed();
+    const int32_t count = Grow(*sequence, std::min(budget, sequence->known - first));
+    if (count == 0) break;
+    chunks.push_back({sequence->place.id, first, count, &sequence->cache});
     budget -= count;
-    sequence->computed += count;
-    if (sequence->computed == sequence->known) ++sequence->known;
+    // The budget or the cache has cut the chunk short.
+    if (first + count < sequence->known) break;
+    ++sequence->known;
   }
   for (const Sequence* sequence : round.arriving) device_.Release(sequence->adapters);
   return chunks;
+}
+
+// The youngest goes first, so that those which restart stay in order.
+void Scheduler::DropSpentKv() {
+  for (auto after = running_.end(); after != running_.begin();) {
+    Sequence& sequence = *std::prev(after);
+    if (cache_.IsOutgrown(sequence.cache, sequence.known)) {
+      Restart(sequence);
+    } else {
+      cache_.Slide(sequence.cache);
+      --after;
+    }
+  }
 }
 
 AdmissionQueue::Standing Scheduler::StandingOf(const Sequence& sequence, Round& round) {
@@ -94,42 +105,31 @@ Scheduler::Sequence* Scheduler::NextToStart(Round& round) {
 bool Scheduler::Admit(ReusableKeys reusable, Round& round) {
   Sequence* const sequence = NextToStart(round);
   if (sequence == nullptr) return false;
-  std::vector<int32_t> hits = pool_.Find(reusable(sequence->place.id));
-  const auto shared = std::ranges::count_if(hits, [this](int32_t b) { return pool_.IsUsed(b); });
-  // Without a spare block for each running sequence, the next to grow would undo this prefill.
-  if (BlocksFor(sequence->known) - shared + std::ssize(running_) > pool_.available()) return false;
-
+  const auto running = static_cast<int32_t>(running_.size());
+  if (!cache_.Start(sequence->cache, reusable(sequence->place.id), sequence->known, running)) {
+    return false;
+  }
   if (sequence->list == &new_) queue_.Admit(sequence->place);
   MoveTo(*sequence, running_, running_.end());
-  for (const int32_t block : hits) pool_.Share(block);
-  sequence->published = static_cast<int32_t>(hits.size());
-  sequence->computed = sequence->published * block_tokens_;
-  sequence->blocks = std::move(hits);
   return true;
 }
 
-bool Scheduler::Grow(Sequence& sequence) {
-  while (std::ssize(sequence.blocks) < BlocksFor(sequence.known)) {
-    if (pool_.available() == 0) {
-      for (Sequence& finished : finished_) ReleaseBlocks(finished);
-    }
-    if (pool_.available() > 0) {
-      sequence.blocks.push_back(pool_.Take());
-      continue;
-    }
+int32_t Scheduler::Grow(Sequence& sequence, int32_t rows) {
+  const auto reserve = [&] { return cache_.Reserve(sequence.cache, sequence.known, rows); };
+  if (const int32_t reserved = reserve(); reserved > 0) return reserved;
+  for (Sequence& finished : finished_) cache_.Free(finished.cache);
+  while (true) {
+    if (const int32_t reserved = reserve(); reserved > 0) return reserved;
     Sequence& youngest = running_.back();
-    ReleaseBlocks(youngest);
-    MoveTo(youngest, preempted_, preempted_.begin());
+    Restart(youngest);
     ++preemptions_;
-    if (&youngest == &sequence) return false;
+    if (&youngest == &sequence) return 0;
   }
-  return true;
 }
 
-void Scheduler::ReleaseBlocks(Sequence& sequence) {
-  pool_.Release(sequence.blocks);
-  sequence.blocks.clear();
-  sequence.computed = 0;
+void Scheduler::Restart(Sequence& sequence) {
+  cache_.Free(sequence.cache);
+  MoveTo(sequence, preempted_, preempted_.begin());
 }
 
 // Between rounds, only running sequences hold their adapters on the device.

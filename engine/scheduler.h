@@ -12,22 +12,25 @@
 #include "engine/adapters/adapter_mix.h"
 #include "engine/adapters/device_tier.h"
 #include "engine/admission_queue.h"
-#include "engine/cache/block_pool.h"
+#include "engine/cache/cache_manager.h"
 #include "engine/executor.h"
 
 namespace loraplex {
 
-// The tokens of one sequence that a step computes.
+// A Chunk is the run of one sequence's tokens that a step computes: one token while it decodes, and
+// up to the step's budget while it prefills.
 struct Chunk {
   SequenceId id = 0;
   int32_t first_position = 0;
   int32_t num_tokens = 0;
-  // Hold the positions from 0 to the chunk's last. Valid until the sequence is removed or the next
+  // This has the sequence's block tables. It is valid until the sequence is removed or the next
   // step is scheduled.
-  std::span<const int32_t> blocks;
+  const SequenceCache* cache = nullptr;
 };
 
-// Decides which tokens each step computes, and in which KV blocks. It sees no token.
+// A Scheduler decides which tokens each step computes, and asks a CacheManager for their KV. It
+// knows the lengths of sequences but sees no token. When the cache is full it preempts the youngest
+// running sequence, which loses its KV and later computes it again.
 //
 // A step counts as done once it is scheduled: steps run in order, so a later one may read what it
 // writes or reuse the memory that it reads.
@@ -37,42 +40,47 @@ struct Chunk {
 // have arrived. Not thread-safe.
 class Scheduler {
  public:
-  // The most waiting sequences that have copies on their way. More would only queue behind those,
-  // and push adapters off the device early.
+  // At most this many waiting sequences have copies on their way. More would only queue behind
+  // those, and push adapters off the device early.
   static constexpr int kMaxArriving = 16;
 
-  // The keys of the leading blocks that a sequence may take from the cache. They end before its
-  // last known token.
-  using ReusableKeys = absl::FunctionRef<std::span<const BlockKey>(SequenceId)>;
+  // A ReusableKeys gives the keys of the leading blocks that a sequence may take from the cache.
+  // They end before its last known token.
+  using ReusableKeys = absl::FunctionRef<std::span<const PrefixKey>(SequenceId)>;
 
-  explicit Scheduler(const ModelInfo& model);
+  explicit Scheduler(const ModelInfo& model, bool cache_prefixes = true);
 
-  // The sequence must fit in the blocks alone, for as long as it grows, and its adapters on the
-  // device.
+  // Queues a sequence. It must stay within MaxContextTokens() as it grows, and its adapters must
+  // fit on the device together.
   void Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival);
 
-  // For a sequence whose last chunk was just scheduled. It keeps its blocks for Publish(), unless a
-  // running sequence needs them.
+  // Says that the sequence's last chunk was just scheduled. It keeps its blocks for Publish(),
+  // unless a running sequence needs them.
   void Finish(SequenceId id);
 
-  // Offers the sequence's leading blocks to later sequences, as far as it holds them complete.
-  void Publish(SequenceId id, std::span<const BlockKey> keys);
+  // Offers the sequence's leading blocks to later sequences, as far as they are complete. The
+  // caller vouches for KV that was computed under `long_context`, so nothing is offered if the
+  // sequence has dropped that since.
+  void Publish(SequenceId id, std::span<const PrefixKey> keys, bool long_context);
 
   // Frees what the sequence holds.
   void Remove(SequenceId id);
 
-  // Empty only if no sequence waits or runs, or until the finished ones are removed. A sequence
-  // whose chunk reaches its end grows by the token that the step samples.
+  // Returns the chunks of the next step. There are none only if no sequence waits or runs, or until
+  // the finished ones are removed. A sequence whose chunk reaches its end grows by the token that
+  // the step samples.
   std::vector<Chunk> Schedule(ReusableKeys reusable);
 
-  // To be done after each Schedule(), in order, and before its step if it gave one.
+  // Returns the moves that Schedule() has decided. The caller makes them after each call of it, in
+  // order, and before that call's step.
   std::vector<AdapterMoves> TakeAdapterMoves() { return device_.TakeMoves(); }
 
-  // Of a sequence that has not started: whether fewer than `count` of its adapter's wait before it.
+  // Returns whether fewer than `count` sequences wait before this one in its lane. It must not have
+  // started.
   bool IsAmongFirst(SequenceId id, int count) const;
 
   int32_t waiting() const { return static_cast<int32_t>(new_.size() + preempted_.size()); }
-  const BlockPool& blocks() const { return pool_; }
+  const CacheManager& cache() const { return cache_; }
   const DeviceTier& device() const { return device_; }
   int64_t preemptions() const { return preemptions_; }
 
@@ -80,44 +88,45 @@ class Scheduler {
   struct Sequence {
     AdmissionQueue::Place place;
     AdapterMix adapters;
-    // The one that it is in.
+    // This is the list that the sequence is in.
     std::list<Sequence>* list = nullptr;
+    // This counts its prompt and the tokens that scheduled steps sample for it.
     int32_t known = 0;
-    int32_t computed = 0;
-    std::vector<int32_t> blocks;
-    // The leading blocks that came from the cache or were offered to it.
-    int32_t published = 0;
+    SequenceCache cache;
   };
   using List = std::list<Sequence>;
 
-  // The state of one call of Schedule().
+  // A Round is the state of one call of Schedule().
   struct Round {
-    // Whether a step that waited for a copy would hold up other sequences.
+    // This is set if a step that waited for a copy would hold up other sequences.
     bool busy = false;
     // These waiting sequences hold their adapters until the round ends, so that none that is later
     // in turn takes their room. They hold nothing between rounds.
     std::vector<const Sequence*> arriving;
   };
 
-  int32_t BlocksFor(int32_t tokens) const { return (tokens - 1) / block_tokens_ + 1; }
-  // It starts the copies of a sequence that is to wait for them.
+  // Takes from the running sequences the KV that their next rows cannot use.
+  void DropSpentKv();
+  // Returns where the sequence's adapters are, and starts their copies if it is to wait for them.
   AdmissionQueue::Standing StandingOf(const Sequence& sequence, Round& round);
   Sequence* NextToStart(Round& round);
   // Starts the next waiting sequence, if there is room for it.
   bool Admit(ReusableKeys reusable, Round& round);
-  // Gives it blocks for all its known tokens. False if it was itself preempted to make room.
-  bool Grow(Sequence& sequence);
-  void ReleaseBlocks(Sequence& sequence);
+  // Reserves up to `rows` rows, and preempts younger sequences if not even one fits. Returns how
+  // many it got, which is 0 if the sequence was itself preempted.
+  int32_t Grow(Sequence& sequence, int32_t rows);
+  // Frees a running sequence's KV, and puts it first in line to compute that again.
+  void Restart(Sequence& sequence);
   void MoveTo(Sequence& sequence, List& list, List::iterator before);
 
   int32_t step_tokens_;
-  int32_t block_tokens_;
-  BlockPool pool_;
+  CacheManager cache_;
   DeviceTier device_;
-  // Orders `new_`.
+  // This orders `new_`.
   AdmissionQueue queue_;
   List new_;
-  // Both in the order in which they first started.
+  // Running sequences are in the order in which they started. Those that lost their KV start again
+  // from the front of `preempted_`, before any new one.
   List running_;
   List preempted_;
   List finished_;

@@ -14,20 +14,21 @@
 
 namespace loraplex {
 
-// The engine trusts every field: ids are in the vocabulary, neither `prompt` nor `max_tokens` is
-// empty, and but for the last new token, which is never read, they are together within
+// A SequenceRequest asks for one prompt to be continued. The engine trusts every field, so the
+// caller checks that ids are in the vocabulary and that neither `prompt` nor `max_tokens` is empty.
+// The prompt and all new tokens but the last, which is never read, must be within
 // Engine::max_context_tokens().
 struct SequenceRequest {
-  // Names the sequence to its sink.
+  // This names the sequence to its sink.
   int32_t index = 0;
   std::vector<int32_t> prompt;
   AdapterMix adapters;
-  // Earlier positions are the base model's.
+  // The adapters apply from this position on, and the base model alone before it.
   int32_t adapters_from = 0;
   // Only sequences with the same salt share KV blocks.
   std::string cache_salt;
   SamplingParams sampling;
-  // Distinct tokens, and what is added to their logits.
+  // Each pair is a token and what is added to its logit. No token comes twice.
   std::vector<std::pair<int32_t, float>> logit_bias;
   int32_t max_tokens = 1;
   std::vector<int32_t> stop_tokens;
@@ -45,43 +46,44 @@ enum class Ending {
   kNotFinite,
 };
 
-// A token that was sampled or scored. Each comes once and in order, even across a preemption.
+// A TokenEvent reports a token that was sampled or scored. Each comes once and in order, even if
+// the sequence's KV is computed again.
 struct TokenEvent {
   int32_t index = 0;
   bool in_prompt = false;
   HeadResult result;
-  // Whether this is the sequence's last event, and why.
+  // Unless this is kNone, the event is the sequence's last, for this reason.
   Ending ending = Ending::kNone;
-  // The prompt's tokens whose KV came from the prefix cache.
+  // The prefix cache supplied the KV of this many of the prompt's tokens.
   int32_t cached_tokens = 0;
 };
 
-// Receives a submission's results. Every method runs on the step thread, so none may block or take
-// long.
+// A SubmissionSink receives a submission's results. Every method runs on the step thread, so none
+// may block or take long.
 class SubmissionSink {
  public:
   virtual ~SubmissionSink() = default;
 
-  // Asked before each step. False cancels the sequence.
+  // The engine asks this before each step, and cancels the sequence if it returns false.
   virtual bool Wants(int32_t index) const = 0;
 
-  // What one step made for this submission, with the events of a sequence next to each other.
+  // Takes what one step made for this submission, with the events of a sequence next to each other.
   virtual void OnTokens(std::vector<TokenEvent> events) = 0;
 
   // Gives back sequences that have not started, because the memory of their adapters is wanted.
   // The sink should let go of their leases, and submit them again once it has new ones.
   virtual void OnRecalled(std::vector<int32_t> indices) = 0;
 
-  // Ends the submission: DEADLINE_EXCEEDED, or UNAVAILABLE if the engine has stopped.
+  // Ends the submission with DEADLINE_EXCEEDED, or with UNAVAILABLE if the engine has stopped.
   virtual void OnError(absl::Status status) = 0;
 };
 
-// Sequences that join the queue together, in order.
+// A Submission is a list of sequences that join the queue together, in order.
 struct Submission {
   std::vector<SequenceRequest> sequences;
   absl::Time deadline = absl::InfiniteFuture();
   std::shared_ptr<SubmissionSink> sink;
-  // Orders the sequences of one adapter, so that a recalled one keeps its place.
+  // This orders the sequences of one adapter, so that a recalled one keeps its place.
   absl::Time arrival;
 };
 

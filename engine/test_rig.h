@@ -15,7 +15,7 @@
 
 namespace loraplex {
 
-// A fake model and its adapters, for the engine's tests.
+// A Rig holds a fake model and a registry of its adapters, for the engine's tests.
 struct Rig {
   using Pending = std::future<absl::StatusOr<AdapterLease>>;
 

@@ -11,8 +11,8 @@
 
 namespace loraplex {
 
-// What one sequence's penalties and logit bias need to know of its tokens. Each token is counted
-// once, so a step costs only a copy of the tallies.
+// TokenTallies keeps what one sequence's penalties and logit bias need to know of its tokens. Each
+// token is counted once, so a step costs only a copy of the tallies.
 class TokenTallies {
  public:
   // Gives `head` its tallies, at the end of the plan's. `tokens` are the sequence's up to the head

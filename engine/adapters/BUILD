@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "adapter_version",
@@ -83,5 +83,18 @@ cc_library(
         ":adapter_version",
         "//engine:executor",
         "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "adapter_registry_test",
+    size = "small",
+    srcs = ["adapter_registry_test.cc"],
+    deps = [
+        ":adapter_registry",
+        "//common:status_testing",
+        "//common:thread_sanitizer",
+        "//engine:test_rig",
+        "@env//:gtest_main",
     ],
 )

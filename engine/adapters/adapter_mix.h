@@ -23,22 +23,24 @@ struct WeightedAdapter {
   bool operator==(const WeightedAdapter&) const = default;
 };
 
-// The adapters whose weighted changes a sequence sums. None is the base model, and one of weight 1
-// is that adapter as it is.
+// An AdapterMix lists the adapters whose weighted changes a sequence sums. An empty mix is the base
+// model, and a single part of weight 1 is that adapter as it is.
 using AdapterMix = std::vector<WeightedAdapter>;
 
-// Orders `parts` by digest, so that the order in which a client names them changes no bit.
-// INVALID_ARGUMENT for a kind that has no sum; RESOURCE_EXHAUSTED if the device cannot hold them.
+// Orders `parts` by digest, so that the order in which a client names them changes no bit. Returns
+// INVALID_ARGUMENT for a kind of adapter that cannot be summed, and RESOURCE_EXHAUSTED if the
+// device cannot hold them together.
 absl::StatusOr<AdapterMix> MakeMix(AdapterMix parts, const ModelInfo& model);
 
-// Empty for the base model, an adapter's own digest, or else a digest of digests and weights.
+// Returns nothing for the base model, and an adapter's own digest for that adapter as it is. Any
+// other mix gets a digest of its parts' digests and weights.
 std::string MixDigest(const AdapterMix& mix);
 
-// The tokens that the mix's rows may read and yield.
+// Returns how many token ids the mix's rows may read and yield.
 int32_t VocabSize(const AdapterMix& mix, const ModelInfo& model);
 
-// The first position at which the mix applies: 0, or where an activated LoRA is last invoked.
-// INT32_MAX for an activated LoRA that the prompt does not invoke.
+// Returns the first position at which the mix applies. That is 0, except for an activated LoRA: it
+// applies from where the prompt last invokes it, or from INT32_MAX if the prompt never does.
 int32_t ActivationStart(const AdapterMix& mix, std::span<const int32_t> prompt);
 
 }  // namespace loraplex

@@ -10,14 +10,15 @@
 
 namespace loraplex {
 
-// Where an id's adapter is, and how to read it.
+// AdapterSettings say where an id's adapter is, and how to read it.
 struct AdapterSettings {
-  // Absolute, or relative to the adapters' directory. Empty with `hub_id`.
+  // The path is absolute, or relative to the adapters' directory. It is empty if `hub_id` is set.
   std::filesystem::path path;
   std::string hub_id;
-  // kFromConfig leaves it to the server's setting.
+  // kFromConfig leaves the layout to the server's setting.
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
-  // With `hub_id`, a revision if the hub knows it as one. Any other text only marks a change.
+  // With `hub_id`, this is a revision if the hub knows it as one. Any other text only marks a
+  // change.
   std::string revision;
   // Unless this is empty, a version with another digest is refused.
   std::string digest;
@@ -25,17 +26,17 @@ struct AdapterSettings {
   bool operator==(const AdapterSettings&) const = default;
 };
 
-// INVALID_ARGUMENT unless `id` can only name a folder directly under another.
+// Returns INVALID_ARGUMENT unless `id` can only name a folder directly under another.
 absl::Status CheckAdapterId(std::string_view id);
 
-// INVALID_ARGUMENT unless `path` can only lead down from the adapters' directory. It looks at no
-// file, so a symlink that the operator has put there is followed.
+// Returns INVALID_ARGUMENT unless `path` can only lead down from the adapters' directory. It looks
+// at no file, so a symlink that the operator has put there is followed.
 absl::Status CheckClientPath(std::string_view path);
 
-// `adapter "ID"`, escaped and shortened for a message.
+// Returns `adapter "ID"`, escaped and shortened for a message.
 std::string DescribeAdapter(std::string_view id);
 
-// Of "auto", "rank_major" or "grouped_by_expert".
+// Reads "auto", "rank_major" or "grouped_by_expert", and refuses any other name.
 absl::StatusOr<ExpertLayout> ParseExpertLayout(std::string_view name);
 
 }  // namespace loraplex

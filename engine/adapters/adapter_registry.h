@@ -21,13 +21,15 @@
 
 namespace loraplex {
 
-// The versions that a request runs on: while it lasts, they are not evicted. A copy of what it
-// points to keeps only the memory, so the steps that outlast a request keep no other adapter out.
+// A lease holds the versions that a request runs on: while it lasts, they are not evicted. A copy
+// of what it points to keeps only the memory, so the steps that outlast a request keep no other
+// adapter out.
 using AdapterLease = std::shared_ptr<const std::vector<AdapterRef>>;
 
+// A tier is a place where an adapter can be, from the farthest from a step to the nearest.
 enum class AdapterTier { kDisk, kHost, kDevice };
 
-// The fields mean what those of the wire's Adapter do.
+// An AdapterStatus describes one id. Its fields mean what those of the API's Adapter message do.
 struct AdapterStatus {
   std::string id;
   AdapterSettings settings;
@@ -41,21 +43,27 @@ struct AdapterStatus {
   std::string other_base_model;
 };
 
-// Points ids at versions. An id that was given no settings is the folder of its name, read on first
-// use and again by FollowFolders(). Thread-safe; only the methods that say so touch the disk on the
-// caller's thread.
+// An AdapterRegistry maps each adapter id to its current version. An id that was given no settings
+// is the folder of its name, read on first use and again by FollowFolders().
+//
+// A call first claims the ids that it names, with ClaimId(). It then trades the claims for a lease
+// with Acquire(), which waits until their versions are in memory, and keeps the lease while it
+// runs.
+//
+// Thread-safe; only the methods that say so touch the disk on the caller's thread.
 class AdapterRegistry {
   struct Entry;
 
  public:
-  // A call's hold on an id, which an unload does not take away. It keeps nothing in memory.
+  // A claim is a call's hold on an id, which an unload does not take away. It keeps no version in
+  // memory.
   using Claim = std::shared_ptr<Entry>;
   using Ticket = HostTier::Ticket;
   using Callback = absl::AnyInvocable<void(absl::StatusOr<AdapterLease>)>;
 
   struct LoadOptions {
     bool replace = false;
-    // False leaves a pin as it is.
+    // If this is false, an existing pin stays as it is.
     bool pin = false;
   };
 
@@ -65,13 +73,14 @@ class AdapterRegistry {
     int64_t loads = 0;
     int64_t evictions = 0;
     int32_t waiting = 0;
-    // Reads that failed, but for those of a first use that found no such adapter.
+    // This counts the reads that failed, except those of a first use that found no such adapter.
     int64_t load_failures = 0;
   };
 
-  // What a router wants to know of the ids.
+  // Readiness is what a router wants to know of the ids.
   struct Readiness {
-    // A step can use these at once. Of too many, those of open calls and the last used are kept.
+    // A step can use these at once. If there are too many, the list keeps those of open calls and
+    // the most recently used.
     std::vector<std::string> ready;
     // Open calls name these, and they are not ready.
     std::vector<std::string> awaited;
@@ -80,21 +89,21 @@ class AdapterRegistry {
   // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
   AdapterRegistry(Executor& executor, AdapterStoreOptions options, int64_t budget_bytes);
 
-  // INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded.
+  // Returns INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded.
   absl::StatusOr<Claim> ClaimId(const std::string& id);
 
   // Leases the current version of each claim, in their order, once all are in memory together. The
   // claims are on different ids. Callers that wait for one id share a read, and a failure is not
   // remembered. `done` must not block, and may run before this returns. Its errors are those of
-  // AdapterStore::Read.
+  // AdapterStore::Read. The ticket names the request to Cancel().
   Ticket Acquire(std::vector<Claim> claims, Callback done);
 
   // Drops the callback, unless it is running or has run.
   void Cancel(Ticket ticket);
 
   // Blocks to read the adapter, then points the id at it; a failure changes nothing. Without
-  // `replace`, ALREADY_EXISTS if the id has other settings or was read with another digest. With
-  // it, a hub id must be resolved by the hub, and not by an earlier download.
+  // `replace`, it returns ALREADY_EXISTS if the id has other settings or was read with another
+  // digest. With it, a hub id must be resolved by the hub, and not by an earlier download.
   absl::StatusOr<AdapterStatus> Load(const std::string& id, const AdapterSettings& settings,
                                      LoadOptions options);
 
@@ -112,20 +121,22 @@ class AdapterRegistry {
   // it does. Call it about once a second, from one thread.
   void FollowFolders(const std::stop_token& stop = {});
 
-  // Blocks if it must read the adapter in order to pin it.
+  // Pins an id, so that its version is never evicted, or unpins it. Blocks if it must read the
+  // adapter in order to pin it.
   absl::StatusOr<AdapterStatus> Pin(const std::string& id, bool pinned);
 
-  // Until a Load() or Declare(), ClaimId() does not find the id. Looks at the disk.
+  // Takes the id out of service: until a Load() or Declare(), ClaimId() does not find it. Looks at
+  // the disk.
   absl::Status Unload(const std::string& id);
 
   // Leaves the id as a new process would have it.
   void Forget(const std::string& id);
 
-  // The first `count` adapters whose ids sort after `after`. A first page scans the directory, and
-  // later ones do only if it has changed.
+  // Returns the first `count` adapters whose ids sort after `after`. A first page scans the
+  // directory, and later ones do only if it has changed.
   std::vector<AdapterStatus> List(const std::string& after, int count) const;
 
-  // What List() says of one id. Looks at that id's folder only.
+  // Returns what List() says of one id. Looks at that id's folder only.
   std::optional<AdapterStatus> Lookup(const std::string& id) const;
 
   Stats stats() const;
@@ -133,21 +144,21 @@ class AdapterRegistry {
   Readiness readiness(bool needs_device, size_t most) const;
 
  private:
-  // Several, so that one slow folder holds up no other.
+  // There are several reader threads, so that one slow folder holds up no other.
   static constexpr int kReaders = 4;
 
   struct Entry : HostTier::Slot, std::enable_shared_from_this<Entry> {
-    // Its tier and pin are not kept here.
+    // The tier and the pin in this are not kept up to date. StatusOf() fills them in.
     AdapterStatus status;
-    // The snapshot that its hub id stood for, so that reading it again needs no network.
+    // This is the snapshot that the hub id stood for, so that reading it again needs no network.
     std::filesystem::path snapshot;
-    // Whether its settings were given, and are not just its name.
+    // This is set if the id was given settings, and is not just a folder's name.
     bool declared = false;
-    // When the load that gave its settings began, or they last changed.
+    // This is `clock_` as of when the load that gave the settings began, or they last changed.
     int64_t epoch = 0;
-    // The stamp of its folder when its version was read.
+    // The id's folder had this stamp when its version was read.
     size_t stamp = 0;
-    // Another stamp that FollowFolders() has seen, and in how many calls in a row.
+    // FollowFolders() has seen this other stamp, in `sightings` calls in a row.
     size_t new_stamp = 0;
     uint64_t sightings = 0;
 
@@ -163,8 +174,8 @@ class AdapterRegistry {
   void ReadForWaiters(const std::shared_ptr<Entry>& entry);
   void Follow(const std::shared_ptr<Entry>& entry);
 
-  // Reads the id again where it was last found, and leaves its settings as they are. NOT_FOUND if
-  // it is unloaded meanwhile.
+  // Reads the id again where it was last found, and leaves its settings as they are. Returns
+  // NOT_FOUND if it is unloaded meanwhile.
   absl::StatusOr<AdapterStatus> Reread(const std::shared_ptr<Entry>& entry, bool pin);
 
   // Reads a version that fits beside the pinned ones. Unlocks while it reads.
@@ -191,7 +202,7 @@ class AdapterRegistry {
 
   mutable std::mutex mutex_;
   HostTier tier_;
-  // Null for an id that was unloaded.
+  // The entry of an id that was unloaded is null.
   std::map<std::string, std::shared_ptr<Entry>> entries_;
   std::map<Ticket, Waiter> waiters_;
   int64_t clock_ = 0;
@@ -200,7 +211,7 @@ class AdapterRegistry {
   int64_t load_failures_ = 0;
   size_t follow_rounds_ = 0;
 
-  // Last, because their tasks use the rest.
+  // The readers come last, because their tasks use the other members.
   WorkerPool readers_{kReaders, WorkerPool::Priority::kBackground};
 };
 

@@ -22,31 +22,32 @@
 
 namespace loraplex {
 
-// What the engine's user reads from an adapter's folder to keep with the version.
+// An AdapterAttachment is what the engine's user reads from an adapter's folder, such as a
+// tokenizer, to keep with the version.
 struct AdapterAttachment {
   std::any value;
-  // Unless empty, it enters the version's digest.
+  // Unless this is empty, it enters the version's digest.
   std::string fingerprint;
 };
 
-// Gives the folder of a hub id at AdapterSettings::revision. With `allow_stale`, an earlier
-// download will do while the hub cannot be reached.
+// A HubResolver gives the folder of a hub id at AdapterSettings::revision. With `allow_stale`, an
+// earlier download will do while the hub cannot be reached.
 using HubResolver = std::function<absl::StatusOr<std::filesystem::path>(
     const std::string& hub_id, const std::string& revision, bool allow_stale)>;
 
-// The functions may block, and are called on several threads at once.
+// The functions in these options may block, and are called on several threads at once.
 struct AdapterStoreOptions {
-  // Holds a folder for each adapter. May be empty.
+  // The directory holds a folder for each adapter. The path may be empty.
   std::filesystem::path directory;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
-  // Null: hub ids are refused.
+  // If this is null, hub ids are refused.
   HubResolver resolve_hub_id;
-  // May be null.
+  // If this is null, versions have no attachment.
   std::function<absl::StatusOr<AdapterAttachment>(const std::filesystem::path&)> read_attachment;
 };
 
-// The disk tier: reads folders into the executor, and frees the versions on a thread of its own
-// once nothing refers to them. Thread-safe.
+// An AdapterStore is the disk tier. It reads folders into the executor, and frees the versions on a
+// thread of its own once nothing refers to them. Thread-safe.
 class AdapterStore {
  public:
   // `executor` must outlive the store, and the store every AdapterRef.
@@ -65,15 +66,15 @@ class AdapterStore {
   absl::StatusOr<AdapterRef> Read(const std::string& id, const AdapterSettings& settings,
                                   int64_t max_bytes, bool allow_stale = true);
 
-  // Changes when a file that is part of a version is written, added or removed in `path`, which is
-  // absolute or relative to the directory.
+  // Returns a number that changes when a file that is part of a version is written, added or
+  // removed in `path`, which is absolute or relative to the directory.
   size_t Stamp(const std::filesystem::path& path) const;
 
-  // Whether the directory has an adapter's folder of this name.
+  // Returns whether the directory has an adapter's folder of this name.
   bool Has(const std::string& id) const;
 
-  // The sorted names in the directory that are valid ids, whatever they hold. With `may_reuse`, the
-  // last scan is returned unless the directory shows a change.
+  // Returns the sorted names in the directory that are valid ids, whatever they hold. With
+  // `may_reuse`, the last scan is returned unless the directory shows a change.
   std::shared_ptr<const std::vector<std::string>> Names(bool may_reuse) const;
 
  private:

@@ -9,10 +9,10 @@
 
 namespace loraplex {
 
-// Changes when a file is written or replaced, or a symlink on its path is swapped.
+// A FileStamp changes when a file is written or replaced, or a symlink on its path is swapped.
 using FileStamp = std::array<int64_t, 5>;
 
-// All zero for a file that cannot be reached.
+// Returns all zeros for a file that cannot be reached.
 inline FileStamp StampOf(const std::filesystem::path& path) {
   struct stat status = {};
   if (stat(path.c_str(), &status) != 0) return {};

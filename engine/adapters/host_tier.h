@@ -9,25 +9,28 @@
 
 namespace loraplex {
 
-// Decides which versions stay in host memory, and who gets to use them when. Requests are served in
-// the order of their arrival. When the oldest lacks room, those behind it may still use what is in
-// use anyway, except for the versions that are recalled to make that room. Not thread-safe.
+// A HostTier decides which versions stay in host memory, and who gets to use them when. Requests
+// are served in the order of their arrival. When the oldest lacks room, the tier recalls versions
+// that are in use: it grants no new lease on them, so that they can be evicted once their leases
+// end. Later requests may still use whatever else is in use anyway. Not thread-safe.
 //
 // It reads nothing itself. Advance() says what to read, and must follow every change.
 class HostTier {
  public:
-  // The leases that may pass a request that lacks room before one more version is recalled for it.
+  // This many leases may pass a request that lacks room before one more version is recalled for it.
   static constexpr int kPatience = 64;
 
   struct Slot;
 
+  // A Resident is a version that is in host memory.
   struct Resident {
     AdapterRef version;
-    // Null once it has been replaced or dropped. It then lasts as long as its leases.
+    // The slot is null once the version has been replaced or dropped. The resident then lasts as
+    // long as its leases.
     Slot* slot = nullptr;
     int32_t leases = 0;
     bool pinned = false;
-    // In calls of Advance().
+    // These four times are counted in calls of Advance().
     int64_t last_use = 0;
     int64_t last_lease = 0;
     int64_t leased_since = 0;
@@ -36,16 +39,17 @@ class HostTier {
     bool held() const { return leases > 0 || pinned; }
   };
 
-  // One id's place. It must last while it has a resident or a request waits for it.
+  // A Slot is one id's place in the tier. It must last while it has a resident or a request waits
+  // for it.
   struct Slot {
     Resident* resident = nullptr;
-    // As of its last read, and 0 before the first.
+    // This is the size of the id's version at its last read, and 0 before the first.
     int64_t bytes = 0;
-    // Set by Advance(), and cleared by whoever has done the read.
+    // Advance() sets this, and whoever has done the read clears it.
     bool reading = false;
   };
 
-  // Later requests have larger ones.
+  // A Ticket names a request. The caller picks it, and gives later requests larger tickets.
   using Ticket = int64_t;
 
   struct Decisions {
@@ -68,10 +72,11 @@ class HostTier {
   void Drop(Slot& slot);
   void SetPinned(Resident& resident, bool pinned);
 
-  // Also evicts down to the budget, as far as leases and pins allow.
+  // Grants the requests that can be served, and names at most `max_reads` slots to read for others.
+  // It also evicts down to the budget, as far as leases and pins allow.
   Decisions Advance(int max_reads);
 
-  // The most bytes that a version of `slot` may have.
+  // Returns the most bytes that a version of `slot` may have.
   int64_t RoomFor(const Slot& slot) const;
 
   int32_t residents() const { return static_cast<int32_t>(residents_.size()); }
@@ -98,7 +103,7 @@ class HostTier {
   const int64_t budget_;
   std::map<AdapterHandle, Resident> residents_;
   std::map<Ticket, Waiter> waiters_;
-  // Whether a version may be marked as recalled.
+  // This is set while some version may be marked as recalled.
   bool recalling_ = false;
   int64_t loaded_bytes_ = 0;
   int64_t held_bytes_ = 0;

@@ -1,12 +1,12 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "block_pool",
     srcs = ["block_pool.cc"],
     hdrs = ["block_pool.h"],
-    visibility = ["//engine:__pkg__"],
     deps = [
         "//common:sha256",
+        "//engine:step",
         "@env//:absl",
     ],
 )
@@ -21,5 +21,40 @@ cc_library(
         "//common:sha256",
         "//engine:submission",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "cache_geometry",
+    srcs = ["cache_geometry.cc"],
+    hdrs = ["cache_geometry.h"],
+    visibility = ["//engine:__pkg__"],
+    deps = ["//engine:executor"],
+)
+
+cc_library(
+    name = "cache_manager",
+    srcs = ["cache_manager.cc"],
+    hdrs = ["cache_manager.h"],
+    visibility = ["//engine:__pkg__"],
+    deps = [
+        ":block_pool",
+        ":cache_geometry",
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "cache_test",
+    size = "small",
+    srcs = ["cache_test.cc"],
+    deps = [
+        ":block_pool",
+        ":cache_geometry",
+        "//common:status_testing",
+        "//engine:batcher",
+        "//engine:fake_executor",
+        "@env//:gtest_main",
     ],
 )

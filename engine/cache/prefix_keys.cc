@@ -13,11 +13,11 @@ PrefixKeys::PrefixKeys(const SequenceRequest& request, int32_t block_tokens)
   if (!request.cache_salt.empty()) root_ = Sha256("salt " + HexSha256(request.cache_salt));
 }
 
-std::span<const BlockKey> PrefixKeys::Of(std::span<const int32_t> tokens) {
+std::span<const PrefixKey> PrefixKeys::Of(std::span<const int32_t> tokens) {
   const size_t count = tokens.size() / block_tokens_;
   std::string text;
   while (keys_.size() < count) {
-    const BlockKey& parent = keys_.empty() ? root_ : keys_.back();
+    const PrefixKey& parent = keys_.empty() ? root_ : keys_.back();
     const std::span block = tokens.subspan(keys_.size() * block_tokens_, block_tokens_);
     text.assign(parent.data(), parent.size());
     text.append(reinterpret_cast<const char*>(block.data()), block.size_bytes());

@@ -1,0 +1,50 @@
+#ifndef LORAPLEX_ENGINE_FAKE_KV_CACHE_H_
+#define LORAPLEX_ENGINE_FAKE_KV_CACHE_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/executor.h"
+#include "engine/step.h"
+
+namespace loraplex {
+
+// A FakeKvCache is the memory of FakeExecutor. A row's state is a hash of its sequence's inputs up
+// to its own, and of its `long_context`. Each slot records the state of the row that wrote it and
+// that of the row before, so a row can tell whether all that it reads comes from its own prefix.
+class FakeKvCache {
+ public:
+  // Returns the state that Run() gives the last row of a sequence, worked out with no cache.
+  static uint64_t StateOf(const ModelInfo& model, std::span<const uint64_t> inputs);
+
+  // `model` must outlive the cache.
+  explicit FakeKvCache(const ModelInfo& model);
+
+  // Writes all rows of the plan, then has each read its window in every group, and returns their
+  // states. `inputs` has a value for each row. The error says how the block tables are wrong.
+  absl::StatusOr<std::vector<uint64_t>> Run(const StepPlan& plan, std::span<const uint64_t> inputs);
+
+ private:
+  struct Slot {
+    int32_t group = -1;
+    int32_t position = 0;
+    int32_t long_context = 0;
+    uint64_t state_before = 0;
+    uint64_t state = 0;
+  };
+
+  int32_t FirstPositionRead(int32_t group, int32_t position) const;
+  Slot& SlotAt(const StepPlan& plan, const SequenceRows& sequence, int32_t group, int32_t position);
+  absl::Status CheckTables(const StepPlan& plan) const;
+  absl::Status CheckReads(const StepPlan& plan, const SequenceRows& sequence, int32_t position,
+                          uint64_t state);
+
+  const ModelInfo& model_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_ENGINE_FAKE_KV_CACHE_H_
