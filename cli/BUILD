@@ -30,6 +30,40 @@ cc_library(
 )
 
 cc_library(
+    name = "enum_flag",
+    hdrs = ["enum_flag.h"],
+    deps = [
+        "//backends/parallel:option_spellings",
+        "//common:printable",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "executor_flags",
+    srcs = [
+        "executor_flags.cc",
+        "gpu_flags.cc",
+    ],
+    hdrs = [
+        "executor_flags.h",
+        "gpu_flags.h",
+    ],
+    deps = [
+        ":command_line",
+        ":enum_flag",
+        "//backends:executor_options",
+        "//backends/parallel:layout",
+        "//backends/parallel:option_spellings",
+        "//backends/parallel:rank_secret",
+        "//common:loopback",
+        "//common:status_macros",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "model_flags",
     srcs = [
         "calibration_sample.h",
@@ -42,6 +76,7 @@ cc_library(
     ],
     deps = [
         ":command_line",
+        ":enum_flag",
         "//backends:executor_options",
         "//backends/hub",
         "//backends/models:model_config",
@@ -60,6 +95,8 @@ cc_library(
     hdrs = ["check.h"],
     deps = [
         ":command_line",
+        ":enum_flag",
+        ":executor_flags",
         ":model_flags",
         "//backends/hub",
         "//backends/parallel:create_executor",
@@ -89,8 +126,6 @@ cc_library(
 cc_library(
     name = "serve",
     srcs = [
-        "gpu_flags.cc",
-        "gpu_flags.h",
         "serve.cc",
         "stop_signals.cc",
         "stop_signals.h",
@@ -98,11 +133,11 @@ cc_library(
     hdrs = ["serve.h"],
     deps = [
         ":command_line",
+        ":executor_flags",
         ":model_flags",
         "//backends:executor_options",
         "//backends/hub",
         "//backends/parallel:create_executor",
-        "//backends/parallel:rank_secret",
         "//backends/parallel:resources",
         "//common:status_macros",
         "//server",
@@ -174,6 +209,18 @@ cc_test(
     srcs = ["command_line_test.cc"],
     deps = [
         ":command_line",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "executor_flags_test",
+    size = "small",
+    srcs = ["executor_flags_test.cc"],
+    deps = [
+        ":executor_flags",
         "//common:status_testing",
         "@env//:absl",
         "@env//:gtest_main",

@@ -10,6 +10,8 @@
 #include "absl/strings/str_join.h"
 #include "backends/hub/resolve_model.h"
 #include "backends/parallel/create_executor.h"
+#include "cli/enum_flag.h"
+#include "cli/executor_flags.h"
 #include "cli/model_flags.h"
 #include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
@@ -88,9 +90,9 @@ absl::Status Check(std::span<const std::string_view> operands) {
 
   ExecutorOptions options{.random_weights = absl::GetFlag(FLAGS_random_weights),
                           // A GPU may be full of the server that the adapter is meant for.
-                          .device = "cpu",
-                          .dtype = absl::GetFlag(FLAGS_dtype),
+                          .device = DeviceChoice::kCpu,
                           .kv_cache_bytes = kKvCacheBytes};
+  ASSIGN_OR_RETURN(options.dtype, ReadEnumFlag(FLAGS_dtype, kDtypeSpellings));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
   ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(options.model_folder));

@@ -3,7 +3,6 @@
 #include <system_error>
 
 #include "absl/flags/flag.h"
-#include "backends/executor_options.h"
 #include "backends/hub/resolve_model.h"
 #include "backends/models/model_config.h"
 #include "backends/quantization/quantization_config.h"
@@ -15,8 +14,6 @@ ABSL_FLAG(std::string, revision, "",
           "The branch, tag or commit of a --model on the hub. Default: main.");
 ABSL_FLAG(bool, random_weights, false,
           "Draws the weights instead of reading them, so that the model needs only config.json.");
-ABSL_FLAG(std::string, dtype, loraplex::ExecutorOptions().dtype,
-          "auto, float32, bfloat16 or float16.");
 
 namespace loraplex {
 namespace {

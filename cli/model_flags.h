@@ -13,7 +13,6 @@
 
 ABSL_DECLARE_FLAG(std::string, revision);
 ABSL_DECLARE_FLAG(bool, random_weights);
-ABSL_DECLARE_FLAG(std::string, dtype);
 
 namespace loraplex {
 

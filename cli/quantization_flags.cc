@@ -7,6 +7,7 @@
 #include "absl/flags/flag.h"
 #include "backends/hub/resolve_model.h"
 #include "cli/calibration_sample.h"
+#include "cli/enum_flag.h"
 #include "common/read_only_file.h"
 #include "common/status_macros.h"
 #include "server/text/tokenizer.h"
@@ -56,9 +57,9 @@ absl::StatusOr<std::vector<int32_t>> CalibrationTokens(const ExecutorOptions& op
 }  // namespace
 
 absl::Status ReadQuantizationFlags(ExecutorOptions& options) {
-  options.quantize = absl::GetFlag(FLAGS_quantize);
+  ASSIGN_OR_RETURN(options.quantize, ReadEnumFlag(FLAGS_quantize, kQuantizeSpellings));
   const std::string path = absl::GetFlag(FLAGS_calibration_text);
-  if (options.quantize == "w8a8") {
+  if (options.quantize == Quantization::kW8A8) {
     const auto tokens = CalibrationTokens(options, path);
     RETURN_IF_ERROR(
         WithContext(tokens.status(), path.empty() ? "--quantize" : "--calibration_text"));

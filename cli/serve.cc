@@ -16,9 +16,9 @@
 #include "backends/executor_options.h"
 #include "backends/hub/resolve_model.h"
 #include "backends/parallel/create_executor.h"
-#include "backends/parallel/rank_secret.h"
 #include "backends/parallel/resources.h"
 #include "cli/byte_size.h"
+#include "cli/executor_flags.h"
 #include "cli/exit.h"
 #include "cli/gpu_flags.h"
 #include "cli/model_flags.h"
@@ -34,7 +34,6 @@
 #include "spdlog/spdlog.h"
 
 using loraplex::ByteSize;
-using loraplex::ExecutorOptions;
 using loraplex::ServerOptions;
 
 ABSL_FLAG(std::string, adapter_dir, "",
@@ -43,17 +42,6 @@ ABSL_FLAG(std::string, adapter_manifest, "",
           "A JSON file of adapter ids, paths, pins and settings, read again when it changes.");
 ABSL_FLAG(bool, allow_hub_adapters, false,
           "Lets LoadAdapter and the manifest name adapters on the Hugging Face hub.");
-ABSL_FLAG(std::string, device, ExecutorOptions().device, "auto, cpu or cuda.");
-ABSL_FLAG(std::string, backend, ExecutorOptions().backend,
-          "tuned (the vector kernels) or reference (plain LibTorch).");
-ABSL_FLAG(int, threads, ExecutorOptions().threads,
-          "Compute threads. 0 is as many as the CPU quota allows.");
-ABSL_FLAG(int32_t, max_step_tokens, ExecutorOptions().max_step_tokens,
-          "The most prompt and output tokens in one step. 0 is 512 on the CPU and 4096 on a GPU.");
-ABSL_FLAG(ByteSize, kv_cache_bytes, {ExecutorOptions().kv_cache_bytes},
-          "Memory for the KV cache, in bytes, KiB, MiB or GiB. 0 is a share of the free memory.");
-ABSL_FLAG(std::string, kv_cache_dtype, ExecutorOptions().kv_cache_dtype,
-          "auto (the model's dtype) or fp8, which rounds keys and values to one byte each.");
 ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
           "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
 ABSL_FLAG(bool, share_prefix_cache, ServerOptions().share_prefix_cache,
@@ -95,68 +83,9 @@ ABSL_FLAG(absl::Duration, stuck_step_timeout, ServerOptions().stuck_step_timeout
           "A step that takes longer fails liveness. 0 is no limit.");
 ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
-ABSL_FLAG(int, tensor_parallel, ExecutorOptions().tensor_parallel,
-          "The number of ranks that share the model, on all nodes together.");
-ABSL_FLAG(bool, expert_parallel, false,
-          "Gives each rank whole experts instead of a slice of each.");
-ABSL_FLAG(std::string, expert_dispatch, ExecutorOptions().expert_dispatch,
-          "With --expert_parallel: replicated (all tokens on every rank) or all_to_all.");
-ABSL_FLAG(std::string, reduce, ExecutorOptions().reduce,
-          "How ranks sum their results: auto, fused, shared_memory or c10d.");
-ABSL_FLAG(std::optional<int>, nodes, std::nullopt,
-          "The number of processes that hold the ranks. Default: $LWS_GROUP_SIZE, or 1.");
-ABSL_FLAG(std::optional<int>, node_rank, std::nullopt,
-          "This process's place among them. Only node 0 takes calls. Default: $LWS_WORKER_INDEX, "
-          "or 0.");
-ABSL_FLAG(std::optional<std::string>, leader_address, std::nullopt,
-          "HOST or HOST:PORT at which the nodes reach node 0. Default: $LWS_LEADER_ADDRESS.");
-ABSL_FLAG(std::string, rank_secret_file, "",
-          "A secret that all nodes share. Required unless --leader_address is loopback.");
 
 namespace loraplex {
 namespace {
-
-// Sets `option` from the flag, or else from the environment variable, or else leaves it.
-template <typename T>
-absl::Status ReadFlagOrVariable(const absl::Flag<std::optional<T>>& flag, const char* variable,
-                                T& option) {
-  const char* text = std::getenv(variable);
-  std::string error;
-  if (const std::optional<T> value = absl::GetFlag(flag)) {
-    option = *value;
-  } else if (text != nullptr && *text != '\0' && !absl::ParseFlag(text, &option, &error)) {
-    return Invalid("bad value ", Quoted(text), " in $", variable);
-  }
-  return absl::OkStatus();
-}
-
-// Leaves `model_folder` to the caller.
-absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
-  ExecutorOptions options{
-      .random_weights = absl::GetFlag(FLAGS_random_weights),
-      .device = absl::GetFlag(FLAGS_device),
-      .backend = absl::GetFlag(FLAGS_backend),
-      .dtype = absl::GetFlag(FLAGS_dtype),
-      .kv_cache_dtype = absl::GetFlag(FLAGS_kv_cache_dtype),
-      .threads = absl::GetFlag(FLAGS_threads),
-      .max_step_tokens = absl::GetFlag(FLAGS_max_step_tokens),
-      .kv_cache_bytes = absl::GetFlag(FLAGS_kv_cache_bytes).bytes,
-      .gpu = GpuOptionsFromFlags(),
-      .tensor_parallel = absl::GetFlag(FLAGS_tensor_parallel),
-      .expert_parallel = absl::GetFlag(FLAGS_expert_parallel),
-      .expert_dispatch = absl::GetFlag(FLAGS_expert_dispatch),
-      .reduce = absl::GetFlag(FLAGS_reduce),
-  };
-  RETURN_IF_ERROR(ReadFlagOrVariable(FLAGS_nodes, "LWS_GROUP_SIZE", options.nodes));
-  RETURN_IF_ERROR(ReadFlagOrVariable(FLAGS_node_rank, "LWS_WORKER_INDEX", options.node_rank));
-  RETURN_IF_ERROR(
-      ReadFlagOrVariable(FLAGS_leader_address, "LWS_LEADER_ADDRESS", options.leader_address));
-  if (const std::string file = absl::GetFlag(FLAGS_rank_secret_file); !file.empty()) {
-    ASSIGN_OR_RETURN(options.rank_secret, ReadRankSecret(file));
-  }
-  RETURN_IF_ERROR(CheckLayoutOptions(options));
-  return options;
-}
 
 absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
   ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
@@ -284,6 +213,7 @@ absl::Status Follow(ExecutorOptions options, const ServerOptions& server_options
 absl::Status Run() {
   if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
   ASSIGN_OR_RETURN(ExecutorOptions options, ExecutorOptionsFromFlags());
+  options.random_weights = absl::GetFlag(FLAGS_random_weights);
   ASSIGN_OR_RETURN(const ServerOptions server_options, ServerOptionsFromFlags());
   RaiseFileLimit();
   OnStopSignal(StopAtOnce);

@@ -26,13 +26,20 @@ cc_library(
     name = "layout",
     srcs = ["layout.cc"],
     hdrs = ["layout.h"],
+    visibility = ["//cli:__pkg__"],
     deps = [
         "//backends:executor_options",
-        "//common:loopback",
         "//common:printable",
         "//common:status_macros",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "option_spellings",
+    hdrs = ["option_spellings.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = ["//backends:executor_options"],
 )
 
 cc_library(
@@ -108,6 +115,7 @@ cc_library(
         ":control",
         ":layout",
         ":local_ranks",
+        ":option_spellings",
         ":rank_secret",
         "//backends:executor_options",
         "//backends/collectives:c10d_group",

@@ -13,10 +13,6 @@
 
 namespace loraplex {
 
-absl::Status CheckLayoutOptions(const ExecutorOptions& options) {
-  return PlanLayout(options, UsableCpus(), AvailableMemory()).status();
-}
-
 absl::StatusOr<std::unique_ptr<Executor>> CreateExecutor(const ExecutorOptions& options) {
   ASSIGN_OR_RETURN(const Layout layout, PlanLayout(options, UsableCpus(), AvailableMemory()));
   if (layout.node_rank != 0) return Invalid("only --node_rank=0 takes requests");

@@ -9,7 +9,7 @@
 
 namespace loraplex {
 
-// The gRPC arguments for both ends of a control connection. Each pings the other once a
+// Returns the gRPC arguments for both ends of a control connection. Each pings the other once a
 // `heartbeat`, and drops the connection if an answer takes five, whether or not steps are running.
 inline std::vector<std::pair<const char*, int>> HeartbeatArguments(
     std::chrono::milliseconds heartbeat) {

@@ -8,7 +8,8 @@
 
 namespace loraplex {
 
-// Returns work(0) to work(count - 1), each called on a thread of its own. Not for the step path.
+// Returns work(0) to work(count - 1), each called on a thread of its own. Starting those threads is
+// too slow for a step.
 template <typename Work, typename Result = std::invoke_result_t<Work, int>>
 std::vector<Result> InParallel(int count, const Work& work) {
   std::vector<std::future<Result>> futures(count);

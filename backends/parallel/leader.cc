@@ -10,6 +10,7 @@
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/ip_address.h"
 #include "backends/parallel/in_parallel.h"
+#include "backends/parallel/option_spellings.h"
 #include "backends/parallel/rank_secret.h"
 #include "backends/parallel/wire.h"
 #include "backends/parallel/worker_links.h"
@@ -102,14 +103,16 @@ absl::StatusOr<std::shared_ptr<SharedBoard>> ShareBoard(const Layout& layout,
 absl::StatusOr<std::shared_ptr<SharedBoard>> ChooseTransport(const Layout& layout,
                                                              const NodeEnvironment& environment,
                                                              WorkerLinks& links) {
-  if (layout.reduce == ReducePath::kC10d) return nullptr;
+  const ReducePath reduce = layout.rank_options.reduce;
+  if (reduce == ReducePath::kC10d) return nullptr;
   absl::StatusOr<std::shared_ptr<SharedBoard>> board =
       ShareBoard(layout, environment.shared_memory_folder, links);
   RETURN_IF_ERROR(links.Health());
   if (board.ok()) return board;
-  if (layout.reduce != ReducePath::kAuto) {
-    return Invalid("--reduce=", layout.rank_options.reduce, " needs all nodes to share memory, ",
-                   "and they do not (", board.status().message(), "); use auto or c10d");
+  if (reduce != ReducePath::kAuto) {
+    return Invalid("--reduce=", Spell(kReduceSpellings, reduce),
+                   " needs all nodes to share memory, ", "and they do not (",
+                   board.status().message(), "); use auto or c10d");
   }
   spdlog::info("The nodes share no memory ({})", board.status().message());
   return nullptr;
@@ -166,8 +169,8 @@ absl::StatusOr<std::unique_ptr<Executor>> CreateLeader(const Layout& layout,
                                                        const NodeEnvironment& environment) {
   const Clock::time_point deadline = Clock::now() + environment.join_timeout;
   ASSIGN_OR_RETURN(control::Hello hello, MakeHello(layout.rank_options));
-  ASSIGN_OR_RETURN(const std::string ip, AwaitOwnIp(layout.leader_host, deadline));
-  const std::string address = JoinHostPort(ip, layout.leader_port);
+  ASSIGN_OR_RETURN(const std::string ip, AwaitOwnIp(layout.leader.host, deadline));
+  const std::string address = JoinHostPort(ip, layout.leader.port);
   ASSIGN_OR_RETURN(const std::shared_ptr<WorkerLinks> links,
                    WorkerLinks::Listen(address, layout.nodes, std::move(hello),
                                        layout.rank_options.rank_secret, environment.heartbeat));

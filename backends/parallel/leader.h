@@ -8,8 +8,8 @@
 
 namespace loraplex {
 
-// The executor of node 0 of several. Waits for the workers, picks the transport, and loads the
-// model on every rank. The workers are told of a failure here, and of its destruction.
+// Returns the executor of node 0 of several. Waits for the workers, picks the transport, and loads
+// the model on every rank. The workers are told if this fails, and when the executor is destroyed.
 absl::StatusOr<std::unique_ptr<Executor>> CreateLeader(const Layout& layout,
                                                        const NodeEnvironment& environment);
 

@@ -65,8 +65,9 @@ absl::StatusOr<LocalRanks> LoadRanks(
 
 absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnvironment& environment,
                                           const MeetingPoint& point) {
+  const Fusion fusion = FusionFor(layout.rank_options.reduce);
   return LoadRanks(layout, environment, [&](int rank) -> absl::StatusOr<std::shared_ptr<Group>> {
-    if (point.board) return SharedMemoryGroup(point.board, rank, FusionFor(layout.reduce));
+    if (point.board) return SharedMemoryGroup(point.board, rank, fusion);
     ASSIGN_OR_RETURN(std::shared_ptr<Group> group,
                      JoinC10dGroup(point.store_ip, point.store_port, rank, layout.ranks));
     RETURN_IF_ERROR(ProveToPeers(*group, layout.rank_options.rank_secret, point.challenge));
@@ -77,10 +78,11 @@ absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnviro
 absl::StatusOr<std::unique_ptr<Executor>> CreateSingleNode(const Layout& layout,
                                                            const NodeEnvironment& environment) {
   if (layout.ranks == 1) return environment.create_rank(layout.rank_options, SingleRankGroup());
+  const ReducePath reduce = layout.rank_options.reduce;
   ASSIGN_OR_RETURN(const std::vector<std::shared_ptr<Group>> groups,
-                   layout.reduce == ReducePath::kC10d
+                   reduce == ReducePath::kC10d
                        ? C10dGroups(layout.ranks)
-                       : SharedMemoryGroups(layout.ranks, FusionFor(layout.reduce)));
+                       : SharedMemoryGroups(layout.ranks, FusionFor(reduce)));
   ASSIGN_OR_RETURN(LocalRanks ranks,
                    LoadRanks(layout, environment, [&groups](int rank) { return groups[rank]; }));
   return CreateLockstep(std::move(ranks.members));

@@ -18,24 +18,25 @@ namespace loraplex {
 
 class Group;
 
-// What a node depends on besides its flags.
+// A NodeEnvironment is what a node depends on besides its flags. Tests replace parts of it.
 struct NodeEnvironment {
-  // Has CreateRankExecutor's contract.
+  // This has the contract of CreateRankExecutor.
   std::function<absl::StatusOr<std::unique_ptr<Executor>>(const ExecutorOptions&,
                                                           std::shared_ptr<Group>)>
       create_rank;
-  // Nodes that see the same one are on one host.
+  // Nodes that see the same files in this folder are on one host.
   std::filesystem::path shared_memory_folder = "/dev/shm";
-  // How long a node waits at start for the others, which may have a model to download first.
+  // A node waits this long at start for the others, which may have a model to download first.
   std::chrono::milliseconds join_timeout = std::chrono::minutes(30);
-  // How often nodes ping each other.
+  // Nodes ping each other this often.
   std::chrono::milliseconds heartbeat = std::chrono::seconds(1);
 };
 
-// How often a node that waits for the others says so.
+// A node that waits for the others logs that this often.
 inline constexpr std::chrono::seconds kWaitLogPeriod(10);
 
-// Where the ranks of a group find each other: on `board` if there is one, else at c10d's store.
+// A MeetingPoint is where the ranks of a group find each other: on `board`, which is shared memory,
+// if there is one, and else at c10d's store.
 struct MeetingPoint {
   std::shared_ptr<SharedBoard> board;
   std::string store_ip;
@@ -46,7 +47,7 @@ struct MeetingPoint {
 
 struct LocalRanks {
   std::vector<Member> members;
-  // Aborts their groups. Thread-safe, and may outlive the members.
+  // This aborts the members' groups. It is thread-safe, and may outlive the members.
   std::function<void(const absl::Status&)> abort;
 };
 
@@ -54,7 +55,7 @@ struct LocalRanks {
 absl::StatusOr<LocalRanks> LoadLocalRanks(const Layout& layout, const NodeEnvironment& environment,
                                           const MeetingPoint& point);
 
-// The executor of a layout with one node. With one rank, it is that rank's own.
+// Returns the executor of a layout with one node. With one rank, that is the rank's own.
 absl::StatusOr<std::unique_ptr<Executor>> CreateSingleNode(const Layout& layout,
                                                            const NodeEnvironment& environment);
 

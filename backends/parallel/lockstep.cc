@@ -18,10 +18,14 @@ using StepFuture = std::future<absl::StatusOr<StepResult>>;
 
 // The fields on which members must agree.
 std::string Describe(const ModelInfo& info) {
+  std::vector<int32_t> windows(info.cache_groups.size());
+  std::ranges::transform(info.cache_groups, windows.begin(), &CacheGroupInfo::window);
   return absl::StrCat(info.architecture, " in ", info.dtype, " on ", info.backend, " (vocabulary ",
                       info.vocab_size, ", positions ", info.max_positions, ", end tokens [",
                       absl::StrJoin(info.eos_token_ids, ", "), "], step tokens ",
-                      info.max_step_tokens, ", block tokens ", info.kv_block_tokens, ")");
+                      info.max_step_tokens, ", block tokens ", info.kv_block_tokens, ", windows [",
+                      absl::StrJoin(windows, ", "), "], short context ", info.short_context_tokens,
+                      ")");
 }
 
 absl::StatusOr<ModelInfo> MergeModels(const std::vector<Member>& members) {

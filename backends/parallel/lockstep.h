@@ -12,25 +12,26 @@
 
 namespace loraplex {
 
-// A rank, or a stand-in for all the ranks of another node.
+// A Member is one rank, or a proxy for all the ranks of another node.
 struct Member {
-  std::string name;  // For errors.
+  // Errors call the member by this name.
+  std::string name;
   std::unique_ptr<Executor> executor;
 };
 
-// An executor that gives every member the same plans and adapters.
+// Returns an executor that gives every member the same plans and adapters.
 //
 // A step's future is the first member's own, so no thread stands between them: members compute the
 // same result, and a failure of one reaches the others through their group. The others may still be
 // finishing a step when it is ready, and UnloadAdapter waits for them.
 //
-// An adapter is loaded on all members or on none, and is INVALID_ARGUMENT if they see different
-// files. Creation fails if their models differ. `on_exit` gets the last Health, once the members
-// are gone.
+// An adapter is loaded on all members or on none, and its load returns INVALID_ARGUMENT if they see
+// different files. Creation fails if their models differ. `on_exit` gets the last Health, once the
+// members are gone.
 absl::StatusOr<std::unique_ptr<Executor>> CreateLockstep(
     std::vector<Member> members, std::function<void(const absl::Status&)> on_exit = nullptr);
 
-// A future that already holds `result`.
+// Returns a future that already holds `result`.
 std::future<absl::StatusOr<StepResult>> FinishedStep(absl::StatusOr<StepResult> result);
 
 }  // namespace loraplex

@@ -95,9 +95,8 @@ TEST(LayoutTest, SharesThisProcessAmongItsOwnRanks) {
 
 TEST(LayoutTest, ReadsLeaderAddresses) {
   const auto read = [](const std::string& address) -> std::string {
-    const absl::StatusOr<Layout> layout =
-        PlanLayout({.nodes = 2, .leader_address = address, .rank_secret = "s"}, 1, 1);
-    return layout.ok() ? JoinHostPort(layout->leader_host, layout->leader_port) : "refused";
+    const absl::StatusOr<LeaderAddress> leader = ParseLeaderAddress(address);
+    return leader.ok() ? JoinHostPort(leader->host, leader->port) : "refused";
   };
   EXPECT_EQ(read("lws-0.lws.default"), "lws-0.lws.default:29600");
   EXPECT_EQ(read("127.0.0.1:7"), "127.0.0.1:7");
@@ -106,26 +105,6 @@ TEST(LayoutTest, ReadsLeaderAddresses) {
   EXPECT_EQ(read("[::1]:7"), "[::1]:7");
   for (const char* bad : {"", ":7", "a:", "a:0", "a:65536", "a:b", "[::1", "a b", "http://a:7"}) {
     EXPECT_EQ(read(bad), "refused") << bad;
-  }
-}
-
-TEST(LayoutTest, RefusalsNameTheFlag) {
-  for (const auto& [options, text] : std::vector<std::pair<ExecutorOptions, std::string>>{
-           {{.tensor_parallel = 0}, "--tensor_parallel"},
-           {{.tensor_parallel = kMaxRanks + 1}, "--tensor_parallel"},
-           {{.tensor_parallel = 3, .nodes = 2}, "multiple of --nodes: 2, 4, 6"},
-           {{.nodes = 0}, "--nodes"},
-           {{.node_rank = 1}, "--node_rank"},
-           {{.nodes = 2, .leader_address = "lws-0.lws"}, "--rank_secret_file"},
-           {{.nodes = 2, .leader_address = "0.0.0.0"}, "--rank_secret_file"},
-           {{.nodes = 2, .node_rank = 1, .leader_address = "[::]:7"}, "--rank_secret_file"},
-           {{.threads = -1}, "--threads"},
-           {{.max_step_tokens = -1}, "--max_step_tokens"},
-           {{.kv_cache_bytes = -1}, "--kv_cache_bytes"},
-           {{.gpu = {.max_graph_batch = -1}}, "--cuda_graph_batch"},
-           {{.reduce = "ring\n"}, "or c10d, not \"ring\\n\""},
-       }) {
-    EXPECT_THAT(PlanLayout(options, 1, 1), FailsWith(StatusCode::kInvalidArgument, text));
   }
 }
 
@@ -150,8 +129,8 @@ TEST(WireTest, APlanComesBackWhole) {
   const StepPlan plan = Decode(ThroughBytes(Encode(StepPlan{
       .tokens = {5, StandInToken(3)},
       .positions = {0, 9},
-      .sequences = {{0, 1, 0}, {1, 2, 3}},
-      .block_tables = {7, 8, 6},
+      .sequences = {{0, 1, 0}, {1, 2, 3, 1}},
+      .block_tables = {{7, 8, 6}, {kNoBlock, 1, 2}},
       .segments = {{INT64_MAX, 1, 2, 0.25F}},
       .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4}, true, true, 3, 0, 1}},
       .tallies = {{7, 1, 2, 0.5F}},
@@ -159,14 +138,21 @@ TEST(WireTest, APlanComesBackWhole) {
   using testing::_, testing::ElementsAre, testing::FieldsAre;
   EXPECT_THAT(plan.tokens, ElementsAre(5, -4));
   EXPECT_THAT(plan.positions, ElementsAre(0, 9));
-  EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0), FieldsAre(1, 2, 3)));
-  EXPECT_THAT(plan.block_tables, ElementsAre(7, 8, 6));
+  EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0, 0), FieldsAre(1, 2, 3, 1)));
+  EXPECT_THAT(plan.block_tables, ElementsAre(ElementsAre(7, 8, 6), ElementsAre(kNoBlock, 1, 2)));
   EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2, 0.25F)));
   EXPECT_THAT(plan.head_rows,
               ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4),
                                        true, true, 3, 0, 1)));
   EXPECT_THAT(plan.tallies, ElementsAre(FieldsAre(7, 1, 2, 0.5F)));
   EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
+}
+
+TEST(WireTest, AModelKeepsItsCacheGroups) {
+  const ModelInfo sent = {.cache_groups = {{0}, {512}, {512}}, .short_context_tokens = 4096};
+  const ModelInfo received = Decode(ThroughBytes(Encode(sent)));
+  EXPECT_EQ(received.cache_groups, sent.cache_groups);
+  EXPECT_EQ(received.short_context_tokens, 4096);
 }
 
 TEST(WireTest, AnAdapterGoesByItsAbsolutePath) {
@@ -317,8 +303,8 @@ class NodesTest : public testing::Test {
     environment_.create_rank =
         [this](const ExecutorOptions&,
                const std::shared_ptr<Group>& group) -> absl::StatusOr<std::unique_ptr<Executor>> {
-      ModelInfo info = {"Fake", "float32",           "fake", 11, 12, {2, 3},
-                        13,     100 - group->rank(), 16,     5,  7};
+      ModelInfo info = {"Fake", "float32",  "fake", 11, 12, {2, 3}, 13, 100 - group->rank(),
+                        16,     {{0}, {4}}, 6,      5,  7};
       RETURN_IF_ERROR(world_.on_create(group->rank(), info));
       return std::make_unique<FakeRank>(world_, info, group);
     };
@@ -418,7 +404,7 @@ TEST_F(NodesTest, SeparateHostsFallBackOnC10d) {
 }
 
 TEST_F(NodesTest, SeparateHostsRefuseSharedMemory) {
-  options_.reduce = "fused";
+  options_.reduce = ReducePath::kFused;
   StartWorker(LayoutOf(options_, 1, port_), OtherHost());
   ExpectRefusedEverywhere("--reduce=fused needs all nodes to share memory");
   EXPECT_TRUE(fs::is_empty(environment_.shared_memory_folder));
@@ -426,13 +412,13 @@ TEST_F(NodesTest, SeparateHostsRefuseSharedMemory) {
 
 TEST_F(NodesTest, RefusesDifferentFlags) {
   StartWorker(LayoutOf(options_, 1, port_), environment_);
-  options_.dtype = "float32";
+  options_.dtype = Precision::kFloat32;
   ExpectRefusedEverywhere("node 1 has --dtype=auto but the leader has --dtype=float32");
 }
 
 TEST_F(NodesTest, RefusesAnotherKvCacheType) {
   StartWorker(LayoutOf(options_, 1, port_), environment_);
-  options_.kv_cache_dtype = "fp8";
+  options_.kv_cache_dtype = KvPrecision::kFloat8;
   ExpectRefusedEverywhere("--kv_cache_dtype=auto but the leader has --kv_cache_dtype=fp8");
 }
 
@@ -451,6 +437,14 @@ TEST_F(NodesTest, RefusesADifferentModel) {
   ExpectRefusedEverywhere("end tokens [1]");
 }
 
+TEST_F(NodesTest, RefusesDifferentCacheGroups) {
+  world_.on_create = [](int rank, ModelInfo& info) {
+    info.cache_groups[1].window += rank;
+    return absl::OkStatus();
+  };
+  ExpectRefusedEverywhere("windows [0, 5]");
+}
+
 TEST_F(NodesTest, AFailedLoadOfTheModelStopsEveryNode) {
   options_.nodes = 3;
   world_.on_create = [](int rank, ModelInfo&) {
@@ -463,7 +457,7 @@ TEST_F(NodesTest, StrayWorkersHarmNoRunningGroup) {
   ASSERT_OK(Start());
   EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
               FailsWith(StatusCode::kInvalidArgument, "has joined with --node_rank=1"));
-  options_.dtype = "float16";
+  options_.dtype = Precision::kFloat16;
   EXPECT_THAT(FollowLeader(LayoutOf(options_, 1, port_), environment_),
               FailsWith(StatusCode::kInvalidArgument, "--dtype"));
   ExpectStepsWork();
@@ -477,7 +471,7 @@ TEST_F(NodesTest, AWorkerWithoutTheSecretNeitherJoinsNorStopsTheStart) {
     ExecutorOptions other = options_;
     other.rank_secret = secret;
     // Its hello would end the start.
-    other.dtype = "float16";
+    other.dtype = Precision::kFloat16;
     EXPECT_THAT(FollowLeader(LayoutOf(other, 1, port_), environment_),
                 FailsWith(StatusCode::kUnauthenticated, "--rank_secret_file"));
   }
@@ -543,7 +537,7 @@ TEST_F(NodesTest, WaitingForOtherNodesIsBounded) {
 
 // The parameters are --nodes and --reduce, for four ranks.
 class FourRanksTest : public NodesTest,
-                      public testing::WithParamInterface<std::tuple<int, std::string>> {
+                      public testing::WithParamInterface<std::tuple<int, ReducePath>> {
  protected:
   FourRanksTest() {
     options_.tensor_parallel = 4;
@@ -559,7 +553,8 @@ TEST_P(FourRanksTest, ActAsOneExecutorAndShutDownCleanly) {
   EXPECT_EQ(executor_->info().weight_bytes, 4 * 5);
   EXPECT_EQ(executor_->info().kv_cache_bytes, 4 * 7);
   ExpectStepsWork();
-  EXPECT_EQ(world_.fused, options_.reduce == "fused" || options_.reduce == "auto");
+  EXPECT_EQ(world_.fused,
+            options_.reduce == ReducePath::kFused || options_.reduce == ReducePath::kAuto);
 
   StepFuture pending = executor_->Submit({{1}});
   executor_.reset();
@@ -616,17 +611,19 @@ TEST_P(FourRanksTest, AFailedStepBreaksThemAll) {
   EXPECT_THAT(executor_->Submit({{1}}).get(), FailsWith(StatusCode::kUnavailable, ""));
   EXPECT_THAT(executor_->Health(), FailsWith(StatusCode::kUnavailable, ""));
   // Workers fail whether the leader lingers or exits at once.
-  if (options_.reduce != "auto") executor_.reset();
+  if (options_.reduce != ReducePath::kAuto) executor_.reset();
   ExpectWorkersFail(StatusCode::kUnavailable, "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, FourRanksTest,
-                         testing::Values(std::tuple(1, "fused"), std::tuple(1, "c10d"),
-                                         std::tuple(2, "auto"), std::tuple(4, "shared_memory"),
-                                         std::tuple(2, "c10d")));
+                         testing::Values(std::tuple(1, ReducePath::kFused),
+                                         std::tuple(1, ReducePath::kC10d),
+                                         std::tuple(2, ReducePath::kAuto),
+                                         std::tuple(4, ReducePath::kSharedMemory),
+                                         std::tuple(2, ReducePath::kC10d)));
 
 // Node 1 of three reaches the leader through a relay. The parameter is --reduce.
-class LostNodeTest : public NodesTest, public testing::WithParamInterface<std::string> {
+class LostNodeTest : public NodesTest, public testing::WithParamInterface<ReducePath> {
  protected:
   LostNodeTest() : relay_(port_) {
     options_.nodes = 3;
@@ -671,7 +668,8 @@ TEST_P(LostNodeTest, SilenceInMidStep) {
   ExpectAllEnd();
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, LostNodeTest, testing::Values("shared_memory", "c10d"));
+INSTANTIATE_TEST_SUITE_P(Transports, LostNodeTest,
+                         testing::Values(ReducePath::kSharedMemory, ReducePath::kC10d));
 
 }  // namespace
 }  // namespace loraplex

@@ -27,7 +27,7 @@ std::string Prove(std::string_view secret, std::string_view speaker, std::string
 bool IsProof(std::string_view proof, std::string_view secret, std::string_view speaker,
              std::string_view challenge);
 
-// The speakers on a control connection, and the metadata of Join that control.proto describes.
+// These name the speakers on a control connection, and the metadata of Join in control.proto.
 inline constexpr char kLeaderSpeaker[] = "leader";
 inline constexpr char kWorkerSpeaker[] = "worker";
 inline constexpr char kChallengeKey[] = "loraplex-challenge";

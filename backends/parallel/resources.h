@@ -1,5 +1,5 @@
-// What this process may use of its machine, as opposed to what the machine has. `root` is where
-// /proc and /sys are found.
+// These functions say what this process may use of its machine, as opposed to what the machine has.
+// `root` is where /proc and /sys are found.
 
 #ifndef LORAPLEX_BACKENDS_PARALLEL_RESOURCES_H_
 #define LORAPLEX_BACKENDS_PARALLEL_RESOURCES_H_
@@ -9,11 +9,12 @@
 
 namespace loraplex {
 
-// The CPUs in the affinity mask, or the whole ones in the cgroup's quota if fewer. At least 1.
+// Returns the number of CPUs in the affinity mask, or of whole ones in the cgroup's quota if that
+// is less. It is at least 1.
 int UsableCpus(const std::filesystem::path& root = "/");
 
-// The bytes that the machine has available, or that are left under the cgroup's limit if fewer.
-// INT64_MAX if neither is known.
+// Returns the bytes that the machine has available, or that are left under the cgroup's limit if
+// those are fewer. It is INT64_MAX if neither is known.
 int64_t AvailableMemory(const std::filesystem::path& root = "/");
 
 }  // namespace loraplex

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "backends/parallel/option_spellings.h"
 #include "backends/parallel/weights_sample.h"
 #include "common/printable.h"
 #include "common/read_only_file.h"
@@ -20,7 +22,7 @@ namespace {
 // Raise the first term when a message changes its meaning. The others keep apart builds whose plans
 // differ in layout.
 constexpr int32_t kProtocol =
-    2 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
+    3 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 
 template <typename T>
@@ -41,9 +43,8 @@ std::vector<T> Unpack(const std::string& bytes) {
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   const auto& [model_folder, random_weights, device, backend, dtype, kv_cache_dtype, own_threads,
                max_step_tokens, own_kv_cache_bytes, own_kv_default, own_memory, gpu,
-               tensor_parallel, expert_parallel, expert_dispatch, reduce, nodes, node_rank,
-               own_leader_address, never_sent_secret, quantize, calibration_tokens,
-               original_model] = options;
+               tensor_parallel, expert_placement, reduce, nodes, node_rank, own_leader_address,
+               never_sent_secret, quantize, calibration_tokens, original_model] = options;
   control::Hello hello;
   hello.set_protocol(kProtocol);
   hello.set_node_rank(node_rank);
@@ -52,16 +53,16 @@ absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options) {
   };
   add("nodes", nodes);
   add("tensor_parallel", tensor_parallel);
-  add("expert_parallel", expert_parallel ? "true" : "false");
-  add("expert_dispatch", expert_dispatch);
-  add("reduce", reduce);
-  add("device", device);
-  add("backend", backend);
-  add("dtype", dtype);
-  add("kv_cache_dtype", kv_cache_dtype);
+  add("expert_parallel", expert_placement == ExpertPlacement::kSliced ? "false" : "true");
+  add("expert_dispatch", Spell(kExpertDispatchSpellings, expert_placement));
+  add("reduce", Spell(kReduceSpellings, reduce));
+  add("device", Spell(kDeviceSpellings, device));
+  add("backend", Spell(kBackendSpellings, backend));
+  add("dtype", Spell(kDtypeSpellings, dtype));
+  add("kv_cache_dtype", Spell(kKvCacheDtypeSpellings, kv_cache_dtype));
   add("max_step_tokens", max_step_tokens);
   add("cuda_graph_batch", gpu.max_graph_batch);
-  add("quantize", quantize);
+  add("quantize", Spell(kQuantizeSpellings, quantize));
   add("calibration_text", absl::StrJoin(calibration_tokens, ","));
   add("original_model", original_model.empty() ? "" : "set");
   add("random_weights", random_weights ? "true" : "false");
@@ -108,8 +109,8 @@ absl::Status Decode(const control::Status& message) {
 
 control::Model Encode(const ModelInfo& info) {
   const auto& [architecture, dtype, backend, vocab_size, max_positions, eos_token_ids,
-               max_step_tokens, kv_blocks, kv_block_tokens, weight_bytes, kv_cache_bytes,
-               adapter_device_bytes] = info;
+               max_step_tokens, kv_blocks, kv_block_tokens, cache_groups, short_context_tokens,
+               weight_bytes, kv_cache_bytes, adapter_device_bytes] = info;
   control::Model message;
   message.set_architecture(architecture);
   message.set_dtype(dtype);
@@ -120,6 +121,8 @@ control::Model Encode(const ModelInfo& info) {
   message.set_max_step_tokens(max_step_tokens);
   message.set_kv_blocks(kv_blocks);
   message.set_kv_block_tokens(kv_block_tokens);
+  message.set_cache_groups(Pack(cache_groups));
+  message.set_short_context_tokens(short_context_tokens);
   message.set_weight_bytes(weight_bytes);
   message.set_kv_cache_bytes(kv_cache_bytes);
   message.set_adapter_device_bytes(adapter_device_bytes);
@@ -137,6 +140,8 @@ ModelInfo Decode(const control::Model& message) {
       .max_step_tokens = message.max_step_tokens(),
       .kv_blocks = message.kv_blocks(),
       .kv_block_tokens = message.kv_block_tokens(),
+      .cache_groups = Unpack<CacheGroupInfo>(message.cache_groups()),
+      .short_context_tokens = message.short_context_tokens(),
       .weight_bytes = message.weight_bytes(),
       .kv_cache_bytes = message.kv_cache_bytes(),
       .adapter_device_bytes = message.adapter_device_bytes(),
@@ -179,7 +184,7 @@ control::Plan Encode(const StepPlan& plan) {
   message.set_tokens(Pack(tokens));
   message.set_positions(Pack(positions));
   message.set_sequences(Pack(sequences));
-  message.set_block_tables(Pack(block_tables));
+  for (const std::vector<int32_t>& table : block_tables) message.add_block_tables(Pack(table));
   message.set_segments(Pack(segments));
   message.set_head_rows(Pack(head_rows));
   message.set_tallies(Pack(tallies));
@@ -187,11 +192,13 @@ control::Plan Encode(const StepPlan& plan) {
 }
 
 StepPlan Decode(const control::Plan& message) {
+  std::vector<std::vector<int32_t>> block_tables(message.block_tables_size());
+  std::ranges::transform(message.block_tables(), block_tables.begin(), Unpack<int32_t>);
   return {
       .tokens = Unpack<int32_t>(message.tokens()),
       .positions = Unpack<int32_t>(message.positions()),
       .sequences = Unpack<SequenceRows>(message.sequences()),
-      .block_tables = Unpack<int32_t>(message.block_tables()),
+      .block_tables = std::move(block_tables),
       .segments = Unpack<AdapterSegment>(message.segments()),
       .head_rows = Unpack<HeadRow>(message.head_rows()),
       .tallies = Unpack<TokenTally>(message.tallies()),

@@ -10,14 +10,15 @@
 
 namespace loraplex {
 
-// The largest message, which is a hello with its config.json or the plan of a very large step.
+// No control message is larger than this. The largest are a hello with its config.json and the plan
+// of a very large step.
 inline constexpr int kMaxControlBytes = 256 << 20;
 
-// What a node tells the leader about itself. Reads the model's config.json, and samples its
+// Returns what a node tells the leader about itself. Reads the model's config.json, and samples its
 // weights.
 absl::StatusOr<control::Hello> MakeHello(const ExecutorOptions& options);
 
-// INVALID_ARGUMENT, naming the difference, unless the two nodes can run as one group.
+// Returns INVALID_ARGUMENT, naming the difference, unless the two nodes can run as one group.
 absl::Status CheckSameSetup(const control::Hello& leader, const control::Hello& worker);
 
 control::Status Encode(const absl::Status& status);
@@ -29,7 +30,8 @@ ModelInfo Decode(const control::Model& message);
 control::Load Encode(AdapterHandle handle, const AdapterSource& source);
 AdapterSource Decode(const control::Load& message);
 
-// Only the fields that the leader compares or adds up. It has the rest from its own ranks.
+// These carry only the fields that the leader compares or adds up. It has the rest from its own
+// ranks.
 control::Adapter Encode(const AdapterInfo& info);
 AdapterInfo Decode(const control::Adapter& message);
 

@@ -220,7 +220,7 @@ class Worker {
 absl::Status FollowLeader(const Layout& layout, const NodeEnvironment& environment) {
   ASSIGN_OR_RETURN(control::Hello hello, MakeHello(layout.rank_options));
   ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel,
-                   Connect(JoinHostPort(layout.leader_host, layout.leader_port), environment));
+                   Connect(JoinHostPort(layout.leader.host, layout.leader.port), environment));
   spdlog::info("Reached the leader");
   return Worker(layout, environment, channel).Run(std::move(hello));
 }

@@ -11,8 +11,9 @@
 
 namespace loraplex {
 
-// The leader's ends of the control connections, one for each node from 1. They end together: when
-// one worker is lost or reports that it is broken, the others are told to stop. Thread-safe.
+// WorkerLinks are the leader's ends of the control connections, one for each node from 1. They end
+// together: when one worker is lost or reports that it is broken, the others are told to stop.
+// Thread-safe.
 class WorkerLinks {
  public:
   // Accepts at IP:PORT the workers that know `secret`. No message of any other caller is read, and
@@ -30,7 +31,8 @@ class WorkerLinks {
   // Sends a command that has no answer. A failure shows in Health.
   virtual void Send(int node, const control::Command& command) = 0;
 
-  // Sends a command and waits for its answer, whose status is the result's. Holds up no other.
+  // Sends a command and waits for its answer. An error that the answer holds is returned as the
+  // result's status. Other calls go on meanwhile.
   virtual absl::StatusOr<control::Report> Call(int node, control::Command command) = 0;
 
   // Sends a command and returns at once. `answered` must not block. It is called on another thread
@@ -43,7 +45,7 @@ class WorkerLinks {
   // Calls `abort` when the links end with an error, or now if they have.
   virtual void OnFailure(std::function<void(const absl::Status&)> abort) = 0;
 
-  // The error that the links ended with, if any.
+  // Returns the error that the links ended with, if any.
   virtual absl::Status Health() const = 0;
 };
 
