@@ -294,8 +294,8 @@ TEST(CacheManager, ALongSequenceLeavesRecentPromptsInTheCache) {
 }
 
 TEST(CacheManager, AtEightWindowsGemmaHoldsAtMostAThirdOfFullAttention) {
-  std::mt19937 random(1);
   for (int i = 0; i < 20; ++i) {
+    std::mt19937 random(i);
     const auto window = static_cast<int32_t>(32 + random() % 32);
     const Groups groups = Gemma(window, 5 + i % 2);
     Driver driver({.max_step_tokens = static_cast<int32_t>(1 + random() % (window / 4)),
