@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/models/read_description.h"
 #include "backends/weights/tensor_index.h"
 #include "c10/util/accumulate.h"
 #include "common/sha256.h"
@@ -13,8 +14,9 @@ std::string SampleWeights(const std::filesystem::path& folder) {
   // Each read may be a round trip to a file server.
   constexpr size_t kMostTensors = 2048;
   constexpr int64_t kSampleBytes = 512;
+  const absl::StatusOr<ModelDescription> model = ReadModelDescription(folder);
   TensorIndex tensors;
-  if (!tensors.Open(folder).ok()) return "";
+  if (!model.ok() || !tensors.Open(folder, model->names).ok()) return "";
   Sha256Stream digest;
   for (const auto& [name, tensor] : tensors.all()) {
     // By name, since a stride might pass over the same module in every layer.
