@@ -83,8 +83,8 @@ absl::StatusOr<std::shared_ptr<pcre2_code>> Compile(std::string_view pattern) {
 
 }  // namespace
 
-absl::StatusOr<PreTokenizer> RegexSplitter(std::string_view pattern, bool keep_matches,
-                                           bool keep_gaps) {
+absl::StatusOr<PreTokenizer> RegexSplitter(std::string_view pattern, SplitInto into) {
+  const bool keep_gaps = into != SplitInto::kMatches;
   ASSIGN_OR_RETURN(const std::shared_ptr<pcre2_code> regex, Compile(pattern));
   return [=](Piece piece, PieceSink sink) -> absl::Status {
     const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
@@ -97,12 +97,22 @@ absl::StatusOr<PreTokenizer> RegexSplitter(std::string_view pattern, bool keep_m
                       piece.text.size(), done, PCRE2_NO_UTF_CHECK, match.get(), nullptr);
       if (result == PCRE2_ERROR_NOMATCH) break;
       if (result < 0) return Invalid("the tokenizer's regex failed: ", ErrorText(result));
-      if (keep_gaps) RETURN_IF_ERROR(sink(piece.Slice(done, bounds[0])));
-      if (keep_matches) RETURN_IF_ERROR(sink(piece.Slice(bounds[0], bounds[1])));
+      const size_t start = into == SplitInto::kGapsWithTheirMatch ? done : bounds[0];
+      if (keep_gaps) RETURN_IF_ERROR(sink(piece.Slice(done, start)));
+      if (into != SplitInto::kGaps) RETURN_IF_ERROR(sink(piece.Slice(start, bounds[1])));
       done = bounds[1];
     }
     return keep_gaps ? sink(piece.Slice(done, piece.text.size())) : absl::OkStatus();
   };
+}
+
+std::string PatternFor(std::string_view text) {
+  std::string pattern;
+  for (const char byte : text) {
+    if (absl::ascii_ispunct(byte)) pattern += '\\';
+    pattern += byte;
+  }
+  return pattern;
 }
 
 // Not a regex: `tokenizers` knows newer digits here than in its regexes, as utf8proc does.

@@ -11,10 +11,11 @@
 
 namespace loraplex {
 
-// A stretch of UTF-8 text on its way to the model. It lives as long as the call that it is passed
-// to.
+// A piece is a stretch of UTF-8 text on its way to byte-pair encoding, which never merges across
+// two pieces. Its text is valid only during the call that it is passed to.
 struct Piece {
   std::string_view text;
+  // Whether the piece begins at the first byte of the whole input.
   bool starts_input;
 
   Piece Slice(size_t begin, size_t end) const {
@@ -22,26 +23,40 @@ struct Piece {
   }
 };
 
-// Takes pieces in order, and drops empty ones.
+// A sink receives pieces in the order of the text, and ignores empty ones.
 using PieceSink = absl::FunctionRef<absl::Status(Piece)>;
 
-// Cuts or respells a piece that is not empty. Thread-safe.
+// A pre-tokenizer cuts or respells one piece, which is never empty, and passes the results to the
+// sink. Several threads may call it at once. The functions below each make one.
 using PreTokenizer = std::function<absl::Status(Piece, PieceSink)>;
 
-// Cuts around each match of `pattern`, which is in the Oniguruma syntax of tokenizer.json. A
-// pattern that PCRE2 could read differently is refused.
-absl::StatusOr<PreTokenizer> RegexSplitter(std::string_view pattern, bool keep_matches,
-                                           bool keep_gaps);
+// Says which pieces a splitter passes on. A gap is the text between two matches.
+enum class SplitInto {
+  kGapsAndMatches,
+  kGaps,
+  kMatches,
+  // Each match forms one piece with the gap before it.
+  kGapsWithTheirMatch,
+};
 
-// Cuts around each numeric character, or around each run of them.
+// Cuts at the matches of `pattern`, which is in the Oniguruma syntax of tokenizer.json. PCRE2 runs
+// it, so a pattern that the two libraries could read differently is refused.
+absl::StatusOr<PreTokenizer> RegexSplitter(std::string_view pattern, SplitInto into);
+
+// Returns the pattern for RegexSplitter that matches `text` literally.
+std::string PatternFor(std::string_view text);
+
+// Cuts around each numeric character if `individual_digits`, and else around each run of them.
 PreTokenizer DigitSplitter(bool individual_digits);
 
 // Cuts before each `marker`.
 PreTokenizer MarkerSplitter(std::string marker);
 
-// Puts `prefix` before each piece that lacks it, or only before the input's first.
+// Puts `prefix` before each piece that does not start with it. With `first_only`, it does so only
+// for the piece that starts the input.
 PreTokenizer Prefixer(std::string prefix, bool first_only);
 
+// Replaces the text of each piece with what `respell` returns for it.
 PreTokenizer Respeller(std::function<std::string(std::string_view)> respell);
 
 }  // namespace loraplex

@@ -162,12 +162,19 @@ absl::Status ReadNormalizers(const json& section, TokenizerPipeline& pipeline) {
 absl::StatusOr<PreTokenizer> ReadSplit(const json& component) {
   RETURN_IF_ERROR(AllowOnly(component, {"pattern", "behavior", "invert"}));
   const json& regex = Optional(component.at("pattern"), "Regex");
-  if (regex.is_null()) return Unsupported("Split on", component["pattern"]);
+  const json& literal = Optional(component.at("pattern"), "String");
+  if (regex.is_null() == literal.is_null()) return Unsupported("Split on", component["pattern"]);
+  const std::string pattern = regex.is_null() ? PatternFor(Text(literal)) : Text(regex);
   const json& behavior = component.at("behavior");
-  const bool isolated = behavior == "Isolated";
-  if (!isolated && behavior != "Removed") return Unsupported("Split behavior", behavior);
   const bool invert = Flag(component, "invert");
-  return RegexSplitter(Text(regex), isolated || invert, isolated || !invert);
+  if (behavior == "Isolated") return RegexSplitter(pattern, SplitInto::kGapsAndMatches);
+  if (behavior == "Removed") {
+    return RegexSplitter(pattern, invert ? SplitInto::kMatches : SplitInto::kGaps);
+  }
+  if (behavior == "MergedWithPrevious" && !invert) {
+    return RegexSplitter(pattern, SplitInto::kGapsWithTheirMatch);
+  }
+  return Unsupported(invert ? "inverted Split behavior" : "Split behavior", behavior);
 }
 
 absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline) {
@@ -189,7 +196,8 @@ absl::Status ReadPreTokenizers(const json& section, TokenizerPipeline& pipeline)
       const bool splits = Flag(*component, "use_regex", true);
       absl::StrAppend(&pipeline.description, "ByteLevel ", prefixes, splits);
       if (splits) {
-        ASSIGN_OR_RETURN(steps.emplace_back(), RegexSplitter(kGpt2Pattern, true, true));
+        ASSIGN_OR_RETURN(steps.emplace_back(),
+                         RegexSplitter(kGpt2Pattern, SplitInto::kGapsAndMatches));
       }
       steps.push_back(Respeller(ToByteLevel));
     } else if (type == "Metaspace") {
