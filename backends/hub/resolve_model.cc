@@ -96,7 +96,7 @@ FileSet FilesOfModel(ModelFiles needed, const ModelCheck& check) {
   return {kConfig,
           {"generation_config.json"},
           {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-           "chat_template.jinja", "recipe.yaml"},
+           "chat_template.jinja", "chat_template.json", "recipe.yaml"},
           needed == ModelFiles::kAll ? kWeights : "",
           check};
 }
@@ -105,7 +105,7 @@ FileSet FilesOfAdapter() {
   return {
       "adapter_config.json",
       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"},
-      {"added_tokens.json", "special_tokens_map.json"},
+      {"added_tokens.json", "special_tokens_map.json", "chat_template.json"},
       "adapter_model.safetensors"};
 }
 

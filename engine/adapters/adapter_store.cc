@@ -21,10 +21,15 @@ namespace fs = std::filesystem;
 
 constexpr char kConfigFile[] = "adapter_config.json";
 // The executor reads the first two, and the attachment comes from the rest.
-constexpr const char* kVersionFiles[] = {kConfigFile,           "adapter_model.safetensors",
-                                         "tokenizer.json",      "tokenizer_config.json",
-                                         "added_tokens.json",   "special_tokens_map.json",
-                                         "chat_template.jinja", "generation_config.json"};
+constexpr const char* kVersionFiles[] = {kConfigFile,
+                                         "adapter_model.safetensors",
+                                         "tokenizer.json",
+                                         "tokenizer_config.json",
+                                         "added_tokens.json",
+                                         "special_tokens_map.json",
+                                         "chat_template.jinja",
+                                         "chat_template.json",
+                                         "generation_config.json"};
 constexpr int kMaxReads = 3;
 
 // Any failure to look, other than absence, is left for the executor to name.

@@ -29,7 +29,6 @@ cc_library(
     srcs = [
         "chat_files.cc",
         "chat_template.cc",
-        "tokenizer_files.h",
     ],
     hdrs = [
         "chat_files.h",
@@ -41,6 +40,7 @@ cc_library(
         "//server:__subpackages__",
     ],
     deps = [
+        ":tokenizer_config",
         ":unicode",
         "//common:json_file",
         "//common:printable",
@@ -61,6 +61,33 @@ cc_binary(
         ":chat_template",
         "//common:json_file",
         "//common:status_macros",
+    ],
+)
+
+cc_binary(
+    name = "run_tokenizer",
+    testonly = True,
+    srcs = ["run_tokenizer.cc"],
+    copts = ["-Og"],
+    deps = [
+        ":text",
+        "//common:json_file",
+        "//common:status_macros",
+    ],
+)
+
+cc_library(
+    name = "tokenizer_config",
+    srcs = [
+        "tokenizer_config.cc",
+        "tokenizer_files.h",
+    ],
+    hdrs = ["tokenizer_config.h"],
+    deps = [
+        "//common:json_file",
+        "//common:status_macros",
+        "@env//:absl",
+        "@env//:json",
     ],
 )
 
@@ -95,6 +122,7 @@ cc_library(
         "tokenizer_json.h",
     ],
     deps = [
+        ":tokenizer_config",
         ":unicode",
         "//common:json_file",
         "//common:printable",

@@ -2,31 +2,29 @@
 #define LORAPLEX_SERVER_TEXT_CHAT_FILES_H_
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/text/tokenizer_config.h"
 
-// What a chat template needs from the files that transformers saves with a tokenizer.
+// These functions find the text of a chat template among the files that transformers saves.
 namespace loraplex {
 
 struct TemplateSource {
-  std::string origin;  // for errors
+  // Names the file, and the key within it, in error messages.
+  std::string origin;
   std::string text;
 };
 
+// Reads a file that holds nothing but a template. Returns NOT_FOUND if it is missing.
 absl::StatusOr<TemplateSource> ReadTemplateFile(const std::filesystem::path& path);
 
-// From chat_template.jinja, or else from tokenizer_config.json. Nothing if neither has one.
+// Returns the template that transformers would use for `folder`, or nothing if it has none. The
+// places are chat_template.json, chat_template.jinja and tokenizer_config.json, in that order. Only
+// the processor of a multimodal model reads the first, so it is skipped for any other model.
 absl::StatusOr<std::optional<TemplateSource>> FindTemplateSource(
     const std::filesystem::path& folder);
-
-// The text of each special token by its name, such as bos_token. One that is set to null has none.
-using SpecialTokens = std::map<std::string, std::optional<std::string>>;
-
-// Puts the tokens that `folder` names into `tokens`, over those that are there.
-absl::Status ReadSpecialTokens(const std::filesystem::path& folder, SpecialTokens& tokens);
 
 }  // namespace loraplex
 

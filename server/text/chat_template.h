@@ -16,7 +16,8 @@ namespace loraplex {
 
 // The files of a folder that decide its chat template and the special tokens that it sees.
 inline constexpr const char* kChatTemplateFiles[] = {"chat_template.jinja", "tokenizer_config.json",
-                                                     "special_tokens_map.json"};
+                                                     "special_tokens_map.json",
+                                                     "chat_template.json"};
 
 struct ChatMessage {
   std::string role;

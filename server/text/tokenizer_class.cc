@@ -1,66 +1,218 @@
 #include "server/text/tokenizer_class.h"
 
 #include <algorithm>
-#include <initializer_list>
+#include <map>
+#include <string>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/numbers.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
-#include "server/text/tokenizer_files.h"
+#include "server/text/tokenizer_config.h"
 
 namespace loraplex {
 namespace {
 
 using nlohmann::json;
 
-json Member(const json& object, const char* key) {
-  return object.contains(key) ? object[key] : json();
+constexpr char kTekkenPattern[] =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+json SentencePieceDecoder() {
+  return json::parse(R"({"type": "Sequence", "decoders": [
+      {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
+      {"type": "Fuse"}]})");
 }
 
-bool IsOneOf(const json& value, std::initializer_list<const char*> texts) {
-  return std::ranges::any_of(texts, [&](const char* text) { return value == text; });
-}
-
-void UseLlamaSteps(const json& config, json& document) {
-  const bool prefixes = Member(config, "add_prefix_space") != false;
-  const char* scheme = !prefixes ? "never" : Member(config, "legacy") == true ? "always" : "first";
+void UseLlamaSteps(const json& settings, json& document) {
+  const bool prefixes = MemberOrNull(settings, "add_prefix_space") != false;
+  const char* scheme = !prefixes                                  ? "never"
+                       : MemberOrNull(settings, "legacy") == true ? "always"
+                                                                  : "first";
   document["normalizer"] = nullptr;
   document["pre_tokenizer"] = {
       {"type", "Metaspace"}, {"replacement", "▁"}, {"prepend_scheme", scheme}, {"split", false}};
-  document["decoder"] = json::parse(R"({"type": "Sequence", "decoders": [
-      {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
-      {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1}]})");
-  if (!prefixes) document["decoder"]["decoders"].back()["start"] = 0;
+  document["decoder"] = SentencePieceDecoder();
+  if (prefixes) {
+    document["decoder"]["decoders"].push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}});
+  }
 }
 
-void UseGpt2Steps(const json& config, json& document) {
+void UseGemmaSteps(json& document) {
+  document["normalizer"] =
+      json::parse(R"({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})");
+  document["pre_tokenizer"] = json::parse(R"({"type": "Split", "pattern": {"String": " "},
+      "behavior": "MergedWithPrevious", "invert": false})");
+  document["decoder"] = SentencePieceDecoder();
+}
+
+void UseGpt2Steps(const json& settings, json& document) {
   document["normalizer"] = nullptr;
-  document["pre_tokenizer"] = {{"type", "ByteLevel"},
-                               {"add_prefix_space", Member(config, "add_prefix_space") == true}};
+  document["pre_tokenizer"] = {
+      {"type", "ByteLevel"},
+      {"add_prefix_space", MemberOrNull(settings, "add_prefix_space") == true}};
+}
+
+// Returns whether the class has steps of its own. One that does not fit the vocabulary is a slip of
+// the publisher, which transformers makes up for by the repository's name.
+bool UseStepsOfClass(const TokenizerConfig& config, json& document) {
+  const bool is_byte_level = MemberOrNull(MemberOrNull(document, "decoder"), "type") == "ByteLevel";
+  if (!is_byte_level && config.class_name == "LlamaTokenizer") {
+    UseLlamaSteps(config.settings, document);
+  } else if (!is_byte_level && config.class_name == "GemmaTokenizer") {
+    UseGemmaSteps(document);
+  } else if (is_byte_level && config.class_name == "GPT2Tokenizer") {
+    UseGpt2Steps(config.settings, document);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// A development version or a candidate of 5.0.0 comes before it.
+bool IsBeforeVersion5(std::string_view version) {
+  int major = 0;
+  if (absl::SimpleAtoi(version.substr(0, version.find('.')), &major) && major < 5) return true;
+  return version.starts_with("5.0.0.dev") || version.starts_with("5.0.0rc");
+}
+
+// transformers 4 converted Mistral's Tekken tokenizers with the wrong regex. Version 5 keeps that
+// regex unless it is asked not to, and then only in a folder that looks like one of those.
+bool WantsTekkenPattern(const TokenizerConfig& config, const json& document) {
+  constexpr size_t kLeastTekkenTokens = 100'001;
+  if (MemberOrNull(config.settings, "fix_mistral_regex") != true || config.model.is_null() ||
+      MemberOrNull(MemberOrNull(document, "model"), "vocab").size() < kLeastTekkenTokens) {
+    return false;
+  }
+  const json& version = MemberOrNull(config.model, "transformers_version");
+  if (!version.is_string()) return true;
+  const json& type = MemberOrNull(config.model, "model_type");
+  return IsBeforeVersion5(version.get<std::string>()) &&
+         (type == "mistral" || type == "mistral3" || type == "ministral");
+}
+
+absl::Status UseTekkenPattern(json& document) {
+  const json& steps = MemberOrNull(MemberOrNull(document, "pre_tokenizer"), "pretokenizers");
+  if (!steps.is_array() || steps.empty()) {
+    return Invalid(
+        "tokenizer_config.json: fix_mistral_regex is not supported unless the "
+        "pre_tokenizer is a Sequence");
+  }
+  document["pre_tokenizer"]["pretokenizers"][0] = {{"type", "Split"},
+                                                   {"pattern", {{"Regex", kTekkenPattern}}},
+                                                   {"behavior", "Isolated"},
+                                                   {"invert", false}};
+  return absl::OkStatus();
+}
+
+// The added tokens that tokenizer_config.json lists, in the order of their ids.
+absl::StatusOr<json> ListedTokens(const json& added_tokens_decoder) {
+  std::map<int64_t, const json*> by_id;
+  for (const auto& [key, token] : added_tokens_decoder.items()) {
+    int64_t id = 0;
+    if (!absl::SimpleAtoi(key, &id) || !MemberOrNull(token, "content").is_string()) {
+      return Invalid("tokenizer_config.json: added_tokens_decoder: ", Excerpt(key),
+                     " is not the id of a token with a content");
+    }
+    by_id[id] = &token;
+  }
+  json tokens = json::array();
+  for (const auto& [id, token] : by_id) tokens.push_back(*token);
+  return tokens;
+}
+
+// The texts of the tokens that have a name, in the order in which transformers adds them.
+std::vector<std::string> NamedTexts(SpecialTokens tokens) {
+  std::vector<std::string> texts;
+  for (const char* name : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
+                           "cls_token", "mask_token"}) {
+    if (const auto token = tokens.extract(name); token && token.mapped())
+      texts.push_back(*token.mapped());
+  }
+  for (const auto& [name, text] : tokens) {
+    if (text) texts.push_back(*text);
+  }
+  return texts;
+}
+
+// The entries of "added_tokens", with an index by their content.
+class TokenList {
+ public:
+  explicit TokenList(json& entries) : entries_(entries) {
+    for (size_t i = 0; i < entries.size(); ++i)
+      index_[entries[i]["content"].get<std::string>()] = i;
+  }
+
+  // Whether the token is there with the same flags.
+  bool Has(const json& token) const {
+    const auto known = index_.find(token["content"].get<std::string>());
+    const auto flags = {"single_word", "lstrip", "rstrip", "normalized", "special"};
+    return known != index_.end() && std::ranges::all_of(flags, [&](const char* flag) {
+             return MemberOrNull(entries_[known->second], flag) == MemberOrNull(token, flag);
+           });
+  }
+
+  void AddOrReplace(const json& token) {
+    entries_[index_.try_emplace(token["content"].get<std::string>(), entries_.size())
+                 .first->second] = token;
+  }
+
+  void AddSpecialIfMissing(const std::string& text) {
+    if (!index_.contains(text)) AddOrReplace({{"content", text}, {"special", true}});
+  }
+
+ private:
+  json& entries_;
+  absl::flat_hash_map<std::string, size_t> index_;
+};
+
+// A class with steps of its own starts without added tokens, and any other with those of
+// tokenizer.json. Both then add the listed ones, and the special ones that are still missing.
+absl::Status AddTokens(const TokenizerConfig& config, bool has_own_steps, json& entries) {
+  if (entries.is_null()) entries = json::array();
+  const auto has_content = [](const json& token) {
+    return MemberOrNull(token, "content").is_string();
+  };
+  // Whoever reads tokenizer.json reports these.
+  if (!entries.is_array() || !std::ranges::all_of(entries, has_content)) return absl::OkStatus();
+  json listed = entries;
+  if (config.settings.contains("added_tokens_decoder")) {
+    ASSIGN_OR_RETURN(listed, ListedTokens(config.settings["added_tokens_decoder"]));
+  }
+  SpecialTokens named = config.named_tokens;
+  if (has_own_steps) {
+    entries.clear();
+    AddDefaultTokens(config.class_name, named);
+  }
+  const std::vector<std::string> texts = NamedTexts(named);
+  const absl::flat_hash_set<std::string> is_named(texts.begin(), texts.end());
+  TokenList tokens(entries);
+  for (json& token : listed) {
+    if (tokens.Has(token)) continue;
+    if (is_named.contains(token["content"].get<std::string>())) token["special"] = true;
+    tokens.AddOrReplace(token);
+  }
+  for (const std::string& text : texts) tokens.AddSpecialIfMissing(text);
+  const char* unnamed = config.settings.contains("extra_special_tokens")
+                            ? "extra_special_tokens"
+                            : "additional_special_tokens";
+  for (const json& text : MemberOrNull(config.settings, unnamed)) {
+    if (text.is_string()) tokens.AddSpecialIfMissing(text.get<std::string>());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status ApplyTokenizerClass(const std::filesystem::path& folder, json& document) {
-  const absl::StatusOr<json> config =
-      ReadJsonObject(folder / "tokenizer_config.json", kMaxTokenizerFileBytes);
-  if (absl::IsNotFound(config.status())) return absl::OkStatus();
-  RETURN_IF_ERROR(config.status());
-  // Whoever loads the model reports a damaged config.json.
-  const json model = ReadJsonObject(folder / "config.json").value_or(json());
-  // For these, AutoTokenizer pays no heed to the class that the file names.
-  if (IsOneOf(Member(model, "model_type"), {"mistral", "mixtral", "granitemoe", "qwen2"})) {
-    return absl::OkStatus();
-  }
-  // A class that does not fit the vocabulary is a slip of the publisher, which transformers makes
-  // up for by the repository's name.
-  const bool is_byte_level = Member(Member(document, "decoder"), "type") == "ByteLevel";
-  const json name = Member(*config, "tokenizer_class");
-  if (!is_byte_level && IsOneOf(name, {"LlamaTokenizer", "LlamaTokenizerFast"})) {
-    UseLlamaSteps(*config, document);
-  } else if (is_byte_level && IsOneOf(name, {"GPT2Tokenizer", "GPT2TokenizerFast"})) {
-    UseGpt2Steps(*config, document);
-  }
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
+  const bool has_own_steps = UseStepsOfClass(config, document);
+  if (WantsTekkenPattern(config, document)) RETURN_IF_ERROR(UseTekkenPattern(document));
+  return AddTokens(config, has_own_steps, document["added_tokens"]);
 }
 
 }  // namespace loraplex

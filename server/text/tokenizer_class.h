@@ -8,9 +8,10 @@
 
 namespace loraplex {
 
-// Some tokenizer classes of transformers take only the vocabulary from tokenizer.json, and bring
-// their own steps. If AutoTokenizer would pick such a class for the model in `folder`, this puts
-// those steps into `document`, which is that folder's tokenizer.json.
+// AutoTokenizer does not always run tokenizer.json as it is written. Some of its classes take only
+// the vocabulary from that file and bring their own steps, and tokenizer_config.json can add tokens
+// or ask for another regex. This function makes the same changes to `document`, which is the parsed
+// tokenizer.json of the model in `folder`.
 absl::Status ApplyTokenizerClass(const std::filesystem::path& folder, nlohmann::json& document);
 
 }  // namespace loraplex

@@ -216,6 +216,12 @@ def test_downloads_once_and_only_what_serving_needs(hub, checkpoint):
     assert hub.downloads == []
 
 
+def test_a_processors_chat_template_is_downloaded(hub):
+    hub.files["chat_template.json"] = b'{"chat_template": "{{ messages[0].content }}"}'
+    hub.start()
+    assert "chat_template.json" in hub.snapshot()
+
+
 def test_random_weights_need_no_weights_until_real_ones_are_served(hub):
     hub.start(random_weights=True)
     assert set(hub.snapshot()) == SMALL_FILES | {"chat_template.jinja"}

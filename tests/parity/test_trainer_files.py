@@ -232,6 +232,7 @@ def test_the_digest_covers_what_decides_the_prompt_and_the_end(server, case):
         "tokenizer_config.json": json.dumps({"eos_token": "aa"}),
         "added_tokens.json": json.dumps({"<tool>": 307}),
         "chat_template.jinja": "{{ messages[0].content }}!",
+        "chat_template.json": json.dumps({"chat_template": "{{ messages[0].content }}?"}),
         "README.md": "Changes nothing.",
     }
     digests = []
