@@ -160,6 +160,7 @@ cc_library(
         ":model_text",
         ":queue_limit",
         ":server_options",
+        "//common:printable",
         "//common:standard_error",
         "//common:status_macros",
         "//common:worker_pool",

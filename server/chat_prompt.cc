@@ -50,6 +50,8 @@ absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMi
   for (const v1::ChatMessage& message : prompt.messages()) {
     messages.push_back({message.role(), message.content()});
     if (message.has_name()) messages.back().name = message.name();
+    for (const v1::ContentPart& part : message.parts())
+      messages.back().parts.push_back(part.text());
   }
   const v1::ChatSettings& chat = prompt.chat();
   ChatOptions options{

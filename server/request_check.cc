@@ -10,6 +10,7 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/chat_prompt.h"
 
@@ -17,6 +18,7 @@ namespace loraplex {
 namespace {
 
 constexpr int kMaxMessages = 4096;
+constexpr int kMaxContentParts = 16384;
 constexpr int kMaxTemplateVariables = 64;
 constexpr int kMaxBiasedTokens = 1024;
 constexpr int kMaxMixedAdapters = 16;
@@ -58,6 +60,17 @@ std::string_view ContentField(const v1::Prompt& prompt) {
   return HasText(prompt) ? "text" : "token_ids";
 }
 
+absl::Status CheckMessage(const v1::ChatMessage& message) {
+  if (message.role().empty()) return Invalid("role: is empty");
+  for (int i = 0; i < message.parts_size(); ++i) {
+    if (const std::string& type = message.parts(i).type(); type != "text") {
+      return Invalid("parts[", i, "].type: only text is supported, not ", InQuotes(type));
+    }
+  }
+  if (message.content().empty() || message.parts().empty()) return absl::OkStatus();
+  return Invalid("parts: give content or parts, not both");
+}
+
 absl::Status CheckContent(const v1::Prompt& prompt, const ServedModel& model) {
   const std::string_view field = ContentField(prompt);
   const int given = !prompt.token_ids().empty() + HasText(prompt) + !prompt.messages().empty();
@@ -68,9 +81,13 @@ absl::Status CheckContent(const v1::Prompt& prompt, const ServedModel& model) {
   RETURN_IF_ERROR(CheckCount(field, prompt.messages_size(), kMaxMessages, "messages"));
   RETURN_IF_ERROR(CheckCount("chat.variables", prompt.chat().variables_size(),
                              kMaxTemplateVariables, "variables"));
+  size_t parts = 0;
   for (int i = 0; i < prompt.messages_size(); ++i) {
-    if (prompt.messages(i).role().empty()) return Invalid("messages[", i, "].role: is empty");
+    const absl::Status status = CheckMessage(prompt.messages(i));
+    if (!status.ok()) return Invalid("messages[", i, "].", status.message());
+    parts += prompt.messages(i).parts_size();
   }
+  RETURN_IF_ERROR(CheckCount(field, parts, kMaxContentParts, "parts"));
   return prompt.token_ids().empty() ? CheckHasTokenizer(field, model) : absl::OkStatus();
 }
 

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "engine/adapters/adapter_names.h"
 #include "server/http/json_fields.h"
@@ -192,21 +191,28 @@ absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(const json* value) {
   return prompts;
 }
 
-// Parts are joined by newlines, as vLLM joins them.
-absl::StatusOr<std::string> ReadContent(const json* content, const std::string& path) {
-  if (content == nullptr) return "";
-  if (content->is_string()) return content->get<std::string>();
-  if (!content->is_array()) return Invalid(path, ": must be a string or a list of text parts");
-  std::vector<std::string> texts;
-  for (const json& part : *content) {
-    JsonFields fields(part, absl::StrCat(path, "[", texts.size(), "]."));
-    if (fields.Get<std::string>("type") != "text") fields.Refuse("type", "only text is supported");
-    std::optional<std::string> text = fields.Get<std::string>("text");
-    if (!text) fields.Refuse("text", "is required");
-    RETURN_IF_ERROR(fields.Finish(Harmless("part")));
-    texts.push_back(*std::move(text));
+absl::Status ReadContent(const json& content, const std::string& path, v1::ChatMessage& message) {
+  if (content.is_string()) {
+    message.set_content(content.get<std::string>());
+    return absl::OkStatus();
   }
-  return absl::StrJoin(texts, "\n");
+  if (!content.is_array()) return Invalid(path, ": must be a string or a list of text parts");
+  for (const json& object : content) {
+    const std::string part_path = absl::StrCat(path, "[", message.parts_size(), "]");
+    if (!object.is_object()) return Invalid(part_path, ": must be an object");
+    JsonFields fields(object, part_path + ".");
+    const std::optional<std::string> type = fields.Get<std::string>("type");
+    if (type && *type != "text")
+      fields.Refuse("type", "only text is supported, not " + InQuotes(*type));
+    std::optional<std::string> text = fields.Get<std::string>("text");
+    // This comes first, so that an image without a type is refused by the name of its field.
+    RETURN_IF_ERROR(fields.Finish(Harmless("part")));
+    if (!type || !text) return Invalid(part_path, type ? ".text" : ".type", ": is required");
+    v1::ContentPart& part = *message.add_parts();
+    part.set_type(*type);
+    part.set_text(*std::move(text));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ReadMessages(const json* messages, v1::Prompt& prompt) {
@@ -226,7 +232,7 @@ absl::Status ReadMessages(const json* messages, v1::Prompt& prompt) {
     const json* content = fields.Take("content");
     if (content == nullptr && role != "assistant") fields.Refuse("content", "is required");
     RETURN_IF_ERROR(fields.Finish(Harmless("message")));
-    ASSIGN_OR_RETURN(*message.mutable_content(), ReadContent(content, path + ".content"));
+    if (content != nullptr) RETURN_IF_ERROR(ReadContent(*content, path + ".content", message));
   }
   return absl::OkStatus();
 }

@@ -1,10 +1,14 @@
 #include "server/text/chat_template.h"
 
+#include <algorithm>
 #include <cmath>
+#include <deque>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/text/chat_files.h"
@@ -23,10 +27,12 @@ constexpr std::string_view kCutMark = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 // Linear in the conversation, with room to spare for every published template.
 jinja::Limits LimitsFor(std::span<const ChatMessage> messages, const ChatOptions& options) {
-  const int64_t count = std::ssize(messages);
+  int64_t count = std::ssize(messages);
   int64_t bytes = 0;
-  for (const auto& [role, content, name] : messages) {
+  for (const auto& [role, content, name, parts] : messages) {
     bytes += std::ssize(role) + std::ssize(content) + (name ? std::ssize(*name) : 0);
+    count += std::ssize(parts);
+    for (const std::string& part : parts) bytes += std::ssize(part);
   }
   for (const auto& [name, value] : options.variables) {
     if (const auto* text = std::get_if<std::string>(&value)) bytes += std::ssize(*text);
@@ -42,8 +48,9 @@ absl::Status CheckConversation(std::span<const ChatMessage> messages, const Chat
     return Invalid("continue_final_message needs add_generation_prompt to be false");
   }
   for (size_t i = 0; i < messages.size(); ++i) {
-    const auto& [role, content, name] = messages[i];
-    if (!IsUtf8(role) || !IsUtf8(content) || (name && !IsUtf8(*name))) {
+    const auto& [role, content, name, parts] = messages[i];
+    if (!IsUtf8(role) || !IsUtf8(content) || (name && !IsUtf8(*name)) ||
+        !std::ranges::all_of(parts, IsUtf8)) {
       return Invalid("messages[", i, "]: not valid UTF-8");
     }
   }
@@ -68,10 +75,61 @@ absl::StatusOr<jinja::Value> ToValue(std::string_view name, const ChatVariable& 
   return jinja::Value(jinja::None{});
 }
 
-jinja::Dict ToDict(const ChatMessage& message, std::string_view content) {
-  jinja::Dict dict{{{Text{"role"}, Text{message.role}}, {Text{"content"}, Text{content}}}};
-  if (message.name) dict.entries.push_back({Text{"name"}, Text{*message.name}});
-  return dict;
+// The messages as a template sees them. The values point into this object and into the messages.
+class MessageValues {
+ public:
+  // Gives the template the parts of `message` as a list if `as_list`, and else as one string. The
+  // last text is followed by `suffix`, and is returned without it.
+  std::string_view Add(const ChatMessage& message, bool as_list, std::string_view suffix) {
+    std::string_view last = message.content;
+    if (!message.parts.empty()) {
+      last = as_list ? message.parts.back() : Keep(absl::StrJoin(message.parts, "\n"));
+    }
+    jinja::Value content = Text{suffix.empty() ? last : Keep(absl::StrCat(last, suffix))};
+    if (as_list) {
+      std::vector<jinja::Value>& list = lists_.emplace_back();
+      for (const std::string& part : message.parts) {
+        const jinja::Value text = &part == &message.parts.back() ? content : Text{part};
+        list.emplace_back(&Keep(jinja::Dict{{{Text{"type"}, Text{"text"}}, {Text{"text"}, text}}}));
+      }
+      content = jinja::Sequence::Of(jinja::Sequence::kList, list);
+    }
+    jinja::Dict dict{{{Text{"role"}, Text{message.role}}, {Text{"content"}, content}}};
+    if (message.name) dict.entries.push_back({Text{"name"}, Text{*message.name}});
+    messages_.emplace_back(&Keep(std::move(dict)));
+    return last;
+  }
+
+  jinja::Value List() const { return jinja::Sequence::Of(jinja::Sequence::kList, messages_); }
+
+ private:
+  const std::string& Keep(std::string text) { return texts_.emplace_back(std::move(text)); }
+  const jinja::Dict& Keep(jinja::Dict dict) { return dicts_.emplace_back(std::move(dict)); }
+
+  std::deque<std::string> texts_;
+  std::deque<jinja::Dict> dicts_;
+  std::deque<std::vector<jinja::Value>> lists_;
+  std::vector<jinja::Value> messages_;
+};
+
+// Whether `body` prints every part of a message of `role`. A template that was written for strings
+// fails on a list, drops it or prints it as Python would, and some take only its first part. So
+// this tries it on a short conversation. `variables` holds all that it needs but the messages.
+bool PrintsParts(const jinja::Template& body, std::vector<jinja::Variable> variables,
+                 const std::string& role) {
+  const ChatMessage tried{.role = role, .parts = {"FIRST_PART", "SECOND_PART"}};
+  std::vector<ChatMessage> messages = {tried};
+  const ChatMessage question{.role = "user", .content = "?"};
+  if (role != "user")
+    messages.insert(role == "system" ? messages.end() : messages.begin(), question);
+  MessageValues values;
+  for (const ChatMessage& message : messages) values.Add(message, !message.parts.empty(), "");
+  variables.push_back({"messages", values.List()});
+  const absl::StatusOr<std::string> prompt = body.Render(variables, LimitsFor(messages, {}));
+  return prompt.ok() && std::ranges::all_of(tried.parts, [&](const std::string& part) {
+           return absl::StrContains(*prompt, part) && !absl::StrContains(*prompt, "'" + part) &&
+                  !absl::StrContains(*prompt, "\"" + part);
+         });
 }
 
 absl::Status CutAfterFinalMessage(std::string_view content, std::string& prompt) {
@@ -88,7 +146,7 @@ absl::Status CutAfterFinalMessage(std::string_view content, std::string& prompt)
 
 }  // namespace
 
-struct ChatTemplate::Parts {
+struct ChatTemplate::Loaded {
   static absl::StatusOr<std::shared_ptr<const ChatTemplate>> Assemble(
       const TemplateSource& source, const std::filesystem::path& folder,
       const std::filesystem::path& base_folder) {
@@ -98,7 +156,7 @@ struct ChatTemplate::Parts {
     if (!base_folder.empty()) RETURN_IF_ERROR(ReadSpecialTokens(base_folder, tokens));
     RETURN_IF_ERROR(ReadSpecialTokens(folder, tokens));
     return std::shared_ptr<const ChatTemplate>(
-        new ChatTemplate(std::make_unique<Parts>(Parts{*std::move(parsed), std::move(tokens)})));
+        new ChatTemplate(std::make_unique<Loaded>(Loaded{*std::move(parsed), std::move(tokens)})));
   }
 
   jinja::Template body;
@@ -109,43 +167,31 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::FromFolder(
     const std::filesystem::path& folder, const std::filesystem::path& base_folder) {
   ASSIGN_OR_RETURN(const std::optional<TemplateSource> source, FindTemplateSource(folder));
   if (!source) return nullptr;
-  return Parts::Assemble(*source, folder, base_folder);
+  return Loaded::Assemble(*source, folder, base_folder);
 }
 
 absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::FromFile(
     const std::filesystem::path& path, const std::filesystem::path& tokens_folder) {
   ASSIGN_OR_RETURN(const TemplateSource source, ReadTemplateFile(path));
-  return Parts::Assemble(source, tokens_folder, {});
+  return Loaded::Assemble(source, tokens_folder, {});
 }
 
 absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::WithTokensOf(
     const std::filesystem::path& folder) const {
-  auto parts = std::make_unique<Parts>(*parts_);
-  RETURN_IF_ERROR(ReadSpecialTokens(folder, parts->special_tokens));
-  return std::shared_ptr<const ChatTemplate>(new ChatTemplate(std::move(parts)));
+  auto loaded = std::make_unique<Loaded>(*loaded_);
+  RETURN_IF_ERROR(ReadSpecialTokens(folder, loaded->special_tokens));
+  return std::shared_ptr<const ChatTemplate>(new ChatTemplate(std::move(loaded)));
 }
 
-ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+ChatTemplate::ChatTemplate(std::unique_ptr<const Loaded> loaded) : loaded_(std::move(loaded)) {}
 
 ChatTemplate::~ChatTemplate() = default;
 
 absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> messages,
                                                  const ChatOptions& options) const {
   RETURN_IF_ERROR(CheckConversation(messages, options));
-  std::vector<jinja::Dict> dicts;
-  dicts.reserve(messages.size());
-  for (const ChatMessage& message : messages) dicts.push_back(ToDict(message, message.content));
-  std::string marked;
-  if (options.continue_final_message) {
-    marked = absl::StrCat(messages.back().content, kCutMark);
-    dicts.back() = ToDict(messages.back(), marked);
-  }
-  std::vector<jinja::Value> list;
-  list.reserve(dicts.size());
-  for (const jinja::Dict& dict : dicts) list.emplace_back(&dict);
-
   std::vector<jinja::Variable> variables;
-  for (const auto& [name, text] : parts_->special_tokens) {
+  for (const auto& [name, text] : loaded_->special_tokens) {
     if (text) variables.push_back({name, Text{*text}});
   }
   for (const auto& [name, variable] : options.variables) {
@@ -153,16 +199,32 @@ absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> me
     if (!value.ok()) return WithContext(value.status(), "template variable " + InQuotes(name));
     variables.push_back({name, *value});
   }
-  variables.insert(variables.end(),
-                   {{"tools", jinja::None{}},
-                    {"documents", jinja::None{}},
-                    {"add_generation_prompt", options.add_generation_prompt},
-                    {"messages", jinja::Sequence::Of(jinja::Sequence::kList, list)}});
+  variables.insert(variables.end(), {{"tools", jinja::None{}},
+                                     {"documents", jinja::None{}},
+                                     {"add_generation_prompt", options.add_generation_prompt}});
 
-  absl::StatusOr<std::string> prompt = parts_->body.Render(variables, LimitsFor(messages, options));
+  // Each of these roles is tried once, and only if one of its messages has parts.
+  std::map<std::string, std::optional<bool>> prints_parts = {
+      {"system", {}}, {"user", {}}, {"assistant", {}}};
+  const auto as_list = [&](const ChatMessage& message) {
+    const auto known = prints_parts.find(message.role);
+    if (message.parts.empty() || known == prints_parts.end()) return false;
+    if (!known->second) known->second = PrintsParts(loaded_->body, variables, message.role);
+    return *known->second;
+  };
+  MessageValues values;
+  std::string_view last_text;
+  for (const ChatMessage& message : messages) {
+    const bool continues = options.continue_final_message && &message == &messages.back();
+    last_text = values.Add(message, as_list(message), continues ? kCutMark : "");
+  }
+  variables.push_back({"messages", values.List()});
+
+  absl::StatusOr<std::string> prompt =
+      loaded_->body.Render(variables, LimitsFor(messages, options));
   RETURN_IF_ERROR(WithContext(prompt.status(), "chat template"));
   if (options.continue_final_message) {
-    RETURN_IF_ERROR(CutAfterFinalMessage(messages.back().content, *prompt));
+    RETURN_IF_ERROR(CutAfterFinalMessage(last_text, *prompt));
   }
   return prompt;
 }

@@ -9,12 +9,13 @@
 #include <span>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace loraplex {
 
-// The files of a folder that decide its chat template and the special tokens that it sees.
+// These files of a folder decide its chat template and the special tokens that the template sees.
 inline constexpr const char* kChatTemplateFiles[] = {"chat_template.jinja", "tokenizer_config.json",
                                                      "special_tokens_map.json",
                                                      "chat_template.json"};
@@ -23,42 +24,49 @@ struct ChatMessage {
   std::string role;
   std::string content;
   std::optional<std::string> name;
+  // If there are any, these texts take the place of `content`. A template that can print them all
+  // gets them as a list of {"type": "text", "text": ...}. Any other gets them joined by newlines.
+  std::vector<std::string> parts;
 };
 
-// std::monostate is None.
+// The value of a template variable. std::monostate stands for Python's None.
 using ChatVariable = std::variant<std::monostate, bool, int64_t, double, std::string>;
 
 struct ChatOptions {
-  // Ends the text with the start of an assistant's turn.
+  // If set, the prompt ends with the start of an assistant's turn.
   bool add_generation_prompt = true;
-  // Ends the text inside the last message. Excludes `add_generation_prompt`.
+  // If set, the prompt ends inside the last message, and `add_generation_prompt` must be false.
   bool continue_final_message = false;
   // More variables for the template, such as enable_thinking. One may replace a special token, but
   // not `messages`, `tools`, `documents` or an option above.
   std::map<std::string, ChatVariable> variables;
 };
 
-// Turns a conversation into a prompt, byte for byte as `apply_chat_template` of transformers does.
-// Immutable and thread-safe.
+// A ChatTemplate turns a conversation into a prompt, byte for byte as `apply_chat_template` of
+// transformers does. It never changes once it is loaded, so threads may share it.
 class ChatTemplate {
  public:
-  // The template of `folder`, or null if it has none. For an adapter, `base_folder` supplies the
-  // special tokens that `folder` does not name. INVALID_ARGUMENT for a damaged file, or for a
-  // construct outside the supported subset of Jinja, which it names with its line.
+  // Loads the template of `folder`, and returns null if it has none. For an adapter, `base_folder`
+  // supplies the special tokens that `folder` does not name. Returns INVALID_ARGUMENT for a damaged
+  // file, or for a construct outside the supported subset of Jinja, which the error names with its
+  // line.
   static absl::StatusOr<std::shared_ptr<const ChatTemplate>> FromFolder(
       const std::filesystem::path& folder, const std::filesystem::path& base_folder = {});
 
-  // The Jinja text in `path`, with the special tokens of `tokens_folder`. Never null: NOT_FOUND if
-  // the file is missing, and otherwise as above.
+  // Loads the Jinja text in `path`, with the special tokens of `tokens_folder`. The result is never
+  // null. A missing file is NOT_FOUND, and the other errors are those of FromFolder().
   static absl::StatusOr<std::shared_ptr<const ChatTemplate>> FromFile(
       const std::filesystem::path& path, const std::filesystem::path& tokens_folder);
 
-  // Returns this template with the special tokens that an adapter's `folder` names over its own.
+  // Returns a copy of this template in which the special tokens that an adapter's `folder` names
+  // replace those of the same name.
   absl::StatusOr<std::shared_ptr<const ChatTemplate>> WithTokensOf(
       const std::filesystem::path& folder) const;
 
   ~ChatTemplate();
 
+  // Returns the prompt for `messages`.
+  //
   // The prompt spells out its special tokens, so encode it without adding any. Time and memory are
   // bounded by a multiple of the conversation's size. Every error is INVALID_ARGUMENT: no messages,
   // text that is not UTF-8, a template that refuses the conversation or passes a bound. The message
@@ -67,11 +75,11 @@ class ChatTemplate {
                                      const ChatOptions& options) const;
 
  private:
-  struct Parts;
+  struct Loaded;
 
-  explicit ChatTemplate(std::unique_ptr<const Parts> parts);
+  explicit ChatTemplate(std::unique_ptr<const Loaded> loaded);
 
-  std::unique_ptr<const Parts> parts_;
+  std::unique_ptr<const Loaded> loaded_;
 };
 
 }  // namespace loraplex

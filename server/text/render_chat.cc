@@ -40,7 +40,11 @@ absl::StatusOr<json> Answer(const std::string& line, std::shared_ptr<const ChatT
   if (!loaded) return Invalid("no template is loaded");
   std::vector<ChatMessage> messages;
   for (const json& message : request.at("messages")) {
-    messages.push_back({message.at("role"), message.at("content")});
+    const json& content = message.at("content");
+    messages.push_back({message.at("role"), content.is_string() ? content : ""});
+    if (content.is_array()) {
+      for (const json& part : content) messages.back().parts.push_back(part.at("text"));
+    }
     if (message.contains("name")) messages.back().name = message.value("name", "");
   }
   ChatOptions options{request.at("add_generation_prompt"), request.at("continue_final_message")};

@@ -17,7 +17,7 @@ from support import random_jinja
 from support.api import ROOT
 from support.real_model import MODEL_ID
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, ProcessorMixin
 
 ROUNDS = int(os.environ.get("LORAPLEX_CHAT_ROUNDS", "1"))
 OWN_TEMPLATES = sorted((ROOT / "tests/data/chat").glob("*.jinja"))
@@ -158,6 +158,58 @@ def test_conversations(pair, path):
     print(f"{path.stem}: {rendered} rendered, {refused} refused; the long one: {long_one}")
     if path in OWN_TEMPLATES:
         assert long_one and rendered > refused
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def roles_that_take_parts(pair):
+    """Those for which transformers prints the texts of both parts, and not the list's syntax."""
+    question = [{"role": "user", "content": "Why?"}]
+    tried = {"content": parts("Tic", "Tac")}
+    chats = {
+        "system": [tried | {"role": "system"}, *question],
+        "user": [tried | {"role": "user"}],
+        "assistant": [*question, tried | {"role": "assistant"}],
+    }
+    texts = {role: pair.theirs(chat) for role, chat in chats.items()}
+    return {
+        role
+        for role, text in texts.items()
+        if not isinstance(text, Refused) and "Tic" in text and "Tac" in text and "'Tic'" not in text
+    }
+
+
+@pytest.mark.parametrize("path", OWN_TEMPLATES + MORE_TEMPLATES, ids=lambda path: path.stem)
+def test_parts_reach_a_template_that_prints_them_and_are_joined_for_any_other(pair, path):
+    assert pair.load(path.read_text()) is True
+    roles = roles_that_take_parts(pair)
+    print(f"{path.stem} takes parts from {sorted(roles)}")
+    if path in OWN_TEMPLATES:
+        assert len(roles) == (3 if path.stem == "parts" else 0)
+    rng = random.Random(0)
+    for _ in range(50 * ROUNDS):
+        sent = conversation(rng, rng.randint(1, 4))
+        seen = []
+        for message in sent:
+            texts = rng.choices(CONTENTS, k=rng.randint(0, 3))
+            if texts:
+                message["content"] = parts(*texts)
+            joined = texts and message["role"] not in roles
+            seen.append(message | {"content": "\n".join(texts)} if joined else message)
+        continues = rng.random() < 0.3
+        options = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        assert agree(pair.ours(sent, **options), pair.theirs(seen, **options)), sent
+
+
+@pytest.mark.parametrize(
+    "otherwise", ["''", "content", "content | tojson", "content[0].text", "content + '!'"]
+)
+def test_parts_are_joined_where_a_list_would_be_lost_or_spelled_out(pair, otherwise):
+    source = "{% set content = messages[0].content %}"
+    source += "{{ content if content is string else " + otherwise + " }}"
+    assert pair.render(source, [{"role": "user", "content": parts("a", "b")}]) == "a\nb"
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape sequence", "ignore::SyntaxWarning")
@@ -322,6 +374,39 @@ def write_folder(folder, config=None, token_map=None, jinja=None):
 )
 def test_folders_of_every_age(pair, tmp_path, files):
     assert pair.ask(folder=write_folder(tmp_path, *files)) is True
+    assert pair.check(tokenizer=AutoTokenizer.from_pretrained(tmp_path))
+
+
+def test_only_a_multimodal_model_uses_its_processors_template(pair, tmp_path):
+    write_folder(tmp_path, {"chat_template": "the config's"}, jinja=b"the tokenizer's")
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    of_processor = ProcessorMixin.get_processor_dict(tmp_path)[0]["chat_template"]
+    of_tokenizer = AutoTokenizer.from_pretrained(tmp_path).chat_template
+    assert of_processor != of_tokenizer
+    # An adapter has no config.json.
+    for config, expected in [
+        (None, of_processor),
+        ({"model_type": "gemma3_text"}, of_tokenizer),
+        ({"model_type": "gemma3", "vision_config": {}}, of_processor),
+    ]:
+        if config:
+            (tmp_path / "config.json").write_text(json.dumps(config))
+        assert pair.ask(folder=tmp_path) is True
+        assert pair.ours() == expected
+    (tmp_path / "chat_template.json").write_text("{}")
+    assert pair.ask(folder=tmp_path) == "chat_template.json: chat_template: not a string"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [("phi3", "GPT2Tokenizer"), ("qwen2", "LlamaTokenizer"), ("gemma2", None)],
+)
+def test_default_tokens_are_those_of_the_class_that_the_models_type_picks(
+    pair, tmp_path, model_type, name
+):
+    write_folder(tmp_path, {"chat_template": TOKENS, "tokenizer_class": name})
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert pair.ask(folder=tmp_path) is True
     assert pair.check(tokenizer=AutoTokenizer.from_pretrained(tmp_path))
 
 
