@@ -17,25 +17,27 @@ namespace loraplex {
 using Vocabulary = absl::flat_hash_map<std::string, int32_t>;
 
 struct BpeOptions {
-  // Stands for a character that the vocabulary cannot spell. Without it, such a one is dropped.
+  // This token stands for a character that the vocabulary cannot spell. Without it, the character
+  // is dropped.
   std::optional<std::string> unknown_token;
-  // One unknown token stands for a run of such characters.
+  // If set, one unknown token stands for a run of such characters.
   bool fuse_unknown = false;
-  // A missing character is spelled with the tokens <0x00> to <0xFF>.
+  // If set, a missing character is spelled with the tokens <0x00> to <0xFF>.
   bool byte_fallback = false;
-  // A word that is in the vocabulary is one token, whatever the merges would make of it.
+  // If set, a word that is in the vocabulary is one token, whatever the merges would make of it.
   bool ignore_merges = false;
 };
 
-// Byte-pair encoding of single words. Const methods are thread-safe.
+// Bpe turns single words into ids by byte-pair encoding: it starts from a word's characters, and
+// keeps merging the adjacent pair whose merge was added first. Const methods are thread-safe.
 class Bpe {
  public:
   Bpe() = default;
   // Ids must not be negative.
   Bpe(Vocabulary vocabulary, BpeOptions options);
 
-  // Adds a merge that yields to all earlier ones. False if the vocabulary lacks a part or the
-  // whole.
+  // Adds a merge with a lower priority than all earlier ones. Returns false if the vocabulary lacks
+  // `left`, `right` or the two joined.
   bool AddMerge(std::string_view left, std::string_view right);
 
   // Appends the ids of `word`, which must be UTF-8, in O(n log n) time.
@@ -53,7 +55,7 @@ class Bpe {
 
   int32_t Find(std::string_view token) const;
   absl::Status AppendCharacters(std::string_view word, std::vector<int32_t>& ids) const;
-  // Merges within ids[start:].
+  // Applies the merges to the ids from index `start` on.
   void ApplyMerges(std::vector<int32_t>& ids, size_t start) const;
 
   Vocabulary vocabulary_;

@@ -11,9 +11,10 @@
 
 namespace loraplex {
 
-// Turns one output's tokens into text as they come. Every piece is whole, valid UTF-8, and together
-// they are the decoded output up to its first stop string, without special tokens. A stop string
-// sees a special token only if some stop string spells all of it. Movable; not thread-safe.
+// An OutputDecoder turns the tokens of one output into text as they are generated. Every piece that
+// it returns is valid UTF-8, and together the pieces are the decoded output up to its first stop
+// string, without special tokens. A special token takes part in matching stop strings only if some
+// stop string spells all of it. A decoder is movable, and is not thread-safe.
 class OutputDecoder {
  public:
   // `tokenizer` must outlive the decoder. Stop strings are UTF-8; empty ones are ignored. An output
@@ -36,21 +37,23 @@ class OutputDecoder {
   // before it.
   void CutAtStop(std::string_view tentative);
 
-  // Holds a mark for a special token that a stop string spells, and says whether it did.
+  // If a stop string spells this special token, puts a mark that stands for it into `held_` and
+  // returns true.
   bool HoldSpecial(int32_t id, const TokenText& token);
 
   // Takes the first `bytes` of `held_`, and returns them as the client sees them.
   std::string Release(size_t bytes);
 
   const TokenTexts* texts_;
-  // First as they were given. Once HoldSpecial() has met a token, then also with marks in them.
+  // The first `given_stops_` are the caller's stop strings. HoldSpecial() appends copies in which a
+  // mark replaces a special token's spelling.
   std::vector<std::string> stop_strings_;
   size_t given_stops_;
   // Whether the next token, and the next text, are the first of a whole text.
   bool before_first_token_;
   bool before_first_text_;
   TextJoiner joiner_;
-  // Text that may be the start of a stop string.
+  // This text is held back, because it may be the start of a stop string.
   std::string held_;
   bool stopped_ = false;
 };

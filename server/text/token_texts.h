@@ -12,14 +12,16 @@
 
 namespace loraplex {
 
-// The decoders of a tokenizer.json, reduced to what they do to each token and to a text's start.
+// DecoderOptions sums up the decoder steps of a tokenizer.json as what they do to each token and to
+// the start of a text. In this form, tokens can be decoded one at a time.
 struct DecoderOptions {
+  // If set, each character of a token stands for one byte. See FromByteLevel().
   bool byte_level = false;
-  // Applied to each token in turn.
+  // In each token, the first string of each pair is replaced by the second, in this order.
   std::vector<std::pair<std::string, std::string>> replacements;
-  // <0x41> is the byte 0x41.
+  // If set, a token such as <0x41> is a fallback byte, and stands for the byte 0x41.
   bool byte_fallback = false;
-  // Removed from a whole text's first token, before the replacements.
+  // This string is removed from the first token of a whole text, before the replacements.
   std::string first_token_marker;
   // A whole text loses up to `strip_count` leading copies of `strip`.
   std::string strip;
@@ -28,28 +30,33 @@ struct DecoderOptions {
   bool operator==(const DecoderOptions&) const = default;
 };
 
+// What one token decodes to.
 struct TokenText {
-  // Need not be whole characters.
+  // The bytes may begin or end in the middle of a character.
   std::string bytes;
   bool is_fallback_byte = false;
   bool is_special = false;
-  // `tokenizers` does not skip a special token that the normalizer has respelled.
+  // Whether the normalizer changed this added token's spelling. The `tokenizers` library does not
+  // skip such a token, even if it is special.
   bool is_respelled = false;
 };
 
-// What each id decodes to. Const methods are thread-safe.
+// TokenTexts is the table from each id to the text that it decodes to. Const methods are
+// thread-safe.
 class TokenTexts {
  public:
   TokenTexts() = default;
   explicit TokenTexts(DecoderOptions options) : options_(std::move(options)) {}
 
-  // Starts with all of `base`'s tokens, and copies none. `base` must outlive it.
+  // Returns a table that has all of `base`'s tokens without copying them, and can take more. `base`
+  // must outlive it.
   static TokenTexts Over(const TokenTexts& base);
 
-  // `token` is UTF-8, spelled as in the vocabulary. It replaces an earlier one with that id.
+  // Adds `token`, which is UTF-8 and spelled as in the vocabulary. It replaces an earlier token
+  // with the same id.
   void Add(int32_t id, std::string_view token, bool is_special, bool is_respelled);
 
-  // Null for an unknown id.
+  // Returns null for an unknown id.
   const TokenText* Find(int32_t id) const;
 
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
@@ -66,20 +73,21 @@ class TokenTexts {
   DecoderOptions options_;
   const TokenTexts* base_ = nullptr;
   absl::flat_hash_map<int32_t, TokenText> texts_;
-  // For the tokens that hold `first_token_marker`.
+  // What the tokens that contain `first_token_marker` decode to at the start of a text.
   absl::flat_hash_map<int32_t, TokenText> first_texts_;
 };
 
-// Joins tokens into valid UTF-8, keeping the bytes whose text depends on the tokens to come.
+// A TextJoiner joins tokens into valid UTF-8. It keeps back the bytes whose meaning depends on
+// later tokens, such as the first half of a character.
 class TextJoiner {
  public:
-  // Appends to `text` what is certain after `token`.
+  // Takes the next token, and appends to `text` whatever later tokens can no longer change.
   void Append(const TokenText& token, std::string& text);
 
-  // Appends what is kept, as at the end of a text.
+  // Appends the bytes that were kept back, as if the text ended here.
   void Flush(std::string& text);
 
-  // What Flush would append if it is whole characters, or else nothing.
+  // Returns what Flush() would append, if that is whole characters, and else an empty string.
   std::string_view tentative_text() const;
 
  private:

@@ -5,10 +5,11 @@
 
 namespace loraplex {
 
-// Several times the size of the largest vocabularies, which have 260,000 tokens.
+// A larger tokenizer file is refused. The limit is several times the file size of the largest
+// vocabularies, which have 260,000 tokens.
 inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{128} << 20;
 
-// Where a folder may list its added tokens.
+// A folder may list its added tokens in any of these files.
 inline constexpr const char* kAddedTokenFiles[] = {"tokenizer.json", "added_tokens.json",
                                                    "tokenizer_config.json"};
 

@@ -19,18 +19,21 @@
 
 namespace loraplex {
 
+// An added token as tokenizer.json lists it. AddedToken explains the first three flags.
 struct AddedTokenEntry {
   std::string content;
   bool single_word = false;
   bool lstrip = false;
   bool rstrip = false;
+  // If set, the token is searched for after the text has been normalized, and else before.
   bool normalized = false;
+  // If set, the token is left out of generated text.
   bool special = false;
 
   bool operator==(const AddedTokenEntry&) const = default;
 };
 
-// The stages of a tokenizer, in the order in which a text meets them.
+// A TokenizerPipeline holds the stages of a tokenizer, in the order in which a text meets them.
 struct TokenizerPipeline {
   AddedTokens raw_tokens;
   std::vector<std::function<std::string(std::string_view)>> normalizers;
@@ -41,16 +44,17 @@ struct TokenizerPipeline {
   std::vector<int32_t> suffix_ids;
   TokenTexts texts;
 
-  // By id: what `raw_tokens` and `normalized_tokens` were made from.
+  // All added tokens by their id. `raw_tokens` and `normalized_tokens` are built from them.
   std::map<int32_t, AddedTokenEntry> added_tokens;
-  // These are equal for two pipelines whose merges, and whose other stages but the added tokens, do
-  // the same, however their files spell them.
+  // These two fingerprints tell whether an adapter's tokenizer differs from the model's, however
+  // the files spell it. The first covers the merges, and the second every other stage but the added
+  // tokens.
   std::string merges_digest;
   std::string description;
   size_t longest_token_bytes = 0;
-  // The most times that the normalizers can shorten a text.
+  // The largest factor by which the normalizers can shorten a text.
   double max_shrinkage = 1;
-  // The most times that they and the pre-tokenizers can lengthen it.
+  // The largest factor by which the normalizers and the pre-tokenizers can lengthen a text.
   double max_growth = 1;
 
   std::string Normalize(std::string_view text) const {
@@ -60,10 +64,11 @@ struct TokenizerPipeline {
   }
 };
 
-// Errors are those of Tokenizer::Load.
+// Builds the pipeline of the model in `folder`. The errors are those of Tokenizer::Load().
 absl::StatusOr<TokenizerPipeline> ReadTokenizerJson(const std::filesystem::path& folder);
 
-// As Tokenizer::ForAdapter. `base` must outlive the result.
+// Builds the pipeline of the adapter in `folder`, as Tokenizer::ForAdapter() describes. `base` must
+// outlive the result.
 absl::StatusOr<std::optional<TokenizerPipeline>> ReadAdapterTokenizer(
     const TokenizerPipeline& base, const std::filesystem::path& folder);
 

@@ -17,7 +17,7 @@ struct Character {
 
 bool IsUtf8(std::string_view bytes);
 
-// `text` must be UTF-8 and not empty.
+// These return the character at either end of `text`, which must be UTF-8 and not empty.
 Character FirstCharacter(std::string_view text);
 Character LastCharacter(std::string_view text);
 
@@ -25,7 +25,7 @@ void AppendCharacter(int32_t code_point, std::string& text);
 
 bool IsWhitespace(int32_t code_point);
 bool IsNumeric(int32_t code_point);
-// Whether \w matches it, as Unicode defines \w.
+// Returns whether the regex \w, as Unicode defines it, matches the character.
 bool IsWordCharacter(int32_t code_point);
 
 // Appends `bytes` to `text`, with one U+FFFD for each longest run that begins a character and does
@@ -33,15 +33,16 @@ bool IsWordCharacter(int32_t code_point);
 // size.
 size_t AppendWholeCharacters(std::string_view bytes, std::string& text);
 
-// Normalization form C as `tokenizers` computes it. `text` must be UTF-8.
+// Returns `text` in normalization form C, as `tokenizers` computes it. `text` must be UTF-8.
 std::string ToNfc(std::string_view text);
 
-// The most times that ToNfc can shorten a text: U+1FBE U+0308 U+0301 goes from 7 bytes to 2.
+// ToNfc() shortens a text by at most this factor: U+1FBE U+0308 U+0301 goes from 7 bytes to 2.
 inline constexpr int kMaxNfcShrinkage = 4;
 
-// Byte-level vocabularies spell each byte as one printable character.
+// A byte-level vocabulary spells each byte as one printable character. This returns that spelling.
 std::string ToByteLevel(std::string_view bytes);
-// A token with a character outside that alphabet stands for itself.
+// Returns the bytes that `token` spells. A token with a character outside the byte-level alphabet
+// is returned unchanged.
 std::string FromByteLevel(std::string_view token);
 
 }  // namespace loraplex
