@@ -59,6 +59,8 @@ def shrunk_checkpoint(path):
     torch.manual_seed(0)
     with torch.no_grad():
         randomize_base(model)
+        # Granite divides its logits, which would leave an adapter too little effect to see.
+        model.get_decoder().norm.weight *= config.get("logits_scaling", 1)
     model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -66,7 +68,7 @@ def shrunk_checkpoint(path):
 
 def check(path):
     case = Case(shrunk_checkpoint(path))
-    case.add("lora", target_modules=projections_of(case))
+    case.add("lora", target_modules=projections_of(case), strength=0.8)
     requests = [scored_prompt(random_tokens(2 * LONGEST_WINDOW), name) for name in ["", "lora"]]
     with serve(case.model, adapter_dir=case.adapter_dir, dtype="float32") as server:
         for request, output in zip(requests, server.generate(*requests), strict=True):

@@ -2,11 +2,16 @@
 
 import pytest
 from support import same_bits
-from support.api import prompt, random_tokens
+from support.api import prompt, random_tokens, scored_prompt
 from support.family_models import family_case
 from support.server import serve
 
-BATCH = same_bits.batch("everything", "projections")
+# The first twelve start together in a small cache, and then outgrow it.
+BATCH = [
+    *(scored_prompt([token], "projections", max_tokens=100) for token in range(12)),
+    *same_bits.batch("everything", "projections"),
+]
+TIGHT_KV_BLOCKS = 23
 MODELS = [
     "gemma2",
     "gemma3_aligned",
@@ -40,13 +45,12 @@ def test_alone_batched_chunked_preempted_and_cached(model):
         assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 128)
         info = server.info()
 
-    # The longest sequence just fits, so the batch cannot.
-    groups = {"gemma3_aligned": 6, "gemma2": 2, "olmo3": 2}.get(model, 1)
-    blocks = {6: 20, 2: 9, 1: 3 if model == "phi3" else 6}[groups]
-    tight = int(blocks * info.kv_cache_bytes // info.stats.kv_blocks_total)
+    tight = TIGHT_KV_BLOCKS * info.kv_cache_bytes // info.stats.kv_blocks_total
     with serve(case.model, threads=2, max_step_tokens=23, kv_cache_bytes=tight, **flags) as other:
         assert other.generate(*BATCH) == expected
-        assert other.stats().preemptions > 0
+        # One Phi only slides, so it never outgrows the room that it started with. The other gives
+        # up its KV at LongRoPE's switch, before the cache is full.
+        assert other.stats().preemptions > 0 or model.startswith("phi")
         (uncached,) = other.generate(asked(questions[1]))
     assert uncached.usage.cached_tokens == 0
     assert numbers(uncached) == numbers(second)
