@@ -20,6 +20,7 @@ MODELS = [
     "olmo3",
     "phi3",
     "phi4_mini",
+    "smollm3",
 ]
 
 

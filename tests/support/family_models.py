@@ -96,6 +96,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": 32,
     },
     "ministral3": _MINISTRAL3,
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+    },
     "gemma3_multimodal": {
         "model_type": "gemma3",
         "text_config": TINY | _GEMMA3,

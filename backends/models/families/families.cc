@@ -21,6 +21,7 @@ extern const Family kQwen2;
 extern const Family kQwen2Moe;
 extern const Family kQwen3;
 extern const Family kQwen3Moe;
+extern const Family kSmolLm3;
 
 std::span<const Family* const> Families() {
   static constexpr const Family* kAll[] = {
@@ -42,6 +43,7 @@ std::span<const Family* const> Families() {
       &kQwen2Moe,          //
       &kQwen3,             //
       &kQwen3Moe,          //
+      &kSmolLm3,           //
   };
   return kAll;
 }
