@@ -222,8 +222,8 @@ def test_missing_half_of_a_pair(server, copy, half):
 def test_tensors_that_bind_to_no_module(server, copy):
     with edit_tensors(copy / ADAPTER_WEIGHTS) as tensors:
         for name in list(tensors):
-            tensors[name.replace(".layers.", ".language_model.layers.")] = tensors.pop(name)
-    assert_adapter_refused(server, copy, "language_model")
+            tensors[name.replace(".layers.", ".decoder.layers.")] = tensors.pop(name)
+    assert_adapter_refused(server, copy, "decoder")
 
 
 def test_no_tensors(server, copy):

@@ -72,11 +72,12 @@ def test_same_bits(model, dtype):
     case = moe_case(model)
     flags = {"adapter_dir": case.adapter_dir, "dtype": dtype}
     batch = same_bits.batch("all_linear", "attention")
-    with serve(case.model, threads=1, **flags) as server:
+    folder = same_bits.preemptible(case.model)
+    with serve(folder, threads=1, **flags) as server:
         expected = same_bits.alone(server, batch)
         assert server.generate(*batch) == expected
         tight = same_bits.tight_kv_cache_bytes(server)
-    with serve(case.model, threads=3, max_step_tokens=29, kv_cache_bytes=tight, **flags) as server:
+    with serve(folder, threads=3, max_step_tokens=29, kv_cache_bytes=tight, **flags) as server:
         assert server.generate(*batch) == expected
         assert server.stats().preemptions > 0
 

@@ -6,7 +6,7 @@ from support.api import random_tokens, scored_prompt
 from support.cluster import serve_ranks
 from support.dense_models import dense_case
 from support.parity import assert_close
-from support.same_bits import alone, batch, tight_kv_cache_bytes
+from support.same_bits import alone, batch, preemptible, tight_kv_cache_bytes
 from support.server import serve
 from transformers import LogitsProcessorList
 
@@ -75,11 +75,12 @@ def test_a_penalised_answer_is_the_same_alone_batched_and_preempted(case):
     for request in requests:
         request.sampling.MergeFrom(type(request.sampling)(**SETTINGS[-1]))
     flags = {"adapter_dir": case.adapter_dir, "threads": 1}
-    with serve(case.model, **flags) as server:
+    model = preemptible(case.model)
+    with serve(model, **flags) as server:
         expected = alone(server, requests)
         assert expected != alone(server, batch(case.adapters[0], ""))
         assert server.generate(*requests) == expected
         tight = tight_kv_cache_bytes(server)
-    with serve(case.model, kv_cache_bytes=tight, max_step_tokens=37, **flags) as server:
+    with serve(model, kv_cache_bytes=tight, max_step_tokens=37, **flags) as server:
         assert server.generate(*requests) == expected
         assert server.stats().preemptions > 0

@@ -20,7 +20,9 @@ BATCH = same_bits.batch("everything", "projections")
 def start(request):
     model, dtype = request.param
     case = dense_case(model)
-    return functools.partial(serve, case.model, adapter_dir=case.adapter_dir, dtype=dtype)
+    return functools.partial(
+        serve, same_bits.preemptible(case.model), adapter_dir=case.adapter_dir, dtype=dtype
+    )
 
 
 @pytest.fixture(scope="module")

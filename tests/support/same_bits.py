@@ -1,13 +1,16 @@
 """One batch whose answers must not depend on how it is run."""
 
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from support.api import random_tokens, scored_prompt
+from support.checkpoints import edit_json
 from support.parity import TOLERANCE
-from support.server import Server
+from support.server import Server, scratch_folder
 
 # Admits the first three prompts below, whose outputs then outgrow it.
 TIGHT_KV_BLOCKS = 8
@@ -46,3 +49,13 @@ def tight_kv_cache_bytes(server: Server) -> int:
     """A --kv_cache_bytes under which a server like this one must preempt part of `batch`."""
     info = server.info()
     return int(TIGHT_KV_BLOCKS * info.kv_cache_bytes // info.stats.kv_blocks_total)
+
+
+def preemptible(model: Path) -> Path:
+    """A copy whose window, if it has one, is wide enough for `batch` to outgrow a tight cache, and
+    still shorter than its longest sequences."""
+    copy: Path = shutil.copytree(model, scratch_folder() / "model")
+    with edit_json(copy / "config.json") as config:
+        if config.get("sliding_window"):
+            config["sliding_window"] = 101
+    return copy
