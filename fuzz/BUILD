@@ -32,6 +32,15 @@ cc_library(
 )
 
 fuzz_target(
+    name = "answer_parser",
+    deps = [
+        "//common:ordered_json",
+        "//server/text:unicode",
+        "//server/text/answers",
+    ],
+)
+
+fuzz_target(
     name = "chat_template",
     deps = [
         "//server/text:chat_template",

@@ -51,7 +51,7 @@ cc_library(
     ],
     visibility = [
         "//fuzz:__pkg__",
-        "//server/text:__pkg__",
+        "//server/text:__subpackages__",
     ],
     deps = [
         "//common:printable",
