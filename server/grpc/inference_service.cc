@@ -7,12 +7,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/status_macros.h"
-#include "server/requests/prompt_checks.h"
 #include "server/requests/prompt_runner.h"
 #include "server/requests/response_outbox.h"
-#include "server/requests/support/memory_costs.h"
 #include "server/requests/support/served_model.h"
+#include "server/requests/text_operations.h"
 
 namespace loraplex {
 namespace {
@@ -58,66 +56,17 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   stats.set_loaded_adapter_bytes(adapters.bytes);
 }
 
-absl::Status Answer(const Tokenizer& tokenizer, int32_t, const v1::TokenizeRequest& request,
-                    v1::TokenizeResponse& response) {
-  const auto ids = tokenizer.Encode(request.text(), !request.omit_special_tokens());
-  if (ids.ok()) response.mutable_token_ids()->Assign(ids->begin(), ids->end());
-  return WithContext(ids.status(), "text");
-}
-
-absl::Status Answer(const Tokenizer& tokenizer, int32_t vocab_size,
-                    const v1::DetokenizeRequest& request, v1::DetokenizeResponse& response) {
-  RETURN_IF_ERROR(CheckTokenIds("token_ids", request.token_ids(), vocab_size));
-  response.set_text(tokenizer.Decode(request.token_ids(), request.skip_special_tokens()));
-  return absl::OkStatus();
-}
-
-// `lease` holds the request's adapter, or is null for the base model.
-template <typename Request, typename Response>
-absl::Status AnswerWith(const ServedModel& model, const absl::StatusOr<AdapterLease>& lease,
-                        const Request& request, Response& response) {
-  RETURN_IF_ERROR(WithContext(lease.status(), "adapter_id"));
-  AdapterMix mix;
-  if (*lease) mix.push_back({(*lease)->front()});
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
-  return Answer(*tokenizer, VocabSize(mix, model.executor->info()), request, response);
-}
-
 template <typename Request, typename Response>
 grpc::ServerUnaryReactor* AnswerOnInputWorker(UnaryCall<Request, Response>* reactor,
                                               grpc::CallbackServerContext* context,
                                               const grpc::ByteBuffer& wire) {
-  const absl::Status started = [&]() -> absl::Status {
-    RETURN_IF_ERROR(reactor->Parse(wire));
-    const Request* const request = &reactor->request();
-    const size_t bytes = request->ByteSizeLong();
-    ServedModel* const served = &reactor->call().model();
-    RETURN_IF_ERROR(CheckRequest(*request, *served));
-    ASSIGN_OR_RETURN(std::vector<QueueLimit::Place> place, served->queue.Take(1));
-    auto post = [=, place = std::move(place)](absl::StatusOr<AdapterLease> lease) mutable {
-      served->InputWorkers(bytes).Post(
-          [=, place = std::move(place), lease = std::move(lease)]() mutable {
-            const auto answer = [&] {
-              return AnswerWith(*served, lease, *request, reactor->response());
-            };
-            const absl::Status status =
-                context->IsCancelled()
-                    ? absl::CancelledError()
-                    : reactor->call().memory().While(kTokenizingBytesPerByte * bytes, answer);
-            place.clear();
-            reactor->Conclude(status);
-          });
-    };
-    if (request->adapter_id().empty()) {
-      post(AdapterLease());
-    } else if (auto claim = served->adapters.ClaimId(request->adapter_id()); claim.ok()) {
-      served->adapters.Acquire({*std::move(claim)}, std::move(post));
-    } else {
-      post(claim.status());
-    }
-    return absl::OkStatus();
-  }();
-  if (!started.ok()) reactor->Conclude(started);
+  const auto conclude = [reactor](const absl::Status& status) { reactor->Conclude(status); };
+  if (const absl::Status parsed = reactor->Parse(wire); parsed.ok()) {
+    RunTextOperation(reactor->call(), reactor->request(), reactor->response(),
+                     {[context] { return context->IsCancelled(); }, conclude});
+  } else {
+    conclude(parsed);
+  }
   return reactor;
 }
 

@@ -9,8 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "engine/adapters/adapter_names.h"
-#include "server/http/json_fields.h"
+#include "server/http/vllm_fields.h"
 #include "server/ops/front_limits.h"
 #include "server/requests/prompt_checks.h"
 #include "server/requests/support/memory_costs.h"
@@ -32,7 +31,7 @@ constexpr char kHarmless[] = R"({
     "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
     "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"],
     "min_tokens": [0], "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
-    "skip_special_tokens": [true], "include_stop_str_in_output": [false], "bad_words": [[]],
+    "bad_words": [[]],
     "logits_processors": [[]], "typical_p": [1], "include_reasoning": [true]
   },
   "stream_options": {"include_obfuscation": true},
@@ -51,14 +50,6 @@ absl::StatusOr<json> ParseBody(std::string_view body) {
   absl::StatusOr<json> object = ParseJsonObject(body);
   if (!object.ok()) return Invalid("the body: ", object.status().message());
   return object;
-}
-
-bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
-  return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
-           const std::optional<int32_t> id = As<int32_t>(value);
-           if (id) ids.Add(*id);
-           return id.has_value();
-         });
 }
 
 void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
@@ -287,32 +278,41 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
                                            std::string_view base_name, MemoryCharge& memory) {
   ASSIGN_OR_RETURN(const json object, ParseBody(body));
   JsonFields fields(object);
-  Completion completion{.chat = chat, .model = fields.Get<std::string>("model").value_or("")};
-  if (completion.model.empty()) completion.model = base_name;
-
   v1::Prompt shared;
-  if (completion.model != base_name) shared.set_adapter_id(completion.model);
+  Completion completion{.chat = chat, .model = ReadModel(fields, base_name, shared)};
   shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
   if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
   ReadShape(fields, completion);
   ReadSampling(fields, *shared.mutable_sampling());
   ReadLength(fields, completion, *shared.mutable_sampling());
   ReadLogprobs(fields, completion, *shared.mutable_sampling());
+  completion.prompt_logprobs =
+      ReadPromptLogprobs(fields, completion.stream, *shared.mutable_sampling());
+  ReadTextOptions(fields, shared);
 
   std::vector<v1::Prompt> prompts(1);
   if (chat) {
-    RETURN_IF_ERROR(ReadMessages(fields.Take("messages"), prompts.front()));
-    ReadChatSettings(fields, *shared.mutable_chat());
+    RETURN_IF_ERROR(ReadChat(fields, prompts.front()));
   } else {
     ASSIGN_OR_RETURN(prompts, ReadPrompts(fields.Take("prompt")));
   }
   RETURN_IF_ERROR(fields.Finish(Harmless("completion")));
-  if (completion.model != base_name && !CheckAdapterId(completion.model).ok()) {
-    return absl::NotFoundError(absl::StrCat("model: ", InQuotes(completion.model), " is neither ",
-                                            InQuotes(base_name), " nor an adapter"));
-  }
+  RETURN_IF_ERROR(CheckModelName(completion.model, base_name));
   RETURN_IF_ERROR(Expand(std::move(prompts), shared, memory, completion));
   return completion;
+}
+
+bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
+  return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
+           const std::optional<int32_t> id = As<int32_t>(value);
+           if (id) ids.Add(*id);
+           return id.has_value();
+         });
+}
+
+absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt) {
+  ReadChatSettings(fields, *prompt.mutable_chat());
+  return ReadMessages(fields.Take("messages"), prompt);
 }
 
 GenerateOptions OptionsOf(const Completion& completion) {
@@ -320,7 +320,7 @@ GenerateOptions OptionsOf(const Completion& completion) {
           .default_max_tokens = completion.chat ? INT32_MAX : kDefaultCompletionTokens,
           .prompt_only = completion.prompt_only,
           // Its JSON is copied on the way, and a chat spells each token twice.
-          .logprob_bytes = completion.chat ? 224 : 96};
+          .logprob_bytes = completion.chat || completion.prompt_logprobs ? 224 : 96};
 }
 
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(std::string_view body,
@@ -371,6 +371,8 @@ absl::Status InJsonTerms(const absl::Status& status, const Completion& completio
       {".text", prompt},
       {".chat.variables", "chat_template_kwargs"},
       {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
+      {".sampling.prompt_top_logprobs", "prompt_logprobs"},
+      {".truncation.max_tokens", "truncate_prompt_tokens"},
       {".sampling.", ""},
       {".", ""},
   };

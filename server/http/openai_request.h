@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/http/json_fields.h"
 #include "server/ops/memory_budget.h"
 #include "server/requests/support/generate_options.h"
 
@@ -31,6 +32,8 @@ struct Completion {
   bool include_usage = false;
   bool continuous_usage = false;
   bool echo = false;
+  // Whether the client asks for vLLM's `prompt_logprobs`.
+  bool prompt_logprobs = false;
   // Whether max_tokens is 0. The engine makes one token all the same, and the answer leaves it out.
   bool prompt_only = false;
   bool return_token_ids = false;
@@ -42,6 +45,12 @@ struct Completion {
 // adapter can have. The prompts are charged to `memory` before they are copied for each choice.
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
                                            std::string_view base_name, MemoryCharge& memory);
+
+// Appends a JSON list of token ids to `ids`. Returns false if `list` is anything else.
+bool ReadIds(const nlohmann::json& list, google::protobuf::RepeatedField<int32_t>& ids);
+
+// Reads the members of a chat completion that decide its prompt's text.
+absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt);
 
 GenerateOptions OptionsOf(const Completion& completion);
 

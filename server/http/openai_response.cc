@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "nlohmann/json.hpp"
 #include "server/requests/response_outbox.h"
+#include "server/requests/support/truncation.h"
 #include "utf8_validity.h"
 
 namespace loraplex {
@@ -83,6 +84,44 @@ std::string ChatLogprobs(const Speller& speller, const v1::Output& output) {
   return text;
 }
 
+// Only the candidates have a rank, so a prompt's token that is not among them has null.
+std::string PromptLogprobs(const Speller& speller, std::span<const int32_t> ids,
+                           const v1::Output& output) {
+  const auto entry = [&speller](int32_t id, float logprob, const Json& rank) {
+    return Json{{"logprob", Finite(logprob)}, {"rank", rank}, {"decoded_token", speller.Name(id)}};
+  };
+  std::string text = "[null";
+  for (int i = 0; i < output.prompt_logprobs_size(); ++i) {
+    Json entries = {{absl::StrCat(ids[i + 1]), entry(ids[i + 1], output.prompt_logprobs(i), {})}};
+    const v1::TopLogprobs& top = TopAt(output.prompt_top_logprobs(), i);
+    for (int rank = 0; rank < top.token_ids_size(); ++rank) {
+      const int32_t id = top.token_ids(rank);
+      entries[absl::StrCat(id)] = entry(id, top.logprobs(rank), rank + 1);
+    }
+    absl::StrAppend(&text, ",", Dump(entries));
+  }
+  return text + "]";
+}
+
+// Returns vLLM's members about the prompt, each after a comma. Its clients expect null for one that
+// they have not asked for.
+std::string PromptMembers(const Completion& completion, const Speller& speller,
+                          const PromptTokens& prompt, const v1::Output& output) {
+  return absl::StrCat(
+      R"(,"prompt_token_ids":)", completion.return_token_ids ? Dump(prompt.ids) : "null",
+      R"(,"prompt_logprobs":)",
+      completion.prompt_logprobs ? PromptLogprobs(speller, prompt.ids, output) : "null");
+}
+
+// Returns the text that a completion continues.
+std::string PromptText(const v1::Prompt& asked, const PromptTokens& prompt) {
+  if (!prompt.tokenizer || (asked.token_ids().empty() && !asked.has_truncation())) {
+    return asked.text();
+  }
+  return prompt.tokenizer->Decode(WithoutAddedTokens(asked, prompt.ids, prompt.tokenizer.get()),
+                                  /*skip_special_tokens=*/false);
+}
+
 // The four lists of a completion's `logprobs`.
 class TextLogprobs {
  public:
@@ -109,11 +148,12 @@ class TextLogprobs {
     }
   }
 
-  void AddOutput(const v1::Output& output, int64_t& offset) {
+  void AddOutput(const v1::Output& output, bool spells_special, int64_t& offset) {
     for (int i = 0; i < output.token_ids_size(); ++i) {
       AddScored(output.token_ids(i), offset, output.logprobs(i), TopAt(output.top_logprobs(), i));
       const TokenText* token = speller_.Find(output.token_ids(i));
-      if (token != nullptr && !token->is_special) offset += Characters(token->bytes);
+      if (token != nullptr && (spells_special || !token->is_special))
+        offset += Characters(token->bytes);
     }
   }
 
@@ -229,7 +269,7 @@ std::string CompletionWriter::Add(const v1::GenerateStreamResponse& message) {
   return events;
 }
 
-std::string CompletionWriter::LastEvents(const absl::Status& outcome) const {
+std::string CompletionWriter::LastEvents(const absl::Status& outcome) {
   std::string events;
   if (!outcome.ok()) {
     events = Event(ErrorBody(InJsonTerms(outcome, completion_)));
@@ -279,17 +319,13 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
     const bool echoes = completion_.echo && first;
     // Offsets count from the prompt's start, whether it is echoed or not.
     std::string before;
-    if (echoes || (first && asked.sampling().logprobs())) {
-      before = asked.token_ids().empty() || !prompt.tokenizer
-                   ? asked.text()
-                   : prompt.tokenizer->Decode(prompt.ids, /*skip_special_tokens=*/false);
-    }
+    if (echoes || (first && asked.sampling().logprobs())) before = PromptText(asked, prompt);
     object["text"] = echoes ? before + output.text() : output.text();
     if (asked.sampling().logprobs()) {
       TextLogprobs lists(speller);
       if (echoes) lists.AddPrompt(prompt.ids, before, output);
       choice.offset += Characters(before);
-      lists.AddOutput(output, choice.offset);
+      lists.AddOutput(output, asked.sampling().keep_special_tokens(), choice.offset);
       logprobs = lists.Text();
     }
   }
@@ -299,16 +335,22 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
   if (completion_.return_token_ids) {
     object["token_ids"] =
         std::vector<int32_t>(output.token_ids().begin(), output.token_ids().end());
-    if (first) object["prompt_token_ids"] = prompt.ids;
+    if (first && completion_.chat) object["prompt_token_ids"] = prompt.ids;
+  } else if (!completion_.stream) {
+    object["token_ids"] = nullptr;
   }
   if (first && !output.adapter_digest().empty()) object["adapter_digest"] = output.adapter_digest();
   text += Dump(object);
   text.pop_back();
+  if (first && (!completion_.chat || index == 0)) {
+    (completion_.chat ? prompt_members_ : text) +=
+        PromptMembers(completion_, speller, prompt, output);
+  }
   absl::StrAppend(&text, R"(,"logprobs":)", logprobs, "}");
 }
 
-std::string CompletionWriter::Tail(bool with_usage) const {
-  std::string text = "]";
+std::string CompletionWriter::Tail(bool with_usage) {
+  std::string text = "]" + std::exchange(prompt_members_, {});
   if (with_usage) {
     absl::StrAppend(&text, R"(,"usage":)",
                     Dump({{"prompt_tokens", counts_.prompt},

@@ -38,7 +38,7 @@ class CompletionWriter {
   std::string Add(const v1::GenerateStreamResponse& message);
 
   // Returns the events that end a stream: its usage or its error, and then [DONE].
-  std::string LastEvents(const absl::Status& outcome) const;
+  std::string LastEvents(const absl::Status& outcome);
 
   // Returns the body of an answer that is not streamed. Every output must have been added.
   std::string Whole();
@@ -56,12 +56,14 @@ class CompletionWriter {
   // Appends what is pending of a choice to `text`, as a JSON object.
   void TakeChoice(int32_t index, std::string& text);
   // Returns what follows the choices of the answer or of an event.
-  std::string Tail(bool with_usage) const;
+  std::string Tail(bool with_usage);
 
   const Completion& completion_;
   const std::vector<PromptTokens>& prompts_;
   // The JSON text that the answer and every event start with, up to their choices.
   std::string head_;
+  // A chat tells of its prompt beside its choices. These members wait here for the next Tail().
+  std::string prompt_members_;
   std::vector<Choice> choices_;
   TokenCounts counts_;
 };

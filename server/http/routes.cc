@@ -19,7 +19,9 @@
 #include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
+#include "server/http/tokenize_json.h"
 #include "server/requests/support/memory_costs.h"
+#include "server/requests/text_operations.h"
 
 namespace loraplex {
 namespace {
@@ -30,13 +32,19 @@ constexpr std::string_view kModels = "/v1/models";
 constexpr std::string_view kOneModel = "/v1/models/";
 constexpr std::string_view kLoad = "/v1/load_lora_adapter";
 constexpr std::string_view kUnload = "/v1/unload_lora_adapter";
+constexpr std::string_view kTokenize = "/tokenize";
+constexpr std::string_view kDetokenize = "/detokenize";
 
-// Each name is a path. Only what reads is a GET.
+// Each name is a path. Only the list of models is a GET.
 constexpr Method kMethods[] = {
     {kCompletions, Method::Kind::kGenerate},  {kChat, Method::Kind::kGenerate},
     {kModels, Method::Kind::kRead},           {kLoad, Method::Kind::kChangeAdapters},
-    {kUnload, Method::Kind::kChangeAdapters},
+    {kUnload, Method::Kind::kChangeAdapters}, {kTokenize, Method::Kind::kRead},
+    {kDetokenize, Method::Kind::kRead},
 };
+
+// The JSON of an answer, and the copies on its way, are up to this many times the size of gRPC's.
+constexpr int64_t kJsonCopies = 8;
 
 HttpResponse ErrorResponse(const absl::Status& status) {
   HttpResponse response{.status = HttpStatusOf(status.code()), .body = ErrorBody(status)};
@@ -81,6 +89,28 @@ absl::StatusOr<Response> Run(AdapterOperations& operations, const GatedCall& cal
   done.WaitForNotification();
   RETURN_IF_ERROR(InJsonTermsOfAdapters(outcome));
   return response;
+}
+
+// Answers /tokenize or /detokenize, whose body `parser` turns into gRPC's request.
+template <typename Response, typename Parser>
+absl::StatusOr<HttpResponse> ConvertText(HttpRequest& request, const GatedCall& call,
+                                         const Parser& parser) {
+  const auto parse = [&](std::string_view body) { return parser(body, call.model().served_name); };
+  ASSIGN_OR_RETURN(const auto asked, Parse(request, call, parse));
+  RETURN_IF_ERROR(call.memory().Add(asked.SpaceUsedLong()));
+  Response response;
+  absl::Status outcome;
+  absl::Notification done;
+  RunTextOperation(call, asked, response, {request.client_left, [&](const absl::Status& status) {
+                                             outcome = status;
+                                             done.Notify();
+                                           }});
+  done.WaitForNotification();
+  RETURN_IF_ERROR(InJsonTermsOfText(outcome));
+  RETURN_IF_ERROR(
+      call.memory().Add(kJsonCopies * response.ByteSizeLong(), MemoryCharge::Kind::kGrowth));
+  return HttpResponse{
+      .body = TextAnswerBody(asked, response, call.model().engine.max_context_tokens())};
 }
 
 // A web page can send other types to a loopback port without the browser asking the server first.
@@ -140,8 +170,7 @@ HttpResponse Routes::Route(HttpRequest& request) {
     return ErrorResponse(absl::NotFoundError(
         absl::StrCat("there is no ", Printable(request.method), " ", InQuotes(path))));
   }
-  if (const char* verb = method->kind == Method::Kind::kRead ? "GET" : "POST";
-      request.method != verb) {
+  if (const char* verb = path == kModels ? "GET" : "POST"; request.method != verb) {
     HttpResponse refusal =
         ErrorResponse(absl::UnimplementedError(absl::StrCat(path, " takes ", verb)));
     refusal.headers.emplace_back("Allow", verb);
@@ -158,6 +187,10 @@ HttpResponse Routes::Route(HttpRequest& request) {
     if (path == kModels) return ListModels(request, *call);
     if (path == kLoad) return LoadAdapter(request, *call);
     if (path == kUnload) return UnloadAdapter(request, *call);
+    if (path == kTokenize) return ConvertText<v1::TokenizeResponse>(request, *call, ParseTokenize);
+    if (path == kDetokenize) {
+      return ConvertText<v1::DetokenizeResponse>(request, *call, ParseDetokenize);
+    }
     return Complete(request, *call, path == kChat);
   }();
   // A generation that has started is recorded when it ends.
@@ -233,7 +266,9 @@ absl::StatusOr<HttpResponse> Routes::LoadAdapter(HttpRequest& request, const Gat
   };
   ASSIGN_OR_RETURN(const v1::LoadAdapterRequest load, Parse(request, call, parser));
   ASSIGN_OR_RETURN(const auto loaded, Run<v1::LoadAdapterResponse>(operations_, call, load));
-  return HttpResponse{.body = ModelCard(call.model(), &loaded.adapter(), started_)};
+  // Scripts that were written for vLLM look for this word.
+  std::string card = ModelCard(call.model(), &loaded.adapter(), started_);
+  return HttpResponse{.body = card.insert(1, R"("status":"success",)")};
 }
 
 absl::StatusOr<HttpResponse> Routes::UnloadAdapter(HttpRequest& request, const GatedCall& call) {

@@ -13,8 +13,8 @@
 
 namespace loraplex {
 
-// The handler of the HTTP front. It serves the OpenAI API, vLLM's routes for loading and unloading
-// adapters, health, metrics and the version. Thread-safe.
+// The handler of the HTTP front. It serves the OpenAI API, vLLM's routes for adapters and for
+// tokenizing, health, metrics and the version. Thread-safe.
 class Routes {
  public:
   Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,

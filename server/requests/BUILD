@@ -38,10 +38,7 @@ cc_library(
     name = "prompt_checks",
     srcs = ["prompt_checks.cc"],
     hdrs = ["prompt_checks.h"],
-    visibility = [
-        "//server/grpc:__pkg__",
-        "//server/http:__pkg__",
-    ],
+    visibility = ["//server/http:__pkg__"],
     deps = [
         "//common:status_macros",
         "//engine:submission",
@@ -49,6 +46,8 @@ cc_library(
         "//server/requests/support:chat_prompt",
         "//server/requests/support:generate_options",
         "//server/requests/support:served_model",
+        "//server/requests/support:truncation",
+        "//server/text",
         "@env//:absl",
     ],
 )
@@ -130,5 +129,24 @@ cc_library(
         "//server/ops:queue_limit",
         "@env//:absl",
         "@env//:spdlog",
+    ],
+)
+
+# What a call that tokenizes or detokenizes meets after step 1.
+cc_library(
+    name = "text_operations",
+    srcs = ["text_operations.cc"],
+    hdrs = ["text_operations.h"],
+    visibility = [
+        "//server/grpc:__pkg__",
+        "//server/http:__pkg__",
+    ],
+    deps = [
+        ":admission",
+        ":prompt_checks",
+        "//common:status_macros",
+        "//proto:inference",
+        "//server/requests/support:memory_costs",
+        "@env//:absl",
     ],
 )

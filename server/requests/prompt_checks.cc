@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
 #include "server/requests/support/chat_prompt.h"
+#include "server/requests/support/truncation.h"
 
 namespace loraplex {
 namespace {
@@ -108,10 +109,10 @@ absl::Status TooLong(std::string_view field, std::string_view size, const Served
                      : "");
 }
 
+// `must_fit` says whether the prompt is to run, so that a text too long for that need not be read.
 absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, const AdapterMix& mix,
-                                                  const ServedModel& model) {
+                                                  const ServedModel& model, bool must_fit = true) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
-  const int32_t context = model.engine.max_context_tokens();
   const std::string_view field = ContentField(prompt);
   std::vector<int32_t> tokens(prompt.token_ids().begin(), prompt.token_ids().end());
   if (tokens.empty()) {
@@ -120,16 +121,26 @@ absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, cons
         is_chat ? RenderChat(prompt, mix, model.text.chat_template) : "";
     RETURN_IF_ERROR(WithContext(rendered.status(), field));
     const std::string& text = is_chat ? *rendered : prompt.text();
-    if (std::ssize(text) > tokenizer->MaxTextBytes(context)) {
+    if (!must_fit || prompt.has_truncation()) {
+      RETURN_IF_ERROR(CheckCount(field, text.size(), kMaxTokenizeBytes, "bytes"));
+    } else if (std::ssize(text) > MaxTextBytes(prompt, *tokenizer, model)) {
       return TooLong(field, absl::StrCat("it has ", text.size(), " bytes"), model);
     }
-    auto encoded = tokenizer->Encode(
-        text, prompt.has_add_special_tokens() ? prompt.add_special_tokens() : !is_chat);
+    auto encoded = tokenizer->Encode(text, AddsSpecialTokens(prompt));
     RETURN_IF_ERROR(WithContext(encoded.status(), field));
     tokens = *std::move(encoded);
-    if (tokens.empty()) return Invalid(field, ": the prompt is empty once tokenized");
+    if (tokens.empty() && must_fit) return Invalid(field, ": the prompt is empty once tokenized");
   }
   return tokens;
+}
+
+absl::Status TruncateIfAsked(const v1::Prompt& prompt, const AdapterMix& mix,
+                             const ServedModel& model, const GenerateOptions& options,
+                             std::vector<int32_t>& tokens) {
+  if (!prompt.has_truncation()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
+  tokens = Truncate(prompt, tokens, tokenizer.get(), model.engine.max_context_tokens(), options);
+  return absl::OkStatus();
 }
 
 // The request's own value, or else that of the adapters' generation_config.json, or else that of
@@ -286,6 +297,8 @@ absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const Served
   sequence.prompt_logprobs = sampling.prompt_logprobs();
   sequence.prompt_top_logprobs = sampling.prompt_top_logprobs();
   checked.starts_text = !prompt.messages().empty() && !prompt.chat().continue_final_message();
+  checked.kept_text = {sampling.keep_special_tokens(), sampling.include_stop()};
+  if (prompt.has_truncation()) RETURN_IF_ERROR(CheckTruncation(prompt.truncation()));
   RETURN_IF_ERROR(CheckFilters(sampling));
   RETURN_IF_ERROR(CheckPenalties(sampling));
   ASSIGN_OR_RETURN(checked.stop_strings, StopStrings(sampling, model));
@@ -303,6 +316,7 @@ absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
   ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, mix, model));
   ASSIGN_OR_RETURN(sequence.logit_bias, LogitBias(sampling, vocab_size));
   ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model));
+  RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, options, sequence.prompt));
   ASSIGN_OR_RETURN(sequence.max_tokens,
                    MaxTokens(prompt, std::ssize(sequence.prompt), mix, model, options));
 
@@ -313,6 +327,12 @@ absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
   const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
   RETURN_IF_ERROR(CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size));
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<NamedAdapter>> AdapterOfId(const std::string& id) {
+  v1::Prompt prompt;
+  prompt.set_adapter_id(id);
+  return NamedAdapters(prompt);
 }
 
 std::string PromptField(int index, std::string_view field) {
@@ -362,14 +382,43 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& m
   return chosen ? chosen : model.text.tokenizer;
 }
 
-absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model) {
-  RETURN_IF_ERROR(CheckHasTokenizer("text", model));
-  return CheckCount("text", request.text().size(), kMaxTokenizeBytes, "bytes");
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::TokenizeRequest& request,
+                                                       const ServedModel& model) {
+  RETURN_IF_ERROR(CheckHasTokenizer(request.has_prompt() ? "prompt" : "text", model));
+  if (!request.has_prompt()) {
+    RETURN_IF_ERROR(CheckCount("text", request.text().size(), kMaxTokenizeBytes, "bytes"));
+    return AdapterOfId(request.adapter_id());
+  }
+  if (!request.text().empty() || request.omit_special_tokens() || !request.adapter_id().empty()) {
+    return Invalid("prompt: goes in place of text, omit_special_tokens and adapter_id");
+  }
+  absl::StatusOr<CheckedPrompt> checked = CheckFields(request.prompt(), model);
+  if (!checked.ok()) return Invalid("prompt.", checked.status().message());
+  return std::move(checked->adapters);
 }
 
-absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model) {
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::DetokenizeRequest& request,
+                                                       const ServedModel& model) {
   RETURN_IF_ERROR(CheckHasTokenizer("token_ids", model));
-  return CheckCount("token_ids", request.token_ids_size(), kMaxDetokenizeTokens, "ids");
+  RETURN_IF_ERROR(CheckCount("token_ids", request.token_ids_size(), kMaxDetokenizeTokens, "ids"));
+  return AdapterOfId(request.adapter_id());
+}
+
+absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
+                                                       const AdapterMix& mix,
+                                                       const ServedModel& model) {
+  ASSIGN_OR_RETURN(std::vector<int32_t> tokens,
+                   PromptTokens(prompt, mix, model, /*must_fit=*/false));
+  RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, {}, tokens));
+  RETURN_IF_ERROR(
+      CheckTokenIds(ContentField(prompt), tokens, VocabSize(mix, model.executor->info())));
+  return tokens;
+}
+
+int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
+                     const ServedModel& model) {
+  if (prompt.has_truncation()) return kMaxTokenizeBytes;
+  return tokenizer.MaxTextBytes(model.engine.max_context_tokens());
 }
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,

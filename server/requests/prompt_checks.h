@@ -18,6 +18,7 @@
 #include "loraplex/v1/inference.pb.h"
 #include "server/requests/support/generate_options.h"
 #include "server/requests/support/served_model.h"
+#include "server/text/output_decoder.h"
 
 namespace loraplex {
 
@@ -38,6 +39,7 @@ struct CheckedPrompt {
   // Whether the answer is a text of its own, as in a chat, and not a continuation of the prompt's
   // text.
   bool starts_text = false;
+  KeptText kept_text;
 };
 
 // Returns the path of the field in which prompt `index` names its adapters, for use in errors.
@@ -60,9 +62,22 @@ absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const Ad
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
                                                              const ServedModel& model);
 
-// These check a request as far as is possible before its adapter is read.
-absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model);
-absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model);
+// These check a request as far as is possible before its adapters are read, and return those.
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::TokenizeRequest& request,
+                                                       const ServedModel& model);
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::DetokenizeRequest& request,
+                                                       const ServedModel& model);
+
+// Returns the tokens that `prompt` would run as, however many they are. The prompt must be that of
+// a TokenizeRequest which has passed CheckRequest().
+absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
+                                                       const AdapterMix& mix,
+                                                       const ServedModel& model);
+
+// Returns the most bytes of text that CheckTokens() tokenizes for `prompt`. It refuses a longer
+// text unread.
+int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
+                     const ServedModel& model);
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
                            int32_t vocab_size);

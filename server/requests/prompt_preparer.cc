@@ -123,6 +123,7 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
     ASSIGN_OR_RETURN(ready.tokenizer, TokenizerOf(mix, model_));
     ready.digest = *prompt.digest;
     ready.starts_text = prompt.checked.starts_text;
+    ready.kept_text = prompt.checked.kept_text;
     ready.reserved_bytes = prompt.reserved_bytes;
     // No scope holds a colon, so no salt leads into another scope.
     ready.sequence.cache_salt = absl::StrCat(options_.cache_scope, ":", ready.sequence.cache_salt);
@@ -167,9 +168,8 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
     text_bytes = asked.ByteSizeLong();
   } else if (model_.text.tokenizer) {
     // A longer text is refused unread.
-    text_bytes =
-        std::min<int64_t>(std::ssize(asked.text()),
-                          model_.text.tokenizer->MaxTextBytes(model_.engine.max_context_tokens()));
+    text_bytes = std::min<int64_t>(std::ssize(asked.text()),
+                                   MaxTextBytes(asked, *model_.text.tokenizer, model_));
   }
   RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&] {
     return CheckTokens(request_, index, mix, model_, options_, sequence);

@@ -33,6 +33,7 @@ struct ReadyPrompt {
   std::string description;
   // This is a copy of CheckedPrompt::starts_text.
   bool starts_text = false;
+  KeptText kept_text;
   // The memory that the preparer has charged in advance for the prompt's first outputs.
   int64_t reserved_bytes = 0;
 };

@@ -88,7 +88,8 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
   for (ReadyPrompt& ready : prompts) {
     Prompt& prompt = prompts_[ready.sequence.index];
     if (ready.tokenizer) {
-      prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text);
+      prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text,
+                             ready.kept_text);
     }
     reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
@@ -156,7 +157,8 @@ void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
 
   bool stopped = event.ending == Ending::kStopToken;
   if (prompt.decoder) {
-    output.mutable_text()->append(prompt.decoder->Push(result.token));
+    output.mutable_text()->append(stopped ? prompt.decoder->PushStopToken(result.token)
+                                          : prompt.decoder->Push(result.token));
     if (event.ending != Ending::kNone) output.mutable_text()->append(prompt.decoder->Finish());
     stopped = stopped || prompt.decoder->stopped();
   }

@@ -37,8 +37,9 @@ bool StripStartBehindMarks(const TokenTexts& texts, std::string& held) {
 }  // namespace
 
 OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
-                             bool starts_text)
+                             bool starts_text, KeptText kept)
     : texts_(&tokenizer.texts()),
+      kept_(kept),
       stop_strings_(std::move(stop_strings)),
       before_first_token_(starts_text),
       before_first_text_(starts_text) {
@@ -49,7 +50,7 @@ OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string
 std::string OutputDecoder::Push(int32_t id) {
   const TokenText* token = texts_->Find(id);
   if (stopped_ || token == nullptr) return "";
-  if (!token->is_special) {
+  if (!token->is_special || kept_.special_tokens) {
     if (std::exchange(before_first_token_, false)) token = texts_->FindFirst(id);
     joiner_.Append(*token, held_);
   } else if (!HoldSpecial(id, *token)) {
@@ -65,6 +66,11 @@ std::string OutputDecoder::Push(int32_t id) {
   const auto may_follow = [&](std::string_view stop) { return stop.starts_with(rest); };
   while (!rest.empty() && std::ranges::none_of(stop_strings_, may_follow)) rest.remove_prefix(1);
   return Release(held_.size() - rest.size());
+}
+
+std::string OutputDecoder::PushStopToken(int32_t id) {
+  kept_.special_tokens = kept_.special_tokens && kept_.stop;
+  return Push(id);
 }
 
 std::string OutputDecoder::Finish() {
@@ -104,10 +110,13 @@ void OutputDecoder::CutAtStop(std::string_view tentative) {
   text += tentative;
   // The leading space may be a fallback byte, which the joiner still keeps.
   if (before_first_text_) StripStartBehindMarks(*texts_, text);
-  size_t first = std::string::npos;
-  for (const std::string& stop : stop_strings_) first = std::min(first, text.find(stop));
-  if (first == std::string::npos) return;
-  held_ = text.substr(0, first);
+  // The start and the size of the earliest match, and there of the shortest.
+  std::pair<size_t, size_t> first(std::string::npos, 0);
+  for (const std::string& stop : stop_strings_) {
+    first = std::min(first, {text.find(stop), stop.size()});
+  }
+  if (first.first == std::string::npos) return;
+  held_ = text.substr(0, first.first + (kept_.stop ? first.second : 0));
   stopped_ = true;
 }
 

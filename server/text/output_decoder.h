@@ -11,6 +11,14 @@
 
 namespace loraplex {
 
+// What an OutputDecoder keeps in the text, of the things that it otherwise leaves out.
+struct KeptText {
+  // Special tokens are decoded like any other, and stop strings then see all of their spelling.
+  bool special_tokens = false;
+  // The text ends after the stop string instead of before it.
+  bool stop = false;
+};
+
 // Turns one output's tokens into text as they come. Every piece is whole, valid UTF-8, and together
 // they are the decoded output up to its first stop string, without special tokens. A stop string
 // sees a special token only if some stop string spells all of it. Movable; not thread-safe.
@@ -20,10 +28,14 @@ class OutputDecoder {
   // that `starts_text`, as a chat's answer does, is decoded as a whole text. Any other continues
   // its prompt, and so keeps a leading space.
   OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
-                bool starts_text = false);
+                bool starts_text = false, KeptText kept = {});
 
   // Takes the next token and returns the text that is now certain, which may be none.
   std::string Push(int32_t id);
+
+  // Does what Push() does, for a stop token that ends the output. A special one is spelled out only
+  // if both special tokens and the stop are kept.
+  std::string PushStopToken(int32_t id);
 
   // Ends the output and returns the text that was held back.
   std::string Finish();
@@ -43,6 +55,7 @@ class OutputDecoder {
   std::string Release(size_t bytes);
 
   const TokenTexts* texts_;
+  KeptText kept_;
   // First as they were given. Once HoldSpecial() has met a token, then also with marks in them.
   std::vector<std::string> stop_strings_;
   size_t given_stops_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "server/text/tokenizer_json.h"
@@ -78,6 +79,23 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
   RETURN_IF_ERROR(stages.raw_tokens.Split({text, /*starts_input=*/true}, ids, encode_raw));
   if (add_special_tokens) ids.insert(ids.end(), stages.suffix_ids.begin(), stages.suffix_ids.end());
   return ids;
+}
+
+size_t Tokenizer::added_before() const { return pipeline_->prefix_ids.size(); }
+size_t Tokenizer::added_after() const { return pipeline_->suffix_ids.size(); }
+
+std::vector<std::string_view> Tokenizer::Spell(std::span<const int32_t> ids) const {
+  absl::flat_hash_map<int32_t, std::string_view> wanted;
+  for (const int32_t id : ids) wanted.try_emplace(id);
+  const auto offer = [&wanted](int32_t id, std::string_view token) {
+    if (const auto found = wanted.find(id); found != wanted.end()) found->second = token;
+  };
+  for (const auto& [token, id] : pipeline_->bpe->vocabulary()) offer(id, token);
+  for (const auto& [id, added] : pipeline_->added_tokens) offer(id, added.content);
+  std::vector<std::string_view> tokens;
+  tokens.reserve(ids.size());
+  for (const int32_t id : ids) tokens.push_back(wanted[id]);
+  return tokens;
 }
 
 std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special_tokens) const {

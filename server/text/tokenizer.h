@@ -45,6 +45,14 @@ class Tokenizer {
   // INVALID_ARGUMENT if `text` is not UTF-8. Takes time nearly linear in the text's length.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
+  // These return how many ids `add_special_tokens` puts before a text, and how many after it.
+  size_t added_before() const;
+  size_t added_after() const;
+
+  // Returns each token as the vocabulary spells it, or an empty text for an id that it lacks. The
+  // views last as long as the tokenizer. Each call takes a pass over the vocabulary.
+  std::vector<std::string_view> Spell(std::span<const int32_t> ids) const;
+
   // Decodes a whole text to valid UTF-8. An id that the tokenizer lacks decodes to nothing.
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
 

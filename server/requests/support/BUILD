@@ -79,3 +79,20 @@ cc_library(
     visibility = ["//server/requests:__pkg__"],
     deps = ["//common:worker_pool"],
 )
+
+cc_library(
+    name = "truncation",
+    srcs = ["truncation.cc"],
+    hdrs = ["truncation.h"],
+    visibility = [
+        "//server/http:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        ":generate_options",
+        "//common:status_macros",
+        "//proto:inference",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
