@@ -58,6 +58,10 @@ class Exchange final : public httplib::Stream {
     // The library would match the path against regular expressions.
     request_.path = std::exchange(parsed.path, "/");
     request_.authorization = RawHeader("authorization:");
+    if (const std::string key = RawHeader("x-api-key:");
+        request_.authorization.empty() && !key.empty()) {
+      request_.authorization = "Bearer " + key;
+    }
     request_.request_id = RawHeader("x-request-id:");
     request_.origin = RawHeader("origin:");
     request_.requested_headers = RawHeader("access-control-request-headers:");

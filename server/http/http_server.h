@@ -24,7 +24,8 @@ struct HttpRequest {
   std::string method;
   // The path, with escapes decoded and without the query.
   std::string path;
-  // These are the values of headers. Each is empty if its header is absent.
+  // These are the values of headers. Each is empty if its header is absent. Without the header
+  // Authorization, the key in Anthropic's X-Api-Key stands here as "Bearer KEY".
   std::string authorization;
   std::string request_id;
   std::string content_type;

@@ -12,17 +12,25 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "common/json_file.h"
+#include "common/ordered_json.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
 
+inline absl::StatusOr<OrderedJson> ParseBody(std::string_view body) {
+  absl::StatusOr<OrderedJson> object = ParseOrderedJson(body);
+  if (!object.ok()) return WithContext(object.status(), "the body");
+  if (!object->is_object()) return Invalid("the body: not a JSON object");
+  return object;
+}
+
 // Converts `value` to T. Returns nothing if it is another kind of JSON value, or is out of the
 // range of an integer T. A number such as 3.0 counts as an integer.
 template <typename T>
-std::optional<T> As(const nlohmann::json& value) {
+std::optional<T> As(const OrderedJson& value) {
   if constexpr (std::is_same_v<T, bool>) {
     if (value.is_boolean()) return value.get<bool>();
   } else if constexpr (std::is_same_v<T, std::string>) {
@@ -45,12 +53,12 @@ std::optional<T> As(const nlohmann::json& value) {
 class JsonFields {
  public:
   // `object` must outlive the reader. In an error, `path` goes before the member's name.
-  explicit JsonFields(const nlohmann::json& object, std::string path = "")
+  explicit JsonFields(const OrderedJson& object, std::string path = "")
       : object_(object), path_(std::move(path)) {}
 
   // Marks the member as read and returns it, or returns null if it is absent. `name` must be a
   // string literal.
-  const nlohmann::json* Take(std::string_view name) {
+  const OrderedJson* Take(std::string_view name) {
     taken_.insert(name);
     const auto found = object_.find(name);
     return found == object_.end() || found->is_null() ? nullptr : &*found;
@@ -58,7 +66,7 @@ class JsonFields {
 
   template <typename T>
   std::optional<T> Get(std::string_view name) {
-    const nlohmann::json* value = Take(name);
+    const OrderedJson* value = Take(name);
     if (value == nullptr) return std::nullopt;
     std::optional<T> typed = As<T>(*value);
     if (!typed) {
@@ -71,11 +79,31 @@ class JsonFields {
   }
 
   // Does what Take() does, but records an error and returns null if the member is not an object.
-  const nlohmann::json* TakeObject(std::string_view name) {
-    const nlohmann::json* value = Take(name);
+  const OrderedJson* TakeObject(std::string_view name) {
+    const OrderedJson* value = Take(name);
     if (value == nullptr || value->is_object()) return value;
     Refuse(name, "must be an object");
     return nullptr;
+  }
+
+  // Has `read` read the members of the object `name`, if that is there. `harmless` is as in
+  // Finish().
+  void Within(std::string_view name, const OrderedJson& harmless,
+              absl::FunctionRef<void(JsonFields&)> read) {
+    if (const OrderedJson* object = TakeObject(name)) Read(*object, name, harmless, read);
+  }
+
+  // Does the same for each object in the list `name`, up to the first error.
+  void ForEach(std::string_view name, const OrderedJson& harmless,
+               absl::FunctionRef<void(JsonFields&)> read) {
+    const OrderedJson* list = Take(name);
+    if (list == nullptr) return;
+    if (!list->is_array()) return Refuse(name, "must be a list");
+    for (size_t i = 0; i < list->size() && error_.ok(); ++i) {
+      const std::string item = absl::StrCat(name, "[", i, "]");
+      if (!(*list)[i].is_object()) return Refuse(item, "must be an object");
+      Read((*list)[i], item, harmless, read);
+    }
   }
 
   void Refuse(std::string_view name, std::string_view why) {
@@ -87,7 +115,7 @@ class JsonFields {
   // Returns the first error. A member that was never read is an error too, unless `harmless` has an
   // entry of its name. That entry is true if the member never changes an answer, and otherwise
   // lists the values that change none.
-  absl::Status Finish(const nlohmann::json& harmless) {
+  absl::Status Finish(const OrderedJson& harmless) {
     for (const auto& [name, value] : object_.items()) {
       if (value.is_null() || taken_.contains(name)) continue;
       const auto allowed = harmless.find(name);
@@ -102,7 +130,14 @@ class JsonFields {
   }
 
  private:
-  const nlohmann::json& object_;
+  void Read(const OrderedJson& object, std::string_view name, const OrderedJson& harmless,
+            absl::FunctionRef<void(JsonFields&)> read) {
+    JsonFields inner(object, absl::StrCat(path_, name, "."));
+    read(inner);
+    Update(inner.Finish(harmless));
+  }
+
+  const OrderedJson& object_;
   const std::string path_;
   absl::flat_hash_set<std::string_view> taken_;
   absl::Status error_;

@@ -8,6 +8,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "server/http/tool_fields.h"
+#include "server/http/translated_api.h"
 #include "server/http/vllm_fields.h"
 #include "server/ops/front_limits.h"
 #include "server/requests/prompt_checks.h"
@@ -16,7 +18,7 @@
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+using json = OrderedJson;
 
 constexpr int32_t kDefaultCompletionTokens = 16;
 
@@ -34,7 +36,7 @@ constexpr char kHarmless[] = R"({
     "logits_processors": [[]], "typical_p": [1], "include_reasoning": [true]
   },
   "stream_options": {"include_obfuscation": true},
-  "message": {"tool_calls": [[]], "annotations": true, "cache_control": true, "reasoning_content": [""]},
+  "message": {"annotations": true, "cache_control": true, "parsed": true},
   "part": {"cache_control": true},
   "load": {"is_3d_lora_weight": true},
   "unload": {"lora_int_id": true, "lora_path": true}
@@ -43,12 +45,6 @@ constexpr char kHarmless[] = R"({
 const json& Harmless(std::string_view object) {
   static const json* const table = new json(json::parse(kHarmless));
   return *table->find(object);
-}
-
-absl::StatusOr<json> ParseBody(std::string_view body) {
-  absl::StatusOr<json> object = ParseJsonObject(body);
-  if (!object.ok()) return Invalid("the body: ", object.status().message());
-  return object;
 }
 
 void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
@@ -223,6 +219,7 @@ absl::Status ReadMessages(const json* messages, v1::Prompt& prompt) {
     if (const auto name = fields.Get<std::string>("name")) message.set_name(*name);
     const json* content = fields.Take("content");
     if (content == nullptr && role != "assistant") fields.Refuse("content", "is required");
+    ReadToolHistory(fields, message);
     RETURN_IF_ERROR(fields.Finish(Harmless("message")));
     if (content != nullptr) RETURN_IF_ERROR(ReadContent(*content, path + ".content", message));
   }
@@ -278,11 +275,8 @@ absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared, M
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
-                                           std::string_view base_name, MemoryCharge& memory) {
-  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+absl::StatusOr<Completion> ReadCompletion(const json& object, bool chat, std::string_view base_name,
+                                          MemoryCharge& memory) {
   JsonFields fields(object);
   v1::Prompt shared;
   Completion completion{.chat = chat, .model = ReadModel(fields, base_name, shared)};
@@ -308,6 +302,70 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
   return completion;
 }
 
+absl::Status InTermsOf(const TranslatedApi& api, const absl::Status& status) {
+  for (const auto& [start, name] : api.names) {
+    if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, start)) {
+      return {status.code(), absl::StrCat(name, rest)};
+    }
+  }
+  return status;
+}
+
+absl::Status InOpenAiTerms(const absl::Status& status, const Completion& completion) {
+  std::string_view rest = status.message();
+  int index = 0;
+  if (!absl::ConsumePrefix(&rest, "prompts[") ||
+      !absl::SimpleAtoi(rest.substr(0, rest.find(']')), &index)) {
+    return status;
+  }
+  rest.remove_prefix(rest.find(']') + 1);
+  const std::string prompt = completion.chat ? "messages"
+                             : completion.generate.prompts_size() == completion.choices
+                                 ? "prompt"
+                                 : absl::StrCat("prompt[", index / completion.choices, "]");
+  const std::pair<std::string_view, std::string_view> names[] = {
+      {".adapter_id", "model"},
+      {".token_ids", prompt},
+      {".text", prompt},
+      {".chat.variables", "chat_template_kwargs"},
+      {".chat.allowed_tools", "tool_choice"},
+      {".chat.", ""},
+      {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
+      {".sampling.prompt_top_logprobs", "prompt_logprobs"},
+      {".truncation.max_tokens", "truncate_prompt_tokens"},
+      {".sampling.", ""},
+      {".", ""},
+  };
+  for (const auto& [field, name] : names) {
+    if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
+  }
+  return {status.code(), absl::StrCat(prompt, rest)};
+}
+
+}  // namespace
+
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
+                                           std::string_view base_name, MemoryCharge& memory) {
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  return ReadCompletion(object, chat, base_name, memory);
+}
+
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, const TranslatedApi& api,
+                                           std::string_view base_name, MemoryCharge& memory) {
+  // This is for the translation, and for what the answer repeats.
+  return memory.While(2 * ParsedJsonBytes(body), [&]() -> absl::StatusOr<Completion> {
+    ASSIGN_OR_RETURN(const json object, ParseBody(body));
+    ASSIGN_OR_RETURN(TranslatedApi::Request request, api.translate(object));
+    absl::StatusOr<Completion> completion =
+        ReadCompletion(request.chat, /*chat=*/true, base_name, memory);
+    if (!completion.ok()) return InTermsOf(api, completion.status());
+    RETURN_IF_ERROR(memory.Add(3 * ParsedJsonBytes(DumpOrderedJson(request.repeated))));
+    completion->api = &api;
+    completion->repeated = std::move(request.repeated);
+    return completion;
+  });
+}
+
 bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
   return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
            const std::optional<int32_t> id = As<int32_t>(value);
@@ -318,6 +376,8 @@ bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
 
 absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt) {
   ReadChatSettings(fields, *prompt.mutable_chat());
+  ReadTools(fields, *prompt.mutable_chat());
+  ReadReasoningEffort(fields, *prompt.mutable_chat());
   return ReadMessages(fields.Take("messages"), prompt);
 }
 
@@ -360,32 +420,8 @@ absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(std::string_view bod
 }
 
 absl::Status InJsonTerms(const absl::Status& status, const Completion& completion) {
-  std::string_view rest = status.message();
-  int index = 0;
-  if (!absl::ConsumePrefix(&rest, "prompts[") ||
-      !absl::SimpleAtoi(rest.substr(0, rest.find(']')), &index)) {
-    return status;
-  }
-  rest.remove_prefix(rest.find(']') + 1);
-  const std::string prompt = completion.chat ? "messages"
-                             : completion.generate.prompts_size() == completion.choices
-                                 ? "prompt"
-                                 : absl::StrCat("prompt[", index / completion.choices, "]");
-  const std::pair<std::string_view, std::string_view> names[] = {
-      {".adapter_id", "model"},
-      {".token_ids", prompt},
-      {".text", prompt},
-      {".chat.variables", "chat_template_kwargs"},
-      {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
-      {".sampling.prompt_top_logprobs", "prompt_logprobs"},
-      {".truncation.max_tokens", "truncate_prompt_tokens"},
-      {".sampling.", ""},
-      {".", ""},
-  };
-  for (const auto& [field, name] : names) {
-    if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
-  }
-  return {status.code(), absl::StrCat(prompt, rest)};
+  const absl::Status renamed = InOpenAiTerms(status, completion);
+  return completion.api != nullptr ? InTermsOf(*completion.api, renamed) : renamed;
 }
 
 absl::Status InJsonTermsOfAdapters(const absl::Status& status) {

@@ -19,7 +19,10 @@
 
 namespace loraplex {
 
-// A request to /v1/completions or /v1/chat/completions.
+struct TranslatedApi;
+
+// A request to /v1/completions or /v1/chat/completions, or one that has been translated to the
+// latter.
 struct Completion {
   bool chat = false;
   // The model's name as the client wrote it.
@@ -38,6 +41,9 @@ struct Completion {
   bool prompt_only = false;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
+  // For a translated request, these are its API and the settings that the answer repeats.
+  const TranslatedApi* api = nullptr;
+  OrderedJson repeated;
 };
 
 // Parses the body of a completion, or of a chat completion if `chat` is set. `base_name` is the
@@ -46,8 +52,12 @@ struct Completion {
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
                                            std::string_view base_name, MemoryCharge& memory);
 
+// Does the same for the body of a request to `api`.
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, const TranslatedApi& api,
+                                           std::string_view base_name, MemoryCharge& memory);
+
 // Appends a JSON list of token ids to `ids`. Returns false if `list` is anything else.
-bool ReadIds(const nlohmann::json& list, google::protobuf::RepeatedField<int32_t>& ids);
+bool ReadIds(const OrderedJson& list, google::protobuf::RepeatedField<int32_t>& ids);
 
 // Reads the members of a chat completion that decide its prompt's text.
 absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt);

@@ -187,6 +187,29 @@ class TextLogprobs {
   Json offsets_ = Json::array();
 };
 
+Json NameOf(v1::FinishReason reason) {
+  if (reason == v1::FINISH_REASON_UNSPECIFIED) return nullptr;
+  if (reason == v1::FINISH_REASON_TOOL_CALLS) return "tool_calls";
+  return reason == v1::FINISH_REASON_STOP ? "stop" : "length";
+}
+
+// `calls` counts those of the choice so far.
+void AddChatParts(const v1::Output& output, bool is_delta, int32_t& calls, Json& message) {
+  const bool is_only_calls = !is_delta && output.text().empty() && !output.tool_calls().empty();
+  message["content"] = is_only_calls ? Json() : Json(output.text());
+  // Clients differ in which name they read.
+  for (const char* name : {"reasoning", "reasoning_content"}) {
+    if (!output.reasoning().empty()) message[name] = output.reasoning();
+  }
+  for (const v1::ToolCall& call : output.tool_calls()) {
+    Json entry = {{"id", call.id()},
+                  {"type", "function"},
+                  {"function", {{"name", call.name()}, {"arguments", call.arguments()}}}};
+    if (is_delta) entry["index"] = calls++;
+    message["tool_calls"].push_back(std::move(entry));
+  }
+}
+
 }  // namespace
 
 int HttpStatusOf(absl::StatusCode code) {
@@ -301,6 +324,7 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
     output.set_finish_reason(v1::FINISH_REASON_LENGTH);
   }
   counts_.output += output.token_ids_size();
+  reasoning_tokens_ += output.usage().reasoning_tokens();
   // A prompt counts once, however many choices it has.
   if (index % completion_.choices == 0) {
     counts_.prompt += first ? std::ssize(prompt.ids) : 0;
@@ -313,7 +337,7 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
   if (completion_.chat) {
     Json& message = object[completion_.stream ? "delta" : "message"];
     if (first) message["role"] = "assistant";
-    message["content"] = output.text();
+    AddChatParts(output, completion_.stream, choice.calls, message);
     if (asked.sampling().logprobs()) logprobs = ChatLogprobs(speller, output);
   } else {
     const bool echoes = completion_.echo && first;
@@ -329,9 +353,7 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
       logprobs = lists.Text();
     }
   }
-  object["finish_reason"] = output.finish_reason() == v1::FINISH_REASON_STOP     ? Json("stop")
-                            : output.finish_reason() == v1::FINISH_REASON_LENGTH ? Json("length")
-                                                                                 : Json();
+  object["finish_reason"] = NameOf(output.finish_reason());
   if (completion_.return_token_ids) {
     object["token_ids"] =
         std::vector<int32_t>(output.token_ids().begin(), output.token_ids().end());
@@ -352,11 +374,14 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
 std::string CompletionWriter::Tail(bool with_usage) {
   std::string text = "]" + std::exchange(prompt_members_, {});
   if (with_usage) {
-    absl::StrAppend(&text, R"(,"usage":)",
-                    Dump({{"prompt_tokens", counts_.prompt},
-                          {"completion_tokens", counts_.output},
-                          {"total_tokens", counts_.prompt + counts_.output},
-                          {"prompt_tokens_details", {{"cached_tokens", counts_.cached}}}}));
+    Json usage = {{"prompt_tokens", counts_.prompt},
+                  {"completion_tokens", counts_.output},
+                  {"total_tokens", counts_.prompt + counts_.output},
+                  {"prompt_tokens_details", {{"cached_tokens", counts_.cached}}}};
+    if (reasoning_tokens_ > 0) {
+      usage["completion_tokens_details"] = {{"reasoning_tokens", reasoning_tokens_}};
+    }
+    absl::StrAppend(&text, R"(,"usage":)", Dump(usage));
   } else if (completion_.include_usage) {
     text += R"(,"usage":null)";
   }

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/http/answer_writer.h"
 #include "server/http/collector.h"
 #include "server/http/openai_request.h"
 
@@ -25,29 +26,26 @@ std::string ErrorBody(const absl::Status& status);
 // Returns the entry of /v1/models for `adapter`, or for the base model if `adapter` is null.
 std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int64_t created);
 
-// Turns the outputs of a Generate call into one JSON answer, or into server-sent events. Pass every
-// output to Add(), and then call LastEvents() for a stream or Whole() otherwise. Not thread-safe.
-class CompletionWriter {
+// The writer for /v1/completions and /v1/chat/completions.
+class CompletionWriter final : public AnswerWriter {
  public:
   // `completion` and `prompts` must outlive the writer.
   CompletionWriter(const Completion& completion, const std::vector<PromptTokens>& prompts,
                    std::string_view request_id);
 
-  // Takes the outputs in `message`. For a stream it returns their events, of which there may be
-  // none.
-  std::string Add(const v1::GenerateStreamResponse& message);
-
-  // Returns the events that end a stream: its usage or its error, and then [DONE].
-  std::string LastEvents(const absl::Status& outcome);
-
-  // Returns the body of an answer that is not streamed. Every output must have been added.
-  std::string Whole();
+  std::string Add(const v1::GenerateStreamResponse& message) override;
+  // The events are the usage or the error, and then [DONE].
+  std::string LastEvents(const absl::Status& outcome) override;
+  std::string Whole() override;
+  bool keeps_outputs() const override { return false; }
 
  private:
   struct Choice {
     // The part of the choice's output that has not been written yet.
     v1::Output pending;
     bool started = false;
+    // The number of tool calls that have been written.
+    int32_t calls = 0;
     // The text offset of the next token: the characters of the prompt, plus those of the choice's
     // tokens so far.
     int64_t offset = 0;
@@ -66,6 +64,7 @@ class CompletionWriter {
   std::string prompt_members_;
   std::vector<Choice> choices_;
   TokenCounts counts_;
+  int64_t reasoning_tokens_ = 0;
 };
 
 }  // namespace loraplex

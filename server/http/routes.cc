@@ -15,10 +15,12 @@
 #include "common/status_macros.h"
 #include "common/version.h"
 #include "server/http/allowed_origins.h"
+#include "server/http/anthropic_api.h"
 #include "server/http/collector.h"
 #include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
+#include "server/http/responses_api.h"
 #include "server/http/tokenize_json.h"
 #include "server/requests/support/memory_costs.h"
 #include "server/requests/text_operations.h"
@@ -28,6 +30,9 @@ namespace {
 
 constexpr std::string_view kCompletions = "/v1/completions";
 constexpr std::string_view kChat = "/v1/chat/completions";
+constexpr std::string_view kResponses = "/v1/responses";
+constexpr std::string_view kMessages = "/v1/messages";
+constexpr std::string_view kCountTokens = "/v1/messages/count_tokens";
 constexpr std::string_view kModels = "/v1/models";
 constexpr std::string_view kOneModel = "/v1/models/";
 constexpr std::string_view kLoad = "/v1/load_lora_adapter";
@@ -40,14 +45,17 @@ constexpr Method kMethods[] = {
     {kCompletions, Method::Kind::kGenerate},  {kChat, Method::Kind::kGenerate},
     {kModels, Method::Kind::kRead},           {kLoad, Method::Kind::kChangeAdapters},
     {kUnload, Method::Kind::kChangeAdapters}, {kTokenize, Method::Kind::kRead},
-    {kDetokenize, Method::Kind::kRead},
+    {kDetokenize, Method::Kind::kRead},       {kResponses, Method::Kind::kGenerate},
+    {kMessages, Method::Kind::kGenerate},     {kCountTokens, Method::Kind::kRead},
 };
 
 // The JSON of an answer, and the copies on its way, are up to this many times the size of gRPC's.
 constexpr int64_t kJsonCopies = 8;
 
-HttpResponse ErrorResponse(const absl::Status& status) {
-  HttpResponse response{.status = HttpStatusOf(status.code()), .body = ErrorBody(status)};
+HttpResponse ErrorResponse(const HttpRequest& request, const absl::Status& status) {
+  HttpResponse response{
+      .status = HttpStatusOf(status.code()),
+      .body = request.path.starts_with(kMessages) ? AnthropicErrorBody(status) : ErrorBody(status)};
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   return response;
 }
@@ -91,13 +99,9 @@ absl::StatusOr<Response> Run(AdapterOperations& operations, const GatedCall& cal
   return response;
 }
 
-// Answers /tokenize or /detokenize, whose body `parser` turns into gRPC's request.
-template <typename Response, typename Parser>
-absl::StatusOr<HttpResponse> ConvertText(HttpRequest& request, const GatedCall& call,
-                                         const Parser& parser) {
-  const auto parse = [&](std::string_view body) { return parser(body, call.model().served_name); };
-  ASSIGN_OR_RETURN(const auto asked, Parse(request, call, parse));
-  RETURN_IF_ERROR(call.memory().Add(asked.SpaceUsedLong()));
+template <typename Response, typename Request>
+absl::StatusOr<Response> RunOnText(const HttpRequest& request, const GatedCall& call,
+                                   const Request& asked) {
   Response response;
   absl::Status outcome;
   absl::Notification done;
@@ -107,6 +111,28 @@ absl::StatusOr<HttpResponse> ConvertText(HttpRequest& request, const GatedCall& 
                                            }});
   done.WaitForNotification();
   RETURN_IF_ERROR(InJsonTermsOfText(outcome));
+  return response;
+}
+
+absl::StatusOr<HttpResponse> CountTokens(HttpRequest& request, const GatedCall& call) {
+  const auto parse = [&](std::string_view body) {
+    return ParseCompletion(body, AnthropicApi(), call.model().served_name, call.memory());
+  };
+  ASSIGN_OR_RETURN(Completion completion, Parse(request, call, parse));
+  v1::TokenizeRequest asked;
+  *asked.mutable_prompt() = std::move(*completion.generate.mutable_prompts(0));
+  ASSIGN_OR_RETURN(const auto tokens, RunOnText<v1::TokenizeResponse>(request, call, asked));
+  return HttpResponse{.body = absl::StrCat(R"({"input_tokens":)", tokens.token_ids_size(), "}")};
+}
+
+// Answers /tokenize or /detokenize, whose body `parser` turns into gRPC's request.
+template <typename Response, typename Parser>
+absl::StatusOr<HttpResponse> ConvertText(HttpRequest& request, const GatedCall& call,
+                                         const Parser& parser) {
+  const auto parse = [&](std::string_view body) { return parser(body, call.model().served_name); };
+  ASSIGN_OR_RETURN(const auto asked, Parse(request, call, parse));
+  RETURN_IF_ERROR(call.memory().Add(asked.SpaceUsedLong()));
+  ASSIGN_OR_RETURN(const Response response, RunOnText<Response>(request, call, asked));
   RETURN_IF_ERROR(
       call.memory().Add(kJsonCopies * response.ByteSizeLong(), MemoryCharge::Kind::kGrowth));
   return HttpResponse{
@@ -123,11 +149,14 @@ struct OpenCompletion {
   OpenCompletion(GatedCall& call, Completion parsed)
       : completion(std::move(parsed)),
         collector(call, completion.generate, OptionsOf(completion)),
-        writer(completion, collector.prompts(), call.id()) {}
+        writer(
+            completion.api != nullptr
+                ? completion.api->make_writer(completion, collector.prompts(), call.id())
+                : std::make_unique<CompletionWriter>(completion, collector.prompts(), call.id())) {}
 
   const Completion completion;
   Collector collector;
-  CompletionWriter writer;
+  const std::unique_ptr<AnswerWriter> writer;
   Collector::News news;
 };
 
@@ -167,12 +196,13 @@ HttpResponse Routes::Route(HttpRequest& request) {
   }
   const Method* method = std::ranges::find(kMethods, path, &Method::name);
   if (method == std::end(kMethods)) {
-    return ErrorResponse(absl::NotFoundError(
-        absl::StrCat("there is no ", Printable(request.method), " ", InQuotes(path))));
+    return ErrorResponse(
+        request, absl::NotFoundError(
+                     absl::StrCat("there is no ", Printable(request.method), " ", InQuotes(path))));
   }
   if (const char* verb = path == kModels ? "GET" : "POST"; request.method != verb) {
     HttpResponse refusal =
-        ErrorResponse(absl::UnimplementedError(absl::StrCat(path, " takes ", verb)));
+        ErrorResponse(request, absl::UnimplementedError(absl::StrCat(path, " takes ", verb)));
     refusal.headers.emplace_back("Allow", verb);
     return refusal;
   }
@@ -191,44 +221,53 @@ HttpResponse Routes::Route(HttpRequest& request) {
     if (path == kDetokenize) {
       return ConvertText<v1::DetokenizeResponse>(request, *call, ParseDetokenize);
     }
-    return Complete(request, *call, path == kChat);
+    if (path == kCountTokens) return CountTokens(request, *call);
+    return Complete(request, *call);
   }();
   // A generation that has started is recorded when it ends.
   if (!answer.ok() || method->kind != Method::Kind::kGenerate) call->Record(answer.status());
-  HttpResponse response = answer.ok() ? *std::move(answer) : ErrorResponse(answer.status());
+  HttpResponse response =
+      answer.ok() ? *std::move(answer) : ErrorResponse(request, answer.status());
   response.headers.emplace_back("X-Request-Id", call->id());
   response.keep = call;
   return response;
 }
 
-absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, GatedCall& call, bool chat) {
+absl::StatusOr<HttpResponse> Routes::Complete(HttpRequest& request, GatedCall& call) {
   const auto parser = [&](std::string_view body) {
-    return ParseCompletion(body, chat, call.model().served_name, call.memory());
+    const auto parse = [&](const auto& api) {
+      return ParseCompletion(body, api, call.model().served_name, call.memory());
+    };
+    if (request.path == kResponses) return parse(ResponsesApi());
+    if (request.path == kMessages) return parse(AnthropicApi());
+    return parse(/*chat=*/request.path == kChat);
   };
   ASSIGN_OR_RETURN(Completion parsed, Parse(request, call, parser));
   const auto open = std::make_shared<OpenCompletion>(call, std::move(parsed));
   Collector::News& news = open->news;
   news = open->collector.Await(request.client_left);
-  const auto failure = [&] { return ErrorResponse(InJsonTerms(*news.outcome, open->completion)); };
+  const auto failure = [&] {
+    return ErrorResponse(request, InJsonTerms(*news.outcome, open->completion));
+  };
 
   if (!open->completion.stream) {
     for (; !news.outcome; news = open->collector.Await(request.client_left)) {
-      open->writer.Add(news.message);
+      open->writer->Add(news.message);
     }
     if (!news.outcome->ok()) return failure();
-    open->writer.Add(news.message);
-    return HttpResponse{.body = open->writer.Whole()};
+    open->writer->Add(news.message);
+    return HttpResponse{.body = open->writer->Whole()};
   }
 
   // The headers wait for the first news, so that a refusal has its own status.
   if (news.message.outputs().empty()) return failure();
   const auto stream = [open, &request, &call](const HttpResponse::Writer& write) {
     for (; !open->news.outcome; open->news = open->collector.Await(request.client_left)) {
-      if (!write(open->writer.Add(open->news.message))) return;
-      call.Delivered(std::exchange(open->news.message, {}));
+      if (!write(open->writer->Add(open->news.message))) return;
+      if (!open->writer->keeps_outputs()) call.Delivered(std::exchange(open->news.message, {}));
     }
-    const std::string events = open->writer.Add(open->news.message);
-    write(events + open->writer.LastEvents(*open->news.outcome));
+    const std::string events = open->writer->Add(open->news.message);
+    write(events + open->writer->LastEvents(*open->news.outcome));
   };
   return HttpResponse{.content_type = "text/event-stream; charset=utf-8",
                       .stream = stream,

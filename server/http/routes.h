@@ -13,8 +13,8 @@
 
 namespace loraplex {
 
-// The handler of the HTTP front. It serves the OpenAI API, vLLM's routes for adapters and for
-// tokenizing, health, metrics and the version. Thread-safe.
+// The handler of the HTTP front. It serves the APIs of OpenAI and Anthropic, vLLM's routes for
+// adapters and for tokenizing, health, metrics and the version. Thread-safe.
 class Routes {
  public:
   Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
@@ -28,7 +28,7 @@ class Routes {
   HttpResponse Route(HttpRequest& request);
 
   // These methods require a call that the gate has admitted.
-  absl::StatusOr<HttpResponse> Complete(HttpRequest& request, GatedCall& call, bool chat);
+  absl::StatusOr<HttpResponse> Complete(HttpRequest& request, GatedCall& call);
   absl::StatusOr<HttpResponse> ListModels(const HttpRequest& request, const GatedCall& call);
   absl::StatusOr<HttpResponse> LoadAdapter(HttpRequest& request, const GatedCall& call);
   absl::StatusOr<HttpResponse> UnloadAdapter(HttpRequest& request, const GatedCall& call);

@@ -12,7 +12,7 @@
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+using json = OrderedJson;
 
 std::string JsonString(const std::string& text) {
   return json(text).dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
@@ -22,9 +22,8 @@ std::string JsonString(const std::string& text) {
 
 absl::StatusOr<v1::TokenizeRequest> ParseTokenize(std::string_view body,
                                                   std::string_view base_name) {
-  const absl::StatusOr<json> object = ParseJsonObject(body);
-  RETURN_IF_ERROR(WithContext(object.status(), "the body"));
-  JsonFields fields(*object);
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  JsonFields fields(object);
   v1::TokenizeRequest request;
   v1::Prompt prompt;
   const std::string model = ReadModel(fields, base_name, prompt);
@@ -53,9 +52,8 @@ absl::StatusOr<v1::TokenizeRequest> ParseTokenize(std::string_view body,
 
 absl::StatusOr<v1::DetokenizeRequest> ParseDetokenize(std::string_view body,
                                                       std::string_view base_name) {
-  const absl::StatusOr<json> object = ParseJsonObject(body);
-  RETURN_IF_ERROR(WithContext(object.status(), "the body"));
-  JsonFields fields(*object);
+  ASSIGN_OR_RETURN(const json object, ParseBody(body));
+  JsonFields fields(object);
   v1::DetokenizeRequest request;
   const std::string model = fields.Get<std::string>("model").value_or("");
   if (model != base_name) request.set_adapter_id(model);
@@ -93,6 +91,8 @@ absl::Status InJsonTermsOfText(const absl::Status& status) {
       {"text:", "prompt:"},
       {"token_ids:", "tokens:"},
       {"chat.variables", "chat_template_kwargs"},
+      {"chat.allowed_tools", "tool_choice"},
+      {"chat.", ""},
   };
   std::string_view rest = absl::StripPrefix(status.message(), "prompt.");
   for (const auto& [field, name] : kNames) {

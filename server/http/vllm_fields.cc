@@ -7,7 +7,7 @@
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+using json = OrderedJson;
 
 void ReadMix(JsonFields& fields, const json& parts, v1::Prompt& prompt) {
   constexpr std::string_view kShape = "must be a list of objects with adapter_id and weight";

@@ -127,17 +127,19 @@ absl::Status TooLong(std::string_view field, std::string_view size, const Served
 }
 
 // `must_fit` says whether the prompt is to run, so that a text too long for that need not be read.
+// The text of messages is left in `rendered`.
 absl::StatusOr<std::vector<int32_t>> PromptTokens(const v1::Prompt& prompt, const AdapterMix& mix,
-                                                  const ServedModel& model, bool must_fit = true) {
+                                                  const ServedModel& model, std::string& rendered,
+                                                  bool must_fit = true) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, TokenizerOf(mix, model));
   const std::string_view field = ContentField(prompt);
   std::vector<int32_t> tokens(prompt.token_ids().begin(), prompt.token_ids().end());
   if (tokens.empty()) {
     const bool is_chat = !prompt.messages().empty();
-    const absl::StatusOr<std::string> rendered =
-        is_chat ? RenderChat(prompt, mix, model.text.chat_template) : "";
-    RETURN_IF_ERROR(WithContext(rendered.status(), field));
-    const std::string& text = is_chat ? *rendered : prompt.text();
+    if (is_chat) {
+      ASSIGN_OR_RETURN(rendered, RenderChat(prompt, mix, model.text.chat_template));
+    }
+    const std::string& text = is_chat ? rendered : prompt.text();
     if (!must_fit || prompt.has_truncation()) {
       RETURN_IF_ERROR(CheckCount(field, text.size(), kMaxTokenizeBytes, "bytes"));
     } else if (std::ssize(text) > MaxTextBytes(prompt, *tokenizer, model)) {
@@ -323,16 +325,18 @@ absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const Served
   return checked;
 }
 
-absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
-                              const ServedModel& model, const GenerateOptions& options,
-                              SequenceRequest& sequence) {
+absl::StatusOr<std::string> CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
+                                             const ServedModel& model,
+                                             const GenerateOptions& options,
+                                             SequenceRequest& sequence) {
   const v1::Sampling& sampling = prompt.sampling();
   const ModelInfo& base = model.executor->info();
   const int32_t vocab_size = VocabSize(mix, base);
   ASSIGN_OR_RETURN(sequence.sampling, SamplingOf(sampling, mix, model));
   ASSIGN_OR_RETURN(sequence.stop_tokens, StopTokens(sampling, vocab_size, mix, model));
   ASSIGN_OR_RETURN(sequence.logit_bias, LogitBias(sampling, vocab_size));
-  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model));
+  std::string rendered;
+  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model, rendered));
   RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, options, sequence.prompt));
   ASSIGN_OR_RETURN(sequence.max_tokens,
                    MaxTokens(prompt, std::ssize(sequence.prompt), mix, model, options));
@@ -343,7 +347,7 @@ absl::Status CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
   sequence.adapters_from = ActivationStart(mix, tokens);
   const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
   RETURN_IF_ERROR(CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size));
-  return absl::OkStatus();
+  return rendered;
 }
 
 absl::StatusOr<std::vector<NamedAdapter>> AdapterOfId(const std::string& id) {
@@ -376,12 +380,13 @@ absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, in
   return checked;
 }
 
-absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
-                         const ServedModel& model, const GenerateOptions& options,
-                         SequenceRequest& sequence) {
-  const absl::Status status =
+absl::StatusOr<std::string> CheckTokens(const v1::GenerateRequest& request, int index,
+                                        const AdapterMix& mix, const ServedModel& model,
+                                        const GenerateOptions& options, SequenceRequest& sequence) {
+  absl::StatusOr<std::string> rendered =
       CheckTokenFields(request.prompts(index), mix, model, options, sequence);
-  return status.ok() ? status : Invalid(PromptField(index, status.message()));
+  if (!rendered.ok()) return Invalid(PromptField(index, rendered.status().message()));
+  return rendered;
 }
 
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
@@ -424,8 +429,9 @@ absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::DetokenizeReque
 absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
                                                        const AdapterMix& mix,
                                                        const ServedModel& model) {
+  std::string rendered;
   ASSIGN_OR_RETURN(std::vector<int32_t> tokens,
-                   PromptTokens(prompt, mix, model, /*must_fit=*/false));
+                   PromptTokens(prompt, mix, model, rendered, /*must_fit=*/false));
   RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, {}, tokens));
   RETURN_IF_ERROR(
       CheckTokenIds(ContentField(prompt), tokens, VocabSize(mix, model.executor->info())));

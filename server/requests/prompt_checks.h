@@ -52,10 +52,11 @@ absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, in
                                           const ServedModel& model);
 
 // Tokenizes the prompt, and fills the fields of `sequence` that depend on the vocabulary, end
-// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time.
-absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
-                         const ServedModel& model, const GenerateOptions& options,
-                         SequenceRequest& sequence);
+// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time. For a prompt
+// of messages, it returns the text that they were rendered as.
+absl::StatusOr<std::string> CheckTokens(const v1::GenerateRequest& request, int index,
+                                        const AdapterMix& mix, const ServedModel& model,
+                                        const GenerateOptions& options, SequenceRequest& sequence);
 
 // Returns the tokenizer for prompts that use `mix`, or null if the model has none. Fails if the
 // adapters of the mix bring tokenizers that differ.

@@ -15,8 +15,11 @@ void AppendOutput(const v1::Output& news, v1::Output& whole) {
   // MergeFrom() appends to lists but replaces strings.
   std::string text = std::move(*whole.mutable_text());
   text += news.text();
+  std::string reasoning = std::move(*whole.mutable_reasoning());
+  reasoning += news.reasoning();
   whole.MergeFrom(news);
   whole.set_text(std::move(text));
+  whole.set_reasoning(std::move(reasoning));
 }
 
 void ResponseOutbox::Add(v1::Output output) {

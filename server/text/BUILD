@@ -43,6 +43,7 @@ cc_library(
         ":tokenizer_config",
         ":unicode",
         "//common:json_file",
+        "//common:ordered_json",
         "//common:printable",
         "//common:status_macros",
         "//common:whole_file",
@@ -59,7 +60,7 @@ cc_binary(
     copts = ["-Og"],
     deps = [
         ":chat_template",
-        "//common:json_file",
+        "//common:ordered_json",
         "//common:status_macros",
     ],
 )
@@ -178,6 +179,7 @@ cc_library(
         "//common:status_macros",
         "//engine/adapters:adapter_store",
         "//engine/adapters:adapter_version",
+        "//server/text/answers",
         "@env//:absl",
     ],
 )

@@ -1,6 +1,7 @@
 #include "server/text/chat_files.h"
 
 #include <string_view>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/strip.h"
@@ -14,12 +15,11 @@ namespace {
 
 using nlohmann::json;
 
-// Of several templates by name, the one for a conversation without tools.
-json DefaultTemplate(const json& templates) {
-  if (templates.is_string()) return templates;
-  const json* chosen = &MemberOrNull(templates, "default");
+// Several templates are an object, or a list of {"name": ..., "template": ...}.
+json NamedTemplate(const json& templates, const char* name) {
+  const json* chosen = &MemberOrNull(templates, name);
   for (const json& entry : templates) {
-    if (MemberOrNull(entry, "name") == "default") chosen = &MemberOrNull(entry, "template");
+    if (MemberOrNull(entry, "name") == name) chosen = &MemberOrNull(entry, "template");
   }
   return *chosen;
 }
@@ -60,11 +60,33 @@ absl::StatusOr<std::optional<TemplateSource>> FindTemplateSource(
   const json& templates = MemberOrNull(config.settings, "chat_template");
   if (templates.is_null()) return std::nullopt;
   const std::string origin = "tokenizer_config.json: chat_template";
-  const json& text = DefaultTemplate(templates);
+  const json& text = templates.is_string() ? templates : NamedTemplate(templates, "default");
   if (!text.is_string()) {
     return Invalid(origin, ": neither a string nor a list with a template named \"default\"");
   }
   return TemplateSource{origin, text.get<std::string>()};
+}
+
+absl::StatusOr<std::optional<TemplateSource>> FindToolTemplateSource(
+    const std::filesystem::path& folder) {
+  absl::StatusOr<TemplateSource> file =
+      ReadTemplateFile(folder / "additional_chat_templates/tool_use.jinja");
+  if (file.ok()) return *std::move(file);
+  if (!absl::IsNotFound(file.status())) return file.status();
+  // A template file takes the place of all templates in the config.
+  if (std::error_code error; std::filesystem::exists(folder / "chat_template.jinja", error)) {
+    return std::nullopt;
+  }
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
+  const json text = NamedTemplate(MemberOrNull(config.settings, "chat_template"), "tool_use");
+  if (!text.is_string()) return std::nullopt;
+  return TemplateSource{"tokenizer_config.json: chat_template tool_use", text.get<std::string>()};
+}
+
+absl::StatusOr<std::string> ReadResponseTemplate(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
+  const json& found = MemberOrNull(config.settings, "response_template");
+  return found.is_null() ? "" : found.dump();
 }
 
 }  // namespace loraplex

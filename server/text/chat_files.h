@@ -26,6 +26,14 @@ absl::StatusOr<TemplateSource> ReadTemplateFile(const std::filesystem::path& pat
 absl::StatusOr<std::optional<TemplateSource>> FindTemplateSource(
     const std::filesystem::path& folder);
 
+// Returns the template named tool_use, which transformers prefers for a conversation with tools, or
+// nothing if `folder` has none.
+absl::StatusOr<std::optional<TemplateSource>> FindToolTemplateSource(
+    const std::filesystem::path& folder);
+
+// Returns the JSON of the folder's response template, or an empty string if it has none.
+absl::StatusOr<std::string> ReadResponseTemplate(const std::filesystem::path& folder);
+
 }  // namespace loraplex
 
 #endif  // LORAPLEX_SERVER_TEXT_CHAT_FILES_H_

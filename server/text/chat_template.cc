@@ -9,6 +9,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "common/ordered_json.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/text/chat_files.h"
@@ -25,11 +26,34 @@ using jinja::Text;
 // whether the template trims messages.
 constexpr std::string_view kCutMark = "CONTINUE_FINAL_MESSAGE_TAG ";
 
+// A value in JSON counts as this many bytes of text, besides the text that it has.
+constexpr int64_t kJsonValueBytes = 32;
+
+int64_t SizeOf(const OrderedJson* value) {
+  if (value == nullptr) return 0;
+  int64_t bytes = kJsonValueBytes;
+  if (value->is_string()) bytes += std::ssize(value->get_ref<const std::string&>());
+  if (!value->is_structured()) return bytes;
+  for (auto item = value->begin(); item != value->end(); ++item) {
+    bytes += (value->is_object() ? std::ssize(item.key()) : 0) + SizeOf(&*item);
+  }
+  return bytes;
+}
+
+bool HasLongInteger(const OrderedJson* value) {
+  if (value == nullptr) return false;
+  if (value->is_number_unsigned()) return value->get<uint64_t>() > uint64_t{INT64_MAX};
+  if (!value->is_structured()) return value->is_binary();
+  return std::any_of(value->begin(), value->end(),
+                     [](const OrderedJson& item) { return HasLongInteger(&item); });
+}
+
 // Linear in the conversation, with room to spare for every published template.
 jinja::Limits LimitsFor(std::span<const ChatMessage> messages, const ChatOptions& options) {
   int64_t count = std::ssize(messages);
-  int64_t bytes = 0;
-  for (const auto& [role, content, name, parts] : messages) {
+  int64_t bytes = SizeOf(options.tools);
+  for (const auto& [role, content, name, parts, reasoning, call_id, calls] : messages) {
+    bytes += std::ssize(reasoning) + std::ssize(call_id) + SizeOf(calls);
     bytes += std::ssize(role) + std::ssize(content) + (name ? std::ssize(*name) : 0);
     count += std::ssize(parts);
     for (const std::string& part : parts) bytes += std::ssize(part);
@@ -47,10 +71,15 @@ absl::Status CheckConversation(std::span<const ChatMessage> messages, const Chat
   if (options.add_generation_prompt && options.continue_final_message) {
     return Invalid("continue_final_message needs add_generation_prompt to be false");
   }
+  if (HasLongInteger(options.tools))
+    return Invalid("an integer in the tools does not fit in 64 bits");
   for (size_t i = 0; i < messages.size(); ++i) {
-    const auto& [role, content, name, parts] = messages[i];
-    if (!IsUtf8(role) || !IsUtf8(content) || (name && !IsUtf8(*name)) ||
-        !std::ranges::all_of(parts, IsUtf8)) {
+    const auto& [role, content, name, parts, reasoning, call_id, calls] = messages[i];
+    if (HasLongInteger(calls)) {
+      return Invalid("messages[", i, "]: an integer in its calls does not fit in 64 bits");
+    }
+    if (!IsUtf8(role) || !IsUtf8(reasoning) || !IsUtf8(call_id) || !IsUtf8(content) ||
+        (name && !IsUtf8(*name)) || !std::ranges::all_of(parts, IsUtf8)) {
       return Invalid("messages[", i, "]: not valid UTF-8");
     }
   }
@@ -96,8 +125,36 @@ class MessageValues {
     }
     jinja::Dict dict{{{Text{"role"}, Text{message.role}}, {Text{"content"}, content}}};
     if (message.name) dict.entries.push_back({Text{"name"}, Text{*message.name}});
+    // Templates differ in what they call it.
+    for (const char* key : {"reasoning_content", "reasoning", "thinking"}) {
+      if (!message.reasoning.empty()) dict.entries.push_back({Text{key}, Text{message.reasoning}});
+    }
+    if (message.tool_calls) dict.entries.push_back({Text{"tool_calls"}, Of(*message.tool_calls)});
+    if (!message.tool_call_id.empty()) {
+      dict.entries.push_back({Text{"tool_call_id"}, Text{message.tool_call_id}});
+    }
     messages_.emplace_back(&Keep(std::move(dict)));
     return last;
+  }
+
+  // The result points into `value` too.
+  jinja::Value Of(const OrderedJson& value) {
+    if (value.is_string()) return Text{value.get_ref<const std::string&>()};
+    if (value.is_boolean()) return value.get<bool>();
+    if (value.is_number_integer()) return value.get<int64_t>();
+    if (value.is_number()) return value.get<double>();
+    if (value.is_array()) {
+      std::vector<jinja::Value>& list = lists_.emplace_back();
+      list.reserve(value.size());
+      for (const OrderedJson& item : value) list.push_back(Of(item));
+      return jinja::Sequence::Of(jinja::Sequence::kList, list);
+    }
+    if (!value.is_object()) return jinja::None{};
+    jinja::Dict dict;
+    for (const auto& [key, item] : value.get_ref<const OrderedJson::object_t&>()) {
+      dict.entries.push_back({Text{key}, Of(item)});
+    }
+    return &Keep(std::move(dict));
   }
 
   jinja::Value List() const { return jinja::Sequence::Of(jinja::Sequence::kList, messages_); }
@@ -148,18 +205,27 @@ absl::Status CutAfterFinalMessage(std::string_view content, std::string& prompt)
 
 struct ChatTemplate::Loaded {
   static absl::StatusOr<std::shared_ptr<const ChatTemplate>> Assemble(
-      const TemplateSource& source, const std::filesystem::path& folder,
-      const std::filesystem::path& base_folder) {
-    absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
-    RETURN_IF_ERROR(WithContext(parsed.status(), source.origin));
+      const TemplateSource& source, const std::optional<TemplateSource>& for_tools,
+      const std::filesystem::path& folder, const std::filesystem::path& base_folder) {
+    ASSIGN_OR_RETURN(const jinja::Template parsed, Parse(source));
     SpecialTokens tokens;
     if (!base_folder.empty()) RETURN_IF_ERROR(ReadSpecialTokens(base_folder, tokens));
     RETURN_IF_ERROR(ReadSpecialTokens(folder, tokens));
-    return std::shared_ptr<const ChatTemplate>(
-        new ChatTemplate(std::make_unique<Loaded>(Loaded{*std::move(parsed), std::move(tokens)})));
+    return std::shared_ptr<const ChatTemplate>(new ChatTemplate(std::make_unique<Loaded>(
+        Loaded{parsed, for_tools ? Parse(*for_tools) : parsed,
+               source.text + (for_tools ? for_tools->text : ""), std::move(tokens)})));
+  }
+
+  static absl::StatusOr<jinja::Template> Parse(const TemplateSource& source) {
+    absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
+    RETURN_IF_ERROR(WithContext(parsed.status(), source.origin));
+    return parsed;
   }
 
   jinja::Template body;
+  // If this holds an error, only conversations with tools fail.
+  absl::StatusOr<jinja::Template> body_for_tools;
+  std::string source;
   SpecialTokens special_tokens;
 };
 
@@ -167,13 +233,14 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::FromFolder(
     const std::filesystem::path& folder, const std::filesystem::path& base_folder) {
   ASSIGN_OR_RETURN(const std::optional<TemplateSource> source, FindTemplateSource(folder));
   if (!source) return nullptr;
-  return Loaded::Assemble(*source, folder, base_folder);
+  ASSIGN_OR_RETURN(const std::optional<TemplateSource> for_tools, FindToolTemplateSource(folder));
+  return Loaded::Assemble(*source, for_tools, folder, base_folder);
 }
 
 absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::FromFile(
     const std::filesystem::path& path, const std::filesystem::path& tokens_folder) {
   ASSIGN_OR_RETURN(const TemplateSource source, ReadTemplateFile(path));
-  return Loaded::Assemble(source, tokens_folder, {});
+  return Loaded::Assemble(source, std::nullopt, tokens_folder, {});
 }
 
 absl::StatusOr<std::shared_ptr<const ChatTemplate>> ChatTemplate::WithTokensOf(
@@ -187,9 +254,18 @@ ChatTemplate::ChatTemplate(std::unique_ptr<const Loaded> loaded) : loaded_(std::
 
 ChatTemplate::~ChatTemplate() = default;
 
+const std::string& ChatTemplate::source() const { return loaded_->source; }
+
+std::string ChatTemplate::end_token() const {
+  const auto found = loaded_->special_tokens.find("eos_token");
+  return found != loaded_->special_tokens.end() ? found->second.value_or("") : "";
+}
+
 absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> messages,
                                                  const ChatOptions& options) const {
   RETURN_IF_ERROR(CheckConversation(messages, options));
+  if (options.tools) RETURN_IF_ERROR(loaded_->body_for_tools.status());
+  const jinja::Template& body = options.tools ? *loaded_->body_for_tools : loaded_->body;
   std::vector<jinja::Variable> variables;
   for (const auto& [name, text] : loaded_->special_tokens) {
     if (text) variables.push_back({name, Text{*text}});
@@ -209,7 +285,7 @@ absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> me
   const auto as_list = [&](const ChatMessage& message) {
     const auto known = prints_parts.find(message.role);
     if (message.parts.empty() || known == prints_parts.end()) return false;
-    if (!known->second) known->second = PrintsParts(loaded_->body, variables, message.role);
+    if (!known->second) known->second = PrintsParts(body, variables, message.role);
     return *known->second;
   };
   MessageValues values;
@@ -219,9 +295,9 @@ absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> me
     last_text = values.Add(message, as_list(message), continues ? kCutMark : "");
   }
   variables.push_back({"messages", values.List()});
+  if (options.tools) variables.push_back({"tools", values.Of(*options.tools)});
 
-  absl::StatusOr<std::string> prompt =
-      loaded_->body.Render(variables, LimitsFor(messages, options));
+  absl::StatusOr<std::string> prompt = body.Render(variables, LimitsFor(messages, options));
   RETURN_IF_ERROR(WithContext(prompt.status(), "chat template"));
   if (options.continue_final_message) {
     RETURN_IF_ERROR(CutAfterFinalMessage(last_text, *prompt));

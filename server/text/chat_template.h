@@ -12,13 +12,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "nlohmann/json_fwd.hpp"
 
 namespace loraplex {
 
 // These files of a folder decide its chat template and the special tokens that the template sees.
-inline constexpr const char* kChatTemplateFiles[] = {"chat_template.jinja", "tokenizer_config.json",
-                                                     "special_tokens_map.json",
-                                                     "chat_template.json"};
+inline constexpr const char* kChatTemplateFiles[] = {
+    "chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "chat_template.json",
+    "additional_chat_templates/tool_use.jinja"};
 
 struct ChatMessage {
   std::string role;
@@ -27,6 +28,10 @@ struct ChatMessage {
   // If there are any, these texts take the place of `content`. A template that can print them all
   // gets them as a list of {"type": "text", "text": ...}. Any other gets them joined by newlines.
   std::vector<std::string> parts;
+  // The template gets each of these three only if it is not empty or null.
+  std::string reasoning;
+  std::string tool_call_id;
+  const nlohmann::ordered_json* tool_calls = nullptr;
 };
 
 // The value of a template variable. std::monostate stands for Python's None.
@@ -40,6 +45,8 @@ struct ChatOptions {
   // More variables for the template, such as enable_thinking. One may replace a special token, but
   // not `messages`, `tools`, `documents` or an option above.
   std::map<std::string, ChatVariable> variables;
+  // The list of tools, or null if there are none.
+  const nlohmann::ordered_json* tools = nullptr;
 };
 
 // A ChatTemplate turns a conversation into a prompt, byte for byte as `apply_chat_template` of
@@ -73,6 +80,12 @@ class ChatTemplate {
   // is short and printable, but may quote the conversation, so it must not be logged.
   absl::StatusOr<std::string> Render(std::span<const ChatMessage> messages,
                                      const ChatOptions& options) const;
+
+  // Returns the Jinja text, followed by that of the template for tools if there is one.
+  const std::string& source() const;
+
+  // Returns the spelling of the special token `eos_token`, or an empty string if none is named.
+  std::string end_token() const;
 
  private:
   struct Loaded;

@@ -4,6 +4,7 @@
 #include <any>
 #include <span>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -60,6 +61,15 @@ std::optional<std::string> ComparableTemplate(const std::filesystem::path& folde
   return std::string(absl::StripSuffix(text, "\n"));
 }
 
+const ChatTemplate* Usable(const FoundTemplate& found) {
+  return found.ok() ? found->get() : nullptr;
+}
+
+FoundFormat ChooseFormat(std::string_view response_template, const ChatTemplate* chat) {
+  return ChooseAnswerFormat(response_template, chat ? chat->source() : std::string_view(),
+                            chat ? chat->end_token() : "");
+}
+
 }  // namespace
 
 absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
@@ -76,6 +86,10 @@ absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
     text.replaced_template = ComparableTemplate(folder);
   } else if (text.tokenizer) {
     text.chat_template = ChatTemplate::FromFolder(folder);
+  }
+  if (text.tokenizer) {
+    ASSIGN_OR_RETURN(text.response_template, ReadResponseTemplate(folder));
+    text.answer_format = ChooseFormat(text.response_template, Usable(text.chat_template));
   }
   return text;
 }
@@ -127,15 +141,33 @@ absl::StatusOr<AdapterAttachment> AdapterTexts::Parse(const std::filesystem::pat
     const Tokenizer& tokenizer = text.tokenizer ? *text.tokenizer : *base_.tokenizer;
     RETURN_IF_ERROR(AddEndToken(folder, tokenizer, end_tokens));
     text.chat_template = TemplateOf(folder);
+    ASSIGN_OR_RETURN(const std::string response_template, ReadResponseTemplate(folder));
+    text.answer_format = FormatOf(response_template, text.chat_template);
   }
   std::erase_if(end_tokens, [this](int32_t token) {
     return std::ranges::count(base_.generation.end_tokens, token) > 0;
   });
-  const bool has_template = !text.chat_template.ok() || *text.chat_template;
+  const bool has_template = !text.chat_template.ok() || *text.chat_template ||
+                            !text.answer_format.ok() || *text.answer_format;
   std::string fingerprint = absl::StrCat(text.tokenizer ? text.tokenizer->Describe() : "",
                                          has_template ? digests.chat : "", digests.generation,
                                          absl::StrJoin(end_tokens, " "));
   return AdapterAttachment{std::move(text), std::move(fingerprint)};
+}
+
+FoundFormat AdapterTexts::FormatOf(const std::string& response_template,
+                                   const FoundTemplate& own) const {
+  const ChatTemplate* base_chat = Usable(base_.chat_template);
+  const ChatTemplate* chat = Usable(own) ? Usable(own) : base_chat;
+  const bool has_same_chat =
+      chat == base_chat ||
+      (base_chat && absl::StripTrailingAsciiWhitespace(chat->source()) ==
+                        absl::StripTrailingAsciiWhitespace(base_chat->source()));
+  if (has_same_chat &&
+      (response_template.empty() || response_template == base_.response_template)) {
+    return nullptr;
+  }
+  return ChooseFormat(response_template, chat);
 }
 
 FoundTemplate AdapterTexts::TemplateOf(const std::filesystem::path& folder) const {

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "engine/adapters/adapter_store.h"
 #include "engine/adapters/adapter_version.h"
+#include "server/text/answers/answer_format.h"
 #include "server/text/chat_template.h"
 #include "server/text/generation_config.h"
 #include "server/text/tokenizer.h"
@@ -28,6 +29,9 @@ namespace loraplex {
 // The result of looking for a folder's chat template. It holds null if the folder has none, and an
 // error if the template cannot be used.
 using FoundTemplate = absl::StatusOr<std::shared_ptr<const ChatTemplate>>;
+
+// The same for the way in which a folder's model writes reasoning and tool calls.
+using FoundFormat = absl::StatusOr<std::shared_ptr<const AnswerFormat>>;
 
 struct TextOptions {
   // The Jinja file that --chat_template names. The path is empty without that flag.
@@ -48,6 +52,9 @@ struct ModelText {
   std::optional<std::string> replaced_template;
   std::filesystem::path folder;
   TextOptions options;
+  FoundFormat answer_format = nullptr;
+  // The JSON of the folder's response template, if it has one.
+  std::string response_template;
 };
 
 // Reads the model's text from `folder`, except for `tokenizer`, which the caller has loaded from
@@ -64,6 +71,8 @@ struct AdapterText {
   FoundTemplate chat_template = nullptr;
   // The end tokens here are only those that the ModelText lacks.
   GenerationConfig generation;
+  // This holds null if the adapter answers as the model does.
+  FoundFormat answer_format = nullptr;
 };
 
 // Reads the text of adapters. Files that many adapters have in common, such as copies of the base
@@ -97,6 +106,7 @@ class AdapterTexts {
   absl::StatusOr<AdapterAttachment> Parse(const std::filesystem::path& folder,
                                           const Digests& digests) const;
   FoundTemplate TemplateOf(const std::filesystem::path& folder) const;
+  FoundFormat FormatOf(const std::string& response_template, const FoundTemplate& own) const;
 
   const ModelText& base_;
   std::mutex mutex_;

@@ -81,6 +81,20 @@ std::string OutputDecoder::Finish() {
   return Release(held_.size());
 }
 
+std::string_view OutputDecoder::stop_string() const {
+  return stopped_ ? stop_strings_[found_stop_ % given_stops_] : std::string_view();
+}
+
+std::string_view OutputDecoder::DroppedSpelling(int32_t id, bool is_stop_token) const {
+  const TokenText* token = texts_->Find(id);
+  const bool is_kept = kept_.special_tokens && (!is_stop_token || kept_.stop);
+  return token != nullptr && token->is_special && !is_kept ? token->bytes : std::string_view();
+}
+
+size_t OutputDecoder::HeldBytes() const {
+  return held_.size() - std::ranges::count_if(held_, IsMarkByte) + joiner_.tentative_text().size();
+}
+
 bool OutputDecoder::HoldSpecial(int32_t id, const TokenText& token) {
   std::string_view spelling = token.bytes;
   if (token.is_respelled) spelling = absl::StripLeadingAsciiWhitespace(spelling);
@@ -112,8 +126,10 @@ void OutputDecoder::CutAtStop(std::string_view tentative) {
   if (before_first_text_) StripStartBehindMarks(*texts_, text);
   // The start and the size of the earliest match, and there of the shortest.
   std::pair<size_t, size_t> first(std::string::npos, 0);
-  for (const std::string& stop : stop_strings_) {
-    first = std::min(first, {text.find(stop), stop.size()});
+  for (size_t i = 0; i < stop_strings_.size(); ++i) {
+    const std::pair match(text.find(stop_strings_[i]), stop_strings_[i].size());
+    if (match < first) found_stop_ = i;
+    first = std::min(first, match);
   }
   if (first.first == std::string::npos) return;
   held_ = text.substr(0, first.first + (kept_.stop ? first.second : 0));

@@ -44,6 +44,16 @@ class OutputDecoder {
   // Whether Push or Finish has found a stop string. From then on, Push and Finish return nothing.
   bool stopped() const { return stopped_; }
 
+  // Returns the stop string that was found, or an empty string before then.
+  std::string_view stop_string() const;
+
+  // Returns the spelling of `id` if pushing it next would leave it out of the text, and else an
+  // empty string.
+  std::string_view DroppedSpelling(int32_t id, bool is_stop_token) const;
+
+  // Returns the size of the text that has been decoded and not yet returned.
+  size_t HeldBytes() const;
+
  private:
   // If `held_` followed by `tentative` holds a stop string, stops and leaves in `held_` what comes
   // before it.
@@ -69,6 +79,7 @@ class OutputDecoder {
   // This text is held back, because it may be the start of a stop string.
   std::string held_;
   bool stopped_ = false;
+  size_t found_stop_ = 0;
 };
 
 }  // namespace loraplex

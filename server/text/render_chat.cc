@@ -9,14 +9,14 @@
 #include <string>
 #include <vector>
 
-#include "common/json_file.h"
+#include "common/ordered_json.h"
 #include "common/status_macros.h"
 #include "server/text/chat_template.h"
 
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+using json = OrderedJson;
 
 ChatVariable ToVariable(const json& value) {
   if (value.is_string()) return value.get<std::string>();
@@ -27,7 +27,7 @@ ChatVariable ToVariable(const json& value) {
 }
 
 absl::StatusOr<json> Answer(const std::string& line, std::shared_ptr<const ChatTemplate>& loaded) {
-  ASSIGN_OR_RETURN(const json request, ParseJsonObject(line));
+  ASSIGN_OR_RETURN(const json request, ParseOrderedJson(line));
   if (request.contains("folder")) {
     const std::string folder = request["folder"];
     loaded = nullptr;
@@ -46,10 +46,17 @@ absl::StatusOr<json> Answer(const std::string& line, std::shared_ptr<const ChatT
       for (const json& part : content) messages.back().parts.push_back(part.at("text"));
     }
     if (message.contains("name")) messages.back().name = message.value("name", "");
+    messages.back().reasoning = message.value("reasoning_content", "");
+    messages.back().tool_call_id = message.value("tool_call_id", "");
+    if (message.contains("tool_calls")) messages.back().tool_calls = &message["tool_calls"];
   }
   ChatOptions options{request.at("add_generation_prompt"), request.at("continue_final_message")};
   for (const auto& [name, value] : request.at("variables").items()) {
-    options.variables[name] = ToVariable(value);
+    if (name == "tools" && value.is_array()) {
+      options.tools = &value;
+    } else {
+      options.variables[name] = ToVariable(value);
+    }
   }
   ASSIGN_OR_RETURN(const std::string text, loaded->Render(messages, options));
   return json{{"text", text}};
@@ -62,8 +69,8 @@ int main() {
   std::ios::sync_with_stdio(false);
   std::shared_ptr<const loraplex::ChatTemplate> loaded;
   for (std::string line; std::getline(std::cin, line);) {
-    const absl::StatusOr<nlohmann::json> answer = loraplex::Answer(line, loaded);
-    std::cout << (answer.ok() ? *answer : nlohmann::json{{"error", answer.status().message()}})
+    const absl::StatusOr<loraplex::json> answer = loraplex::Answer(line, loaded);
+    std::cout << (answer.ok() ? *answer : loraplex::json{{"error", answer.status().message()}})
               << '\n'
               << std::flush;
   }

@@ -244,7 +244,7 @@ def test_nulls_and_neutral_values_change_nothing(client):
             "messages[0].content[0].type",
             "only text",
         ),
-        ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"messages": MESSAGES, "tools": [{"type": "custom"}]}, "tools[0].type", "only function"),
         ({"messages": MESSAGES, "response_format": {"type": "json_object"}}, "response_format", ""),
         ({"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),

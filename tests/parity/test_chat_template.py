@@ -160,6 +160,47 @@ def test_conversations(pair, path):
         assert long_one and rendered > refused
 
 
+def conversation_with_tools(rng):
+    """Returns its messages and its tools."""
+    values = [*CONTENTS, 0, -7, 1.0, 1e-7, True, None, [], [1, "a"], {"z": {}, "a": [None]}]
+
+    def members(value):
+        return {name: value() for name in rng.sample(["zone", "a", "é", "type"], rng.randrange(4))}
+
+    def schema():
+        kind = rng.choice(["string", "number", "object"])
+        return {"type": kind, "description": rng.choice(CONTENTS), "default": rng.choice(values)}
+
+    tools = []
+    for name in ["f", "g"][: rng.randint(1, 2)]:
+        parameters = {"type": "object", "properties": members(schema), "required": []}
+        function = {"name": name, "description": "Does it.", "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+    messages = conversation(rng, 1)
+    for turn in range(rng.randrange(3)):
+        said = {"role": "assistant", "content": rng.choice(["", "On it."]), "tool_calls": []}
+        if rng.random() < 0.5:
+            said["reasoning_content"] = said["reasoning"] = said["thinking"] = "Let me see."
+        messages.append(said)
+        for call_id in [f"call{turn}000{i}" for i in range(rng.randint(1, 2))]:
+            function = {"name": "f", "arguments": members(lambda: rng.choice(values))}
+            said["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+            messages.append({"role": "tool", "content": "17", "tool_call_id": call_id})
+    return messages, tools
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "tests/data/chat/tools.jinja", *MORE_TEMPLATES], ids=lambda path: path.stem
+)
+def test_conversations_with_tools(pair, path):
+    assert pair.load(path.read_text()) is True
+    rng = random.Random(0)
+    for _ in range(50 * ROUNDS):
+        messages, tools = conversation_with_tools(rng)
+        options = rng.choice([{}, {"reasoning_effort": "high"}])
+        assert pair.check(messages, tools=tools, **options) or path in MORE_TEMPLATES
+
+
 def parts(*texts):
     return [{"type": "text", "text": text} for text in texts]
 

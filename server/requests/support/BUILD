@@ -8,6 +8,7 @@ cc_library(
     hdrs = ["chat_prompt.h"],
     visibility = ["//server/requests:__pkg__"],
     deps = [
+        ":tool_checks",
         "//common:status_macros",
         "//engine/adapters:adapter_version",
         "//proto:inference",
@@ -93,6 +94,52 @@ cc_library(
         "//common:status_macros",
         "//proto:inference",
         "//server/text",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tool_checks",
+    srcs = ["tool_checks.cc"],
+    hdrs = ["tool_checks.h"],
+    deps = [
+        "//common:ordered_json",
+        "//common:printable",
+        "//common:status_macros",
+        "//proto:inference",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "answer_plan",
+    srcs = ["answer_plan.cc"],
+    hdrs = ["answer_plan.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        ":tool_checks",
+        "//common:printable",
+        "//common:status_macros",
+        "//engine/adapters:adapter_version",
+        "//proto:inference",
+        "//server/text:model_text",
+        "//server/text/answers",
+        "//server/text/answers:answer_grammar",
+        "//server/text/grammar:enforceable_schema",
+        "//server/text/grammar:structural_tag",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "answer_reader",
+    srcs = ["answer_reader.cc"],
+    hdrs = ["answer_reader.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//proto:inference",
+        "//server/text",
+        "//server/text/answers",
         "@env//:absl",
     ],
 )

@@ -5,6 +5,7 @@
 
 #include "common/status_macros.h"
 #include "engine/adapters/adapter_names.h"
+#include "server/requests/support/tool_checks.h"
 
 namespace loraplex {
 namespace {
@@ -40,15 +41,20 @@ ChatVariable VariableOf(const v1::TemplateValue& value) {
   return std::monostate();
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
-                                       const FoundTemplate& base) {
+// `tools` and the entry of `calls` for each message are lists, or null.
+absl::StatusOr<std::string> Render(const v1::Prompt& prompt, const OrderedJson& tools,
+                                   const std::vector<OrderedJson>& calls, const AdapterMix& mix,
+                                   const FoundTemplate& base) {
   ASSIGN_OR_RETURN(const std::vector<const ChatTemplate*> templates, TemplatesOf(mix, base));
   std::vector<ChatMessage> messages;
   messages.reserve(prompt.messages_size());
   for (const v1::ChatMessage& message : prompt.messages()) {
-    messages.push_back({message.role(), message.content()});
+    const OrderedJson& own_calls = calls[messages.size()];
+    messages.push_back({.role = message.role(),
+                        .content = message.content(),
+                        .reasoning = message.reasoning(),
+                        .tool_call_id = message.tool_call_id(),
+                        .tool_calls = own_calls.is_null() ? nullptr : &own_calls});
     if (message.has_name()) messages.back().name = message.name();
     for (const v1::ContentPart& part : message.parts())
       messages.back().parts.push_back(part.text());
@@ -58,6 +64,7 @@ absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMi
       .add_generation_prompt = chat.has_add_generation_prompt() ? chat.add_generation_prompt()
                                                                 : !chat.continue_final_message(),
       .continue_final_message = chat.continue_final_message(),
+      .tools = tools.is_null() ? nullptr : &tools,
   };
   for (const auto& [name, value] : chat.variables()) options.variables[name] = VariableOf(value);
   ASSIGN_OR_RETURN(std::string text, templates.front()->Render(messages, options));
@@ -66,6 +73,22 @@ absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMi
     if (other != text)
       return Invalid("the chat templates of the mix's adapters give different texts");
   }
+  return text;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
+                                       const FoundTemplate& base) {
+  ASSIGN_OR_RETURN(std::vector<Tool> checked, CheckTools(prompt.chat()));
+  OrderedJson tools;
+  for (Tool& tool : checked) tools.push_back(std::move(tool.definition));
+  std::vector<OrderedJson> calls(prompt.messages_size());
+  for (int i = 0; i < prompt.messages_size(); ++i) {
+    ASSIGN_OR_RETURN(calls[i], CheckToolCalls(prompt, i));
+  }
+  absl::StatusOr<std::string> text = Render(prompt, tools, calls, mix, base);
+  RETURN_IF_ERROR(WithContext(text.status(), "messages"));
   return text;
 }
 

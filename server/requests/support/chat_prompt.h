@@ -11,7 +11,8 @@
 namespace loraplex {
 
 // Renders a prompt's messages as text. It uses the chat template of the adapters in `mix`, or
-// `base` if they have none. An error is INVALID_ARGUMENT, and may quote the messages.
+// `base` if they have none. An error is INVALID_ARGUMENT, starts with the path of the field at
+// fault, and may quote the messages.
 absl::StatusOr<std::string> RenderChat(const v1::Prompt& prompt, const AdapterMix& mix,
                                        const FoundTemplate& base);
 

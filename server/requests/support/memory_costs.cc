@@ -14,6 +14,8 @@ constexpr int64_t kTokenBytes = 48;
 constexpr int64_t kTopListBytes = 128;
 // Text is copied, and JSON may escape it.
 constexpr int64_t kTextCopies = 4;
+// A tool call has an id, and keys around its parts.
+constexpr int64_t kCallTextBytes = 128;
 
 // Of a token that is scored or sampled, with `logprobs` numbers for it and `top` candidates.
 int64_t TokenBytes(int64_t logprobs, int64_t top, const GenerateOptions& options) {
@@ -68,9 +70,13 @@ int64_t OutputBytes(const v1::Output& output, const GenerateOptions& options) {
   int64_t logprobs = output.logprobs_size() + output.prompt_logprobs_size();
   for (const v1::TopLogprobs& top : output.top_logprobs()) logprobs += top.logprobs_size();
   for (const v1::TopLogprobs& top : output.prompt_top_logprobs()) logprobs += top.logprobs_size();
+  int64_t text = std::ssize(output.text()) + std::ssize(output.reasoning());
+  for (const v1::ToolCall& call : output.tool_calls()) {
+    text += kCallTextBytes + std::ssize(call.name()) + std::ssize(call.arguments());
+  }
   return (output.token_ids_size() + output.prompt_logprobs_size()) * kTokenBytes +
          (output.top_logprobs_size() + output.prompt_top_logprobs_size()) * kTopListBytes +
-         logprobs * options.logprob_bytes + std::ssize(output.text()) * kTextCopies;
+         logprobs * options.logprob_bytes + text * kTextCopies;
 }
 
 int64_t FirstOutputsBytes(const SequenceRequest& sequence, const GenerateOptions& options) {

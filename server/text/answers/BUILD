@@ -48,3 +48,14 @@ cc_binary(
         "//common:status_macros",
     ],
 )
+
+cc_library(
+    name = "answer_grammar",
+    srcs = ["answer_grammar.cc"],
+    hdrs = ["answer_grammar.h"],
+    visibility = ["//server/requests:__subpackages__"],
+    deps = [
+        ":answers",
+        "//common:ordered_json",
+    ],
+)

@@ -84,10 +84,13 @@ std::optional<ReasoningSyntax> FindReasoningSyntax(const AnswerFormat& format,
     candidates.push_back({PlainDelimiter(field, "open"), PlainDelimiter(field, "close")});
   }
   for (const ReasoningForm& form : ReasoningForms()) candidates.push_back(form.syntax);
-  for (const ReasoningSyntax& syntax : candidates) {
+  for (ReasoningSyntax& syntax : candidates) {
     if (syntax.open.empty() || syntax.close.empty()) continue;
-    const Answer read = ParseSample(format, syntax.open + "a" + syntax.close + "b", "");
-    if (read.reasoning.ends_with('a') && read.text == "b") return syntax;
+    const std::string sample = syntax.open + "a" + syntax.close;
+    const Answer read = ParseSample(format, sample + "b", "");
+    if (!read.reasoning.ends_with('a') || read.text != "b") continue;
+    if (ParseSample(format, sample + syntax.space_after + "b", "") != read) syntax.space_after = "";
+    return syntax;
   }
   return std::nullopt;
 }

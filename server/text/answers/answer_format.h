@@ -32,6 +32,8 @@ struct CallSyntax {
 struct ReasoningSyntax {
   std::string open;
   std::string close;
+  // The white space that may follow it under a grammar.
+  std::string space_after = "\n\n";
 };
 
 // An AnswerFormat says how a model writes reasoning and tool calls.

@@ -124,7 +124,7 @@ std::span<const ReasoningForm> ReasoningForms() {
        .text_open = "(?:<response>)?",
        .text_close = R"(</response>\s*+\Z)"},
       {.signs = {"<|start_of_role|>", "Here is my thought process:"},
-       .syntax = {"Here is my thought process:", "Here is my response:"},
+       .syntax = {"Here is my thought process:", "Here is my response:", " "},
        .variable = "thinking"},
       {.signs = {"[THINK]"}, .syntax = {"[THINK]", "[/THINK]"}},
       {.signs = {"<think>"}, .syntax = {"<think>", "</think>"}},
