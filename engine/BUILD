@@ -25,6 +25,36 @@ cc_library(
 )
 
 cc_library(
+    name = "token_constraint",
+    hdrs = ["token_constraint.h"],
+    visibility = ["//server:__subpackages__"],
+    deps = [
+        ":step",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "masks",
+    srcs = [
+        "mask_chain.cc",
+        "mask_job.cc",
+        "mask_workers.cc",
+    ],
+    hdrs = [
+        "mask_chain.h",
+        "mask_job.h",
+        "mask_workers.h",
+    ],
+    deps = [
+        ":step",
+        ":token_constraint",
+        "//common:worker_pool",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "submission",
     hdrs = ["submission.h"],
     visibility = [
@@ -33,6 +63,7 @@ cc_library(
     ],
     deps = [
         ":step",
+        ":token_constraint",
         "//engine/adapters:adapter_version",
         "@env//:absl",
     ],
@@ -72,6 +103,7 @@ cc_library(
     visibility = ["//engine/cache:__pkg__"],
     deps = [
         ":executor",
+        ":masks",
         ":scheduler",
         ":step",
         ":submission",
@@ -85,10 +117,14 @@ cc_library(
     name = "engine",
     srcs = ["engine.cc"],
     hdrs = ["engine.h"],
-    visibility = ["//server:__subpackages__"],
+    visibility = [
+        "//bench/masks:__pkg__",
+        "//server:__subpackages__",
+    ],
     deps = [
         ":batcher",
         ":executor",
+        ":masks",
         ":submission",
         "//common:status_macros",
         "//engine/cache:cache_geometry",
@@ -146,6 +182,19 @@ cc_test(
         "//common:status_testing",
         "//common:thread_sanitizer",
         "//engine/adapters:adapter_registry",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "masks_test",
+    size = "small",
+    srcs = ["masks_test.cc"],
+    deps = [
+        ":engine",
+        ":test_rig",
+        "//common:status_testing",
+        "//common:thread_sanitizer",
         "@env//:gtest_main",
     ],
 )

@@ -18,9 +18,11 @@ int32_t Size(const Container& container) {
 
 }  // namespace
 
-Batcher::Batcher(const ModelInfo& model, bool cache_prefixes)
+Batcher::Batcher(const ModelInfo& model, bool cache_prefixes,
+                 std::chrono::nanoseconds mask_patience)
     : block_tokens_(model.kv_block_tokens),
       cache_prefixes_(cache_prefixes),
+      mask_patience_(mask_patience),
       scheduler_(model, cache_prefixes) {}
 
 void Batcher::Add(Submission submission) {
@@ -35,6 +37,10 @@ void Batcher::Add(Submission submission) {
     sequence.settled_tokens = sequence.prompt_tokens = Size(sequence.tokens);
     sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
     scheduler_.Add(id, sequence.prompt_tokens, request.adapters, submission.arrival);
+    if (request.constraint) {
+      sequence.masks = std::make_unique<MaskChain>(std::move(request.constraint),
+                                                   request.constrained_tokens, mask_jobs_);
+    }
     sequence.request = std::move(request);
   }
 }
@@ -42,7 +48,7 @@ void Batcher::Add(Submission submission) {
 void Batcher::Sweep(absl::Time now) {
   for (auto next = sequences_.begin(); next != sequences_.end();) {
     const auto found = next++;
-    const auto& [id, sequence] = *found;
+    auto& [id, sequence] = *found;
     if (!sequence.submission->sink->Wants(sequence.request.index)) {
       End(found);
     } else if (now >= sequence.submission->deadline) {
@@ -51,8 +57,15 @@ void Batcher::Sweep(absl::Time now) {
       MarkForDelivery(sequence.submission);
       sequence.submission->recalled.push_back(sequence.request.index);
       End(found);
+    } else if (sequence.masks) {
+      const absl::StatusOr<bool> ready = sequence.masks->IsReady();
+      ready.ok() ? SetWaits(id, sequence, !*ready) : Fail(found, ready.status());
     }
   }
+}
+
+void Batcher::SetWaits(SequenceId id, Sequence& sequence, bool waits) {
+  if (std::exchange(sequence.waits, waits) != waits) scheduler_.SetWaits(id, waits);
 }
 
 bool Batcher::IsRecalled(SequenceId id, const Sequence& sequence) const {
@@ -96,9 +109,40 @@ std::optional<StepPlan> Batcher::Plan() {
     // This step samples its last token, so no later one is spent on it.
     if (Size(sequence->tokens) == sequence->max_length()) scheduler_.Finish(chunk->id);
   }
-  step.only_decodes = plan.tokens.size() == plan.sequences.size();
+  if (std::ranges::any_of(scheduled, [](const ScheduledChunk& chunk) {
+        return static_cast<const Sequence*>(chunk.sequence)->masks != nullptr;
+      })) {
+    AddMasks(step, plan);
+  }
+  step.only_decodes = plan.only_decodes();
   Count(plan);
   return plan;
+}
+
+void Batcher::AddMasks(StepInFlight& step, StepPlan& plan) {
+  for (size_t i = 0; i < step.heads.size(); ++i) {
+    TokenPlace& place = step.heads[i];
+    Sequence& sequence = sequences_.at(place.id);
+    if (!sequence.masks || place.position < sequence.prompt_tokens) continue;
+    if (std::shared_ptr<const MaskJob> job = sequence.masks->Plan()) {
+      if (!step.masks) plan.masks = step.masks = std::make_shared<JobMasks>(mask_patience_);
+      plan.head_rows[i].mask = place.mask = step.masks->Add(std::move(job));
+    }
+    SetWaits(place.id, sequence, !sequence.masks->IsReady().value_or(false));
+  }
+}
+
+// A token is drawn from the seed and the position alone, so the one that is sampled again is the
+// one that a mask in time would have given.
+void Batcher::GiveBack(SequenceId id, Sequence& sequence) {
+  for (StepInFlight& step : in_flight_) {
+    for (TokenPlace& place : step.heads) place.is_void |= place.id == id;
+  }
+  sequence.tokens.resize(sequence.settled_tokens);
+  sequence.next_head_position = sequence.settled_tokens - 1;
+  scheduler_.GiveBack(id, sequence.settled_tokens);
+  sequence.masks->GiveBack();
+  SetWaits(id, sequence, true);
 }
 
 void Batcher::Count(const StepPlan& plan) {
@@ -124,16 +168,24 @@ absl::Status Batcher::Commit(StepResult result) {
     totals_.decode_experts_touched += result.experts_touched;
   }
   for (size_t i = 0; i < step.heads.size(); ++i) {
-    const auto [id, position, long_context] = step.heads[i];
+    const auto [id, position, long_context, mask, is_void] = step.heads[i];
     const auto found = sequences_.find(id);
-    if (found == sequences_.end()) continue;  // It ended after this step was planned.
+    // The sequence has ended or gone back since this step was planned.
+    if (found == sequences_.end() || is_void) continue;
     Sequence& sequence = found->second;
+    if (mask != HeadRow::kNoMask && step.masks->Wait()[mask] == nullptr) {
+      GiveBack(id, sequence);
+      continue;
+    }
     HeadResult& head = result.head_rows[i];
     const bool in_prompt = position < sequence.prompt_tokens;
     if (!in_prompt) sequence.tokens[sequence.settled_tokens++] = head.token;
     // Finite logits vouch for the KV that they were computed from.
     if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position), long_context);
     const Ending ending = EndingAt(sequence, position, head);
+    if (sequence.masks && !in_prompt && ending == Ending::kNone) {
+      sequence.masks->Take(head.token, mask_jobs_);
+    }
     MarkForDelivery(sequence.submission);
     sequence.submission->events.push_back(
         {sequence.request.index, in_prompt, std::move(head), ending, *sequence.cached_tokens});
@@ -182,6 +234,8 @@ void Batcher::Deliver() {
 }
 
 absl::Status Batcher::CheckIdle() const {
+  const auto waits = [](const auto& entry) { return entry.second.waits; };
+  if (std::ranges::any_of(sequences_, waits)) return absl::OkStatus();
   const int32_t blocks = scheduler_.cache().used_blocks();
   const int64_t bytes = scheduler_.device().held_bytes();
   if (sequences_.empty() && blocks == 0 && bytes == 0) return absl::OkStatus();

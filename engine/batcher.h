@@ -1,10 +1,12 @@
 #ifndef LORAPLEX_ENGINE_BATCHER_H_
 #define LORAPLEX_ENGINE_BATCHER_H_
 
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -12,6 +14,7 @@
 #include "absl/time/time.h"
 #include "engine/cache/prefix_keys.h"
 #include "engine/executor.h"
+#include "engine/mask_chain.h"
 #include "engine/plan_builder.h"
 #include "engine/scheduler.h"
 #include "engine/step.h"
@@ -40,7 +43,7 @@ struct EngineStats {
 
 // A Batcher turns submissions into step plans, and step results into their tokens. It is all of the
 // engine that needs no thread, executor or clock. Its driver repeats Sweep(), Plan(), Deliver() and
-// Commit(). Not thread-safe.
+// Commit(), and has the mask jobs run. Not thread-safe.
 class Batcher {
  public:
   // A stand-in token can name only the step just before its own.
@@ -48,13 +51,17 @@ class Batcher {
   // A recalled adapter keeps this many of its waiting sequences, so that reading it was worth a
   // batch.
   static constexpr int kSequencesPerTurn = 16;
+  // A step waits this long for a mask, unless the constructor is told otherwise.
+  static constexpr std::chrono::milliseconds kMaskPatience{5};
 
-  explicit Batcher(const ModelInfo& model, bool cache_prefixes = true);
+  explicit Batcher(const ModelInfo& model, bool cache_prefixes = true,
+                   std::chrono::nanoseconds mask_patience = kMaskPatience);
 
   void Add(Submission submission);
 
-  // Drops the sequences that their sinks no longer want, fails the submissions past their deadline,
-  // and gives back the waiting sequences of recalled adapters.
+  // Drops the sequences that their sinks no longer want, fails the submissions that are past
+  // their deadline or whose constraint has failed, and gives back the waiting sequences of recalled
+  // adapters.
   void Sweep(absl::Time now);
 
   // Returns the next step, unless there is nothing to compute or kMaxStepsInFlight are not yet
@@ -65,6 +72,10 @@ class Batcher {
   // order, and before that call's step.
   std::vector<AdapterMoves> TakeAdapterMoves() { return scheduler_.TakeAdapterMoves(); }
 
+  // Returns the jobs that Add() and Commit() have started. The caller has each of them run, and
+  // calls Sweep() again when one has.
+  MaskChain::Jobs TakeMaskJobs() { return std::exchange(mask_jobs_, {}); }
+
   // Takes the result of the oldest plan that is not yet committed.
   absl::Status Commit(StepResult result);
 
@@ -74,8 +85,8 @@ class Batcher {
   // be submitted, and the counters published, before a client hears of this one.
   void Deliver();
 
-  // Returns INTERNAL if anything is still held. The caller asks when Plan() gives nothing and no
-  // step is in flight.
+  // Returns INTERNAL if anything is still held, unless a sequence waits for its mask. The caller
+  // asks when Plan() gives nothing and no step is in flight.
   absl::Status CheckIdle() const;
 
   EngineStats stats() const;
@@ -97,6 +108,10 @@ class Batcher {
     int32_t settled_tokens = 0;
     // This is where the sequence's first chunk began. It is empty until then.
     std::optional<int32_t> cached_tokens;
+    // This is null if the sequence has no constraint.
+    std::unique_ptr<MaskChain> masks;
+    // The scheduler has been told this.
+    bool waits = false;
   };
 
   struct StepInFlight {
@@ -104,6 +119,7 @@ class Batcher {
     // The step reads these even if their sequences end first.
     std::vector<AdapterRef> adapters;
     bool only_decodes = false;
+    std::shared_ptr<JobMasks> masks;
   };
 
   using Sequences = absl::flat_hash_map<SequenceId, Sequence>;
@@ -111,6 +127,9 @@ class Batcher {
   bool IsRecalled(SequenceId id, const Sequence& sequence) const;
   std::span<const PrefixKey> KeysOf(Sequence& sequence, int32_t tokens) const;
   static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
+  void AddMasks(StepInFlight& step, StepPlan& plan);
+  void SetWaits(SequenceId id, Sequence& sequence, bool waits);
+  void GiveBack(SequenceId id, Sequence& sequence);
   void Count(const StepPlan& plan);
   void MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission);
   void End(Sequences::iterator sequence);
@@ -118,11 +137,13 @@ class Batcher {
 
   const int32_t block_tokens_;
   const bool cache_prefixes_;
+  const std::chrono::nanoseconds mask_patience_;
   Scheduler scheduler_;
   Sequences sequences_;
   SequenceId next_id_ = 0;
   std::deque<StepInFlight> in_flight_;
   std::vector<std::shared_ptr<OpenSubmission>> to_deliver_;
+  MaskChain::Jobs mask_jobs_;
   EngineStats totals_;
 };
 

@@ -21,7 +21,7 @@ Engine::Engine(Executor& executor, EngineOptions options)
     : executor_(executor),
       options_(std::move(options)),
       max_context_tokens_(MaxContextTokens(executor.info())),
-      batcher_(executor.info(), options_.cache_prefixes),
+      batcher_(executor.info(), options_.cache_prefixes, options_.mask_patience),
       thread_([this] { StepThread(); }) {}
 
 Engine::~Engine() {
@@ -65,6 +65,7 @@ void Engine::StepThread() {
 
 absl::Status Engine::RunSteps() {
   while (TakeArrivals()) {
+    mask_workers_.Run(batcher_.TakeMaskJobs());
     RETURN_IF_ERROR(executor_.Health());
     batcher_.Sweep(options_.now());
     SubmitSteps();
@@ -72,7 +73,7 @@ absl::Status Engine::RunSteps() {
 
     if (in_flight_.empty()) {
       RETURN_IF_ERROR(batcher_.CheckIdle());
-      WaitForArrivals();
+      WaitForWork();
     } else {
       if (in_flight_.front().wait_for(kHealthInterval) == std::future_status::timeout) continue;
       absl::StatusOr<StepResult> result = in_flight_.front().get();
@@ -102,14 +103,22 @@ bool Engine::TakeArrivals() {
   std::unique_lock lock(mutex_);
   std::vector<Submission> submissions = std::exchange(arrivals_, {});
   const bool open = refusal_.ok();
+  masks_done_ = false;
   lock.unlock();
   for (Submission& submission : submissions) batcher_.Add(std::move(submission));
   return open;
 }
 
-void Engine::WaitForArrivals() {
+void Engine::WaitForWork() {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kHealthInterval, [this] { return !arrivals_.empty() || !refusal_.ok(); });
+  changed_.wait_for(lock, kHealthInterval,
+                    [this] { return !arrivals_.empty() || masks_done_ || !refusal_.ok(); });
+}
+
+void Engine::OnMasksDone() {
+  const std::lock_guard lock(mutex_);
+  masks_done_ = true;
+  changed_.notify_one();
 }
 
 void Engine::PublishAndDeliver() {

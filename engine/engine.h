@@ -16,12 +16,15 @@
 #include "absl/time/clock.h"
 #include "engine/batcher.h"
 #include "engine/executor.h"
+#include "engine/mask_workers.h"
 #include "engine/submission.h"
 
 namespace loraplex {
 
 struct EngineOptions {
   bool cache_prefixes = true;
+  // A step waits this long for a mask. The sequence of a later one samples its token again.
+  std::chrono::nanoseconds mask_patience = Batcher::kMaskPatience;
   // This is the clock of the submissions' deadlines.
   std::function<absl::Time()> now = absl::Now;
   // The step thread calls this once if the executor breaks. The open submissions then fail.
@@ -59,7 +62,8 @@ class Engine {
   void SubmitSteps();
   // Returns false when told to stop.
   bool TakeArrivals();
-  void WaitForArrivals();
+  void WaitForWork();
+  void OnMasksDone();
   void PublishAndDeliver();
 
   Executor& executor_;
@@ -71,6 +75,8 @@ class Engine {
   std::vector<Submission> arrivals_;
   // Once it is not OK, the step thread stops, and submissions get this.
   absl::Status refusal_;
+  // This is set if a mask job has run since the step thread last took the arrivals.
+  bool masks_done_ = false;
   EngineStats stats_;
   std::atomic<std::chrono::steady_clock::time_point> progressed_ = std::chrono::steady_clock::now();
 
@@ -78,6 +84,7 @@ class Engine {
   Batcher batcher_;
   std::deque<std::future<absl::StatusOr<StepResult>>> in_flight_;
 
+  MaskWorkers mask_workers_{[this] { OnMasksDone(); }};
   std::thread thread_;
 };
 

@@ -77,9 +77,17 @@ std::future<absl::StatusOr<StepResult>> FakeExecutor::Submit(StepPlan plan) {
     });
   });
   auto result = queue_.emplace_back(std::move(plan), on_device_).result.get_future();
-  if (!paused_) RunOldest();
   changed_.notify_all();
-  return result;
+  if (paused_) return result;
+  if (queue_.size() == 1 && !queue_.front().plan.masks) {
+    RunOldest();
+    return result;
+  }
+  // Its masks may depend on a result that the caller has yet to take.
+  return std::async(std::launch::deferred, [this, result = std::move(result)]() mutable {
+    FinishStep();
+    return result.get();
+  });
 }
 
 void FakeExecutor::RunOldest() {
@@ -142,6 +150,9 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
     HeadResult& head = result.head_rows.emplace_back();
     head.finite = adapters.at(row.row) != "overflow";
     head.token = row.token == HeadRow::kSample ? TokenOf(states.at(row.row)) : row.token;
+    if (const TokenBits* mask = plan.MaskOf(row)) {
+      while (!mask->Has(head.token)) head.token = (head.token + 1) % kVocabSize;
+    }
     if (row.logprob) head.logprob = Logprob(head.token, plan.positions[row.row] + 1);
     for (int32_t i = 0; i < row.top_logprobs; ++i) head.top.push_back({i, Logprob(i, 0)});
   }

@@ -19,7 +19,8 @@ namespace loraplex {
 
 // A FakeExecutor runs a model whose next token is a hash of the adapters and tokens before it,
 // which a row can learn only through its block tables. So any slip in paging, stand-ins or segments
-// changes the answer. A plan that breaks the contract of step.h fails its step.
+// changes the answer. A plan that breaks the contract of step.h fails its step. A row
+// whose mask lacks its token takes the next one that the mask has, going round.
 //
 // An adapter is the word in its adapter_config.json, and takes kAdapterBytes. "overflow" gives
 // logits that are not finite, loads of "slow" wait for AllowSlowLoads(), "dora" cannot be mixed,
@@ -39,7 +40,8 @@ class FakeExecutor final : public Executor {
     std::vector<CacheGroupInfo> cache_groups = {{}};
     int32_t short_context_tokens = 0;
     int64_t adapter_device_bytes = 0;
-    // If this is set, steps wait for FinishStep() or Resume(). Otherwise they run within Submit().
+    // If this is set, steps wait for FinishStep() or Resume(). Otherwise they run within Submit(),
+    // but one with masks, and any behind it, when its result is asked for.
     bool paused = false;
     // If this is set, copies to the device arrive in FinishCopy(), and not within MoveAdapters().
     bool slow_copies = false;

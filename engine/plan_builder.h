@@ -38,6 +38,10 @@ struct TokenPlace {
   int32_t position = 0;
   // This is the SequenceRows::long_context of the row.
   bool long_context = false;
+  // This is the row's HeadRow::mask.
+  int32_t mask = HeadRow::kNoMask;
+  // This is set if the sequence has given the token back.
+  bool is_void = false;
 };
 
 // Lays out the chunks so that the rows of each adapter or mix form long runs. Gives each sequence

@@ -24,6 +24,13 @@ void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, a
 
 void Scheduler::Finish(SequenceId id) { MoveTo(*sequences_.at(id), finished_, finished_.end()); }
 
+void Scheduler::GiveBack(SequenceId id, int32_t known) {
+  Sequence& sequence = *sequences_.at(id);
+  sequence.known = known;
+  if (sequence.list == &preempted_) return;
+  if (sequence.list != &running_ || !cache_.Truncate(sequence.cache, known - 1)) Restart(sequence);
+}
+
 void Scheduler::Publish(SequenceId id, std::span<const PrefixKey> keys, bool long_context) {
   SequenceCache& cache = sequences_.at(id)->cache;
   if (cache.long_context() == long_context) cache_.Publish(cache, keys);
@@ -55,13 +62,15 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
       sequence = std::prev(running_.end());
     }
     const int32_t first = sequence->cache.computed();
-    const int32_t count = Grow(*sequence, std::min(budget, sequence->known - first));
+    const int32_t wanted = sequence->known - (sequence->waits ? 1 : 0) - first;
+    if (wanted == 0) continue;
+    const int32_t count = Grow(*sequence, std::min(budget, wanted));
     if (count == 0) break;
     chunks.push_back({sequence->place.id, first, count, &sequence->cache});
     budget -= count;
     // The budget or the cache has cut the chunk short.
-    if (first + count < sequence->known) break;
-    ++sequence->known;
+    if (count < wanted) break;
+    if (!sequence->waits) ++sequence->known;
   }
   for (const Sequence* sequence : round.arriving) device_.Release(sequence->adapters);
   return chunks;

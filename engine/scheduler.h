@@ -58,6 +58,14 @@ class Scheduler {
   // unless a running sequence needs them.
   void Finish(SequenceId id);
 
+  // Says whether the sequence waits for something that its next token depends on. While it waits,
+  // no chunk reaches its last known token, so no step samples for it. It keeps its blocks.
+  void SetWaits(SequenceId id, bool waits) { sequences_.at(id)->waits = waits; }
+
+  // Takes back the tokens that scheduled steps sample beyond the sequence's first `known`, even
+  // after Finish(). Its next chunk ends with the last of the `known` once more.
+  void GiveBack(SequenceId id, int32_t known);
+
   // Offers the sequence's leading blocks to later sequences, as far as they are complete. The
   // caller vouches for KV that was computed under `long_context`, so nothing is offered if the
   // sequence has dropped that since.
@@ -66,9 +74,9 @@ class Scheduler {
   // Frees what the sequence holds.
   void Remove(SequenceId id);
 
-  // Returns the chunks of the next step. There are none only if no sequence waits or runs, or until
-  // the finished ones are removed. A sequence whose chunk reaches its end grows by the token that
-  // the step samples.
+  // Returns the chunks of the next step. There are none only if there is no sequence, or until
+  // the finished ones are removed or those that wait go on. A sequence whose chunk reaches its end
+  // grows by the token that the step samples.
   std::vector<Chunk> Schedule(ReusableKeys reusable);
 
   // Returns the moves that Schedule() has decided. The caller makes them after each call of it, in
@@ -93,6 +101,8 @@ class Scheduler {
     // This counts its prompt and the tokens that scheduled steps sample for it.
     int32_t known = 0;
     SequenceCache cache;
+    // This is what SetWaits() said last.
+    bool waits = false;
   };
   using List = std::list<Sequence>;
 

@@ -1,10 +1,11 @@
-// What the engine asks of an executor for one step, and what comes back. All of it is plain data
-// with no pointers, so that it can be sent to other processes.
+// What the engine asks of an executor for one step, and what comes back. All of it but the masks
+// is plain data with no pointers, so that it can be sent to other processes.
 
 #ifndef LORAPLEX_ENGINE_STEP_H_
 #define LORAPLEX_ENGINE_STEP_H_
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace loraplex {
@@ -12,8 +13,8 @@ namespace loraplex {
 // Names a loaded adapter to the executor. The engine picks it and never uses one twice.
 using AdapterHandle = int64_t;
 
-// The logit bias and the penalties come first. Then filters apply in this order, each to what the
-// one before left.
+// The logit bias and the penalties come first, and then the row's mask. Then filters apply in this
+// order, each to what the one before left.
 struct SamplingParams {
   float temperature = 0;  // 0: greedy, with ties going to the lowest token id.
   int32_t top_k = 0;      // 0: off.
@@ -66,9 +67,44 @@ struct AdapterSegment {
   float weight = 1;
 };
 
+// TokenBits are a set of tokens. Token t is bit t % 32 of word t / 32, and a token past the last
+// word is not in the set.
+struct TokenBits {
+  explicit TokenBits(int64_t tokens = 0) : words((tokens + 31) / 32) {}
+
+  bool Has(int64_t token) const {
+    return token / 32 < std::ssize(words) && (words[token / 32] >> token % 32 & 1) != 0;
+  }
+
+  // A token past the last word stays out of the set.
+  void Set(int64_t token, bool value) {
+    if (token / 32 >= std::ssize(words)) return;
+    uint32_t& word = words[token / 32];
+    word = (word & ~(1U << token % 32)) | static_cast<uint32_t>(value) << token % 32;
+  }
+
+  std::vector<uint32_t> words;
+};
+
+// A TokenMask has the tokens that a row may sample. At least one is in the row's vocabulary.
+using TokenMask = std::shared_ptr<const TokenBits>;
+
+// StepMasks are the masks of one step. A mask depends on the token that the step before samples, so
+// they come later than the plan, and are worked out while the step's layers run. Thread-safe.
+class StepMasks {
+ public:
+  virtual ~StepMasks() = default;
+
+  // Blocks until the masks are there, and gives every caller the same. The step before must be able
+  // to deliver its result meanwhile. Nobody wants the token of a row whose mask is null, so that
+  // may be any.
+  virtual const std::vector<TokenMask>& Wait() = 0;
+};
+
 // A row whose next token is sampled or scored.
 struct HeadRow {
   static constexpr int32_t kSample = -1;
+  static constexpr int32_t kNoMask = -1;
 
   int32_t row = 0;
   // The token to score, or kSample to draw one from `sampling` and the row's position.
@@ -82,6 +118,8 @@ struct HeadRow {
   // Its run of StepPlan::tallies, whose tokens are distinct.
   int32_t first_tally = 0;
   int32_t num_tallies = 0;
+  // Its index in StepPlan::masks.
+  int32_t mask = kNoMask;
 };
 
 // A plan's token that stands for what head row `index` of the step submitted just before samples.
@@ -89,6 +127,14 @@ struct HeadRow {
 constexpr int32_t StandInToken(int32_t index) { return -1 - index; }
 
 struct StepPlan {
+  // Returns whether every sequence has one row, so that the step holds no chunk of a prompt.
+  bool only_decodes() const { return tokens.size() == sequences.size(); }
+
+  // Returns the mask of a head row, or null. It may wait as StepMasks::Wait() does.
+  const TokenBits* MaskOf(const HeadRow& row) const {
+    return row.mask == HeadRow::kNoMask ? nullptr : masks->Wait()[row.mask].get();
+  }
+
   // One of each for a row.
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
@@ -102,6 +148,8 @@ struct StepPlan {
   // In row order. May be empty.
   std::vector<HeadRow> head_rows;
   std::vector<TokenTally> tallies;
+  // This is null if no head row has a mask.
+  std::shared_ptr<StepMasks> masks;
 };
 
 struct TokenLogprob {
@@ -113,7 +161,7 @@ struct HeadResult {
   // False if the row's logits overflowed or were NaN. `token` is then valid but meaningless.
   bool finite = true;
   int32_t token = 0;
-  // Of `token`, before bias, penalties and temperature.
+  // Of `token`, before bias, penalties, mask and temperature.
   float logprob = 0;
   // Likeliest first.
   std::vector<TokenLogprob> top;

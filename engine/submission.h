@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "engine/adapters/adapter_mix.h"
 #include "engine/step.h"
+#include "engine/token_constraint.h"
 
 namespace loraplex {
 
@@ -36,6 +37,10 @@ struct SequenceRequest {
   int32_t top_logprobs = 0;
   bool prompt_logprobs = false;
   int32_t prompt_top_logprobs = 0;
+  // If it is not null, this limits the first `constrained_tokens` new tokens, which are at least
+  // one.
+  std::shared_ptr<TokenConstraint> constraint;
+  int32_t constrained_tokens = INT32_MAX;
 };
 
 enum class Ending {
@@ -74,7 +79,8 @@ class SubmissionSink {
   // The sink should let go of their leases, and submit them again once it has new ones.
   virtual void OnRecalled(std::vector<int32_t> indices) = 0;
 
-  // Ends the submission with DEADLINE_EXCEEDED, or with UNAVAILABLE if the engine has stopped.
+  // Ends the submission with DEADLINE_EXCEEDED, with the error of a constraint, or with UNAVAILABLE
+  // if the engine has stopped.
   virtual void OnError(absl::Status status) = 0;
 };
 

@@ -56,7 +56,7 @@ bool DecodeGraphs::Cover(const StepPlan& plan, const StepAdapters& adapters,
   const auto fits = [&](const Adapter* adapter) {
     return adapter->only_records() && adapter->tokens() == logits_.size(1);
   };
-  return rows == plan.sequences.size() && rows == plan.head_rows.size() &&
+  return plan.only_decodes() && rows == plan.head_rows.size() &&
          std::cmp_less_equal(rows, buckets_.back().rows) &&
          std::ssize(plan.block_tables[0]) < kMaxBlocks && tables.max_rank() <= kMaxRank &&
          std::ranges::all_of(adapters.distinct, fits);

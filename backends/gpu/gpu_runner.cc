@@ -104,7 +104,7 @@ class GpuRunner final : public StepRunner {
     const at::Tensor tokens = scratch_.Upload(plan.tokens);
     ResolveStandIns(plan, tokens);
     ExpertUse expert_use;
-    const bool long_runs = plan.tokens.size() > plan.sequences.size();
+    const bool long_runs = !plan.only_decodes();
     const Pass pass{
         shard_.kernels,
         scratch_,

@@ -879,6 +879,52 @@ TEST_P(KernelsTest, TalliesChangeThePickAndNotItsLogprob) {
   EXPECT_EQ(pick({.frequency_penalty = 0.4}, {{.token = 0, .outputs = 2}}, true), 1);
 }
 
+struct GivenMasks final : StepMasks {
+  const std::vector<TokenMask>& Wait() override { return masks; }
+  std::vector<TokenMask> masks;
+};
+
+// A masked row must sample as a row does that has only the allowed tokens.
+TEST_P(KernelsTest, AMaskChangesThePickAndNotItsLogprob) {
+  constexpr int64_t kTokens = 2077;
+  const at::Tensor logits = at::randn({1, kTokens}).mul(3).expand({3, kTokens}).contiguous();
+  const float* const values = logits.data_ptr<float>();
+  const auto masks = std::make_shared<GivenMasks>();
+  // The mask is shorter than the vocabulary, and another row has a longer one.
+  const auto mask = std::make_shared<TokenBits>(2000), longer = std::make_shared<TokenBits>(4000);
+  std::vector<int32_t> allowed = {5, 31, 32, 700, 1023, 1024, 1999};
+  std::vector<float> allowed_logits;
+  for (const int32_t token : allowed) {
+    mask->Set(token, true);
+    allowed_logits.push_back(values[token]);
+  }
+  for (const int64_t token : {kTokens - 1, kTokens, kTokens + 50}) longer->Set(token, true);
+  masks->masks = {longer, nullptr, mask};
+  const at::Tensor few = at::tensor(allowed_logits).unsqueeze(0);
+
+  for (SamplingParams params : {SamplingParams{},
+                                {.temperature = 1e30},
+                                {.temperature = 4, .top_k = 100},
+                                {.temperature = 4, .top_k = 3},
+                                {.temperature = 4, .top_p = 0.6},
+                                {.temperature = 4, .min_p = 0.3}}) {
+    for (params.seed = 0; params.seed < 3; ++params.seed) {
+      const HeadRow rows[] = {{.sampling = params, .logprob = true, .num_tallies = 1, .mask = 2},
+                              {.sampling = params, .mask = 0},
+                              {.sampling = params, .mask = 1}};
+      const StepPlan plan{.positions = {0}, .tallies = {{.token = 6, .bias = 100}}, .masks = masks};
+      const std::vector<HeadResult> results = kernels_->Sample(logits, rows, plan, Ints({0}));
+      const HeadRow plain{.sampling = params};
+      const int32_t token =
+          allowed[kernels_->Sample(few, {&plain, 1}, {.positions = {0}}, Ints({0}))[0].token];
+      EXPECT_EQ(results[0].token, token);
+      EXPECT_NEAR(results[0].logprob, logits.log_softmax(1)[0][token].item<float>(), 1e-4);
+      EXPECT_EQ(results[1].token, kTokens - 1);
+      EXPECT_TRUE(results[2].token >= 0 && results[2].token < kTokens);
+    }
+  }
+}
+
 TEST(CudaGraphTest, AReplayFollowsEachGroupsNewTable) {
   if (Gpu::Count() == 0) GTEST_SKIP() << "no GPU";
   constexpr HeadShape kShape{1, 1, 16};

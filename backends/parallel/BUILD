@@ -126,6 +126,7 @@ cc_library(
         "//common:read_only_file",
         "//common:sha256",
         "//common:status_macros",
+        "//common:worker_pool",
         "//engine:executor",
         "@env//:absl",
         "@env//:grpc",

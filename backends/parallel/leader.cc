@@ -15,6 +15,7 @@
 #include "backends/parallel/wire.h"
 #include "backends/parallel/worker_links.h"
 #include "common/status_macros.h"
+#include "common/worker_pool.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -36,6 +37,13 @@ class RemoteNode final : public Executor {
     control::Command command;
     *command.mutable_step() = Encode(plan);
     links_->Send(node_, command);
+    if (plan.masks) {
+      mask_sender_.Post([this, masks = std::move(plan.masks)] {
+        control::Command command;
+        *command.mutable_masks() = Encode(masks->Wait());
+        links_->Send(node_, command);
+      });
+    }
     return FinishedStep(StepResult());
   }
 
@@ -66,6 +74,8 @@ class RemoteNode final : public Executor {
   const std::shared_ptr<WorkerLinks> links_;
   const int node_;
   const ModelInfo info_;
+  // This waits for each step's masks in turn.
+  WorkerPool mask_sender_{1};
 };
 
 // A pod's name may enter DNS some time after the pod has started.

@@ -132,7 +132,8 @@ TEST(WireTest, APlanComesBackWhole) {
       .sequences = {{0, 1, 0}, {1, 2, 3, 1}},
       .block_tables = {{7, 8, 6}, {kNoBlock, 1, 2}},
       .segments = {{INT64_MAX, 1, 2, 0.25F}},
-      .head_rows = {{}, {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4}, true, true, 3, 0, 1}},
+      .head_rows = {{},
+                    {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4}, true, true, 3, 0, 1, 0}},
       .tallies = {{7, 1, 2, 0.5F}},
   })));
   using testing::_, testing::ElementsAre, testing::FieldsAre;
@@ -143,9 +144,19 @@ TEST(WireTest, APlanComesBackWhole) {
   EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2, 0.25F)));
   EXPECT_THAT(plan.head_rows,
               ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4),
-                                       true, true, 3, 0, 1)));
+                                       true, true, 3, 0, 1, 0)));
   EXPECT_THAT(plan.tallies, ElementsAre(FieldsAre(7, 1, 2, 0.5F)));
   EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
+}
+
+TEST(WireTest, MasksComeBackWhole) {
+  const auto mask = std::make_shared<TokenBits>();
+  mask->words = {1, UINT32_MAX};
+  const std::vector<TokenMask> masks =
+      Decode(ThroughBytes(Encode(std::vector<TokenMask>{nullptr, mask})));
+  ASSERT_EQ(masks.size(), 2);
+  EXPECT_EQ(masks[0], nullptr);
+  EXPECT_EQ(masks[1]->words, mask->words);
 }
 
 TEST(WireTest, AModelKeepsItsCacheGroups) {

@@ -179,7 +179,8 @@ AdapterInfo Decode(const control::Adapter& message) {
 }
 
 control::Plan Encode(const StepPlan& plan) {
-  const auto& [tokens, positions, sequences, block_tables, segments, head_rows, tallies] = plan;
+  const auto& [tokens, positions, sequences, block_tables, segments, head_rows, tallies,
+               sent_later_masks] = plan;
   control::Plan message;
   message.set_tokens(Pack(tokens));
   message.set_positions(Pack(positions));
@@ -203,6 +204,22 @@ StepPlan Decode(const control::Plan& message) {
       .head_rows = Unpack<HeadRow>(message.head_rows()),
       .tallies = Unpack<TokenTally>(message.tallies()),
   };
+}
+
+control::Masks Encode(const std::vector<TokenMask>& masks) {
+  control::Masks message;
+  for (const TokenMask& mask : masks) message.add_masks(mask ? Pack(mask->words) : "");
+  return message;
+}
+
+std::vector<TokenMask> Decode(const control::Masks& message) {
+  std::vector<TokenMask> masks;
+  for (const std::string& bytes : message.masks()) {
+    const auto mask = std::make_shared<TokenBits>();
+    mask->words = Unpack<uint32_t>(bytes);
+    masks.push_back(bytes.empty() ? nullptr : mask);
+  }
+  return masks;
 }
 
 }  // namespace loraplex

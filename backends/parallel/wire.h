@@ -38,6 +38,10 @@ AdapterInfo Decode(const control::Adapter& message);
 control::Plan Encode(const StepPlan& plan);
 StepPlan Decode(const control::Plan& message);
 
+// A plan's masks follow it in a message of their own.
+control::Masks Encode(const std::vector<TokenMask>& masks);
+std::vector<TokenMask> Decode(const control::Masks& message);
+
 }  // namespace loraplex
 
 #endif  // LORAPLEX_BACKENDS_PARALLEL_WIRE_H_

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <future>
 #include <list>
 #include <mutex>
@@ -53,6 +54,26 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect(const std::string& addres
   return absl::DeadlineExceededError(absl::StrCat("gave up waiting for the leader at ", address));
 }
 
+// The masks of a step, which stay null unless they arrive.
+class ReceivedMasks final : public StepMasks {
+ public:
+  explicit ReceivedMasks(size_t count) : masks_(count) {}
+
+  void Receive(std::vector<TokenMask> masks) {
+    if (masks.size() == masks_.size()) masks_ = std::move(masks);
+    received_.Notify();
+  }
+
+  const std::vector<TokenMask>& Wait() override {
+    received_.WaitForNotification();
+    return masks_;
+  }
+
+ private:
+  std::vector<TokenMask> masks_;
+  absl::Notification received_;
+};
+
 // Run's thread reads commands and submits steps. Whatever takes time is a task on another thread.
 class Worker {
  public:
@@ -71,6 +92,7 @@ class Worker {
     ended_.Notify();
     // No result is wanted any more, and a step may be waiting for a rank that is gone.
     if (started_) abort_(outcome.ok() ? absl::UnavailableError("shutting down") : outcome);
+    for (const std::shared_ptr<ReceivedMasks>& masks : awaited_masks_) masks->Receive({});
     tasks_.clear();
     const std::lock_guard lock(write_mutex_);
     finished_ = true;
@@ -114,7 +136,10 @@ class Worker {
           if (started_) WatchHealth();
         });
       } else if (command.has_step() && started_) {
-        last_step_ = executor_->Submit(Decode(command.step()));
+        Submit(Decode(command.step()));
+      } else if (command.has_masks() && !awaited_masks_.empty()) {
+        awaited_masks_.front()->Receive(Decode(command.masks()));
+        awaited_masks_.pop_front();
       } else if (command.has_moves() && started_) {
         const control::Moves& moves = command.moves();
         executor_->MoveAdapters({moves.off().begin(), moves.off().end()},
@@ -134,6 +159,13 @@ class Worker {
       }
     }
     return LostLeader();
+  }
+
+  void Submit(StepPlan plan) {
+    const size_t masks = std::ranges::count_if(
+        plan.head_rows, [](const HeadRow& row) { return row.mask != HeadRow::kNoMask; });
+    if (masks > 0) plan.masks = awaited_masks_.emplace_back(std::make_shared<ReceivedMasks>(masks));
+    last_step_ = executor_->Submit(std::move(plan));
   }
 
   absl::StatusOr<control::Report> OpenBoard(const std::filesystem::path& name) {
@@ -210,6 +242,7 @@ class Worker {
   std::function<void(const absl::Status&)> abort_;
 
   std::shared_future<absl::StatusOr<StepResult>> last_step_;
+  std::deque<std::shared_ptr<ReceivedMasks>> awaited_masks_;
   absl::Notification ended_;
   // Destroying one waits for it.
   std::list<std::future<void>> tasks_;

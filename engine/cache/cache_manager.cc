@@ -157,6 +157,25 @@ int32_t CacheManager::Reserve(SequenceCache& sequence, int32_t known, int32_t ro
   return rows;
 }
 
+bool CacheManager::Truncate(SequenceCache& sequence, int32_t computed) {
+  if (computed >= sequence.computed_ || computed < sequence.published_ * block_tokens_ ||
+      IsOutgrown(sequence, computed + 1)) {
+    return false;
+  }
+  for (int32_t group = 0; group < Size(groups_); ++group) {
+    if (groups_[group].FirstBlockRead(computed) < Size(sequence.tables_[group].behind))
+      return false;
+  }
+  sequence.computed_ = computed;
+  sequence.computed_blocks_ = BlocksFor(computed + 1);
+  for (Table& table : sequence.tables_) {
+    for (; Size(table.blocks) > sequence.computed_blocks_; table.blocks.pop_back()) {
+      pool_.Release(table.blocks.back());
+    }
+  }
+  return true;
+}
+
 void CacheManager::Publish(SequenceCache& sequence, std::span<const PrefixKey> keys) {
   if (Size(keys) <= sequence.published_) return;
   const int32_t complete = std::min(Size(keys), sequence.computed_ / block_tokens_);

@@ -86,6 +86,11 @@ class CacheManager {
   // many there was room for. If that is 0, nothing has changed.
   int32_t Reserve(SequenceCache& sequence, int32_t known, int32_t rows);
 
+  // Takes back the rows from position `computed` on, so that they are computed again. Returns
+  // false, and changes nothing, if the sequence no longer has all that the first of them reads, or
+  // shares the block that it writes.
+  bool Truncate(SequenceCache& sequence, int32_t computed);
+
   // Offers the sequence's leading blocks to later sequences under `keys`, as far as they are
   // complete. That includes those that it gave up in Slide(), unless their places were needed.
   void Publish(SequenceCache& sequence, std::span<const PrefixKey> keys);

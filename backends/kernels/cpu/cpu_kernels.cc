@@ -208,6 +208,8 @@ class CpuKernels final : public Kernels {
     const int32_t* ids = tokens.data_ptr<int32_t>();
     const cpu::Rows<float> scores = RowsOf(logits);
     std::vector<HeadResult> results(rows.size());
+    // Here, so that the pool's threads do not all wait.
+    if (plan.masks) plan.masks->Wait();
     pool_.For(scores.count, [&](int64_t i) {
       results[i] = cpu::SampleRow(scores.span(i), rows[i], plan, ids[rows[i].row]);
     });

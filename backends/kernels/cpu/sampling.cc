@@ -35,6 +35,25 @@ int64_t FindLargest(std::span<const float> logits) {
       hn::Find(Floats(), hn::ReduceMax(Floats(), largest), logits.data(), logits.size()));
 }
 
+// Writes the logits to `out`, with -infinity for the tokens that `mask` lacks, and returns the
+// first of the largest.
+int64_t MaskLogits(std::span<const float> logits, std::span<const uint32_t> mask, float* out) {
+  static_assert(32 % kLanes == 0, "a vector's bits lie in one word");
+  const hn::RebindToUnsigned<Floats> words;
+  const auto lane_bits = hn::Shl(hn::Set(words, 1), hn::Iota(words, 0));
+  const Vector banned = hn::Neg(hn::Inf(Floats()));
+  Vector largest = banned;
+  ForEachVector(std::ssize(logits), [&](int64_t i, int64_t count) HWY_ATTR {
+    const uint32_t bits = i / 32 < std::ssize(mask) ? mask[i / 32] >> i % 32 : 0;
+    const auto allowed = hn::RebindMask(Floats(), hn::TestBit(hn::Set(words, bits), lane_bits));
+    const Vector values = hn::IfThenElse(allowed, LoadFloats(logits.data() + i, count), banned);
+    StoreFloats(values, out + i, count);
+    largest = hn::MaskedMaxOr(largest, hn::FirstN(Floats(), count), largest, values);
+  });
+  return static_cast<int64_t>(
+      hn::Find(Floats(), hn::ReduceMax(Floats(), largest), out, logits.size()));
+}
+
 // weights = e^((logits - largest) / temperature). Returns their sum.
 double Weigh(std::span<const float> logits, float largest, float temperature, float* weights) {
   // Short float sums, added up as doubles, keep a large vocabulary's small terms.
@@ -61,6 +80,7 @@ HWY_AFTER_NAMESPACE();
 namespace loraplex::cpu {
 
 HWY_EXPORT(FindLargest);
+HWY_EXPORT(MaskLogits);
 HWY_EXPORT(Weigh);
 
 namespace {
@@ -200,9 +220,17 @@ HeadResult SampleRow(std::span<const float> logits, const HeadRow& row, const St
   if (row.token == HeadRow::kSample) {
     const SamplingParams& params = row.sampling;
     const bool tallied = row.num_tallies > 0 || row.tally_own_token;
-    const std::span<const float> values =
-        tallied ? ApplyTallies(logits, row, plan, own_token) : logits;
-    result.token = static_cast<int32_t>(tallied ? HWY_DYNAMIC_DISPATCH(FindLargest)(values) : best);
+    std::span<const float> values = tallied ? ApplyTallies(logits, row, plan, own_token) : logits;
+    if (const TokenBits* mask = plan.MaskOf(row)) {
+      thread_local std::vector<float> masked;
+      masked.resize(values.size());
+      result.token = static_cast<int32_t>(
+          HWY_DYNAMIC_DISPATCH(MaskLogits)(values, mask->words, masked.data()));
+      values = masked;
+    } else {
+      result.token =
+          static_cast<int32_t>(tallied ? HWY_DYNAMIC_DISPATCH(FindLargest)(values) : best);
+    }
     if (params.temperature != 0) {
       const double total = weigh(values, result.token, params.temperature);
       const float least = std::max(LeastKept(weights, total, params), params.min_p);

@@ -58,6 +58,23 @@ struct SampleKernel : Kernel {
     SyncBlock();
   }
 
+  // Writes the logits to `out`, with -infinity for the tokens that the row's mask lacks. Returns
+  // the key of this thread's likeliest token. `out` may be `logits`.
+  static LORAPLEX_DEVICE uint64_t ApplyMask(const Args& args, const HeadRow& row,
+                                            const float* logits, float* out) {
+    const uint32_t* const mask = args.masks + int64_t{row.mask} * args.mask_words;
+    uint64_t best = 0;
+    for (int token = ThreadIndex(); token < args.vocabulary; token += kThreads) {
+      const bool allowed =
+          token / 32 < args.mask_words && (mask[token / 32] >> token % 32 & 1) != 0;
+      const float logit = allowed ? logits[token] : -INFINITY;
+      out[token] = logit;
+      best = Max(best, RankKey(logit, token));
+    }
+    SyncBlock();
+    return best;
+  }
+
   static LORAPLEX_DEVICE int Pick(const Args& args, const HeadRow& row, const float* logits,
                                   int best, Shared& shared) {
     if (row.token != HeadRow::kSample) return Max(0, Min(row.token, args.vocabulary - 1));
@@ -67,6 +84,12 @@ struct SampleKernel : Kernel {
       logits = tallied;
       best = IndexOfKey(
           ReduceBlock<kThreads>(OwnBest(logits, args.vocabulary), Larger(), shared.exchange));
+    }
+    if (row.mask != HeadRow::kNoMask) {
+      float* const masked = args.tallied + int64_t{BlockIndex().x} * args.vocabulary;
+      const uint64_t own = ApplyMask(args, row, logits, masked);
+      logits = masked;
+      best = IndexOfKey(ReduceBlock<kThreads>(own, Larger(), shared.exchange));
     }
     if (row.sampling.temperature == 0) return best;
     return Draw(logits, args.vocabulary, logits[best], row.sampling, args.positions[row.row],

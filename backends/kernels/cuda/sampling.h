@@ -26,11 +26,11 @@ struct SampleArgs {
   const int32_t* positions = nullptr;
   const int32_t* step_tokens = nullptr;
   const TokenTally* tallies = nullptr;
-  // This is room for [rows, vocabulary] logits. It may be null if no row has tallies or
-  // tally_own_token.
+  // This is room for [rows, vocabulary] logits. It may be null if no row has tallies,
+  // tally_own_token or a mask.
   float* tallied = nullptr;
 
-  // The rest are results. Each row gets a token and a score. Tokens are always within the
+  // The next four are results. Each row gets a token and a score. Tokens are always within the
   // vocabulary.
   int32_t* tokens = nullptr;
   RowScore* scores = nullptr;
@@ -38,6 +38,10 @@ struct SampleArgs {
   // entries.
   TokenLogprob* top = nullptr;
   int32_t top_stride = 0;
+
+  // Each HeadRow::mask names `mask_words` of these words, which are laid out as in TokenBits.
+  const uint32_t* masks = nullptr;
+  int32_t mask_words = 0;
 };
 
 LaunchStatus Sample(const SampleArgs& args, Stream stream);

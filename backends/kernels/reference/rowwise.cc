@@ -50,13 +50,23 @@ at::Tensor ApplyTallies(const at::Tensor& logits, const HeadRow& row, const Step
       .clamp(-kMaxTalliedLogit, kMaxTalliedLogit);
 }
 
+at::Tensor ApplyMask(const at::Tensor& logits, const TokenBits* mask) {
+  if (mask == nullptr) return logits;
+  const at::Tensor banned =
+      logits.new_zeros({logits.numel()}, logits.options().device(at::kCPU).dtype(at::kBool));
+  auto entries = banned.accessor<bool, 1>();
+  for (int64_t token = 0; token < logits.numel(); ++token) entries[token] = !mask->Has(token);
+  return logits.masked_fill(banned.to(logits.device()), -INFINITY);
+}
+
 HeadResult SampleRow(const at::Tensor& logits, const HeadRow& row, const StepPlan& plan,
                      const at::Tensor& tokens) {
   if (!logits.isfinite().all().item<bool>()) return {.finite = false};
-  HeadResult result;
-  result.token = row.token == HeadRow::kSample ? Draw(ApplyTallies(logits, row, plan, tokens),
-                                                      row.sampling, plan.positions[row.row])
-                                               : row.token;
+  HeadResult result{.token = row.token};
+  if (row.token == HeadRow::kSample) {
+    result.token = Draw(ApplyMask(ApplyTallies(logits, row, plan, tokens), plan.MaskOf(row)),
+                        row.sampling, plan.positions[row.row]);
+  }
   const at::Tensor logprobs = logits.log_softmax(0);
   result.logprob = logprobs[result.token].item<float>();
   if (row.top_logprobs > 0) {

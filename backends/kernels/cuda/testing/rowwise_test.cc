@@ -140,7 +140,8 @@ const Case kSum("SumPairsIntoAndOnto", [] {
 
 // Row i is at position i. All read the same logits if `stride` is 0.
 SampleArgs RunSample(const float* logits, int vocabulary, int stride, std::vector<HeadRow> rows,
-                     const std::vector<TokenTally>& tallies = {}, int own_token = 0) {
+                     const std::vector<TokenTally>& tallies = {}, int own_token = 0,
+                     const std::vector<uint32_t>& masks = {}, int mask_words = 0) {
   constexpr int kMostTop = 5;
   const int count = std::ssize(rows);
   std::vector<int32_t> positions(count);
@@ -157,7 +158,9 @@ SampleArgs RunSample(const float* logits, int vocabulary, int stride, std::vecto
                         Poisoned<int32_t>(count),
                         Poisoned<RowScore>(count),
                         Poisoned<TokenLogprob>(count * kMostTop),
-                        kMostTop};
+                        kMostTop,
+                        Upload(masks),
+                        mask_words};
   Run(Sample(args, ThreadStream()));
   return args;
 }
@@ -284,6 +287,28 @@ const Case kTallies("TalliesChangeTheTokenButNotItsLogprob", [] {
   for (int i = 0; i < std::ssize(rows); ++i) {
     Check(out.tokens[i] == expected[i], "the wrong token in row " + std::to_string(i));
     Check(std::abs(out.scores[i].logprob - (logits[expected[i]] - LogTotal(logits, 4))) < 1e-5,
+          "the wrong log-probability");
+  }
+});
+
+const Case kMasks("MasksLeaveOnlyTheirTokens", [] {
+  constexpr int kSize = 35000, kWords = 1090, kRows = 9;
+  float* const logits = NormalFloats(kSize, 3);
+  // The likeliest token lies past the masks' last word, and a bias favours one that they lack.
+  logits[kSize - 1] = 50;
+  std::vector<uint32_t> masks(2 * kWords);
+  for (const int token : {7, 1031, 34000}) masks[kWords + token / 32] |= 1U << token % 32;
+  logits[7] = logits[34000] = -30;
+  logits[1031] = -29;
+  std::vector<HeadRow> rows(kRows, {.sampling = {.temperature = 1e9}, .logprob = true, .mask = 1});
+  rows[0] = {};
+  rows[1] = {.logprob = true, .num_tallies = 1, .mask = 1};
+  const SampleArgs out = RunSample(logits, kSize, 0, rows, {{.bias = 100}}, 0, masks, kWords);
+  Check(out.tokens[0] == kSize - 1 && out.tokens[1] == 1031, "the wrong greedy token");
+  for (int i = 1; i < kRows; ++i) {
+    const int token = out.tokens[i];
+    Check(token == 7 || token == 1031 || token == 34000, "a masked token was drawn");
+    Check(std::abs(out.scores[i].logprob - (logits[token] - LogTotal(logits, kSize))) < 1e-4,
           "the wrong log-probability");
   }
 });

@@ -36,18 +36,38 @@ DeviceSamples::DeviceSamples(Gpu& gpu, std::span<const HeadRow> rows, const Step
       step_tokens_(std::move(tokens)),
       device_rows_(gpu.Upload(rows)),
       tallies_(gpu.Upload<TokenTally>(plan.tallies)),
+      pending_masks_(plan.masks),
       top_counts_(rows.size()) {
   for (const HeadRow& row : rows) top_stride_ = std::max(top_stride_, row.top_logprobs);
   results_ = gpu.Empty({Results::Words(std::ssize(rows), top_stride_) + 1}, at::kInt);
 }
 
+void DeviceSamples::UploadMasks() {
+  const std::shared_ptr<StepMasks> pending = std::move(pending_masks_);
+  const std::vector<TokenMask>& masks = pending->Wait();
+  size_t width = 1;
+  for (const TokenMask& mask : masks) width = std::max(width, mask ? mask->words.size() : 0);
+  mask_words_ = static_cast<int32_t>(width);
+  // A null mask allows the tokens of the widest, which serves a row whose token nobody wants.
+  thread_local std::vector<uint32_t> words;
+  words.clear();
+  for (const TokenMask& mask : masks) {
+    const size_t end = words.size() + width;
+    if (mask) words.insert(words.end(), mask->words.begin(), mask->words.end());
+    words.resize(end, mask ? 0 : ~0U);
+  }
+  masks_ = gpu_.Upload<uint32_t>(words);
+}
+
 void DeviceSamples::Sample(int64_t first, const at::Tensor& logits) {
-  bool tallies = false;
+  if (pending_masks_) UploadMasks();
+  bool changes = false;
   for (int64_t i = first; i < first + logits.size(0); ++i) {
     top_counts_[i] = std::min(rows_[i].top_logprobs, Size(logits, 1));
-    tallies |= rows_[i].num_tallies > 0 || rows_[i].tally_own_token;
+    changes |=
+        rows_[i].num_tallies > 0 || rows_[i].tally_own_token || rows_[i].mask != HeadRow::kNoMask;
   }
-  const at::Tensor tallied = tallies ? gpu_.Empty(logits.sizes(), at::kFloat) : at::Tensor();
+  const at::Tensor tallied = changes ? gpu_.Empty(logits.sizes(), at::kFloat) : at::Tensor();
   const Results results(results_, rows_.size());
   Launch(gpu_, cuda::Sample,
          {.rows = Size(logits, 0),
@@ -62,7 +82,9 @@ void DeviceSamples::Sample(int64_t first, const at::Tensor& logits) {
           .tokens = results.tokens + first,
           .scores = results.scores + first,
           .top = results.top + first * top_stride_,
-          .top_stride = top_stride_});
+          .top_stride = top_stride_,
+          .masks = DataOf<uint32_t>(masks_),
+          .mask_words = mask_words_});
 }
 
 std::function<std::vector<HeadResult>()> DeviceSamples::Download() const {

@@ -2,6 +2,7 @@
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_DEVICE_SAMPLES_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -19,7 +20,8 @@ class DeviceSamples {
   DeviceSamples(Gpu& gpu, std::span<const HeadRow> rows, const StepPlan& plan, at::Tensor positions,
                 at::Tensor tokens);
 
-  // Queues the sampling of the rows from number `first` on.
+  // Queues the sampling of the rows from number `first` on. It waits for the plan's masks, so a
+  // caller queues the step's layers first.
   void Sample(int64_t first, const at::Tensor& logits);
   // Returns int32 on the device, which start with each row's token.
   const at::Tensor& tokens() const { return results_; }
@@ -28,12 +30,18 @@ class DeviceSamples {
   std::function<std::vector<HeadResult>()> Download() const;
 
  private:
+  void UploadMasks();
+
   Gpu& gpu_;
   std::span<const HeadRow> rows_;
   at::Tensor positions_;
   at::Tensor step_tokens_;
   at::Tensor device_rows_;
   at::Tensor tallies_;
+  // The plan's masks are here until they have been uploaded as the rows of `masks_`.
+  std::shared_ptr<StepMasks> pending_masks_;
+  at::Tensor masks_;
+  int32_t mask_words_ = 0;
   int32_t top_stride_ = 0;
   // This says how many top log-probabilities each row gets.
   std::vector<int32_t> top_counts_;
