@@ -16,6 +16,18 @@ cc_library(
 )
 
 cc_library(
+    name = "ordered_json",
+    srcs = ["ordered_json.cc"],
+    hdrs = ["ordered_json.h"],
+    deps = [
+        ":json_file",
+        ":status_macros",
+        "@env//:absl",
+        "@env//:json",
+    ],
+)
+
+cc_library(
     name = "packaged_authorities",
     srcs = ["packaged_authorities.cc"],
     hdrs = ["packaged_authorities.h"],

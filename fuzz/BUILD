@@ -54,6 +54,15 @@ fuzz_target(
 )
 
 fuzz_target(
+    name = "constraint",
+    deps = [
+        "//server/text:unicode",
+        "//server/text/grammar",
+        "@env//:json",
+    ],
+)
+
+fuzz_target(
     name = "safetensors",
     mutator = ":json_mutator",
     deps = ["//backends/weights:safetensors"],

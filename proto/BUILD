@@ -4,6 +4,7 @@ grpc_library(
     name = "inference",
     src = "loraplex/v1/inference.proto",
     visibility = [
+        "//bench/masks:__pkg__",
         "//cli:__pkg__",
         "//loadtest:__pkg__",
         "//server:__subpackages__",

@@ -110,6 +110,15 @@ def wheel_origin(wheel: metadata.Distribution) -> Origin:
     return Origin(wheel.name, wheel.version, terms.splitlines()[0], tuple(texts))
 
 
+def xgrammar_origin() -> Origin:
+    """It is compiled in, from the folder that ./run has unpacked."""
+    folder = Path(os.environ["LORAPLEX_XGRAMMAR"])
+    # picojson's terms are at the top of its one header.
+    files = ["LICENSE", "NOTICE", "3rdparty/dlpack/LICENSE", "3rdparty/picojson/picojson.h"]
+    version = metadata.PathDistribution(folder).version
+    return Origin("xgrammar", version, "Apache-2.0", tuple((folder / f, f) for f in files))
+
+
 def linked_libraries(file: Path) -> dict[str, Path]:
     """Asks the loader itself, so that the archive holds the very files that the build runs with."""
     listing = subprocess.check_output(["ldd", file], env={"PATH": os.defpath}, text=True)
@@ -179,7 +188,7 @@ def relocated_binary(binary: Path, folders: Iterable[Path], scratch: Path) -> Pa
 def license_index(origins: Iterable[Origin]) -> str:
     rows = [f"{origin.name:28} {origin.version:16} {origin.license}\n" for origin in origins]
     return (
-        "This archive holds files of these conda-forge packages and PyPI wheels. Their terms are\n"
+        "This archive holds files of these conda-forge and PyPI packages. Their terms are\n"
         "in the folders beside this file.\n\n" + "".join(sorted(rows))
     )
 
@@ -190,6 +199,7 @@ def archive_contents(
     """For each name in the archive, a file to copy or the target of a link."""
     prefix = os.fsencode(environment.prefix)
     origins = {environment.conda_package(name) for name in [*COMPILED_IN, "ca-certificates"]}
+    origins.add(xgrammar_origin())
     contents: dict[str, Path | str] = {AUTHORITIES: environment.prefix / AUTHORITIES}
     places = {}
     for library in loaded_libraries(binary):

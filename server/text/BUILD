@@ -12,6 +12,7 @@ cc_library(
         "tokenizer_files.h",
     ],
     visibility = [
+        "//bench/masks:__pkg__",
         "//cli:__pkg__",
         "//fuzz:__pkg__",
         "//server:__subpackages__",
@@ -121,6 +122,7 @@ cc_library(
         "tokenizer_files.h",
         "tokenizer_json.h",
     ],
+    visibility = ["//server/text:__subpackages__"],
     deps = [
         ":tokenizer_config",
         ":unicode",

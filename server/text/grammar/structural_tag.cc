@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/strings/match.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
 
@@ -68,8 +69,11 @@ absl::StatusOr<Json> FormatOf(const v1::Constraint& constraint) {
       }
       return Json{{"type", "or"}, {"elements", std::move(elements)}};
     }
-    case v1::Constraint::kGrammar:
-      return Json{{"type", "grammar"}, {"grammar", constraint.grammar()}};
+    case v1::Constraint::kGrammar: {
+      const std::string& text = constraint.grammar();
+      const bool is_ebnf = absl::StrContains(text, "::=");
+      return Json{{"type", "grammar"}, {"grammar", text}, {"syntax", is_ebnf ? "ebnf" : "lark"}};
+    }
     case v1::Constraint::kStructuralTag: {
       ASSIGN_OR_RETURN(Json tag, Parse("structural_tag", constraint.structural_tag()));
       if (!tag.contains("format")) return Invalid("structural_tag: has no format");
@@ -83,9 +87,8 @@ absl::StatusOr<Json> FormatOf(const v1::Constraint& constraint) {
 
 v1::Constraint ConstraintOfFormat(const Json& format) {
   v1::Constraint constraint;
-  constraint.set_structural_tag(
-      Json{{"type", "structural_tag"}, {"format", format}}.dump(-1, ' ', false,
-                                                                Json::error_handler_t::replace));
+  constraint.set_structural_tag(Json{{"type", "structural_tag"}, {"format", format}}.dump(
+      -1, ' ', false, Json::error_handler_t::replace));
   return constraint;
 }
 
