@@ -156,6 +156,7 @@ cc_library(
     deps = [
         ":command_line",
         "//common:status_macros",
+        "//common:whole_file",
         "//loadtest:connection",
         "@env//:absl",
         "@env//:protobuf",

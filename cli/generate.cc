@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
+#include "common/whole_file.h"
 #include "loadtest/connection.h"
 
 ABSL_FLAG(std::vector<std::string>, adapters, {},
@@ -38,6 +40,8 @@ ABSL_FLAG(float, frequency_penalty, 0, "The same, for each time that a token has
 ABSL_FLAG(std::string, stop, "", "Ends an answer before this text.");
 ABSL_FLAG(std::vector<std::string>, stop_token_ids, {}, "Ends an answer at any of these ids.");
 ABSL_FLAG(bool, ignore_eos, false, "Goes on past the model's end-of-sequence tokens.");
+ABSL_FLAG(std::string, schema, "",
+          "A JSON Schema that each answer keeps to, or the path of a file that holds one.");
 
 namespace loraplex {
 namespace {
@@ -115,6 +119,20 @@ absl::Status ReadChat(v1::Prompt& prompt) {
   return absl::OkStatus();
 }
 
+absl::Status ReadSchema(v1::Prompt& prompt) {
+  // The server has the real limit, which is lower.
+  constexpr int64_t kMaxFileBytes = 4 << 20;
+  absl::StatusOr<std::string> schema = absl::GetFlag(FLAGS_schema);
+  if (schema->empty()) return absl::OkStatus();
+  if (!absl::StripLeadingAsciiWhitespace(*schema).starts_with('{')) {
+    schema = ReadWholeFile(*schema, kMaxFileBytes);
+  }
+  if (!schema.ok()) return Invalid("--schema: ", schema.status().message());
+  RETURN_IF_ERROR(CheckUtf8(*schema, "--schema"));
+  prompt.mutable_constraint()->set_json_schema(*schema);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string_view> operands) {
   v1::Prompt prompt;
   ASSIGN_OR_RETURN(*prompt.mutable_sampling(), SamplingFromFlags());
@@ -127,6 +145,7 @@ absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string
     prompt.set_text(operands.front());
   }
   RETURN_IF_ERROR(ReadChat(prompt));
+  RETURN_IF_ERROR(ReadSchema(prompt));
 
   v1::GenerateRequest request;
   const std::vector<std::string> adapters = absl::GetFlag(FLAGS_adapters);
@@ -205,7 +224,7 @@ Subcommand GenerateSubcommand() {
           FlagList(FLAGS_adapters, FLAGS_mix, FLAGS_base, FLAGS_chat, FLAGS_system, FLAGS_token_ids,
                    FLAGS_max_tokens, FLAGS_temperature, FLAGS_top_k, FLAGS_top_p, FLAGS_min_p,
                    FLAGS_repetition_penalty, FLAGS_presence_penalty, FLAGS_frequency_penalty,
-                   FLAGS_seed, FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos)),
+                   FLAGS_seed, FLAGS_stop, FLAGS_stop_token_ids, FLAGS_ignore_eos, FLAGS_schema)),
       .max_operands = 1,
       .run = Generate,
   };

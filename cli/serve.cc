@@ -64,6 +64,8 @@ ABSL_FLAG(std::string, metrics_address, "",
           "HOST:PORT of a plaintext port with only /metrics, which names adapters without a key.");
 ABSL_FLAG(std::string, served_model_name, "",
           "What HTTP requests call the base model. Default: the value of --model.");
+ABSL_FLAG(ByteSize, grammar_cache_bytes, {ServerOptions().model.grammar_cache_bytes},
+          "The memory for compiled schemas and grammars, those in use included.");
 ABSL_FLAG(std::string, chat_template, "", "A Jinja file in place of the model's chat template.");
 ABSL_FLAG(std::string, generation_config, "auto",
           "auto fills what a request leaves out from generation_config.json, and none does not.");
@@ -109,6 +111,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
               .resolve_hub_id =
                   absl::GetFlag(FLAGS_allow_hub_adapters) ? &ResolveHubAdapter : nullptr,
               .max_queued_prompts = absl::GetFlag(FLAGS_max_queued_prompts),
+              .grammar_cache_bytes = absl::GetFlag(FLAGS_grammar_cache_bytes).bytes,
           },
       .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
       .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
@@ -263,7 +266,8 @@ Subcommand ServeSubcommand() {
           FLAGS_admin_keys_file, FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
           FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level, FLAGS_metrics_address,
           FLAGS_rank_secret_file, FLAGS_share_prefix_cache, FLAGS_request_memory_bytes,
-          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins),
+          FLAGS_grammar_cache_bytes, FLAGS_unread_timeout, FLAGS_generation_config,
+          FLAGS_allowed_origins),
       .run = Serve,
   };
 }

@@ -57,6 +57,9 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return Invalid("--unread_timeout: must be more than 0, and at most 24h");
   }
   RETURN_IF_ERROR(WithContext(CheckOrigins(options.allowed_origins), "--allowed_origins"));
+  if (options.model.grammar_cache_bytes < 0) {
+    return Invalid("--grammar_cache_bytes: must be 0 or more");
+  }
   if (options.model.adapter_cache_bytes < 0)
     return Invalid("--adapter_cache_bytes: must be 0 or more");
   if (std::error_code error; !options.model.adapter_dir.empty() &&
@@ -157,7 +160,8 @@ class RunningServer final : public Server {
     lock.unlock();
     if (!options_.adapter_manifest.empty()) {
       watcher_.emplace(options_.adapter_manifest, options_.model.resolve_hub_id != nullptr,
-                       std::move(first_manifest_), model_->adapters, model_->manifest_errors);
+                       std::move(first_manifest_), model_->adapters, model_->default_schemas,
+                       model_->manifest_errors);
     }
     follower_.emplace(absl::Seconds(1), [this](const std::stop_token& stop) {
       model_->adapters.FollowFolders(stop);

@@ -40,6 +40,8 @@ cc_library(
     srcs = [
         "collector.cc",
         "collector.h",
+        "constraint_fields.cc",
+        "constraint_fields.h",
         "json_fields.h",
         "openai_request.cc",
         "openai_request.h",
@@ -54,6 +56,7 @@ cc_library(
         ":http_server",
         ":metrics_port",
         "//common:json_file",
+        "//common:ordered_json",
         "//common:printable",
         "//common:status_macros",
         "//common:version",

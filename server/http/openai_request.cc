@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "engine/adapters/adapter_names.h"
+#include "server/http/constraint_fields.h"
 #include "server/http/json_fields.h"
 #include "server/ops/front_limits.h"
 #include "server/requests/prompt_checks.h"
@@ -29,8 +30,8 @@ constexpr char kHarmless[] = R"({
     "prompt_cache_retention": true, "parallel_tool_calls": true, "spaces_between_special_tokens": [true],
     "suffix": [""], "echo": [false], "tools": [[]], "tool_choice": ["none", "auto"],
     "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
-    "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"],
-    "min_tokens": [0], "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
+    "modalities": [["text"]], "verbosity": ["medium"],
+    "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
     "skip_special_tokens": [true], "include_stop_str_in_output": [false], "bad_words": [[]],
     "logits_processors": [[]], "typical_p": [1], "include_reasoning": [true]
   },
@@ -74,6 +75,7 @@ void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
       ids != nullptr && !ReadIds(*ids, *sampling.mutable_stop_token_ids())) {
     fields.Refuse("stop_token_ids", "must be a list of token ids");
   }
+  sampling.set_min_tokens(fields.Get<int32_t>("min_tokens").value_or(0));
   sampling.set_ignore_eos(fields.Get<bool>("ignore_eos").value_or(false));
 }
 
@@ -300,6 +302,7 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
   if (completion.model != base_name) shared.set_adapter_id(completion.model);
   shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
   if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
+  completion.constraint_field = ReadConstraint(fields, body, shared);
   ReadShape(fields, completion);
   ReadSampling(fields, *shared.mutable_sampling());
   ReadLength(fields, completion, *shared.mutable_sampling());
@@ -367,6 +370,9 @@ absl::Status InJsonTerms(const absl::Status& status, const Completion& completio
     return status;
   }
   rest.remove_prefix(rest.find(']') + 1);
+  if (rest.starts_with(".constraint")) {
+    return {status.code(), absl::StrCat(completion.constraint_field, rest.substr(rest.find(':')))};
+  }
   const std::string prompt = completion.chat ? "messages"
                              : completion.generate.prompts_size() == completion.choices
                                  ? "prompt"

@@ -35,6 +35,8 @@ struct Completion {
   bool prompt_only = false;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
+  // The path of the member that gave the prompts' constraint.
+  std::string constraint_field;
 };
 
 // Parses the body of a completion, or of a chat completion if `chat` is set. `base_name` is the

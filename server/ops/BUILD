@@ -75,17 +75,29 @@ cc_library(
 )
 
 cc_library(
+    name = "default_schemas",
+    hdrs = ["default_schemas.h"],
+    visibility = ["//server/requests/support:__pkg__"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
     name = "manifest",
     srcs = ["manifest.cc"],
     hdrs = ["manifest.h"],
     visibility = ["//server:__pkg__"],
     deps = [
+        ":default_schemas",
         "//common:json_file",
+        "//common:ordered_json",
         "//common:periodic",
         "//common:status_macros",
+        "//common:whole_file",
         "//engine/adapters:adapter_registry",
         "//engine/adapters:adapter_store",
         "//engine/adapters:adapter_version",
+        "//server/text/grammar:enforceable_schema",
+        "//server/text/grammar:structural_tag",
         "@env//:absl",
         "@env//:spdlog",
     ],

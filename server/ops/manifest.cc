@@ -5,20 +5,37 @@
 
 #include "absl/time/clock.h"
 #include "common/json_file.h"
+#include "common/ordered_json.h"
 #include "common/status_macros.h"
+#include "common/whole_file.h"
+#include "server/text/grammar/enforceable_schema.h"
+#include "server/text/grammar/structural_tag.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+// The order of a schema's properties matters.
+using json = OrderedJson;
+
+constexpr int64_t kMaxManifestBytes = 16 << 20;
 
 // Polling, because no notification covers both a swapped symlink and a network file system.
 constexpr absl::Duration kPollInterval = absl::Milliseconds(250);
 constexpr absl::Duration kLeastRetryDelay = absl::Milliseconds(500);
 constexpr absl::Duration kMostRetryDelay = absl::Minutes(1);
 
+absl::Status ReadSchema(const json& value, ManifestEntry& entry) {
+  if (!value.is_object()) return Invalid("must be an object, not ", Excerpt(value));
+  entry.json_schema = DumpOrderedJson(value);
+  if (entry.json_schema.size() > kMaxConstraintBytes) {
+    return Invalid("is over the limit of ", kMaxConstraintBytes, " bytes");
+  }
+  return EnforceableSchema(value).status();
+}
+
 absl::Status ReadField(const std::string& key, const json& value, ManifestEntry& entry) {
+  if (key == "json_schema") return ReadSchema(value, entry);
   if (key == "pin") {
     if (!value.is_boolean()) return Invalid("must be true or false, not ", Excerpt(value));
     entry.pin = value.get<bool>();
@@ -26,7 +43,9 @@ absl::Status ReadField(const std::string& key, const json& value, ManifestEntry&
   }
   if (key != "path" && key != "hub_id" && key != "expert_layout" && key != "revision" &&
       key != "digest") {
-    return Invalid("unknown; the fields are path, hub_id, pin, expert_layout, revision and digest");
+    return Invalid(
+        "unknown; the fields are path, hub_id, pin, expert_layout, revision, digest and "
+        "json_schema");
   }
   if (!value.is_string()) return Invalid("must be a string, not ", Excerpt(value));
   const auto& text = value.get_ref<const std::string&>();
@@ -67,11 +86,15 @@ absl::StatusOr<ManifestEntry> ReadEntry(const std::string& id, const json& field
 }  // namespace
 
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path, bool allow_hub) {
-  ASSIGN_OR_RETURN(json document, ReadJsonObject(path));
-  if (document["version"] != 1) {
-    return Invalid("\"version\" must be 1, not ", Excerpt(document["version"]));
+  ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, kMaxManifestBytes));
+  absl::StatusOr<json> parsed = ParseOrderedJson(text);
+  if (parsed.ok() && !parsed->is_object()) parsed = Invalid("not a JSON object");
+  RETURN_IF_ERROR(WithContext(parsed.status(), path.filename().string()));
+  const json& document = *parsed;
+  if (const json& version = Member(document, "version"); version != 1) {
+    return Invalid("\"version\" must be 1, not ", Excerpt(version));
   }
-  const json& adapters = document["adapters"];
+  const json& adapters = Member(document, "adapters");
   if (!adapters.is_object()) return Invalid("\"adapters\" must be an object of ids");
   for (const auto& [key, value] : document.items()) {
     if (key != "version" && key != "adapters") return Invalid("unknown field ", Excerpt(key));
@@ -87,10 +110,12 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path, bool al
 }
 
 ManifestWatcher::ManifestWatcher(std::filesystem::path path, bool allow_hub, Manifest manifest,
-                                 AdapterRegistry& registry, std::atomic<int>& errors)
+                                 AdapterRegistry& registry, DefaultSchemas& schemas,
+                                 std::atomic<int>& errors)
     : path_(std::move(path)),
       allow_hub_(allow_hub),
       registry_(registry),
+      schemas_(schemas),
       errors_(errors),
       wanted_(std::move(manifest)) {
   ApplyChanges({}, /*at_start=*/true);
@@ -123,8 +148,10 @@ void ManifestWatcher::Reread() {
 void ManifestWatcher::ApplyChanges(const std::stop_token& stop, bool at_start) {
   // First, because they make room for pins.
   std::erase_if(applied_, [this](const auto& named) {
-    if (!wanted_.contains(named.first)) registry_.Forget(named.first);
-    return !wanted_.contains(named.first);
+    if (wanted_.contains(named.first)) return false;
+    registry_.Forget(named.first);
+    schemas_.Set(named.first, "");
+    return true;
   });
   failures_ = 0;
   for (const bool pinned : {false, true}) {
@@ -148,11 +175,13 @@ absl::Status ManifestWatcher::Apply(const std::string& id, const ManifestEntry& 
                                     bool at_start) {
   if (at_start) {
     applied_[id] = {};
+    schemas_.Set(id, entry.json_schema);
     RETURN_IF_ERROR(registry_.Declare(id, entry.settings));
   } else if (!applied_.contains(id) || applied_[id].settings != entry.settings) {
     RETURN_IF_ERROR(registry_.Change(id, entry.settings));
   }
   applied_[id].settings = entry.settings;
+  schemas_.Set(id, entry.json_schema);
   if (entry.pin == applied_[id].pin) return absl::OkStatus();
   const absl::Status status = registry_.Pin(id, entry.pin).status();
   // One that an RPC has unloaded is not pinned either.

@@ -14,12 +14,15 @@
 #include "engine/adapters/adapter_names.h"
 #include "engine/adapters/adapter_registry.h"
 #include "engine/adapters/file_stamp.h"
+#include "server/ops/default_schemas.h"
 
 namespace loraplex {
 
 struct ManifestEntry {
   AdapterSettings settings;
   bool pin = false;
+  // The adapter's default schema, as JSON text. It is empty if there is none.
+  std::string json_schema;
 
   bool operator==(const ManifestEntry&) const = default;
 };
@@ -38,10 +41,10 @@ class ManifestWatcher {
  public:
   // Applies `manifest`, and blocks while its adapters are located and the pinned ones are read. It
   // then watches `path` on a thread of its own. The watcher keeps `errors` equal to the number of
-  // entries that are not applied, plus one while the file cannot be used. `errors` and `registry`
-  // must outlive the watcher.
+  // entries that are not applied, plus one while the file cannot be used. `errors`, `schemas` and
+  // `registry` must outlive the watcher.
   ManifestWatcher(std::filesystem::path path, bool allow_hub, Manifest manifest,
-                  AdapterRegistry& registry, std::atomic<int>& errors);
+                  AdapterRegistry& registry, DefaultSchemas& schemas, std::atomic<int>& errors);
 
  private:
   // The part of an entry that has taken effect in the registry.
@@ -59,6 +62,7 @@ class ManifestWatcher {
   const std::filesystem::path path_;
   const bool allow_hub_;
   AdapterRegistry& registry_;
+  DefaultSchemas& schemas_;
   std::atomic<int>& errors_;
 
   // After the constructor, only the watcher's thread touches these members.

@@ -53,6 +53,25 @@ cc_library(
     ],
 )
 
+# Finds what limits the tokens of a prompt that has passed those checks.
+cc_library(
+    name = "prompt_constraint",
+    srcs = ["prompt_constraint.cc"],
+    hdrs = ["prompt_constraint.h"],
+    deps = [
+        ":prompt_checks",
+        "//common:status_macros",
+        "//engine:submission",
+        "//proto:inference",
+        "//server/ops:memory_budget",
+        "//server/requests/support:generate_options",
+        "//server/requests/support:served_model",
+        "//server/text/grammar:grammar_cache",
+        "//server/text/grammar:structural_tag",
+        "@env//:absl",
+    ],
+)
+
 # 3. Takes a call's prompts through those checks, and leases their adapters.
 cc_library(
     name = "prompt_preparer",
@@ -60,6 +79,7 @@ cc_library(
     hdrs = ["prompt_preparer.h"],
     deps = [
         ":prompt_checks",
+        ":prompt_constraint",
         "//common:status_macros",
         "//engine/adapters:adapter_registry",
         "//proto:inference",

@@ -277,10 +277,7 @@ absl::StatusOr<std::vector<int32_t>> StopTokens(const v1::Sampling& sampling, in
   std::vector<int32_t> tokens(sampling.stop_token_ids().begin(), sampling.stop_token_ids().end());
   RETURN_IF_ERROR(CheckTokenIds(kField, tokens, vocab_size));
   if (sampling.ignore_eos()) return tokens;
-  std::ranges::copy(model.EndTokens(), std::back_inserter(tokens));
-  for (const auto& [version, weight] : mix) {
-    std::ranges::copy(AdapterTexts::Of(*version).generation.end_tokens, std::back_inserter(tokens));
-  }
+  std::ranges::copy(model.EndTokens(mix), std::back_inserter(tokens));
   return tokens;
 }
 

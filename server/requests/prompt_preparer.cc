@@ -28,7 +28,8 @@ void PromptPreparer::Retry(std::vector<int32_t> indices) {
   Post([this, indices = std::move(indices)] {
     for (const int32_t index : indices) groups_[prompts_[index].group].prompts.push_back(index);
     for (const int32_t index : indices) {
-      if (const size_t group = prompts_[index].group; !groups_[group].ticket) {
+      const size_t group = prompts_[index].group;
+      if (!groups_[group].ticket && !groups_[group].compiles_under) {
         Lease(group, &PromptPreparer::HandOver);
       }
     }
@@ -99,10 +100,47 @@ void PromptPreparer::Lease(size_t group, Step next) {
   groups_[group].ticket = model_.adapters.Acquire(groups_[group].claims, std::move(then));
 }
 
-absl::Status PromptPreparer::Check(size_t group, AdapterLease lease) {
+// A call compiles one grammar at a time, so that one with many holds up no other call for long.
+absl::StatusOr<bool> PromptPreparer::BindGroup(size_t group, const AdapterLease& lease,
+                                               Step again) {
   for (const int32_t index : groups_[group].prompts) {
-    if (!ended_) RETURN_IF_ERROR(Bind(index, lease).status());
+    if (ended_) return false;
+    RETURN_IF_ERROR(Bind(index, lease).status());
+    const std::optional<PromptConstraint>& constraint = prompts_[index].constraint;
+    if (!constraint || constraint->grammar) continue;
+    // The cache must keep nothing of a call that has ended.
+    const std::weak_ptr<PromptPreparer> weak = weak_from_this();
+    const auto receive = [this, weak, group, again, index](const GrammarCache::Result& result) {
+      const std::shared_ptr<PromptPreparer> self = weak.lock();
+      if (!self) return;
+      Post([this, group, again, index, result] {
+        RETURN_IF_ERROR(TakeGrammar(index, result));
+        return (this->*again)(group, *std::exchange(groups_[group].compiles_under, std::nullopt));
+      });
+    };
+    const std::optional<GrammarCache::Result> cached =
+        model_.grammars.Get(constraint->request, {[weak] { return !weak.expired(); }, receive});
+    if (!cached) {
+      groups_[group].compiles_under = lease;
+      return false;
+    }
+    RETURN_IF_ERROR(TakeGrammar(index, *cached));
   }
+  return true;
+}
+
+absl::Status PromptPreparer::TakeGrammar(int32_t index, const GrammarCache::Result& result) {
+  PromptConstraint& constraint = *prompts_[index].constraint;
+  if (const absl::Status& error = result.status(); !error.ok()) {
+    return {error.code(), absl::StrCat(constraint.field_prefix, error.message())};
+  }
+  constraint.grammar = *result;
+  return absl::OkStatus();
+}
+
+absl::Status PromptPreparer::Check(size_t group, AdapterLease lease) {
+  ASSIGN_OR_RETURN(const bool is_bound, BindGroup(group, lease, &PromptPreparer::Check));
+  if (!is_bound) return absl::OkStatus();
   if (group + 1 < groups_.size()) {
     lease = nullptr;
     Lease(group + 1, &PromptPreparer::Check);
@@ -115,6 +153,8 @@ absl::Status PromptPreparer::Check(size_t group, AdapterLease lease) {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): it is a Step.
 absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
+  ASSIGN_OR_RETURN(const bool is_bound, BindGroup(group, lease, &PromptPreparer::HandOver));
+  if (!is_bound) return absl::OkStatus();
   for (const int32_t index : std::exchange(groups_[group].prompts, {})) {
     if (ended_) break;
     ASSIGN_OR_RETURN(AdapterMix mix, Bind(index, lease));
@@ -132,6 +172,14 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
                       DescribeAdapter(part.version->id));
     }
     ready.sequence.adapters = std::move(mix);
+    const v1::Sampling& sampling = request_.prompts(index).sampling();
+    Constrain(sampling, prompt.constraint, model_, memory_, ready.sequence);
+    ready.min_tokens = sampling.min_tokens();
+    ready.has_grammar = prompt.constraint.has_value();
+    // The grammar has matched the first token with its leading space, so the text must keep that.
+    if (ready.has_grammar && !prompt.constraint->request.constraint.has_structural_tag()) {
+      ready.starts_text = false;
+    }
     ready_.push_back(std::move(ready));
   }
   // Behind the leases that are granted already, so that their prompts share the first step.
@@ -174,10 +222,14 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
   RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&] {
     return CheckTokens(request_, index, mix, model_, options_, sequence);
   }));
+  ASSIGN_OR_RETURN(prompt.constraint,
+                   FindConstraint(request_, index, mix, model_, options_, sequence));
   // It was charged for an earlier version of its adapter.
   if (prompt.digest) return absl::OkStatus();
   prompt.reserved_bytes = FirstOutputsBytes(sequence, options_);
-  return memory_->Add(PromptBytes(sequence) + prompt.reserved_bytes);
+  const int64_t mask_bytes =
+      MaskBytes(asked.sampling(), prompt.constraint, VocabSize(mix, model_.executor->info()));
+  return memory_->Add(PromptBytes(sequence) + mask_bytes + prompt.reserved_bytes);
 }
 
 }  // namespace loraplex

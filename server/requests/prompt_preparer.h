@@ -14,6 +14,7 @@
 #include "loraplex/v1/inference.pb.h"
 #include "server/ops/memory_budget.h"
 #include "server/requests/prompt_checks.h"
+#include "server/requests/prompt_constraint.h"
 #include "server/requests/support/generate_options.h"
 #include "server/requests/support/served_model.h"
 #include "server/requests/support/strand.h"
@@ -35,11 +36,15 @@ struct ReadyPrompt {
   bool starts_text = false;
   // The memory that the preparer has charged in advance for the prompt's first outputs.
   int64_t reserved_bytes = 0;
+  // Stop strings do not end an answer of up to this many tokens.
+  int32_t min_tokens = 0;
+  // Whether a grammar gives the text, which then lacks that of the stop token.
+  bool has_grammar = false;
 };
 
-// Turns the request of a Generate call into prompts that are ready to run: checked, tokenized, and
-// with their adapters in memory. The call's PromptRunner creates the preparer, calls Start(), and
-// must end it with Stop().
+// Turns the request of a Generate call into prompts that are ready to run: checked, tokenized,
+// with their grammars compiled and with their adapters in memory. The call's PromptRunner creates
+// the preparer, calls Start(), and must end it with Stop().
 //
 // The preparer works on groups of prompts that name the same adapters. For each adapter id it holds
 // a claim, which is the registry's record that an open call uses the id. To use a group's adapters
@@ -78,6 +83,8 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
     CheckedPrompt checked;
     // The digest of the adapter mix for which the prompt was tokenized, once it has been.
     std::optional<std::string> digest;
+    // This belongs to the same mix.
+    std::optional<PromptConstraint> constraint;
     size_t group = 0;
     int64_t reserved_bytes = 0;
   };
@@ -89,6 +96,8 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
     std::vector<int32_t> prompts;
     // The group's place in the registry's queue, while it waits for a lease.
     std::optional<AdapterRegistry::Ticket> ticket;
+    // The group's lease, while it waits for a grammar.
+    std::optional<AdapterLease> compiles_under;
   };
 
   using Step = absl::Status (PromptPreparer::*)(size_t group, AdapterLease lease);
@@ -101,6 +110,10 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   void Lease(size_t group, Step next);
   absl::Status Check(size_t group, AdapterLease lease);
   absl::Status HandOver(size_t group, AdapterLease lease);
+  // Binds the group's prompts and gets their grammars. Returns false if one must first be compiled,
+  // after which `again` runs with the same lease.
+  absl::StatusOr<bool> BindGroup(size_t group, const AdapterLease& lease, Step again);
+  absl::Status TakeGrammar(int32_t index, const GrammarCache::Result& result);
   absl::StatusOr<AdapterMix> Bind(int32_t index, const AdapterLease& lease);
   absl::Status Tokenize(int32_t index, const AdapterMix& mix);
 

@@ -89,6 +89,7 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
     Prompt& prompt = prompts_[ready.sequence.index];
     if (ready.tokenizer) {
       prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text);
+      prompt.decoder->IgnoreStopsFor(ready.min_tokens);
     }
     reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
@@ -156,7 +157,9 @@ void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
 
   bool stopped = event.ending == Ending::kStopToken;
   if (prompt.decoder) {
-    output.mutable_text()->append(prompt.decoder->Push(result.token));
+    if (!stopped || !prompt.ready.has_grammar) {
+      output.mutable_text()->append(prompt.decoder->Push(result.token));
+    }
     if (event.ending != Ending::kNone) output.mutable_text()->append(prompt.decoder->Finish());
     stopped = stopped || prompt.decoder->stopped();
   }

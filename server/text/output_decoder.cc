@@ -48,6 +48,7 @@ OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string
 
 std::string OutputDecoder::Push(int32_t id) {
   const TokenText* token = texts_->Find(id);
+  ++tokens_;
   if (stopped_ || token == nullptr) return "";
   if (!token->is_special) {
     if (std::exchange(before_first_token_, false)) token = texts_->FindFirst(id);
@@ -62,7 +63,9 @@ std::string OutputDecoder::Push(int32_t id) {
 
   // Stop strings are UTF-8 and whole marks, so what is held starts at a character or a mark.
   std::string_view rest = held_;
-  const auto may_follow = [&](std::string_view stop) { return stop.starts_with(rest); };
+  const auto may_follow = [&](std::string_view stop) {
+    return stop.size() > rest.size() && stop.starts_with(rest);
+  };
   while (!rest.empty() && std::ranges::none_of(stop_strings_, may_follow)) rest.remove_prefix(1);
   return Release(held_.size() - rest.size());
 }
@@ -100,6 +103,7 @@ std::string OutputDecoder::Release(size_t bytes) {
 }
 
 void OutputDecoder::CutAtStop(std::string_view tentative) {
+  if (tokens_ <= unstoppable_tokens_) return;
   std::string text = held_;
   text += tentative;
   // The leading space may be a fallback byte, which the joiner still keeps.

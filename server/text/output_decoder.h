@@ -23,6 +23,9 @@ class OutputDecoder {
   OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
                 bool starts_text = false);
 
+  // Lets no stop string end the output within its first `tokens`. Call it before Push().
+  void IgnoreStopsFor(int32_t tokens) { unstoppable_tokens_ = tokens; }
+
   // Takes the next token and returns the text that is now certain, which may be none.
   std::string Push(int32_t id);
 
@@ -56,6 +59,9 @@ class OutputDecoder {
   // This text is held back, because it may be the start of a stop string.
   std::string held_;
   bool stopped_ = false;
+  // These count the tokens that no stop string may end the output in, and those pushed so far.
+  int32_t unstoppable_tokens_ = 0;
+  int32_t tokens_ = 0;
 };
 
 }  // namespace loraplex

@@ -56,9 +56,11 @@ cc_library(
         "//engine",
         "//engine:executor",
         "//engine/adapters:adapter_registry",
+        "//server/ops:default_schemas",
         "//server/ops:queue_limit",
         "//server/text",
         "//server/text:model_text",
+        "//server/text/grammar:grammar_cache",
     ],
 )
 

@@ -13,8 +13,10 @@
 #include "engine/adapters/adapter_registry.h"
 #include "engine/engine.h"
 #include "engine/executor.h"
+#include "server/ops/default_schemas.h"
 #include "server/ops/queue_limit.h"
 #include "server/requests/support/served_model_options.h"
+#include "server/text/grammar/grammar_cache.h"
 #include "server/text/model_text.h"
 #include "server/text/tokenizer.h"
 
@@ -39,6 +41,7 @@ struct ServedModel {
                  {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
                   [this](const auto& folder) { return adapter_texts.Read(folder); }},
                  adapter_cache_bytes),
+        grammars({.bytes = options.grammar_cache_bytes}),
         engine(*executor, std::move(engine_options)) {}
 
   // Returns the threads on which to check and tokenize a request of this size. Long requests have
@@ -48,11 +51,15 @@ struct ServedModel {
     return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
   }
 
-  // Returns the tokens that end an answer of the base model, and so of every adapter.
-  std::vector<int32_t> EndTokens() const {
+  // Returns the tokens that end an answer under `mix`. Those of the base model end every answer.
+  std::vector<int32_t> EndTokens(const AdapterMix& mix = {}) const {
     std::vector<int32_t> tokens = executor->info().eos_token_ids;
     for (const int32_t token : text.generation.end_tokens) {
       if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+    for (const auto& [version, weight] : mix) {
+      const std::vector<int32_t>& own = AdapterTexts::Of(*version).generation.end_tokens;
+      tokens.insert(tokens.end(), own.begin(), own.end());
     }
     return tokens;
   }
@@ -65,8 +72,10 @@ struct ServedModel {
   AdapterTexts adapter_texts;
   QueueLimit queue;
   AdapterRegistry adapters;
-  // ManifestWatcher keeps this up to date.
+  // ManifestWatcher keeps these two up to date.
   std::atomic<int> manifest_errors = 0;
+  DefaultSchemas default_schemas;
+  GrammarCache grammars;
   Engine engine;
   // The output workers turn tokens into text and hand it to a front. Nothing slow may run on them.
   WorkerPool output_workers{2};

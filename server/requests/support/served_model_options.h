@@ -32,6 +32,8 @@ struct ServedModelOptions {
   // The most prompts that may be accepted and not yet finished. A call that would exceed the limit
   // gets RESOURCE_EXHAUSTED.
   int32_t max_queued_prompts = 4096;
+  // The memory budget for compiled grammars.
+  int64_t grammar_cache_bytes = int64_t{256} << 20;
 };
 
 }  // namespace loraplex

@@ -1,0 +1,19 @@
+#ifndef LORAPLEX_SERVER_HTTP_CONSTRAINT_FIELDS_H_
+#define LORAPLEX_SERVER_HTTP_CONSTRAINT_FIELDS_H_
+
+#include <string>
+#include <string_view>
+
+#include "loraplex/v1/inference.pb.h"
+#include "server/http/json_fields.h"
+
+namespace loraplex {
+
+// Reads OpenAI's `response_format` and vLLM's `structured_outputs` into the prompt's constraint,
+// and records errors in `fields`, which were parsed from `body`. Returns the path of the member
+// that gave the constraint.
+std::string ReadConstraint(JsonFields& fields, std::string_view body, v1::Prompt& prompt);
+
+}  // namespace loraplex
+
+#endif  // LORAPLEX_SERVER_HTTP_CONSTRAINT_FIELDS_H_
