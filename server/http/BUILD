@@ -45,6 +45,8 @@ cc_library(
         "block_writer.h",
         "collector.cc",
         "collector.h",
+        "constraint_fields.cc",
+        "constraint_fields.h",
         "json_fields.h",
         "openai_request.cc",
         "openai_request.h",

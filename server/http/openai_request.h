@@ -44,6 +44,8 @@ struct Completion {
   // For a translated request, these are its API and the settings that the answer repeats.
   const TranslatedApi* api = nullptr;
   OrderedJson repeated;
+  // The path of the member that gave the prompts' constraint.
+  std::string constraint_field;
 };
 
 // Parses the body of a completion, or of a chat completion if `chat` is set. `base_name` is the

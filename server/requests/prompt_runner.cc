@@ -90,6 +90,7 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
     if (ready.tokenizer) {
       prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text,
                              ready.kept_text);
+      prompt.decoder->IgnoreStopsFor(ready.min_tokens);
     }
     reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
@@ -157,8 +158,10 @@ void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
 
   bool stopped = event.ending == Ending::kStopToken;
   if (prompt.decoder) {
-    output.mutable_text()->append(stopped ? prompt.decoder->PushStopToken(result.token)
-                                          : prompt.decoder->Push(result.token));
+    if (!stopped || !prompt.ready.has_grammar) {
+      output.mutable_text()->append(stopped ? prompt.decoder->PushStopToken(result.token)
+                                            : prompt.decoder->Push(result.token));
+    }
     if (event.ending != Ending::kNone) output.mutable_text()->append(prompt.decoder->Finish());
     stopped = stopped || prompt.decoder->stopped();
   }

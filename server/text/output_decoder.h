@@ -31,6 +31,9 @@ class OutputDecoder {
   OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
                 bool starts_text = false, KeptText kept = {});
 
+  // Lets no stop string end the output within its first `tokens`. Call it before Push().
+  void IgnoreStopsFor(int32_t tokens) { unstoppable_tokens_ = tokens; }
+
   // Takes the next token and returns the text that is now certain, which may be none.
   std::string Push(int32_t id);
 
@@ -80,6 +83,9 @@ class OutputDecoder {
   std::string held_;
   bool stopped_ = false;
   size_t found_stop_ = 0;
+  // These count the tokens that no stop string may end the output in, and those pushed so far.
+  int32_t unstoppable_tokens_ = 0;
+  int32_t tokens_ = 0;
 };
 
 }  // namespace loraplex
