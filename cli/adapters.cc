@@ -10,6 +10,7 @@
 #include "common/status_macros.h"
 #include "loadtest/connection.h"
 #include "loraplex/v1/adapters.grpc.pb.h"
+#include "nlohmann/json.hpp"
 
 ABSL_FLAG(bool, pin, false, "With load or replace: keeps the adapter in memory.");
 ABSL_FLAG(std::string, hub_id, "",
@@ -18,6 +19,7 @@ ABSL_FLAG(std::string, hub_id, "",
 namespace loraplex {
 namespace {
 
+using Json = nlohmann::ordered_json;
 using Stub = v1::Adapters::Stub;
 
 // The id is last, because it has no bound on its width.
@@ -25,6 +27,30 @@ constexpr char kRow[] = "%-14s%5s%12s  %-8s%-8s%5s%9s  %s\n";
 
 std::string Heading() {
   return absl::StrFormat(kRow, "DIGEST", "RANK", "BYTES", "TIER", "PINNED", "OPEN", "CALLS", "ID");
+}
+
+const char* TierOf(const v1::Adapter& adapter) {
+  return adapter.tier() == v1::TIER_DEVICE ? "device"
+         : adapter.tier() == v1::TIER_HOST ? "host"
+                                           : "disk";
+}
+
+Json ToJson(const v1::Adapter& adapter) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  const auto once_read = [&](int64_t value) {
+    return adapter.digest().empty() ? Json() : Json(value);
+  };
+  return {{"adapter_id", adapter.adapter_id()},
+          {"path", or_null(adapter.path())},
+          {"hub_id", or_null(adapter.hub_id())},
+          {"digest", or_null(adapter.digest())},
+          {"rank", once_read(adapter.rank())},
+          {"bytes", once_read(adapter.bytes())},
+          {"tier", TierOf(adapter)},
+          {"pinned", adapter.pinned()},
+          {"open_calls", adapter.open_calls()},
+          {"total_calls", adapter.total_calls()},
+          {"other_base_model", or_null(adapter.other_base_model())}};
 }
 
 std::string Row(const v1::Adapter& adapter) {
@@ -36,12 +62,9 @@ std::string Row(const v1::Adapter& adapter) {
   if (!adapter.other_base_model().empty()) {
     absl::StrAppend(&name, " [trained on another base: ", adapter.other_base_model(), "]");
   }
-  const char* tier = adapter.tier() == v1::TIER_DEVICE ? "device"
-                     : adapter.tier() == v1::TIER_HOST ? "host"
-                                                       : "disk";
   return EscapeControls(absl::StrFormat(
       kRow, once_read(adapter.digest().substr(0, 12)), once_read(adapter.rank()),
-      once_read(adapter.bytes()), tier, adapter.pinned() ? "yes" : "no",
+      once_read(adapter.bytes()), TierOf(adapter), adapter.pinned() ? "yes" : "no",
       absl::StrCat(adapter.open_calls()), absl::StrCat(adapter.total_calls()), name));
 }
 
@@ -58,13 +81,23 @@ absl::StatusOr<Response> Call(const Connection& connection,
 }
 
 absl::Status List(const Connection& connection) {
+  const bool as_json = absl::GetFlag(FLAGS_json);
   std::string text = Heading();
+  Json list = Json::array();
   v1::ListAdaptersRequest request;
   do {
     ASSIGN_OR_RETURN(const auto page, Call(connection, &Stub::ListAdapters, request));
-    for (const v1::Adapter& adapter : page.adapters()) text += Row(adapter);
+    for (const v1::Adapter& adapter : page.adapters()) {
+      if (as_json) {
+        list.push_back(ToJson(adapter));
+      } else {
+        text += Row(adapter);
+      }
+    }
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
+  // ASCII, so that no id can command a terminal.
+  if (as_json) text = Json({{"adapters", list}}).dump(2, ' ', /*ensure_ascii=*/true) + "\n";
   return Print(text);
 }
 
@@ -96,11 +129,13 @@ absl::Status Unload(const Connection& connection, std::string_view id) {
   return Call(connection, &Stub::UnloadAdapter, request).status();
 }
 
-absl::Status Adapters(std::span<const std::string_view> operands) {
+absl::Status Adapters(const Invocation& invocation) {
+  const std::span<const std::string_view> operands = invocation.operands;
   for (const std::string_view text : operands) RETURN_IF_ERROR(CheckUtf8(text, Quoted(text)));
   ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
   const Connection connection(absl::GetFlag(FLAGS_grpc_address), credentials);
   const std::string_view action = operands.empty() ? "" : operands[0];
+  if (absl::GetFlag(FLAGS_json) && action != "list") return Invalid("--json goes with list");
   if ((action == "load" || action == "replace") && operands.size() >= 2) {
     return Load(connection, operands);
   }
@@ -124,7 +159,8 @@ Subcommand AdaptersSubcommand() {
       .name = "adapters",
       .usage = "[flags] list | load|replace ID [PATH] | unload|pin|unpin ID",
       .summary = "Lists a server's adapters, or changes them for as long as it runs.",
-      .flags = WithConnectionFlags(FlagList(FLAGS_pin, FLAGS_hub_id, FLAGS_expert_lora_layout)),
+      .flags = WithConnectionFlags(
+          FlagList(FLAGS_json, FLAGS_pin, FLAGS_hub_id, FLAGS_expert_lora_layout)),
       .max_operands = 3,
       .run = Adapters,
   };

@@ -36,7 +36,6 @@ ABSL_FLAG(std::string, adapter_body, "",
           "The same, for requests to adapters. The value \"{adapter}\" becomes the id, and "
           "\"{index}\" the number that ends it.");
 ABSL_FLAG(double, timeout_seconds, 600, "A request fails if it has not ended after this long.");
-ABSL_FLAG(bool, json, false, "Prints one JSON object instead of a table.");
 ABSL_FLAG(std::string, json_file, "", "Also saves the JSON object in this file.");
 ABSL_FLAG(std::string, html, "",
           "Also writes a page of plots to this .html file. Given saved JSON files, it plots those "
@@ -65,6 +64,8 @@ absl::Status WriteAdapters() {
       .rank = absl::GetFlag(FLAGS_adapter_rank),
       .seed = SeedFromFlags(),
   };
+  if (!absl::GetFlag(FLAGS_adapters).empty())
+    return Invalid("--write_adapters takes --num_adapters, not --adapters");
   if (adapters.base_model.empty()) return Invalid("--write_adapters needs --model");
   ASSIGN_OR_RETURN(adapters.dtype, ParseAdapterDtype(absl::GetFlag(FLAGS_adapter_dtype)));
   ASSIGN_OR_RETURN(const std::filesystem::path model_folder,
@@ -134,7 +135,8 @@ absl::StatusOr<BenchmarkResult> Measure() {
   return result;
 }
 
-absl::Status Bench(std::span<const std::string_view> saved_runs) {
+absl::Status Bench(const Invocation& invocation) {
+  const std::span<const std::string_view> saved_runs = invocation.operands;
   const std::string html = absl::GetFlag(FLAGS_html);
   const std::string json_file = absl::GetFlag(FLAGS_json_file);
   // `--html a.json b.json` must not overwrite a run.

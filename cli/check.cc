@@ -3,12 +3,12 @@
 #include <filesystem>
 #include <memory>
 #include <string>
-#include <system_error>
+#include <vector>
 
 #include "absl/flags/flag.h"
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "backends/hub/resolve_model.h"
 #include "backends/parallel/create_executor.h"
 #include "cli/enum_flag.h"
 #include "cli/executor_flags.h"
@@ -29,24 +29,15 @@ namespace {
 // Holds a block of the largest models. No step runs, so it is never touched.
 constexpr int64_t kKvCacheBytes = 256 << 20;
 
-absl::StatusOr<std::filesystem::path> FindAdapterFolder(const std::string& adapter) {
-  std::error_code error;
-  if (std::filesystem::is_directory(adapter, error))
-    return std::filesystem::absolute(adapter, error);
-  if (std::filesystem::exists(adapter, error)) {
-    return Invalid(Quoted(adapter), " is a file; name the folder that holds adapter_config.json");
-  }
-  absl::StatusOr<std::filesystem::path> snapshot =
-      ResolveHubAdapter(adapter, "", /*allow_stale=*/true);
-  RETURN_IF_ERROR(WithContext(snapshot.status(), "no such folder, and as a hub id"));
-  return snapshot;
+std::string Line(std::string_view name, std::string_view value) {
+  return absl::StrFormat("%-12s%s\n", name, value);
 }
 
 std::string Report(const AdapterRef& version, const ModelInfo& model) {
   const AdapterInfo& info = version->info;
   std::string text;
   const auto line = [&text](std::string_view name, std::string_view value) {
-    absl::StrAppendFormat(&text, "%-12s%s\n", name, value);
+    text += Line(name, value);
   };
   line("loads", absl::StrCat("yes, on ", model.architecture, " in ", model.dtype));
   if (!info.other_base_model.empty()) {
@@ -80,13 +71,34 @@ std::string Report(const AdapterRef& version, const ModelInfo& model) {
   return text;
 }
 
-absl::Status Check(std::span<const std::string_view> operands) {
+// Prints a verdict on each adapter as soon as it is known, and fails if any does not load.
+absl::Status ReportOnEach(std::span<const std::string_view> adapters,
+                          absl::FunctionRef<absl::StatusOr<std::string>(size_t)> report_on) {
+  int failures = 0;
+  for (size_t i = 0; i < adapters.size(); ++i) {
+    const absl::StatusOr<std::string> report = report_on(i);
+    failures += !report.ok();
+    const std::string verdict =
+        report.value_or(Line("loads", absl::StrCat("no: ", report.status().message())));
+    RETURN_IF_ERROR(Print(
+        EscapeControls(absl::StrCat(i > 0 ? "\n" : "", Line("adapter", adapters[i]), verdict))));
+  }
+  if (failures == 0) return absl::OkStatus();
+  return Invalid(failures, " of ", adapters.size(), " adapters failed");
+}
+
+absl::Status Check(const Invocation& invocation) {
+  const std::span<const std::string_view> operands = invocation.operands;
   if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
   if (operands.empty()) return Invalid("name the adapter: a folder, or a Hugging Face hub id");
   ASSIGN_OR_RETURN(const ExpertLayout expert_layout, ExpertLayoutFromFlag());
   ConfigureLog(LogOptions());
-  const std::string adapter(operands.front());
-  ASSIGN_OR_RETURN(const std::filesystem::path folder, FindAdapterFolder(adapter));
+  std::vector<absl::StatusOr<std::filesystem::path>> folders;
+  folders.reserve(operands.size());
+  for (const std::string_view adapter : operands) {
+    folders.push_back(FindAdapterFolder(std::string(adapter)));
+  }
+  if (folders.size() == 1) RETURN_IF_ERROR(folders.front().status());
 
   ExecutorOptions options{.random_weights = absl::GetFlag(FLAGS_random_weights),
                           // A GPU may be full of the server that the adapter is meant for.
@@ -104,9 +116,16 @@ absl::Status Check(std::span<const std::string_view> operands) {
   AdapterStore store(*executor, {.read_attachment = [&](const std::filesystem::path& path) {
     return texts.Read(path);
   }});
-  ASSIGN_OR_RETURN(const AdapterRef version,
-                   store.Read(adapter, {folder, "", expert_layout}, INT64_MAX));
-  return Print(EscapeControls(Report(version, executor->info())));
+  const auto report_on = [&](size_t i) -> absl::StatusOr<std::string> {
+    RETURN_IF_ERROR(folders[i].status());
+    ASSIGN_OR_RETURN(
+        const AdapterRef version,
+        store.Read(std::string(operands[i]), {*folders[i], "", expert_layout}, INT64_MAX));
+    return Report(version, executor->info());
+  };
+  if (operands.size() > 1) return ReportOnEach(operands, report_on);
+  ASSIGN_OR_RETURN(const std::string report, report_on(0));
+  return Print(EscapeControls(report));
 }
 
 }  // namespace
@@ -114,12 +133,12 @@ absl::Status Check(std::span<const std::string_view> operands) {
 Subcommand CheckSubcommand() {
   return {
       .name = "check",
-      .usage = "--model=DIR_OR_HUB_ID [flags] ADAPTER",
+      .usage = "--model=DIR_OR_HUB_ID [flags] ADAPTER...",
       .summary = "Says whether an adapter loads, what it changes and what it costs, or why not.",
       .flags = FlagList(FLAGS_model, FLAGS_revision, FLAGS_dtype, FLAGS_expert_lora_layout,
                         FLAGS_random_weights, FLAGS_quantize, FLAGS_calibration_text,
                         FLAGS_original_model),
-      .max_operands = 1,
+      .max_operands = SIZE_MAX,
       .run = Check,
   };
 }

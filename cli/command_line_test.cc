@@ -6,12 +6,14 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "cli/byte_size.h"
+#include "cli/count.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
 #include "common/status_testing.h"
 
 ABSL_FLAG(loraplex::ByteSize, size, {2048}, "How much memory the test may take.");
 ABSL_FLAG(bool, loud, false, "A switch.");
+ABSL_FLAG(loraplex::Words, many_words, {}, "Several values.");
 ABSL_FLAG(int, foreign, 0, "Another subcommand's flag.");
 
 namespace loraplex {
@@ -114,12 +116,52 @@ TEST(SubcommandTest, NamesWhatIsWrong) {
     return std::string(Parse(arguments).status().message());
   };
   EXPECT_EQ(error({"--foreign=1"}), R"(unknown flag "--foreign")");
-  EXPECT_EQ(error({"--nosize"}), R"(unknown flag "--nosize")");
+  EXPECT_EQ(error({"--nosize"}), R"(unknown flag "--nosize" (did you mean --size?))");
   EXPECT_EQ(error({"--size", "--loud"}), "--size needs a value");
   EXPECT_EQ(error({"--loud=maybe"}), R"(bad value "maybe" for --loud)");
   EXPECT_EQ(error({"--size=1GB"}),
             R"(bad value "1GB" for --size: expected bytes, or a number with KiB, MiB or GiB)");
   EXPECT_EQ(error({"one", "two"}), R"(unexpected argument "two")");
+}
+
+TEST(SubcommandTest, FollowsTheFirstRuleForAForeignFlag) {
+  using enum ForeignFlag::Effect;
+  using enum ForeignFlag::Takes;
+  const ForeignFlag rules[] = {{kTranslated, kOne, "--room -r", "small", "size=5"},
+                               {kUnneeded, kOne, "--room", "auto"},
+                               {kTranslated, kNothing, "--be-loud", "", "loud"},
+                               {kUnneeded, kOne, "--tuning"},
+                               {kRefused, kOne, "--magic", "", "there is none"}};
+  const Subcommand command{.flags = FlagList(FLAGS_size, FLAGS_loud, FLAGS_many_words),
+                           .foreign_flags = rules};
+  const auto parse = [&](const std::vector<std::string_view>& arguments) {
+    return ParseArguments(command, arguments);
+  };
+  ASSERT_OK_AND_ASSIGN(const Invocation invocation,
+                       parse({"--be_loud", "--many-words", "a", "", "-b", "-r", "small",
+                              "--room=auto", "--tuning.level", "3", "--many_words=c"}));
+  EXPECT_EQ(absl::GetFlag(FLAGS_many_words).values, (Lines{"a", "", "-b", "c"}));
+  EXPECT_EQ(absl::GetFlag(FLAGS_size).bytes, 5);
+  EXPECT_TRUE(absl::GetFlag(FLAGS_loud));
+  EXPECT_THAT(invocation.unneeded, testing::ElementsAre("--room", "--tuning.level"));
+  EXPECT_THAT(invocation.given, testing::ElementsAre("loud", "many_words", "size"));
+  ASSERT_OK(parse({"--no-be-loud"}).status());
+  EXPECT_FALSE(absl::GetFlag(FLAGS_loud));
+  EXPECT_EQ(parse({"--room", "large", "--magic", "1", "--be-lod"}).status().message(),
+            R"(--room is supported only as small or auto, not "large"; )"
+            R"("--magic" is not supported (there is none); )"
+            R"x(unknown flag "--be-lod" (did you mean --be-loud?))x");
+}
+
+TEST(CountTest, TakesDecimalAndBinaryUnits) {
+  EXPECT_EQ(ParseCount("4096"), 4096);
+  EXPECT_EQ(ParseCount("25.6k"), 25600);
+  EXPECT_EQ(ParseCount("32K"), 32768);
+  EXPECT_EQ(ParseCount("1m"), 1000000);
+  EXPECT_EQ(ParseCount("1M"), 1048576);
+  for (const char* text : {"", "k", "-1", "1.5", "1.5K", "1e3", "1.2.3k", "2048M", "1 k"}) {
+    EXPECT_EQ(ParseCount(text), std::nullopt) << text;
+  }
 }
 
 TEST(SubcommandTest, HelpListsOnlyItsOwnFlags) {

@@ -11,8 +11,6 @@
 #include "common/status_macros.h"
 #include "loadtest/connection.h"
 
-ABSL_FLAG(std::vector<std::string>, adapters, {},
-          "The adapters that answer, separated by commas. Default: only the base model.");
 ABSL_FLAG(std::vector<std::string>, mix, {},
           "Adds the answer of a weighted sum of adapters, as in pirate=0.7,json=0.5.");
 ABSL_FLAG(bool, base, false, "Shows the base model's answer beside the others.");
@@ -186,8 +184,8 @@ absl::Status CompareAnswers(const Connection& connection, const v1::GenerateRequ
   return Print(SideBySide(columns, TerminalWidth()));
 }
 
-absl::Status Generate(std::span<const std::string_view> operands) {
-  ASSIGN_OR_RETURN(const v1::GenerateRequest request, RequestFromFlags(operands));
+absl::Status Generate(const Invocation& invocation) {
+  ASSIGN_OR_RETURN(const v1::GenerateRequest request, RequestFromFlags(invocation.operands));
   ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
   const Connection connection(absl::GetFlag(FLAGS_grpc_address), credentials);
   return request.prompts_size() == 1 ? StreamAnswer(connection, request)

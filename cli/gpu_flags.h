@@ -8,6 +8,7 @@
 #include "cli/byte_size.h"
 
 ABSL_DECLARE_FLAG(loraplex::ByteSize, adapter_device_bytes);
+ABSL_DECLARE_FLAG(double, gpu_memory_utilization);
 ABSL_DECLARE_FLAG(int32_t, cuda_graph_batch);
 ABSL_DECLARE_FLAG(bool, cuda_side_stream);
 

@@ -72,7 +72,7 @@ int Main(std::span<const std::string_view> arguments) {
   const absl::StatusOr<Invocation> invocation = ParseArguments(*subcommand, arguments.subspan(1));
   if (!invocation.ok()) return RefuseUsage(command, invocation.status().message());
   if (invocation->help) return ExitCode(command, Print(HelpText(*subcommand, TerminalWidth())));
-  return ExitCode(command, subcommand->run(invocation->operands));
+  return ExitCode(command, subcommand->run(*invocation));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "backends/models/read_description.h"
 #include "backends/quantization/quantization_config.h"
 #include "cli/shared_flags.h"
+#include "cli/terminal.h"
 #include "common/status_macros.h"
 #include "spdlog/spdlog.h"
 
@@ -40,6 +41,19 @@ absl::StatusOr<std::filesystem::path> FindModelFolder() {
   const bool random_weights = absl::GetFlag(FLAGS_random_weights);
   return ResolveModel(model, random_weights ? ModelFiles::kNoWeights : ModelFiles::kAll,
                       CheckSupported);
+}
+
+absl::StatusOr<std::filesystem::path> FindAdapterFolder(const std::string& adapter) {
+  std::error_code error;
+  if (std::filesystem::is_directory(adapter, error))
+    return std::filesystem::absolute(adapter, error);
+  if (std::filesystem::exists(adapter, error)) {
+    return Invalid(Quoted(adapter), " is a file; name the folder that holds adapter_config.json");
+  }
+  absl::StatusOr<std::filesystem::path> snapshot =
+      ResolveHubAdapter(adapter, "", /*allow_stale=*/true);
+  RETURN_IF_ERROR(WithContext(snapshot.status(), "no such folder, and as a hub id"));
+  return snapshot;
 }
 
 absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(

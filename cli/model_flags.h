@@ -20,6 +20,10 @@ namespace loraplex {
 // show to be unsupported is refused before its weights are fetched.
 absl::StatusOr<std::filesystem::path> FindModelFolder();
 
+// Gives the absolute folder of an adapter that the operator has named by its folder or its hub id,
+// and downloads it if need be.
+absl::StatusOr<std::filesystem::path> FindAdapterFolder(const std::string& adapter);
+
 // Loads the tokenizer of the model in `folder`. Returns null if the model has none.
 absl::StatusOr<std::unique_ptr<const Tokenizer>> LoadTokenizer(const std::filesystem::path& folder);
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "backends/executor_options.h"
 #include "backends/hub/resolve_model.h"
@@ -21,11 +22,14 @@
 #include "cli/executor_flags.h"
 #include "cli/exit.h"
 #include "cli/gpu_flags.h"
+#include "cli/launch_flags.h"
 #include "cli/model_flags.h"
 #include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
 #include "cli/stop_signals.h"
 #include "cli/terminal.h"
+#include "cli/vllm_flags.h"
+#include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/grpc/grpc_listener.h"
 #include "server/ops/log.h"
@@ -184,14 +188,20 @@ absl::StatusOr<ModelText> LoadText(const std::filesystem::path& folder,
   return text;
 }
 
-absl::Status Lead(ExecutorOptions options, const ServerOptions& server_options) {
+absl::Status Lead(const Invocation& invocation, ExecutorOptions options,
+                  ServerOptions server_options) {
   ASSIGN_OR_RETURN(const TextOptions text_options, TextOptionsFromFlags());
+  RETURN_IF_ERROR(ReadLoraModules(server_options));
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Listen(server_options));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
   ASSIGN_OR_RETURN(ModelText text, LoadText(options.model_folder, text_options));
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));
+  if (invocation.given.contains("gpu_memory_utilization") &&
+      executor->info().adapter_device_bytes == 0) {
+    spdlog::info("--gpu_memory_utilization has no effect on the CPU; see --kv_cache_bytes");
+  }
 
   OnStopSignal([&server] { server->Shutdown(); });
   server->Serve(std::move(executor), std::move(text));
@@ -220,22 +230,32 @@ absl::Status Follow(ExecutorOptions options, const ServerOptions& server_options
   });
 }
 
-absl::Status Run() {
-  if (absl::GetFlag(FLAGS_model).empty()) return Invalid("--model is required");
+absl::Status Run(const Invocation& invocation) {
+  if (!invocation.operands.empty()) {
+    if (invocation.given.contains("model"))
+      return Invalid("name the model once, as MODEL or with --model");
+    absl::SetFlag(&FLAGS_model, std::string(invocation.operands.front()));
+  }
+  if (absl::GetFlag(FLAGS_model).empty()) return Invalid("MODEL or --model is required");
+  if (!invocation.unneeded.empty()) {
+    spdlog::info("these flags of vLLM change nothing here: {}",
+                 Printable(absl::StrJoin(invocation.unneeded, " "), 2000));
+  }
   ASSIGN_OR_RETURN(ExecutorOptions options, ExecutorOptionsFromFlags());
   options.random_weights = absl::GetFlag(FLAGS_random_weights);
-  ASSIGN_OR_RETURN(const ServerOptions server_options, ServerOptionsFromFlags());
+  ASSIGN_OR_RETURN(ServerOptions server_options, ServerOptionsFromFlags());
+  RETURN_IF_ERROR(ReadLaunchFlags(invocation, server_options));
   RaiseFileLimit();
   OnStopSignal(StopAtOnce);
-  return options.node_rank == 0 ? Lead(std::move(options), server_options)
+  return options.node_rank == 0 ? Lead(invocation, std::move(options), server_options)
                                 : Follow(std::move(options), server_options);
 }
 
-absl::Status Serve(std::span<const std::string_view>) {
+absl::Status Serve(const Invocation& invocation) {
   ASSIGN_OR_RETURN(const LogOptions log_options, ParseLogOptions(absl::GetFlag(FLAGS_log_format),
                                                                  absl::GetFlag(FLAGS_log_level)));
   ConfigureLog(log_options);
-  absl::Status outcome = Run();
+  absl::Status outcome = Run(invocation);
   if (outcome.ok() || log_options.format != LogFormat::kJson) return outcome;
   // The usual last line would not be JSON.
   spdlog::error("{}", outcome.message());
@@ -247,9 +267,9 @@ absl::Status Serve(std::span<const std::string_view>) {
 Subcommand ServeSubcommand() {
   return {
       .name = "serve",
-      .usage = "--model=DIR_OR_HUB_ID [flags]",
+      .usage = "MODEL [flags]",
       .summary = "Serves a model and its adapters over gRPC and the OpenAI API.",
-      .flags = FlagList(
+      .flags = WithLaunchFlags(FlagList(
           FLAGS_model, FLAGS_revision, FLAGS_adapter_dir, FLAGS_adapter_manifest,
           FLAGS_allow_hub_adapters, FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device,
           FLAGS_backend, FLAGS_dtype, FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes,
@@ -257,14 +277,17 @@ Subcommand ServeSubcommand() {
           FLAGS_max_queued_prompts, FLAGS_expert_lora_layout, FLAGS_tensor_parallel,
           FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes, FLAGS_node_rank,
           FLAGS_leader_address, FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model,
-          FLAGS_adapter_device_bytes, FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream,
-          FLAGS_http_address, FLAGS_probe_address, FLAGS_served_model_name, FLAGS_chat_template,
-          FLAGS_tls_cert_file, FLAGS_tls_key_file, FLAGS_tls_client_ca_file, FLAGS_api_keys_file,
-          FLAGS_admin_keys_file, FLAGS_max_connections, FLAGS_shutdown_delay, FLAGS_shutdown_grace,
-          FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level, FLAGS_metrics_address,
-          FLAGS_rank_secret_file, FLAGS_share_prefix_cache, FLAGS_request_memory_bytes,
-          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins),
+          FLAGS_gpu_memory_utilization, FLAGS_adapter_device_bytes, FLAGS_cuda_graph_batch,
+          FLAGS_cuda_side_stream, FLAGS_http_address, FLAGS_probe_address, FLAGS_served_model_name,
+          FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file, FLAGS_tls_client_ca_file,
+          FLAGS_api_keys_file, FLAGS_admin_keys_file, FLAGS_max_connections, FLAGS_shutdown_delay,
+          FLAGS_shutdown_grace, FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level,
+          FLAGS_metrics_address, FLAGS_rank_secret_file, FLAGS_share_prefix_cache,
+          FLAGS_request_memory_bytes, FLAGS_unread_timeout, FLAGS_generation_config,
+          FLAGS_allowed_origins)),
+      .max_operands = 1,
       .run = Serve,
+      .foreign_flags = VllmFlags(),
   };
 }
 

@@ -13,6 +13,9 @@
 
 ABSL_FLAG(std::string, grpc_address, "127.0.0.1:50051", "HOST:PORT of the gRPC service.");
 ABSL_FLAG(std::string, model, "", "The base model: a folder, or a Hugging Face hub id.");
+ABSL_FLAG(std::vector<std::string>, adapters, {},
+          "The ids of the adapters that answer, separated by commas.");
+ABSL_FLAG(bool, json, false, "Prints one JSON object instead of a table.");
 ABSL_FLAG(std::optional<uint64_t>, seed, std::nullopt,
           "Makes the random draws repeatable. Default: new ones on every run.");
 ABSL_FLAG(std::string, expert_lora_layout, "auto",

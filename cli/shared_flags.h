@@ -16,6 +16,8 @@
 
 ABSL_DECLARE_FLAG(std::string, grpc_address);
 ABSL_DECLARE_FLAG(std::string, model);
+ABSL_DECLARE_FLAG(std::vector<std::string>, adapters);
+ABSL_DECLARE_FLAG(bool, json);
 ABSL_DECLARE_FLAG(std::optional<uint64_t>, seed);
 ABSL_DECLARE_FLAG(std::string, expert_lora_layout);
 ABSL_DECLARE_FLAG(std::string, tls_cert_file);

@@ -3,6 +3,7 @@
 #ifndef LORAPLEX_CLI_SUBCOMMAND_H_
 #define LORAPLEX_CLI_SUBCOMMAND_H_
 
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,8 +14,28 @@
 #include "absl/flags/reflection.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "cli/foreign_flag.h"
 
 namespace loraplex {
+
+// Words are the values of a flag that takes several, as in `--name a b`. The flag may also be given
+// more than once. No error of the parser shows them.
+struct Words {
+  std::vector<std::string> values;
+};
+
+bool AbslParseFlag(std::string_view text, Words* words, std::string* error);
+std::string AbslUnparseFlag(const Words& words);
+
+// An Invocation is what a command line holds besides the values of flags.
+struct Invocation {
+  bool help = false;
+  std::vector<std::string_view> operands;
+  // The names of the subcommand's flags that were set.
+  std::set<std::string_view> given;
+  // The foreign flags that were accepted and change nothing, as they were spelled.
+  std::vector<std::string_view> unneeded;
+};
 
 struct Subcommand {
   std::string_view name;
@@ -25,7 +46,8 @@ struct Subcommand {
   std::vector<absl::CommandLineFlag*> flags;
   // The most operands that the subcommand takes. An operand is an argument that is not a flag.
   size_t max_operands = 0;
-  absl::Status (*run)(std::span<const std::string_view> operands) = nullptr;
+  absl::Status (*run)(const Invocation& invocation) = nullptr;
+  std::span<const ForeignFlag> foreign_flags;
 };
 
 template <typename... Types>
@@ -33,13 +55,10 @@ std::vector<absl::CommandLineFlag*> FlagList(const absl::Flag<Types>&... flags) 
   return {absl::FindCommandLineFlag(absl::GetFlagReflectionHandle(flags).Name())...};
 }
 
-struct Invocation {
-  bool help = false;
-  std::vector<std::string_view> operands;
-};
-
-// Sets flags from `--name=value`, `--name value` and, for a switch, `--name` or `--noname`.
-// Whatever follows `--` is an operand. A flag that `subcommand` does not list is an error.
+// Sets flags from `--name=value`, `--name value` and, for a switch, `--name`, `--noname` or
+// `--no-name`. A dash and an underscore are the same in a name. Whatever follows `--` is an
+// operand. One error names all the flags that `subcommand` does not know or refuses, and shows no
+// value of an unknown one.
 absl::StatusOr<Invocation> ParseArguments(const Subcommand& subcommand,
                                           std::span<const std::string_view> arguments);
 

@@ -5,8 +5,11 @@
 #include <utility>
 
 #include "absl/flags/flag.h"
+#include "cli/shared_flags.h"
 #include "cli/subcommand.h"
 #include "common/status_macros.h"
+#include "engine/adapters/adapter_names.h"
+#include "loadtest/connection.h"
 #include "loadtest/trace.h"
 
 ABSL_FLAG(std::string, workload, "cpu-16", "cpu-1, cpu-16, gpu-1, gpu-64 or gpu-moe.");
@@ -112,7 +115,15 @@ absl::Status ReadPrompts(Workload& workload) {
 
 absl::Status ReadAdapters(Workload& workload) {
   const std::string popularity = absl::GetFlag(FLAGS_popularity);
-  workload.num_adapters = absl::GetFlag(FLAGS_num_adapters).value_or(0);
+  workload.adapter_ids = absl::GetFlag(FLAGS_adapters);
+  for (const std::string& id : workload.adapter_ids) {
+    if (absl::GetFlag(FLAGS_num_adapters))
+      return Invalid("give --adapters or --num_adapters, not both");
+    RETURN_IF_ERROR(CheckUtf8(id, "--adapters"));
+    RETURN_IF_ERROR(WithContext(CheckAdapterId(id), "--adapters"));
+  }
+  workload.num_adapters =
+      absl::GetFlag(FLAGS_num_adapters).value_or(std::ssize(workload.adapter_ids));
   workload.adapter_prefix = absl::GetFlag(FLAGS_adapter_prefix);
   workload.zipf = absl::GetFlag(FLAGS_zipf);
   if (popularity.empty()) return absl::OkStatus();
@@ -126,7 +137,7 @@ absl::Status ReadAdapters(Workload& workload) {
   } else if (popularity != "distinct") {
     return Invalid("--popularity must be one, distinct, uniform or zipf");
   }
-  if (workload.num_adapters == 0) return Invalid("--popularity needs --num_adapters");
+  if (workload.num_adapters == 0) return Invalid("--popularity needs --num_adapters or --adapters");
   return absl::OkStatus();
 }
 
@@ -164,9 +175,9 @@ std::vector<absl::CommandLineFlag*> WorkloadFlags() {
                   FLAGS_seconds, FLAGS_repeats, FLAGS_warm_up, FLAGS_keep_going,
                   FLAGS_prompt_tokens, FLAGS_output_tokens, FLAGS_prompt_form, FLAGS_vocab_size,
                   FLAGS_shared_prefix_tokens, FLAGS_num_prefixes, FLAGS_trace, FLAGS_trace_speed,
-                  FLAGS_num_adapters, FLAGS_popularity, FLAGS_zipf, FLAGS_adapter_prefix,
-                  FLAGS_max_first_token_ms, FLAGS_max_token_ms, FLAGS_max_request_ms,
-                  FLAGS_attainment, FLAGS_sweep);
+                  FLAGS_adapters, FLAGS_num_adapters, FLAGS_popularity, FLAGS_zipf,
+                  FLAGS_adapter_prefix, FLAGS_max_first_token_ms, FLAGS_max_token_ms,
+                  FLAGS_max_request_ms, FLAGS_attainment, FLAGS_sweep);
 }
 
 absl::StatusOr<Workload> WorkloadFromFlags(uint64_t seed) {

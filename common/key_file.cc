@@ -10,10 +10,18 @@
 
 namespace loraplex {
 
-absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path& path,
-                                                     bool may_be_empty) {
+absl::Status CheckKey(std::string_view key) {
   // Well within what HTTP and gRPC allow in a header.
   constexpr size_t kMaxKeyBytes = 4096;
+  if (key.empty()) return Invalid("the key is empty");
+  if (key.size() <= kMaxKeyBytes && std::ranges::all_of(key, absl::ascii_isgraph)) {
+    return absl::OkStatus();
+  }
+  return Invalid("a key is at most ", kMaxKeyBytes, " printable ASCII characters without spaces");
+}
+
+absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path& path,
+                                                     bool may_be_empty) {
   ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, /*max_bytes=*/16 << 20));
   std::vector<std::string> keys;
   int number = 0;
@@ -21,9 +29,8 @@ absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::filesystem::path
     ++number;
     line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.starts_with('#')) continue;
-    if (line.size() > kMaxKeyBytes || !std::ranges::all_of(line, absl::ascii_isgraph)) {
-      return Invalid("line ", number, ": a key is at most ", kMaxKeyBytes,
-                     " printable ASCII characters without spaces, in a file saved as UTF-8");
+    if (const absl::Status status = CheckKey(line); !status.ok()) {
+      return Invalid("line ", number, ": ", status.message(), ", in a file saved as UTF-8");
     }
     keys.emplace_back(line);
   }

@@ -3,11 +3,15 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace loraplex {
+
+// Returns INVALID_ARGUMENT unless a client can send `key` in a header. The error does not quote it.
+absl::Status CheckKey(std::string_view key);
 
 // Reads the API keys in a file that has one on each line. It skips blank lines, lines that start
 // with "#", the space around a key and a UTF-8 byte order mark. A file without a key is an error

@@ -18,10 +18,10 @@ int32_t Size(const Container& container) {
 
 }  // namespace
 
-Batcher::Batcher(const ModelInfo& model, bool cache_prefixes)
+Batcher::Batcher(const ModelInfo& model, bool cache_prefixes, int32_t max_running)
     : block_tokens_(model.kv_block_tokens),
       cache_prefixes_(cache_prefixes),
-      scheduler_(model, cache_prefixes) {}
+      scheduler_(model, cache_prefixes, max_running) {}
 
 void Batcher::Add(Submission submission) {
   const auto open =

@@ -49,7 +49,8 @@ class Batcher {
   // batch.
   static constexpr int kSequencesPerTurn = 16;
 
-  explicit Batcher(const ModelInfo& model, bool cache_prefixes = true);
+  explicit Batcher(const ModelInfo& model, bool cache_prefixes = true,
+                   int32_t max_running = INT32_MAX);
 
   void Add(Submission submission);
 

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
@@ -20,8 +21,8 @@ absl::Status Stopped() { return absl::UnavailableError("the engine has stopped")
 Engine::Engine(Executor& executor, EngineOptions options)
     : executor_(executor),
       options_(std::move(options)),
-      max_context_tokens_(MaxContextTokens(executor.info())),
-      batcher_(executor.info(), options_.cache_prefixes),
+      max_context_tokens_(std::min(MaxContextTokens(executor.info()), options_.max_context_tokens)),
+      batcher_(executor.info(), options_.cache_prefixes, options_.max_running_sequences),
       thread_([this] { StepThread(); }) {}
 
 Engine::~Engine() {

@@ -22,6 +22,10 @@ namespace loraplex {
 
 struct EngineOptions {
   bool cache_prefixes = true;
+  // The context is no longer than this, even if the model and its KV cache allow more.
+  int32_t max_context_tokens = INT32_MAX;
+  // Sequences beyond this many wait for a running one to end.
+  int32_t max_running_sequences = INT32_MAX;
   // This is the clock of the submissions' deadlines.
   std::function<absl::Time()> now = absl::Now;
   // The step thread calls this once if the executor breaks. The open submissions then fail.

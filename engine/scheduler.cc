@@ -8,15 +8,16 @@
 
 namespace loraplex {
 
-Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes)
+Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes, int32_t max_running)
     : step_tokens_(model.max_step_tokens),
+      max_running_(max_running),
       cache_(model, cache_prefixes),
       device_(model.adapter_device_bytes) {}
 
 void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival) {
   AdmissionQueue::Place place{.arrival = arrival, .id = id};
   // By ids alone, so that neither new weights nor a new version earn a flood more turns.
-  for (const WeightedAdapter& part : adapters) absl::StrAppend(&place.lane, part.version->id, "/");
+  for (const WeightedAdapter& part : adapters) absl::StrAppend(&place.lane, part.version->id, "\n");
   queue_.Add(place);
   sequences_[id] =
       new_.insert(new_.end(), {std::move(place), std::move(adapters), &new_, prompt_tokens});
@@ -103,6 +104,7 @@ Scheduler::Sequence* Scheduler::NextToStart(Round& round) {
 }
 
 bool Scheduler::Admit(ReusableKeys reusable, Round& round) {
+  if (std::ssize(running_) >= max_running_) return false;
   Sequence* const sequence = NextToStart(round);
   if (sequence == nullptr) return false;
   const auto running = static_cast<int32_t>(running_.size());

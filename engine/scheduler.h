@@ -48,7 +48,9 @@ class Scheduler {
   // They end before its last known token.
   using ReusableKeys = absl::FunctionRef<std::span<const PrefixKey>(SequenceId)>;
 
-  explicit Scheduler(const ModelInfo& model, bool cache_prefixes = true);
+  // No more than `max_running` sequences run at once.
+  explicit Scheduler(const ModelInfo& model, bool cache_prefixes = true,
+                     int32_t max_running = INT32_MAX);
 
   // Queues a sequence. It must stay within MaxContextTokens() as it grows, and its adapters must
   // fit on the device together.
@@ -120,6 +122,7 @@ class Scheduler {
   void MoveTo(Sequence& sequence, List& list, List::iterator before);
 
   int32_t step_tokens_;
+  int32_t max_running_;
   CacheManager cache_;
   DeviceTier device_;
   // This orders `new_`.

@@ -84,7 +84,7 @@ Request RequestSource::WarmUp(int index) {
     request.adapter = first.adapter == server_.model ? "" : first.adapter;
     request.extra_body = first.extra_body;
   } else if (workload_.zipf && workload_.num_adapters <= warm_up_requests_) {
-    request.adapter = AdapterName(workload_.adapter_prefix, index % workload_.num_adapters);
+    request.adapter = AdapterId(workload_, index % workload_.num_adapters);
   } else {
     request.adapter = DrawAdapter();
   }
@@ -163,9 +163,8 @@ void RequestSource::DrawPrompt(int tokens, int prefix, Request& request) {
 
 std::string RequestSource::DrawAdapter() {
   if (workload_.num_adapters == 0) return "";
-  return AdapterName(workload_.adapter_prefix, workload_.zipf
-                                                   ? popularity_(adapter_random_)
-                                                   : adapters_drawn_++ % workload_.num_adapters);
+  return AdapterId(workload_, workload_.zipf ? popularity_(adapter_random_)
+                                             : adapters_drawn_++ % workload_.num_adapters);
 }
 
 }  // namespace loraplex

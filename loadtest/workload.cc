@@ -155,6 +155,11 @@ std::string_view Popularity(const Workload& workload) {
   return *workload.zipf == 0 ? "uniform" : "zipf";
 }
 
+std::string AdapterId(const Workload& workload, int64_t index) {
+  if (!workload.adapter_ids.empty()) return workload.adapter_ids[index];
+  return AdapterName(workload.adapter_prefix, index);
+}
+
 std::string AdapterName(std::string_view prefix, int64_t index) {
   return absl::StrCat(prefix, index);
 }

@@ -97,7 +97,9 @@ struct Workload {
   // If this exponent s is set, adapter i is drawn with a chance in proportion to 1 / (i + 1)^s.
   // Otherwise the adapters are taken in turn.
   std::optional<double> zipf;
+  // The adapters' ids are `adapter_ids`, or else this prefix followed by their numbers.
   std::string adapter_prefix;
+  std::vector<std::string> adapter_ids;
   uint64_t seed = 0;
 
   bool open_loop() const { return rate || trace_speed; }
@@ -122,6 +124,9 @@ std::string DescribeLoad(const Workload& workload);
 std::string_view Popularity(const Workload& workload);
 
 std::string AdapterName(std::string_view prefix, int64_t index);
+
+// Returns the id of the workload's adapter `index`, which must be below `num_adapters`.
+std::string AdapterId(const Workload& workload, int64_t index);
 
 }  // namespace loraplex
 

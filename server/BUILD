@@ -3,6 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 cc_library(
     name = "server_options",
     hdrs = ["server_options.h"],
+    visibility = ["//cli:__pkg__"],
     deps = [
         "//server/ops:address",
         "//server/ops:front_limits",

@@ -99,9 +99,24 @@ std::string Summary(const ServedModel& model, const ServerOptions& options) {
       info.dtype, ", weights ", Size(info.weight_bytes), ", KV cache ", Size(info.kv_cache_bytes),
       ", adapter cache ", Size(model.adapter_cache_bytes), ", request memory ",
       Size(options.request_memory_bytes), ", context ", context, " tokens",
-      context < info.max_positions ? absl::StrCat(" of the model's ", info.max_positions,
-                                                  " (--kv_cache_bytes holds no more)")
+      context < info.max_positions ? absl::StrCat(" of the model's ", info.max_positions, " (",
+                                                  model.ContextLimit(), " holds no more)")
                                    : "");
+}
+
+// Checks the options that need the loaded model, and reads the adapters that they name.
+absl::Status PrepareModel(ServedModel& model, const ServerOptions& options) {
+  if (const int32_t context = model.engine.max_context_tokens(); model.max_model_len > context) {
+    const int32_t positions = model.executor->info().max_positions;
+    return model.max_model_len > positions
+               ? Invalid("--max_model_len: the model has only ", positions, " positions")
+               : Invalid("--max_model_len: the KV cache holds only ", context,
+                         " tokens; give it more with --kv_cache_bytes");
+  }
+  for (const auto& [id, folder] : options.named_adapters) {
+    RETURN_IF_ERROR(WithContext(model.adapters.Load(id, {folder}, {}).status(), "--lora_modules"));
+  }
+  return absl::OkStatus();
 }
 
 class RunningServer final : public Server {
@@ -127,15 +142,7 @@ class RunningServer final : public Server {
   absl::Status Start() {
     RETURN_IF_ERROR(access_.Refresh().status());
     RETURN_IF_ERROR(tls_.Refresh().status());
-    ASSIGN_OR_RETURN(grpc_, GrpcListener::Start({
-                                .address = options_.grpc_address,
-                                .services = {{v1::Inference::service_full_name(), &inference_},
-                                             {v1::Adapters::service_full_name(), &adapters_}},
-                                .certificates = &tls_,
-                                .max_connections = options_.max_connections,
-                                .buffer_bytes = std::max(GrpcListener::Options().buffer_bytes,
-                                                         options_.request_memory_bytes / 4),
-                            }));
+    RETURN_IF_ERROR(StartGrpc());
     RETURN_IF_ERROR(StartHttp());
     ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, gate_));
     ASSIGN_OR_RETURN(probes_, GrpcListener::StartForProbes(options_.probe_address));
@@ -153,8 +160,13 @@ class RunningServer final : public Server {
     model_.emplace(
         options_.model, std::move(executor), std::move(text),
         EngineOptions{.cache_prefixes = options_.cache_prefixes,
+                      .max_context_tokens = options_.model.max_model_len.value_or(INT32_MAX),
+                      .max_running_sequences = options_.max_running_sequences,
                       .on_failure = [this](const absl::Status& cause) { LockAndStop(cause); }});
     lock.unlock();
+    if (const absl::Status status = PrepareModel(*model_, options_); !status.ok()) {
+      return LockAndStop(status);
+    }
     if (!options_.adapter_manifest.empty()) {
       watcher_.emplace(options_.adapter_manifest, options_.model.resolve_hub_id != nullptr,
                        std::move(first_manifest_), model_->adapters, model_->manifest_errors);
@@ -190,6 +202,27 @@ class RunningServer final : public Server {
   }
 
  private:
+  absl::Status StartGrpc() {
+    GrpcListener::Options options{
+        .address = options_.grpc_address,
+        .services = {{v1::Inference::service_full_name(), &inference_},
+                     {v1::Adapters::service_full_name(), &adapters_}},
+        .certificates = &tls_,
+        .max_connections = options_.max_connections,
+        .buffer_bytes =
+            std::max(GrpcListener::Options().buffer_bytes, options_.request_memory_bytes / 4),
+    };
+    absl::StatusOr<std::unique_ptr<GrpcListener>> listener = GrpcListener::Start(options);
+    if (!listener.ok() && options_.grpc_port_may_move) {
+      spdlog::warn("{} is in use, so gRPC takes a free port; --grpc_address chooses one",
+                   options.address.ToString());
+      options.address.port = 0;
+      listener = GrpcListener::Start(options);
+    }
+    ASSIGN_OR_RETURN(grpc_, std::move(listener));
+    return absl::OkStatus();
+  }
+
   absl::Status StartHttp() {
     if (!options_.http_address) return absl::OkStatus();
     const Address& address = *options_.http_address;
@@ -209,8 +242,8 @@ class RunningServer final : public Server {
   }
 
   void WarnIfOpen(const Address& address) const {
-    if (address.IsLoopback() || !options_.api_keys_file.empty() || !options_.tls.client_ca.empty())
-      return;
+    const bool has_keys = !options_.api_keys_file.empty() || !options_.api_keys.empty();
+    if (address.IsLoopback() || has_keys || !options_.tls.client_ca.empty()) return;
     spdlog::warn(
         "{} is not loopback, and without --api_keys_file anyone who reaches it may generate",
         address.flag);
@@ -292,7 +325,7 @@ class RunningServer final : public Server {
   std::optional<absl::Status> outcome_;
 
   // Each uses only those above it, but for the calls, which the destructor ends first.
-  Access access_{options_.api_keys_file, options_.admin_keys_file};
+  Access access_{options_.api_keys_file, options_.admin_keys_file, options_.api_keys};
   Watched<const Certificates> tls_{
       {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
       [this] { return ReadTlsFiles(options_.tls); }};
@@ -321,6 +354,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& opti
     manifest = ReadManifest(options.adapter_manifest, options.model.resolve_hub_id != nullptr);
   }
   RETURN_IF_ERROR(WithContext(manifest.status(), "--adapter_manifest"));
+  for (const auto& [id, folder] : options.named_adapters) {
+    if (!manifest->contains(id)) continue;
+    return Invalid("--lora_modules: ", DescribeAdapter(id), " is in --adapter_manifest too");
+  }
   auto server = std::make_unique<RunningServer>(options, *std::move(manifest));
   RETURN_IF_ERROR(server->Start());
   return server;

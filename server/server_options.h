@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,8 @@ namespace loraplex {
 struct ServerOptions {
   // Where the gRPC front listens. In any of these addresses, port 0 picks a free port.
   Address grpc_address = {"--grpc_address", "127.0.0.1", 50051};
+  // Whether gRPC takes a free port of its host if its own is in use.
+  bool grpc_port_may_move = false;
   // Where the HTTP front serves the OpenAI API and the metrics. Without an address it is off.
   std::optional<Address> http_address;
   // An optional plaintext gRPC port that has only the health service.
@@ -29,6 +32,11 @@ struct ServerOptions {
   // The manifest: a file of adapter ids, paths, pins and settings, which is read again when it
   // changes. The path is empty if there is none.
   std::filesystem::path adapter_manifest;
+  // The absolute folder of each adapter that --lora_modules names. If one does not load, the server
+  // stops before it is ready.
+  std::map<std::string, std::filesystem::path> named_adapters;
+  // Sequences beyond this many wait for a running one to end.
+  int32_t max_running_sequences = INT32_MAX;
   bool cache_prefixes = true;
   // Whether callers with different keys share cached prefixes, and so can tell what others sent.
   bool share_prefix_cache = false;
@@ -44,6 +52,8 @@ struct ServerOptions {
   // The files of keys. Either path may be empty. Access describes what each kind of key allows.
   std::filesystem::path api_keys_file;
   std::filesystem::path admin_keys_file;
+  // API keys that count beside those of the file.
+  std::vector<std::string> api_keys;
   // The two periods of a shutdown, which Server::Shutdown() describes.
   absl::Duration shutdown_delay = absl::ZeroDuration();
   absl::Duration shutdown_grace = absl::Seconds(30);

@@ -20,13 +20,19 @@ constexpr size_t kMaxPathBytes = 1024;
 
 absl::Status CheckAdapterId(std::string_view id) {
   if (id.size() > kMaxIdBytes) return Invalid("longer than ", kMaxIdBytes, " bytes");
-  const auto is_forbidden = [](char c) { return c == '/' || absl::ascii_iscntrl(c); };
-  if (id.empty() || id == "." || id == ".." || std::ranges::any_of(id, is_forbidden)) {
+  const auto is_no_name = [](std::string_view part) {
+    return part.empty() || part == "." || part == "..";
+  };
+  if (absl::c_any_of(absl::StrSplit(id, '/'), is_no_name) ||
+      std::ranges::any_of(id, absl::ascii_iscntrl)) {
     return Invalid(DescribeAdapter(id),
-                   ": an id is the name of one folder, with no slash or control character");
+                   ": an id is one name, or several joined by slashes; none may be empty, "
+                   "\".\" or \"..\", or hold a control character");
   }
   return absl::OkStatus();
 }
+
+bool IsFolderName(std::string_view id) { return id.find('/') == id.npos; }
 
 absl::Status CheckClientPath(std::string_view path) {
   if (path.size() > kMaxPathBytes) return Invalid("longer than ", kMaxPathBytes, " bytes");

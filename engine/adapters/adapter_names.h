@@ -26,8 +26,13 @@ struct AdapterSettings {
   bool operator==(const AdapterSettings&) const = default;
 };
 
-// Returns INVALID_ARGUMENT unless `id` can only name a folder directly under another.
+// Returns INVALID_ARGUMENT unless `id`, taken as a path, can only lead down from a folder, and is
+// the only spelling of that path. It may hold slashes.
 absl::Status CheckAdapterId(std::string_view id);
+
+// Returns whether a valid id that was given no settings stands for the folder of its name. One with
+// a slash does not, so that clients cannot reach the folders that are kept deeper in the directory.
+bool IsFolderName(std::string_view id);
 
 // Returns INVALID_ARGUMENT unless `path` can only lead down from the adapters' directory. It looks
 // at no file, so a symlink that the operator has put there is followed.

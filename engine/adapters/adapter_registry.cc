@@ -31,6 +31,11 @@ absl::StatusOr<AdapterRegistry::Claim> AdapterRegistry::ClaimId(const std::strin
   RETURN_IF_ERROR(CheckAdapterId(id));
   const std::lock_guard lock(mutex_);
   if (entries_.contains(id) && !Find(id)) return Unloaded(id);
+  if (!IsFolderName(id) && !Find(id)) {
+    return absl::NotFoundError(
+        absl::StrCat(DescribeAdapter(id),
+                     ": not found; an id with a slash must be loaded, or be in the manifest"));
+  }
   Entry& entry = FindOrAdd(id);
   ++entry.status.open_calls;
   ++entry.status.total_calls;

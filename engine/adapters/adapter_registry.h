@@ -89,7 +89,8 @@ class AdapterRegistry {
   // `executor` must outlive the registry, and the registry every claim, lease and AdapterRef.
   AdapterRegistry(Executor& executor, AdapterStoreOptions options, int64_t budget_bytes);
 
-  // Returns INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded.
+  // Returns INVALID_ARGUMENT for a malformed id, and NOT_FOUND for one that was unloaded, or that
+  // has a slash and no settings.
   absl::StatusOr<Claim> ClaimId(const std::string& id);
 
   // Leases the current version of each claim, in their order, once all are in memory together. The

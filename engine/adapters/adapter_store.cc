@@ -188,7 +188,7 @@ void AdapterStore::ReturnFreeMemory() {
 }
 
 bool AdapterStore::Has(const std::string& id) const {
-  return !options_.directory.empty() && HoldsAdapter(options_.directory / id);
+  return !options_.directory.empty() && IsFolderName(id) && HoldsAdapter(options_.directory / id);
 }
 
 std::shared_ptr<const std::vector<std::string>> AdapterStore::Names(bool may_reuse) const {

@@ -30,18 +30,24 @@ absl::Status Unknown(const Caller& caller) {
 
 }  // namespace
 
-Access::Access(const std::filesystem::path& api_keys, const std::filesystem::path& admin_keys)
-    : api_keys_(Watch("--api_keys_file", api_keys)),
+Access::Access(const std::filesystem::path& api_keys, const std::filesystem::path& admin_keys,
+               std::span<const std::string> fixed_api_keys)
+    : api_keys_(Watch("--api_keys_file", api_keys, fixed_api_keys)),
       admin_keys_(Watch("--admin_keys_file", admin_keys)) {}
 
-Watched<Access::Keys> Access::Watch(std::string_view flag, const std::filesystem::path& path) {
+Watched<Access::Keys> Access::Watch(std::string_view flag, const std::filesystem::path& path,
+                                    std::span<const std::string> fixed) {
+  absl::flat_hash_set<Sha256Digest> fixed_digests;
+  for (const std::string& key : fixed) fixed_digests.insert(Sha256(key));
   // A file with no key is a mistake at start, and later on revokes them all.
-  auto read = [flag, path, started = false]() mutable -> absl::StatusOr<std::shared_ptr<Keys>> {
-    if (path.empty()) return nullptr;
+  auto read = [flag, path, fixed_digests,
+               started = false]() mutable -> absl::StatusOr<std::shared_ptr<Keys>> {
+    if (path.empty())
+      return fixed_digests.empty() ? nullptr : std::make_shared<Keys>(fixed_digests);
     const absl::StatusOr<std::vector<std::string>> keys =
         ReadKeyFile(path, /*may_be_empty=*/std::exchange(started, true));
     RETURN_IF_ERROR(WithContext(keys.status(), flag));
-    absl::flat_hash_set<Sha256Digest> digests;
+    absl::flat_hash_set<Sha256Digest> digests = fixed_digests;
     for (const std::string& key : *keys) digests.insert(Sha256(key));
     return std::make_shared<Keys>(std::move(digests));
   };

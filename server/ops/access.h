@@ -2,6 +2,7 @@
 #define LORAPLEX_SERVER_OPS_ACCESS_H_
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -26,8 +27,10 @@ struct Caller {
 // of a server that has no keys at all. Thread-safe.
 class Access {
  public:
-  // Either path may be empty. Refresh() must succeed once before the checks are used.
-  Access(const std::filesystem::path& api_keys, const std::filesystem::path& admin_keys);
+  // Either path may be empty. `fixed_api_keys` count beside those of the file. Refresh() must
+  // succeed once before the checks are used.
+  Access(const std::filesystem::path& api_keys, const std::filesystem::path& admin_keys,
+         std::span<const std::string> fixed_api_keys = {});
 
   // Reads the key files again if they have changed, and returns whether there are new keys. Errors
   // are handled as in Watched::Refresh().
@@ -47,9 +50,10 @@ class Access {
   // Keys are kept as digests, so that the time that a look-up takes reveals nothing about a key.
   using Keys = const absl::flat_hash_set<Sha256Digest>;
 
-  static Watched<Keys> Watch(std::string_view flag, const std::filesystem::path& path);
+  static Watched<Keys> Watch(std::string_view flag, const std::filesystem::path& path,
+                             std::span<const std::string> fixed = {});
 
-  // Each of these holds null if no file was given for it.
+  // Each of these holds null if neither a file nor a key was given for it.
   Watched<Keys> api_keys_;
   Watched<Keys> admin_keys_;
 };

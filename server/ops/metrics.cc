@@ -22,7 +22,7 @@ using prometheus::MetricFamily;
 using prometheus::MetricType;
 using Labels = std::vector<ClientMetric::Label>;
 
-// No id has a slash.
+// No id starts with a slash.
 constexpr char kOtherAdapters[] = "/other";
 // After this long without a request, an adapter's series make room for another's.
 constexpr absl::Duration kSeriesLife = absl::Hours(1);

@@ -104,9 +104,9 @@ absl::Status TooLong(std::string_view field, std::string_view size, const Served
   const int32_t positions = model.executor->info().max_positions;
   return Invalid(field, ": the prompt is too long: ", size,
                  ", and this model's maximum context length is ", context, " tokens",
-                 context < positions
-                     ? absl::StrCat("; with more --kv_cache_bytes it is up to ", positions)
-                     : "");
+                 context < positions ? absl::StrCat("; with more ", model.ContextLimit(),
+                                                    " it is up to ", positions)
+                                     : "");
 }
 
 // `must_fit` says whether the prompt is to run, so that a text too long for that need not be read.

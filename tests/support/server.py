@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,20 +47,26 @@ class Process:
 
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | None,
         env: Environment | None = None,
         cwd: Path | None = None,
+        arguments: Sequence[str | Path] = (),
         **flags: object,
     ) -> None:
-        """`env` is added to the environment, where None unsets a variable."""
+        """`arguments` go before the flags, and `env` is added to the environment.
+
+        None leaves out a flag, and unsets a variable.
+        """
         flags = {"model": model, "grpc_address": "127.0.0.1:0", "http_address": ""} | flags
-        arguments = [
-            f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()
+        spelled = [
+            f"--{name}" if value is True else f"--{name}={value}"
+            for name, value in flags.items()
+            if value is not None
         ]
         variables = {**os.environ, **(env or {})}
         descriptor, self._log_path = tempfile.mkstemp(".log", dir=_scratch.name)
         self.popen = subprocess.Popen(
-            [binary(), "serve", *arguments],
+            [binary(), "serve", *arguments, *spelled],
             env={name: str(value) for name, value in variables.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,

@@ -130,6 +130,9 @@ def test_bad_usage_is_one_line(arguments, message):
         (["adapters", "list", "--pin"], "go with load"),
         (["adapters", "load", "x", "../other"], "relative to --adapter_dir"),
         (["adapters", "unload", "missing"], "NOT_FOUND"),
+        (["adapters", "unload", "x", "--json"], "--json goes with list"),
+        (["bench", "--adapters=a", "--num_adapters=1"], "not both"),
+        (["bench", "--adapters=a,,b"], "--adapters: "),
         (["bench", "--zipf=1"], "needs --num_adapters"),
         (["bench", "--workload=cpu-2"], "cpu-16"),
         (["bench", "--workload=gpu-1"], "context of 256"),
@@ -265,6 +268,33 @@ def test_check_gives_the_servers_verdict(model, adapters, server, tmp_path):
     (pickled / ADAPTER_WEIGHTS).rename(pickled / "adapter_model.bin")
     assert "adapter_model.bin" in error("check", f"--model={model}", pickled)
     assert "no such folder" in error("check", f"--model={model}", tmp_path / "missing")
+
+
+def test_check_reports_on_every_folder(model, adapters, tmp_path):
+    folders = [adapters / "base", tmp_path, adapters / "other"]
+    result = run("check", f"--model={model}", *folders)
+    assert (result.returncode, result.stderr) == (1, b"loraplex check: 1 of 3 adapters failed\n")
+    first, failed, last = result.stdout.decode().split("\n\n")
+    assert f"{tmp_path}\nloads       no: " in failed and "adapter_config.json" in failed
+    assert first.startswith(f"adapter     {folders[0]}\nloads       yes")
+    assert last == f"adapter     {folders[2]}\n" + output("check", f"--model={model}", folders[2])
+
+
+def test_bench_uses_named_adapters_and_the_list_as_json_shows_it(server, address):
+    def listed():
+        entries = json.loads(output("adapters", "list", "--json", address))["adapters"]
+        return {entry["adapter_id"]: entry for entry in entries}
+
+    loaded = server.load("acme/x", path="other")
+    before = listed()
+    sizes = ["--requests=6", "--repeats=1", "--prompt-tokens=4", "--output-tokens=2"]
+    output("bench", address, "--adapters=acme/x,base", "--no-warm-up", *sizes)
+    after = listed()
+    server.unload("acme/x")
+    calls = {id: after[id]["total_calls"] - before[id]["total_calls"] for id in after}
+    assert {id: count for id, count in calls.items() if count} == {"acme/x": 3, "base": 3}
+    expected = {"path": "other", "digest": loaded.digest, "bytes": loaded.bytes, "tier": "host"}
+    assert expected.items() <= after["acme/x"].items()
 
 
 def test_bench_counts_what_the_server_computed(server, address):

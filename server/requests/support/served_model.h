@@ -5,7 +5,9 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -27,7 +29,8 @@ struct ServedModel {
   ServedModel(const ServedModelOptions& options, std::unique_ptr<Executor> loaded_executor,
               ModelText loaded_text, EngineOptions engine_options)
       : name(options.model_name),
-        served_name(options.served_model_name.empty() ? name : options.served_model_name),
+        served_name(options.ServedName()),
+        max_model_len(options.max_model_len),
         adapter_cache_bytes(std::max(options.adapter_cache_bytes,
                                      std::min(loaded_executor->info().adapter_device_bytes,
                                               options.most_adapter_cache_bytes))),
@@ -48,6 +51,12 @@ struct ServedModel {
     return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
   }
 
+  // Returns the flag that makes the context shorter than the model's positions, or an empty text.
+  std::string_view ContextLimit() const {
+    if (engine.max_context_tokens() == executor->info().max_positions) return "";
+    return engine.max_context_tokens() == max_model_len ? "--max_model_len" : "--kv_cache_bytes";
+  }
+
   // Returns the tokens that end an answer of the base model, and so of every adapter.
   std::vector<int32_t> EndTokens() const {
     std::vector<int32_t> tokens = executor->info().eos_token_ids;
@@ -59,6 +68,7 @@ struct ServedModel {
 
   const std::string name;
   const std::string served_name;
+  const std::optional<int32_t> max_model_len;
   const int64_t adapter_cache_bytes;
   const std::unique_ptr<Executor> executor;
   const ModelText text;

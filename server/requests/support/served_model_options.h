@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "engine/adapters/adapter_store.h"
@@ -32,6 +33,13 @@ struct ServedModelOptions {
   // The most prompts that may be accepted and not yet finished. A call that would exceed the limit
   // gets RESOURCE_EXHAUSTED.
   int32_t max_queued_prompts = 4096;
+  // If this is set, the context is no longer than this, even if the model and the KV cache allow
+  // it.
+  std::optional<int32_t> max_model_len;
+
+  const std::string& ServedName() const {
+    return served_model_name.empty() ? model_name : served_model_name;
+  }
 };
 
 }  // namespace loraplex
