@@ -19,11 +19,11 @@ int32_t Size(const Container& container) {
 }  // namespace
 
 Batcher::Batcher(const ModelInfo& model, bool cache_prefixes,
-                 std::chrono::nanoseconds mask_patience)
+                 std::chrono::nanoseconds mask_patience, int32_t max_running)
     : block_tokens_(model.kv_block_tokens),
       cache_prefixes_(cache_prefixes),
       mask_patience_(mask_patience),
-      scheduler_(model, cache_prefixes) {}
+      scheduler_(model, cache_prefixes, max_running) {}
 
 void Batcher::Add(Submission submission) {
   const auto open =

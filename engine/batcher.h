@@ -55,7 +55,8 @@ class Batcher {
   static constexpr std::chrono::milliseconds kMaskPatience{5};
 
   explicit Batcher(const ModelInfo& model, bool cache_prefixes = true,
-                   std::chrono::nanoseconds mask_patience = kMaskPatience);
+                   std::chrono::nanoseconds mask_patience = kMaskPatience,
+                   int32_t max_running = INT32_MAX);
 
   void Add(Submission submission);
 
