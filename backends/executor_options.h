@@ -41,6 +41,8 @@ struct GpuOptions {
   int32_t max_graph_batch = 256;
   // Whether LoRA's shrink runs beside the base GEMM, on a stream of its own.
   bool side_stream = true;
+  // The ranks of this process take no more than this share of each device's memory, together.
+  double memory_share = 1;
 };
 
 // ExecutorOptions say which model to load, and how to run it. The command line fills them in, and

@@ -81,6 +81,9 @@ absl::Status CheckSizes(const ExecutorOptions& options) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     return Invalid("--threads must be from 0 to ", kMaxThreads, ", not ", options.threads);
   }
+  if (const double share = options.gpu.memory_share; !(share > 0 && share <= 1)) {
+    return Invalid("--gpu_memory_utilization must be above 0 and at most 1, not ", share);
+  }
   if (options.gpu.max_graph_batch < 0 || options.gpu.max_graph_batch > kMaxGraphBatch) {
     return Invalid("--cuda_graph_batch must be from 0 to ", kMaxGraphBatch);
   }

@@ -16,7 +16,8 @@ namespace loraplex {
 GpuOptions GpuOptionsFromFlags() {
   return {.adapter_bytes = absl::GetFlag(FLAGS_adapter_device_bytes).bytes,
           .max_graph_batch = absl::GetFlag(FLAGS_cuda_graph_batch),
-          .side_stream = absl::GetFlag(FLAGS_cuda_side_stream)};
+          .side_stream = absl::GetFlag(FLAGS_cuda_side_stream),
+          .memory_share = absl::GetFlag(FLAGS_gpu_memory_utilization)};
 }
 
 }  // namespace loraplex

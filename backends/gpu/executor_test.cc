@@ -383,6 +383,28 @@ TEST_F(ExecutorTest, EachDeviceHasItsOwnStepTokens) {
   }
 }
 
+TEST_F(ExecutorTest, TakesOnlyItsShareOfTheMemory) {
+  constexpr double kShareBytes = 256 << 20;
+  ExecutorOptions options = Options(dense_);
+  options.max_step_tokens = 1;
+  options.kv_cache_bytes = 0;
+  options.gpu = {.max_graph_batch = 0,
+                 .memory_share = kShareBytes / Gpu::Open(0)->properties().total_bytes};
+  {
+    ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Executor> executor, CreateExecutor(options));
+    const ModelInfo& info = executor->info();
+    // Half of so small a share is left for graphs and scratch.
+    EXPECT_LE(info.kv_cache_bytes + info.adapter_device_bytes, kShareBytes / 2);
+    EXPECT_GT(info.kv_cache_bytes + info.adapter_device_bytes, kShareBytes / 16);
+  }
+  options.kv_cache_bytes = kShareBytes;
+  EXPECT_THAT(CreateExecutor(options),
+              FailsWith(absl::StatusCode::kInvalidArgument, "--gpu_memory_utilization"));
+  options.gpu.memory_share = 1e-9;
+  EXPECT_THAT(CreateExecutor(options),
+              FailsWith(absl::StatusCode::kResourceExhausted, "the weights need"));
+}
+
 TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {
   ExecutorOptions options = Options(dense_);
   options.max_step_tokens = 1;

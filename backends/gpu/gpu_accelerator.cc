@@ -19,13 +19,17 @@ constexpr int64_t kUsualAdapters = 8;
 
 class GpuAccelerator final : public Accelerator {
  public:
-  GpuAccelerator(ExecutorOptions options, std::unique_ptr<Gpu> gpu, std::unique_ptr<GpuGroup> group)
-      : options_(std::move(options)), gpu_(std::move(gpu)), group_(std::move(group)) {}
+  GpuAccelerator(ExecutorOptions options, std::unique_ptr<Gpu> gpu, std::unique_ptr<GpuGroup> group,
+                 int64_t spared_bytes)
+      : options_(std::move(options)),
+        gpu_(std::move(gpu)),
+        group_(std::move(group)),
+        spared_bytes_(spared_bytes) {}
 
   void Bind() const override { gpu_->Bind(Gpu::Stream::kMain); }
   at::Device device() const override { return gpu_->device(); }
   Group& group() override { return *group_; }
-  int64_t FreeBytes() override { return gpu_->FreeBytes(); }
+  int64_t FreeBytes() override { return std::max<int64_t>(0, gpu_->FreeBytes() - spared_bytes_); }
 
   std::unique_ptr<Kernels> NewKernels(at::ScalarType dtype, bool float8_kv) override {
     return std::make_unique<CudaKernels>(*gpu_, dtype, options_.gpu.side_stream, float8_kv);
@@ -47,7 +51,7 @@ class GpuAccelerator final : public Accelerator {
     RETURN_IF_ERROR(group_->Meet());
     RETURN_IF_ERROR(largest_step());
     RETURN_IF_ERROR(group_->Meet());
-    const int64_t free = gpu_->FreeBytes() / group_->ranks_on_device();
+    const int64_t free = FreeBytes() / group_->ranks_on_device();
     RETURN_IF_ERROR(group_->Meet());
 
     const int64_t room = free - std::min(kReservedBytes, free / 2);
@@ -63,7 +67,8 @@ class GpuAccelerator final : public Accelerator {
     if (shares.kv_bytes <= 0 || shares.adapter_bytes <= 0 ||
         shares.kv_bytes > room - shares.adapter_bytes) {
       return Invalid("the GPU has ", room, " bytes left for a rank, which is too few for ",
-                     "--kv_cache_bytes and --adapter_device_bytes together");
+                     "--kv_cache_bytes and --adapter_device_bytes together",
+                     spared_bytes_ > 0 ? "; see --gpu_memory_utilization" : "");
     }
     spdlog::info("rank {} runs on GPU {} ({}), with {} MiB for KV and {} MiB for adapters",
                  group_->rank(), gpu_->properties().index, gpu_->properties().name,
@@ -75,7 +80,15 @@ class GpuAccelerator final : public Accelerator {
   const ExecutorOptions options_;
   const std::unique_ptr<Gpu> gpu_;
   const std::unique_ptr<GpuGroup> group_;
+  const int64_t spared_bytes_;
 };
+
+// Returns how much of the memory that is free now lies beyond this process's share. It counts as
+// taken from then on, so whatever the process allocates comes out of the share.
+int64_t SparedBytes(Gpu& gpu, double share) {
+  const auto allowed = static_cast<int64_t>(share * gpu.properties().total_bytes);
+  return std::max<int64_t>(0, gpu.FreeBytes() - allowed);
+}
 
 }  // namespace
 
@@ -91,11 +104,13 @@ absl::StatusOr<std::unique_ptr<Accelerator>> OpenAccelerator(const ExecutorOptio
 
   // A process's ranks take its devices in turn.
   std::unique_ptr<Gpu> gpu = Gpu::Open(host.rank() % (host.size() / options.nodes) % count);
+  // Joining waits for all ranks, so none that shares the device has loaded its weights yet.
+  const int64_t spared_bytes = SparedBytes(*gpu, options.gpu.memory_share);
   ASSIGN_OR_RETURN(std::unique_ptr<GpuGroup> group, GpuGroup::Join(options, *gpu, host));
   if (host.size() > 1 && host.rank() == 0) {
     spdlog::info("the GPUs reduce through {}", group->description());
   }
-  return std::make_unique<GpuAccelerator>(options, std::move(gpu), std::move(group));
+  return std::make_unique<GpuAccelerator>(options, std::move(gpu), std::move(group), spared_bytes);
 }
 
 }  // namespace loraplex

@@ -5,7 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import pytest
@@ -174,7 +174,7 @@ def test_all_faulty_flags_are_named_together_without_their_values():
     ],
 )
 def test_a_bad_value_is_refused_before_the_model_is_looked_for(arguments, message):
-    printed = usage_error("m", "--grpc_address=127.0.0.1:0", *arguments)
+    printed = usage_error("m", "--grpc_address=127.0.0.1:0", "--http_address=", *arguments)
     assert message in printed and "s3cret" not in printed
 
 
@@ -182,6 +182,16 @@ def test_what_needs_the_model_is_refused_at_start(case):
     assert "has only 256 positions" in refusal(case.model, max_model_len="1K")
     assert "KV cache holds only" in refusal(case.model, max_model_len=256, kv_cache_bytes="64KiB")
     assert "holds no adapter_config.json" in refusal(case.model, lora_modules=f"x={case.model}")
+
+
+@contextmanager
+def usual_port_taken():
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with suppress(OSError):  # Another server has it.
+            holder.bind(("127.0.0.1", 50051))
+            holder.listen()
+        yield
 
 
 def test_keys_and_addresses(case):
@@ -192,9 +202,9 @@ def test_keys_and_addresses(case):
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         assert "cannot listen" in refusal(case.model, port=0, grpc_address=address)
 
-    flags = {"host": "127.0.0.2", "port": 0, "log_level": "debug"}
-    with launch(case.model, "--api-key", *KEYS, **flags) as server:
-        assert server.address.startswith("127.0.0.1:")
+    flags = {"host": "127.0.0.2", "port": 0, "log_level": "debug", "grpc_address": None}
+    with usual_port_taken(), launch(case.model, "--api-key", *KEYS, **flags) as server:
+        assert server.address.startswith("127.0.0.1:") and not server.address.endswith(":50051")
         with fails_with(grpc.StatusCode.UNAUTHENTICATED):
             server.info()
         url = f"http://127.0.0.2:{http_port(server.process)}/tokenize"

@@ -56,7 +56,8 @@ class CudaGpu final : public Gpu {
     C10_CUDA_CHECK(cudaGetDeviceProperties(&found, index));
     properties_ = {.name = found.name,
                    .index = index,
-                   .multiplies_float8 = 10 * found.major + found.minor >= 89};
+                   .multiplies_float8 = 10 * found.major + found.minor >= 89,
+                   .total_bytes = static_cast<int64_t>(found.totalGlobalMem)};
     std::ranges::copy(found.uuid.bytes, properties_.uuid.begin());
     TORCH_CHECK(found.major >= 8, found.name, " has compute capability ", found.major, ".",
                 found.minor, ", and the CUDA back end needs 8.0; use --device=cpu");

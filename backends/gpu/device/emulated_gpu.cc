@@ -21,6 +21,8 @@ namespace {
 
 // While a thread includes this key, its ATen calls go to RecordCall.
 constexpr c10::DispatchKey kCapturing = c10::DispatchKey::TESTING_ONLY_GenericMode;
+// It is as if another process held half of the memory.
+constexpr int64_t kTotalBytes = int64_t{4} << 30;
 constexpr int64_t kFreeBytes = int64_t{2} << 30;
 
 struct RecordedGraph final : Gpu::Graph {
@@ -167,7 +169,8 @@ class EmulatedGpu final : public Gpu {
     return at::from_blob(memory.data_ptr(), sizes, release, memory.options());
   }
 
-  const Properties properties_{.name = "emulated", .multiplies_float8 = true};
+  const Properties properties_{
+      .name = "emulated", .multiplies_float8 = true, .total_bytes = kTotalBytes};
   bool forked_ = false;
 };
 

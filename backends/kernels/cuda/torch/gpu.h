@@ -60,6 +60,8 @@ class Gpu {
     std::array<char, 16> uuid{};
     // This says whether Multiply takes float8.
     bool multiplies_float8 = false;
+    // This is all of the device's memory, whoever holds it.
+    int64_t total_bytes = 0;
   };
 
   using NcclId = std::array<char, 128>;
