@@ -8,21 +8,29 @@
 
 namespace loraplex {
 
-Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes)
+Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes, int32_t max_running)
     : step_tokens_(model.max_step_tokens),
+      max_running_(max_running),
       cache_(model, cache_prefixes),
       device_(model.adapter_device_bytes) {}
 
 void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival) {
   AdmissionQueue::Place place{.arrival = arrival, .id = id};
   // By ids alone, so that neither new weights nor a new version earn a flood more turns.
-  for (const WeightedAdapter& part : adapters) absl::StrAppend(&place.lane, part.version->id, "/");
+  for (const WeightedAdapter& part : adapters) absl::StrAppend(&place.lane, part.version->id, "\n");
   queue_.Add(place);
   sequences_[id] =
       new_.insert(new_.end(), {std::move(place), std::move(adapters), &new_, prompt_tokens});
 }
 
 void Scheduler::Finish(SequenceId id) { MoveTo(*sequences_.at(id), finished_, finished_.end()); }
+
+void Scheduler::GiveBack(SequenceId id, int32_t known) {
+  Sequence& sequence = *sequences_.at(id);
+  sequence.known = known;
+  if (sequence.list == &preempted_) return;
+  if (sequence.list != &running_ || !cache_.Truncate(sequence.cache, known - 1)) Restart(sequence);
+}
 
 void Scheduler::Publish(SequenceId id, std::span<const PrefixKey> keys, bool long_context) {
   SequenceCache& cache = sequences_.at(id)->cache;
@@ -55,13 +63,15 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
       sequence = std::prev(running_.end());
     }
     const int32_t first = sequence->cache.computed();
-    const int32_t count = Grow(*sequence, std::min(budget, sequence->known - first));
+    const int32_t wanted = sequence->known - (sequence->waits ? 1 : 0) - first;
+    if (wanted == 0) continue;
+    const int32_t count = Grow(*sequence, std::min(budget, wanted));
     if (count == 0) break;
     chunks.push_back({sequence->place.id, first, count, &sequence->cache});
     budget -= count;
     // The budget or the cache has cut the chunk short.
-    if (first + count < sequence->known) break;
-    ++sequence->known;
+    if (count < wanted) break;
+    if (!sequence->waits) ++sequence->known;
   }
   for (const Sequence* sequence : round.arriving) device_.Release(sequence->adapters);
   return chunks;
@@ -103,6 +113,7 @@ Scheduler::Sequence* Scheduler::NextToStart(Round& round) {
 }
 
 bool Scheduler::Admit(ReusableKeys reusable, Round& round) {
+  if (std::ssize(running_) >= max_running_) return false;
   Sequence* const sequence = NextToStart(round);
   if (sequence == nullptr) return false;
   const auto running = static_cast<int32_t>(running_.size());

@@ -32,6 +32,15 @@ cc_library(
 )
 
 fuzz_target(
+    name = "answer_parser",
+    deps = [
+        "//common:ordered_json",
+        "//server/text:unicode",
+        "//server/text/answers",
+    ],
+)
+
+fuzz_target(
     name = "chat_template",
     deps = [
         "//server/text:chat_template",
@@ -50,6 +59,15 @@ fuzz_target(
         "//backends/peft:peft_config",
         "//backends/quantization:quantization_config",
         "//server/text:generation_config",
+    ],
+)
+
+fuzz_target(
+    name = "constraint",
+    deps = [
+        "//server/text:unicode",
+        "//server/text/grammar",
+        "@env//:json",
     ],
 )
 

@@ -8,8 +8,10 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "engine/adapters/adapter_names.h"
-#include "server/http/json_fields.h"
+#include "server/http/constraint_fields.h"
+#include "server/http/tool_fields.h"
+#include "server/http/translated_api.h"
+#include "server/http/vllm_fields.h"
 #include "server/ops/front_limits.h"
 #include "server/requests/prompt_checks.h"
 #include "server/requests/support/memory_costs.h"
@@ -17,7 +19,7 @@
 namespace loraplex {
 namespace {
 
-using nlohmann::json;
+using json = OrderedJson;
 
 constexpr int32_t kDefaultCompletionTokens = 16;
 
@@ -29,13 +31,12 @@ constexpr char kHarmless[] = R"({
     "prompt_cache_retention": true, "parallel_tool_calls": true, "spaces_between_special_tokens": [true],
     "suffix": [""], "echo": [false], "tools": [[]], "tool_choice": ["none", "auto"],
     "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
-    "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"],
-    "min_tokens": [0], "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
-    "skip_special_tokens": [true], "include_stop_str_in_output": [false], "bad_words": [[]],
+    "modalities": [["text"]], "verbosity": ["medium"], "bad_words": [[]],
+    "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
     "logits_processors": [[]], "typical_p": [1], "include_reasoning": [true]
   },
   "stream_options": {"include_obfuscation": true},
-  "message": {"tool_calls": [[]], "annotations": true, "cache_control": true, "reasoning_content": [""]},
+  "message": {"annotations": true, "cache_control": true, "parsed": true},
   "part": {"cache_control": true},
   "load": {"is_3d_lora_weight": true},
   "unload": {"lora_int_id": true, "lora_path": true}
@@ -44,20 +45,6 @@ constexpr char kHarmless[] = R"({
 const json& Harmless(std::string_view object) {
   static const json* const table = new json(json::parse(kHarmless));
   return *table->find(object);
-}
-
-absl::StatusOr<json> ParseBody(std::string_view body) {
-  absl::StatusOr<json> object = ParseJsonObject(body);
-  if (!object.ok()) return Invalid("the body: ", object.status().message());
-  return object;
-}
-
-bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
-  return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
-           const std::optional<int32_t> id = As<int32_t>(value);
-           if (id) ids.Add(*id);
-           return id.has_value();
-         });
 }
 
 void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
@@ -74,6 +61,7 @@ void ReadStops(JsonFields& fields, v1::Sampling& sampling) {
       ids != nullptr && !ReadIds(*ids, *sampling.mutable_stop_token_ids())) {
     fields.Refuse("stop_token_ids", "must be a list of token ids");
   }
+  sampling.set_min_tokens(fields.Get<int32_t>("min_tokens").value_or(0));
   sampling.set_ignore_eos(fields.Get<bool>("ignore_eos").value_or(false));
 }
 
@@ -232,6 +220,7 @@ absl::Status ReadMessages(const json* messages, v1::Prompt& prompt) {
     if (const auto name = fields.Get<std::string>("name")) message.set_name(*name);
     const json* content = fields.Take("content");
     if (content == nullptr && role != "assistant") fields.Refuse("content", "is required");
+    ReadToolHistory(fields, message);
     RETURN_IF_ERROR(fields.Finish(Harmless("message")));
     if (content != nullptr) RETURN_IF_ERROR(ReadContent(*content, path + ".content", message));
   }
@@ -287,38 +276,114 @@ absl::Status Expand(std::vector<v1::Prompt> prompts, const v1::Prompt& shared, M
   return absl::OkStatus();
 }
 
+absl::StatusOr<Completion> ReadCompletion(const json& object, bool chat, std::string_view base_name,
+                                          MemoryCharge& memory) {
+  JsonFields fields(object);
+  v1::Prompt shared;
+  Completion completion{.chat = chat, .model = ReadModel(fields, base_name, shared)};
+  shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
+  if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
+  completion.constraint_field = ReadConstraint(fields, shared);
+  ReadShape(fields, completion);
+  ReadSampling(fields, *shared.mutable_sampling());
+  ReadLength(fields, completion, *shared.mutable_sampling());
+  ReadLogprobs(fields, completion, *shared.mutable_sampling());
+  completion.prompt_logprobs =
+      ReadPromptLogprobs(fields, completion.stream, *shared.mutable_sampling());
+  ReadTextOptions(fields, shared);
+
+  std::vector<v1::Prompt> prompts(1);
+  if (chat) {
+    RETURN_IF_ERROR(ReadChat(fields, prompts.front()));
+  } else {
+    ASSIGN_OR_RETURN(prompts, ReadPrompts(fields.Take("prompt")));
+  }
+  RETURN_IF_ERROR(fields.Finish(Harmless("completion")));
+  RETURN_IF_ERROR(CheckModelName(completion.model, base_name));
+  RETURN_IF_ERROR(Expand(std::move(prompts), shared, memory, completion));
+  return completion;
+}
+
+absl::Status InTermsOf(const TranslatedApi& api, const absl::Status& status) {
+  for (const auto& [start, name] : api.names) {
+    if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, start)) {
+      return {status.code(), absl::StrCat(name, rest)};
+    }
+  }
+  return status;
+}
+
+absl::Status InOpenAiTerms(const absl::Status& status, const Completion& completion) {
+  std::string_view rest = status.message();
+  int index = 0;
+  if (!absl::ConsumePrefix(&rest, "prompts[") ||
+      !absl::SimpleAtoi(rest.substr(0, rest.find(']')), &index)) {
+    return status;
+  }
+  rest.remove_prefix(rest.find(']') + 1);
+  if (rest.starts_with(".constraint")) {
+    return {status.code(), absl::StrCat(completion.constraint_field, rest.substr(rest.find(':')))};
+  }
+  const std::string prompt = completion.chat ? "messages"
+                             : completion.generate.prompts_size() == completion.choices
+                                 ? "prompt"
+                                 : absl::StrCat("prompt[", index / completion.choices, "]");
+  const std::pair<std::string_view, std::string_view> names[] = {
+      {".adapter_id", "model"},
+      {".token_ids", prompt},
+      {".text", prompt},
+      {".chat.variables", "chat_template_kwargs"},
+      {".chat.allowed_tools", "tool_choice"},
+      {".chat.", ""},
+      {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
+      {".sampling.prompt_top_logprobs", "prompt_logprobs"},
+      {".truncation.max_tokens", "truncate_prompt_tokens"},
+      {".sampling.", ""},
+      {".", ""},
+  };
+  for (const auto& [field, name] : names) {
+    if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
+  }
+  return {status.code(), absl::StrCat(prompt, rest)};
+}
+
 }  // namespace
 
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
                                            std::string_view base_name, MemoryCharge& memory) {
   ASSIGN_OR_RETURN(const json object, ParseBody(body));
-  JsonFields fields(object);
-  Completion completion{.chat = chat, .model = fields.Get<std::string>("model").value_or("")};
-  if (completion.model.empty()) completion.model = base_name;
+  return ReadCompletion(object, chat, base_name, memory);
+}
 
-  v1::Prompt shared;
-  if (completion.model != base_name) shared.set_adapter_id(completion.model);
-  shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
-  if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
-  ReadShape(fields, completion);
-  ReadSampling(fields, *shared.mutable_sampling());
-  ReadLength(fields, completion, *shared.mutable_sampling());
-  ReadLogprobs(fields, completion, *shared.mutable_sampling());
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, const TranslatedApi& api,
+                                           std::string_view base_name, MemoryCharge& memory) {
+  // This is for the translation, and for what the answer repeats.
+  return memory.While(2 * ParsedJsonBytes(body), [&]() -> absl::StatusOr<Completion> {
+    ASSIGN_OR_RETURN(const json object, ParseBody(body));
+    ASSIGN_OR_RETURN(TranslatedApi::Request request, api.translate(object));
+    absl::StatusOr<Completion> completion =
+        ReadCompletion(request.chat, /*chat=*/true, base_name, memory);
+    if (!completion.ok()) return InTermsOf(api, completion.status());
+    RETURN_IF_ERROR(memory.Add(3 * ParsedJsonBytes(DumpOrderedJson(request.repeated))));
+    completion->api = &api;
+    completion->repeated = std::move(request.repeated);
+    return completion;
+  });
+}
 
-  std::vector<v1::Prompt> prompts(1);
-  if (chat) {
-    RETURN_IF_ERROR(ReadMessages(fields.Take("messages"), prompts.front()));
-    ReadChatSettings(fields, *shared.mutable_chat());
-  } else {
-    ASSIGN_OR_RETURN(prompts, ReadPrompts(fields.Take("prompt")));
-  }
-  RETURN_IF_ERROR(fields.Finish(Harmless("completion")));
-  if (completion.model != base_name && !CheckAdapterId(completion.model).ok()) {
-    return absl::NotFoundError(absl::StrCat("model: ", InQuotes(completion.model), " is neither ",
-                                            InQuotes(base_name), " nor an adapter"));
-  }
-  RETURN_IF_ERROR(Expand(std::move(prompts), shared, memory, completion));
-  return completion;
+bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {
+  return list.is_array() && std::ranges::all_of(list, [&ids](const json& value) {
+           const std::optional<int32_t> id = As<int32_t>(value);
+           if (id) ids.Add(*id);
+           return id.has_value();
+         });
+}
+
+absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt) {
+  ReadChatSettings(fields, *prompt.mutable_chat());
+  ReadTools(fields, *prompt.mutable_chat());
+  ReadReasoningEffort(fields, *prompt.mutable_chat());
+  return ReadMessages(fields.Take("messages"), prompt);
 }
 
 GenerateOptions OptionsOf(const Completion& completion) {
@@ -326,7 +391,7 @@ GenerateOptions OptionsOf(const Completion& completion) {
           .default_max_tokens = completion.chat ? INT32_MAX : kDefaultCompletionTokens,
           .prompt_only = completion.prompt_only,
           // Its JSON is copied on the way, and a chat spells each token twice.
-          .logprob_bytes = completion.chat ? 224 : 96};
+          .logprob_bytes = completion.chat || completion.prompt_logprobs ? 224 : 96};
 }
 
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(std::string_view body,
@@ -360,30 +425,8 @@ absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(std::string_view bod
 }
 
 absl::Status InJsonTerms(const absl::Status& status, const Completion& completion) {
-  std::string_view rest = status.message();
-  int index = 0;
-  if (!absl::ConsumePrefix(&rest, "prompts[") ||
-      !absl::SimpleAtoi(rest.substr(0, rest.find(']')), &index)) {
-    return status;
-  }
-  rest.remove_prefix(rest.find(']') + 1);
-  const std::string prompt = completion.chat ? "messages"
-                             : completion.generate.prompts_size() == completion.choices
-                                 ? "prompt"
-                                 : absl::StrCat("prompt[", index / completion.choices, "]");
-  const std::pair<std::string_view, std::string_view> names[] = {
-      {".adapter_id", "model"},
-      {".token_ids", prompt},
-      {".text", prompt},
-      {".chat.variables", "chat_template_kwargs"},
-      {".sampling.top_logprobs", completion.chat ? "top_logprobs" : "logprobs"},
-      {".sampling.", ""},
-      {".", ""},
-  };
-  for (const auto& [field, name] : names) {
-    if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
-  }
-  return {status.code(), absl::StrCat(prompt, rest)};
+  const absl::Status renamed = InOpenAiTerms(status, completion);
+  return completion.api != nullptr ? InTermsOf(*completion.api, renamed) : renamed;
 }
 
 absl::Status InJsonTermsOfAdapters(const absl::Status& status) {

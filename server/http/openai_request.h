@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "loraplex/v1/inference.pb.h"
+#include "server/http/json_fields.h"
 #include "server/ops/memory_budget.h"
 #include "server/requests/support/generate_options.h"
 
@@ -18,7 +19,10 @@
 
 namespace loraplex {
 
-// A request to /v1/completions or /v1/chat/completions.
+struct TranslatedApi;
+
+// A request to /v1/completions or /v1/chat/completions, or one that has been translated to the
+// latter.
 struct Completion {
   bool chat = false;
   // The model's name as the client wrote it.
@@ -31,10 +35,17 @@ struct Completion {
   bool include_usage = false;
   bool continuous_usage = false;
   bool echo = false;
+  // Whether the client asks for vLLM's `prompt_logprobs`.
+  bool prompt_logprobs = false;
   // Whether max_tokens is 0. The engine makes one token all the same, and the answer leaves it out.
   bool prompt_only = false;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
+  // For a translated request, these are its API and the settings that the answer repeats.
+  const TranslatedApi* api = nullptr;
+  OrderedJson repeated;
+  // The path of the member that gave the prompts' constraint.
+  std::string constraint_field;
 };
 
 // Parses the body of a completion, or of a chat completion if `chat` is set. `base_name` is the
@@ -42,6 +53,16 @@ struct Completion {
 // adapter can have. The prompts are charged to `memory` before they are copied for each choice.
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
                                            std::string_view base_name, MemoryCharge& memory);
+
+// Does the same for the body of a request to `api`.
+absl::StatusOr<Completion> ParseCompletion(std::string_view body, const TranslatedApi& api,
+                                           std::string_view base_name, MemoryCharge& memory);
+
+// Appends a JSON list of token ids to `ids`. Returns false if `list` is anything else.
+bool ReadIds(const OrderedJson& list, google::protobuf::RepeatedField<int32_t>& ids);
+
+// Reads the members of a chat completion that decide its prompt's text.
+absl::Status ReadChat(JsonFields& fields, v1::Prompt& prompt);
 
 GenerateOptions OptionsOf(const Completion& completion);
 

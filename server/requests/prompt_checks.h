@@ -18,6 +18,7 @@
 #include "loraplex/v1/inference.pb.h"
 #include "server/requests/support/generate_options.h"
 #include "server/requests/support/served_model.h"
+#include "server/text/output_decoder.h"
 
 namespace loraplex {
 
@@ -38,6 +39,7 @@ struct CheckedPrompt {
   // Whether the answer is a text of its own, as in a chat, and not a continuation of the prompt's
   // text.
   bool starts_text = false;
+  KeptText kept_text;
 };
 
 // Returns the path of the field in which prompt `index` names its adapters, for use in errors.
@@ -50,19 +52,33 @@ absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, in
                                           const ServedModel& model);
 
 // Tokenizes the prompt, and fills the fields of `sequence` that depend on the vocabulary, end
-// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time.
-absl::Status CheckTokens(const v1::GenerateRequest& request, int index, const AdapterMix& mix,
-                         const ServedModel& model, const GenerateOptions& options,
-                         SequenceRequest& sequence);
+// tokens and defaults of the adapters in `mix`. Tokenizing can take a long time. For a prompt
+// of messages, it returns the text that they were rendered as.
+absl::StatusOr<std::string> CheckTokens(const v1::GenerateRequest& request, int index,
+                                        const AdapterMix& mix, const ServedModel& model,
+                                        const GenerateOptions& options, SequenceRequest& sequence);
 
 // Returns the tokenizer for prompts that use `mix`, or null if the model has none. Fails if the
 // adapters of the mix bring tokenizers that differ.
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
                                                              const ServedModel& model);
 
-// These check a request as far as is possible before its adapter is read.
-absl::Status CheckRequest(const v1::TokenizeRequest& request, const ServedModel& model);
-absl::Status CheckRequest(const v1::DetokenizeRequest& request, const ServedModel& model);
+// These check a request as far as is possible before its adapters are read, and return those.
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::TokenizeRequest& request,
+                                                       const ServedModel& model);
+absl::StatusOr<std::vector<NamedAdapter>> CheckRequest(const v1::DetokenizeRequest& request,
+                                                       const ServedModel& model);
+
+// Returns the tokens that `prompt` would run as, however many they are. The prompt must be that of
+// a TokenizeRequest which has passed CheckRequest().
+absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
+                                                       const AdapterMix& mix,
+                                                       const ServedModel& model);
+
+// Returns the most bytes of text that CheckTokens() tokenizes for `prompt`. It refuses a longer
+// text unread.
+int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
+                     const ServedModel& model);
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
                            int32_t vocab_size);

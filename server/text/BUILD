@@ -12,6 +12,7 @@ cc_library(
         "tokenizer_files.h",
     ],
     visibility = [
+        "//bench/masks:__pkg__",
         "//cli:__pkg__",
         "//fuzz:__pkg__",
         "//server:__subpackages__",
@@ -43,6 +44,7 @@ cc_library(
         ":tokenizer_config",
         ":unicode",
         "//common:json_file",
+        "//common:ordered_json",
         "//common:printable",
         "//common:status_macros",
         "//common:whole_file",
@@ -59,7 +61,7 @@ cc_binary(
     copts = ["-Og"],
     deps = [
         ":chat_template",
-        "//common:json_file",
+        "//common:ordered_json",
         "//common:status_macros",
     ],
 )
@@ -121,6 +123,7 @@ cc_library(
         "tokenizer_files.h",
         "tokenizer_json.h",
     ],
+    visibility = ["//server/text:__subpackages__"],
     deps = [
         ":tokenizer_config",
         ":unicode",
@@ -178,6 +181,7 @@ cc_library(
         "//common:status_macros",
         "//engine/adapters:adapter_store",
         "//engine/adapters:adapter_version",
+        "//server/text/answers",
         "@env//:absl",
     ],
 )

@@ -37,8 +37,9 @@ bool StripStartBehindMarks(const TokenTexts& texts, std::string& held) {
 }  // namespace
 
 OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
-                             bool starts_text)
+                             bool starts_text, KeptText kept)
     : texts_(&tokenizer.texts()),
+      kept_(kept),
       stop_strings_(std::move(stop_strings)),
       before_first_token_(starts_text),
       before_first_text_(starts_text) {
@@ -48,8 +49,9 @@ OutputDecoder::OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string
 
 std::string OutputDecoder::Push(int32_t id) {
   const TokenText* token = texts_->Find(id);
+  ++tokens_;
   if (stopped_ || token == nullptr) return "";
-  if (!token->is_special) {
+  if (!token->is_special || kept_.special_tokens) {
     if (std::exchange(before_first_token_, false)) token = texts_->FindFirst(id);
     joiner_.Append(*token, held_);
   } else if (!HoldSpecial(id, *token)) {
@@ -62,9 +64,16 @@ std::string OutputDecoder::Push(int32_t id) {
 
   // Stop strings are UTF-8 and whole marks, so what is held starts at a character or a mark.
   std::string_view rest = held_;
-  const auto may_follow = [&](std::string_view stop) { return stop.starts_with(rest); };
+  const auto may_follow = [&](std::string_view stop) {
+    return stop.size() > rest.size() && stop.starts_with(rest);
+  };
   while (!rest.empty() && std::ranges::none_of(stop_strings_, may_follow)) rest.remove_prefix(1);
   return Release(held_.size() - rest.size());
+}
+
+std::string OutputDecoder::PushStopToken(int32_t id) {
+  kept_.special_tokens = kept_.special_tokens && kept_.stop;
+  return Push(id);
 }
 
 std::string OutputDecoder::Finish() {
@@ -73,6 +82,20 @@ std::string OutputDecoder::Finish() {
   if (before_first_text_) before_first_text_ = !StripStartBehindMarks(*texts_, held_);
   CutAtStop("");
   return Release(held_.size());
+}
+
+std::string_view OutputDecoder::stop_string() const {
+  return stopped_ ? stop_strings_[found_stop_ % given_stops_] : std::string_view();
+}
+
+std::string_view OutputDecoder::DroppedSpelling(int32_t id, bool is_stop_token) const {
+  const TokenText* token = texts_->Find(id);
+  const bool is_kept = kept_.special_tokens && (!is_stop_token || kept_.stop);
+  return token != nullptr && token->is_special && !is_kept ? token->bytes : std::string_view();
+}
+
+size_t OutputDecoder::HeldBytes() const {
+  return held_.size() - std::ranges::count_if(held_, IsMarkByte) + joiner_.tentative_text().size();
 }
 
 bool OutputDecoder::HoldSpecial(int32_t id, const TokenText& token) {
@@ -100,14 +123,20 @@ std::string OutputDecoder::Release(size_t bytes) {
 }
 
 void OutputDecoder::CutAtStop(std::string_view tentative) {
+  if (tokens_ <= unstoppable_tokens_) return;
   std::string text = held_;
   text += tentative;
   // The leading space may be a fallback byte, which the joiner still keeps.
   if (before_first_text_) StripStartBehindMarks(*texts_, text);
-  size_t first = std::string::npos;
-  for (const std::string& stop : stop_strings_) first = std::min(first, text.find(stop));
-  if (first == std::string::npos) return;
-  held_ = text.substr(0, first);
+  // The start and the size of the earliest match, and there of the shortest.
+  std::pair<size_t, size_t> first(std::string::npos, 0);
+  for (size_t i = 0; i < stop_strings_.size(); ++i) {
+    const std::pair match(text.find(stop_strings_[i]), stop_strings_[i].size());
+    if (match < first) found_stop_ = i;
+    first = std::min(first, match);
+  }
+  if (first.first == std::string::npos) return;
+  held_ = text.substr(0, first.first + (kept_.stop ? first.second : 0));
   stopped_ = true;
 }
 

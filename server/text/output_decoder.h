@@ -11,6 +11,14 @@
 
 namespace loraplex {
 
+// What an OutputDecoder keeps in the text, of the things that it otherwise leaves out.
+struct KeptText {
+  // Special tokens are decoded like any other, and stop strings then see all of their spelling.
+  bool special_tokens = false;
+  // The text ends after the stop string instead of before it.
+  bool stop = false;
+};
+
 // An OutputDecoder turns the tokens of one output into text as they are generated. Every piece that
 // it returns is valid UTF-8, and together the pieces are the decoded output up to its first stop
 // string, without special tokens. A special token takes part in matching stop strings only if some
@@ -21,16 +29,33 @@ class OutputDecoder {
   // that `starts_text`, as a chat's answer does, is decoded as a whole text. Any other continues
   // its prompt, and so keeps a leading space.
   OutputDecoder(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
-                bool starts_text = false);
+                bool starts_text = false, KeptText kept = {});
+
+  // Lets no stop string end the output within its first `tokens`. Call it before Push().
+  void IgnoreStopsFor(int32_t tokens) { unstoppable_tokens_ = tokens; }
 
   // Takes the next token and returns the text that is now certain, which may be none.
   std::string Push(int32_t id);
+
+  // Does what Push() does, for a stop token that ends the output. A special one is spelled out only
+  // if both special tokens and the stop are kept.
+  std::string PushStopToken(int32_t id);
 
   // Ends the output and returns the text that was held back.
   std::string Finish();
 
   // Whether Push or Finish has found a stop string. From then on, Push and Finish return nothing.
   bool stopped() const { return stopped_; }
+
+  // Returns the stop string that was found, or an empty string before then.
+  std::string_view stop_string() const;
+
+  // Returns the spelling of `id` if pushing it next would leave it out of the text, and else an
+  // empty string.
+  std::string_view DroppedSpelling(int32_t id, bool is_stop_token) const;
+
+  // Returns the size of the text that has been decoded and not yet returned.
+  size_t HeldBytes() const;
 
  private:
   // If `held_` followed by `tentative` holds a stop string, stops and leaves in `held_` what comes
@@ -45,6 +70,7 @@ class OutputDecoder {
   std::string Release(size_t bytes);
 
   const TokenTexts* texts_;
+  KeptText kept_;
   // The first `given_stops_` are the caller's stop strings. HoldSpecial() appends copies in which a
   // mark replaces a special token's spelling.
   std::vector<std::string> stop_strings_;
@@ -56,6 +82,10 @@ class OutputDecoder {
   // This text is held back, because it may be the start of a stop string.
   std::string held_;
   bool stopped_ = false;
+  size_t found_stop_ = 0;
+  // These count the tokens that no stop string may end the output in, and those pushed so far.
+  int32_t unstoppable_tokens_ = 0;
+  int32_t tokens_ = 0;
 };
 
 }  // namespace loraplex

@@ -8,6 +8,7 @@ cc_library(
     hdrs = ["chat_prompt.h"],
     visibility = ["//server/requests:__pkg__"],
     deps = [
+        ":tool_checks",
         "//common:status_macros",
         "//engine/adapters:adapter_version",
         "//proto:inference",
@@ -56,9 +57,11 @@ cc_library(
         "//engine",
         "//engine:executor",
         "//engine/adapters:adapter_registry",
+        "//server/ops:default_schemas",
         "//server/ops:queue_limit",
         "//server/text",
         "//server/text:model_text",
+        "//server/text/grammar:grammar_cache",
     ],
 )
 
@@ -78,4 +81,67 @@ cc_library(
     hdrs = ["strand.h"],
     visibility = ["//server/requests:__pkg__"],
     deps = ["//common:worker_pool"],
+)
+
+cc_library(
+    name = "truncation",
+    srcs = ["truncation.cc"],
+    hdrs = ["truncation.h"],
+    visibility = [
+        "//server/http:__pkg__",
+        "//server/requests:__pkg__",
+    ],
+    deps = [
+        ":generate_options",
+        "//common:status_macros",
+        "//proto:inference",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tool_checks",
+    srcs = ["tool_checks.cc"],
+    hdrs = ["tool_checks.h"],
+    deps = [
+        "//common:ordered_json",
+        "//common:printable",
+        "//common:status_macros",
+        "//proto:inference",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "answer_plan",
+    srcs = ["answer_plan.cc"],
+    hdrs = ["answer_plan.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        ":tool_checks",
+        "//common:printable",
+        "//common:status_macros",
+        "//engine/adapters:adapter_version",
+        "//proto:inference",
+        "//server/text:model_text",
+        "//server/text/answers",
+        "//server/text/answers:answer_grammar",
+        "//server/text/grammar:enforceable_schema",
+        "//server/text/grammar:structural_tag",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "answer_reader",
+    srcs = ["answer_reader.cc"],
+    hdrs = ["answer_reader.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//proto:inference",
+        "//server/text",
+        "//server/text/answers",
+        "@env//:absl",
+    ],
 )
