@@ -29,7 +29,7 @@ struct ModelInfo {
   int32_t vocab_size = 0;
   int32_t max_positions = 0;
   std::vector<int32_t> eos_token_ids;
-  // The most rows that a plan may have.
+  // A plan may have at most this many rows.
   int32_t max_step_tokens = 0;
   // Block ids run from 0 to kv_blocks - 1. Any cache group can use any block, which then holds
   // kv_block_tokens positions of that group's layers. A block takes memory once it has been used.
@@ -39,14 +39,16 @@ struct ModelInfo {
   // A sequence with more tokens than this rotates all its positions by other angles (LongRoPE), so
   // the KV that it computed while it was shorter is of no use to it. With 0 there is no such limit.
   int32_t short_context_tokens = 0;
-  // Summed over ranks.
+  // These two are summed over ranks.
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
-  // The device's own room for adapters, which MoveAdapters() fills. 0: steps read the loaded copy.
+  // This is the device's own room for adapters, which MoveAdapters() fills. With 0 there is none,
+  // and steps read an adapter where it was loaded.
   int64_t adapter_device_bytes = 0;
 };
 
-// How the columns of B are ordered in an adapter that packs all experts into one matrix.
+// An ExpertLayout says how the columns of B are ordered in an adapter that packs all experts into
+// one matrix.
 enum class ExpertLayout : int32_t {
   kFromConfig,  // As its config says or its trainer implies, and else rank-major, as in PEFT.
   kRankMajor,
@@ -54,7 +56,7 @@ enum class ExpertLayout : int32_t {
 };
 
 struct AdapterSource {
-  // Holds adapter_config.json and adapter_model.safetensors.
+  // This folder holds adapter_config.json and adapter_model.safetensors.
   std::filesystem::path folder;
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
   // An adapter that needs more memory is refused with RESOURCE_EXHAUSTED before it is read.
@@ -62,24 +64,26 @@ struct AdapterSource {
 };
 
 struct AdapterInfo {
-  // Hex SHA-256 of everything in the folder that affects an answer.
+  // This is the SHA-256, in hex, of everything in the folder that affects an answer.
   std::string digest;
-  // Memory held, summed over ranks.
+  // This is the memory that it holds, summed over ranks.
   int64_t bytes = 0;
   int32_t max_rank = 0;
-  // Tokens that its rows may read and yield: the base's, and any that it adds.
+  // This counts the tokens that its rows may read and yield: the base's, and any that it adds.
   int32_t vocab_size = 0;
-  // Of an activated LoRA: it applies from the start of their last occurrence in the prompt.
+  // An activated LoRA applies from the start of these tokens' last occurrence in the prompt.
   std::vector<int32_t> invocation_tokens;
-  // Empty if it can be weighted and summed with others. Otherwise what prevents it, such as "DoRA".
+  // This is empty if the adapter can be weighted and summed with others. Otherwise it says what
+  // prevents it, such as "DoRA".
   std::string not_mixable;
-  // What it touches, a line for each kind of module, for people to read.
+  // This says what it touches, in a line for each kind of module, for people to read.
   std::vector<std::string> changes;
-  // The model that its config names, if by its name that is not the served one. Otherwise empty.
+  // This is the model that its config names, if by its name that is not the served one.
   std::string other_base_model;
 };
 
-// Runs a model on one device or on a group of ranks. Thread-safe; no method throws.
+// An Executor runs a model on one device or on a group of ranks. It is thread-safe, and no method
+// throws.
 class Executor {
  public:
   // Waits for the steps that were submitted.
@@ -91,21 +95,22 @@ class Executor {
   // that the executor is broken for good: no request can cause one.
   virtual std::future<absl::StatusOr<StepResult>> Submit(StepPlan plan) = 0;
 
-  // OK until the executor breaks, which can also happen between steps, as when a rank dies.
+  // Returns OK until the executor breaks, which can also happen between steps, as when a rank dies.
   virtual absl::Status Health() const = 0;
 
   // Reads an adapter and makes it usable in plans as `handle`. Blocks its caller but no step.
-  // INVALID_ARGUMENT, naming the file, field or tensor, if it cannot be applied exactly.
-  // UNAVAILABLE if the process could not open a file just now.
+  // The error is INVALID_ARGUMENT, naming the file, field or tensor, if it cannot be applied
+  // exactly. It is UNAVAILABLE if the process could not open a file just now.
   virtual absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                                   const AdapterSource& source) = 0;
 
   // Frees an adapter on the caller's thread. Every step that names it must have finished.
   virtual void UnloadAdapter(AdapterHandle handle) = 0;
 
-  // Only with adapter_device_bytes. Queues, in order with the steps, the freeing of the device
-  // copies of `off` and then the copying of `on` to the device, and returns at once. A plan names
-  // only adapters that are on it, and their bytes fit. `off` may name one that was unloaded.
+  // This is called only if there are adapter_device_bytes. It queues, in order with the steps, the
+  // freeing of the device copies of `off` and then the copying of `on` to the device, and returns
+  // at once. A plan names only adapters that are on it, and their bytes fit. `off` may name one
+  // that was unloaded.
   //
   // A step that names an adapter waits for its copy. `arrived` is called once, on any thread, when
   // no step would have to wait for these. An executor that breaks or ends may never call it.

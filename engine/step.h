@@ -1,5 +1,5 @@
-// What the engine asks of an executor for one step, and what comes back. All of it but the masks
-// is plain data with no pointers, so that it can be sent to other processes.
+// These types say what the engine asks of an executor for one step, and what comes back. All of it
+// but the masks is plain data with no pointers, so that it can be sent to other processes.
 
 #ifndef LORAPLEX_ENGINE_STEP_H_
 #define LORAPLEX_ENGINE_STEP_H_
@@ -10,39 +10,40 @@
 
 namespace loraplex {
 
-// Names a loaded adapter to the executor. The engine picks it and never uses one twice.
+// An AdapterHandle names a loaded adapter to the executor. The engine picks it and never uses one
+// twice.
 using AdapterHandle = int64_t;
 
-// The logit bias and the penalties come first, and then the row's mask. Then filters apply in this
-// order, each to what the one before left.
+// SamplingParams say how a row's token is drawn. The logit bias and the penalties come first, and
+// then the row's mask. Then filters apply in this order, each to what the one before left.
 struct SamplingParams {
-  float temperature = 0;  // 0: greedy, with ties going to the lowest token id.
-  int32_t top_k = 0;      // 0: off.
-  float top_p = 1;        // 1: off.
-  float min_p = 0;        // 0: off.
+  float temperature = 0;  // 0 is greedy, and ties go to the lowest token id.
+  int32_t top_k = 0;      // 0 switches it off.
+  float top_p = 1;        // 1 switches it off.
+  float min_p = 0;        // 0 switches it off.
   uint64_t seed = 0;
-  // Divides the positive logit of a token in the prompt or the output, and multiplies a negative
-  // one.
+  // This divides the positive logit of a token in the prompt or the output, and multiplies a
+  // negative one.
   float repetition_penalty = 1;
   // Then these are taken off the logit of a token in the output: once, and once for each time.
   float presence_penalty = 0;
   float frequency_penalty = 0;
 };
 
-// A token whose logit a bias or a penalty changes for one head row.
+// A TokenTally is a token whose logit a bias or a penalty changes for one head row.
 struct TokenTally {
   int32_t token = 0;
-  int32_t in_prompt = 0;  // 0 or 1.
+  int32_t in_prompt = 0;  // This is 0 or 1.
   int32_t outputs = 0;
-  // Added before the penalties.
+  // This is added before the penalties.
   float bias = 0;
 };
 
 // Changed logits are clamped to this size, so that no penalty makes them overflow.
 inline constexpr float kMaxTalliedLogit = 1e30f;
 
-// Consecutive tokens of one sequence. Its earlier tokens' KV is in the blocks already, or is
-// written by a step submitted before this one.
+// SequenceRows are consecutive tokens of one sequence. The KV of its earlier tokens is in the
+// blocks already, or is written by a step submitted before this one.
 struct SequenceRows {
   int32_t first_row = 0;
   int32_t num_rows = 0;
@@ -58,12 +59,13 @@ struct SequenceRows {
 // row. No kernel may follow it.
 inline constexpr int32_t kNoBlock = -1;
 
-// Consecutive rows that share an adapter. It may start in the middle of a sequence.
+// An AdapterSegment is consecutive rows that share an adapter. It may start in the middle of a
+// sequence.
 struct AdapterSegment {
   AdapterHandle adapter = 0;
   int32_t first_row = 0;
   int32_t num_rows = 0;
-  // Multiplies the adapter's change. Only a mixable adapter may have another than 1.
+  // This multiplies the adapter's change. It must be 1 unless the adapter can be mixed.
   float weight = 1;
 };
 
@@ -101,13 +103,13 @@ class StepMasks {
   virtual const std::vector<TokenMask>& Wait() = 0;
 };
 
-// A row whose next token is sampled or scored.
+// A HeadRow is a row whose next token is sampled or scored.
 struct HeadRow {
   static constexpr int32_t kSample = -1;
   static constexpr int32_t kNoMask = -1;
 
   int32_t row = 0;
-  // The token to score, or kSample to draw one from `sampling` and the row's position.
+  // This is the token to score, or kSample to draw one from `sampling` and the row's position.
   int32_t token = kSample;
   SamplingParams sampling;
   // Whether HeadResult::logprob is needed.
@@ -115,15 +117,15 @@ struct HeadRow {
   // Whether the row's own token, a stand-in, counts as one more output beyond the tallies.
   bool tally_own_token = false;
   int32_t top_logprobs = 0;
-  // Its run of StepPlan::tallies, whose tokens are distinct.
+  // These give the row's run of StepPlan::tallies, whose tokens are distinct.
   int32_t first_tally = 0;
   int32_t num_tallies = 0;
-  // Its index in StepPlan::masks.
+  // This is the row's index in StepPlan::masks.
   int32_t mask = kNoMask;
 };
 
-// A plan's token that stands for what head row `index` of the step submitted just before samples.
-// The mapping is its own inverse, and stand-ins are negative.
+// Returns the token that stands in a plan for what head row `index` of the step submitted just
+// before samples. The mapping is its own inverse, and stand-ins are negative.
 constexpr int32_t StandInToken(int32_t index) { return -1 - index; }
 
 struct StepPlan {
@@ -135,17 +137,17 @@ struct StepPlan {
     return row.mask == HeadRow::kNoMask ? nullptr : masks->Wait()[row.mask].get();
   }
 
-  // One of each for a row.
+  // These two have an entry for each row.
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
-  // In row order, covering every row, with the sequences of one adapter next to each other.
+  // Sequences cover every row in order, and those of one adapter are next to each other.
   std::vector<SequenceRows> sequences;
   // There is one table for each of ModelInfo::cache_groups, and they are equally long.
   std::vector<std::vector<int32_t>> block_tables;
-  // In row order. Neighbours with the same rows are a mix, summed in their order; otherwise rows
-  // are in one segment at most. Rows of the base model are in none.
+  // Segments are in row order. Neighbours with the same rows are a mix, summed in their order;
+  // otherwise rows are in one segment at most. Rows of the base model are in none.
   std::vector<AdapterSegment> segments;
-  // In row order. May be empty.
+  // Head rows are in row order. There may be none.
   std::vector<HeadRow> head_rows;
   std::vector<TokenTally> tallies;
   // This is null if no head row has a mask.
@@ -158,19 +160,21 @@ struct TokenLogprob {
 };
 
 struct HeadResult {
-  // False if the row's logits overflowed or were NaN. `token` is then valid but meaningless.
+  // This is false if the row's logits overflowed or were NaN. `token` is then valid but
+  // meaningless.
   bool finite = true;
   int32_t token = 0;
-  // Of `token`, before bias, penalties, mask and temperature.
+  // This is the log-probability of `token`, before bias, penalties, mask and temperature.
   float logprob = 0;
-  // Likeliest first.
+  // The likeliest token comes first.
   std::vector<TokenLogprob> top;
 };
 
 struct StepResult {
-  // One for each of the plan's head rows.
+  // There is one for each of the plan's head rows.
   std::vector<HeadResult> head_rows;
-  // The distinct experts that a mixture-of-experts layer ran, as a mean over those layers.
+  // This counts the distinct experts that a mixture-of-experts layer ran, as a mean over those
+  // layers.
   float experts_touched = 0;
 };
 

@@ -12,7 +12,8 @@ namespace loraplex {
 
 class Group;
 
-// The TCPStore at which the ranks of one group find each other. It must last until all have joined.
+// A C10dStore is the TCPStore at which the ranks of one group find each other. It must last until
+// all have joined.
 struct C10dStore {
   uint16_t port = 0;
   std::shared_ptr<void> server;
@@ -21,8 +22,8 @@ struct C10dStore {
 // Starts a store on a free port of `ip`.
 absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip);
 
-// One rank's end of a group on LibTorch's c10d, for CPU tensors on any hosts. Blocks until all
-// ranks have joined, or for a minute. Listens only on the address through which the store is
+// Returns one rank's end of a group on LibTorch's c10d, for CPU tensors on any hosts. Blocks until
+// all ranks have joined, or for a minute. Listens only on the address through which the store is
 // reached.
 //
 // A call fails when a peer's process ends, but waits for one that is merely silent: whoever watches
@@ -30,7 +31,8 @@ absl::StatusOr<C10dStore> StartC10dStore(const std::string& ip);
 absl::StatusOr<std::shared_ptr<Group>> JoinC10dGroup(const std::string& store_ip,
                                                      uint16_t store_port, int rank, int size);
 
-// All the ends of a new group, in rank order, for threads of this process. They talk over loopback.
+// Returns all the ends of a new group, in rank order, for threads of this process. They talk over
+// loopback.
 absl::StatusOr<std::vector<std::shared_ptr<Group>>> C10dGroups(int size);
 
 }  // namespace loraplex

@@ -14,13 +14,14 @@ namespace loraplex {
 
 struct FollowingNorm;
 
-// Tells a reduction that all rows of columns [begin, end) hold their final values. May be called
-// from several threads at once, in any order, and must cover each column exactly once.
+// A ColumnsDone tells a reduction that all rows of columns [begin, end) hold their final values.
+// May be called from several threads at once, in any order, and must cover each column exactly
+// once.
 using ColumnsDone = std::function<void(int64_t begin, int64_t end)>;
 
-// One rank's end of a group of ranks. Every rank makes the same calls in the same order, from one
-// thread at a time. Tensors are contiguous and may be empty. Once a call has failed, all later ones
-// fail too: UNAVAILABLE means that a peer is gone.
+// A Group is one rank's end of a group of ranks. Every rank makes the same calls in the same order,
+// from one thread at a time. Tensors are contiguous and may be empty. Once a call has failed, all
+// later ones fail too: UNAVAILABLE means that a peer is gone.
 class Group {
  public:
   virtual ~Group() = default;
@@ -37,7 +38,7 @@ class Group {
   virtual absl::Status ProduceAndAllReduce(const at::Tensor& values,
                                            absl::FunctionRef<void(const ColumnsDone*)> produce) = 0;
 
-  // The same, with an offer to normalize the sum, or null.
+  // Does the same, with an offer to normalize the sum, or null.
   virtual absl::Status ProduceReduceAndNorm(const at::Tensor& values,
                                             absl::FunctionRef<void(const ColumnsDone*)> produce,
                                             FollowingNorm* norm) {
@@ -55,16 +56,16 @@ class Group {
 
   // Makes pending and later calls fail with `reason` instead of waiting. Thread-safe.
   virtual void Abort(const absl::Status& reason) = 0;
-  // What a call would fail with now. Thread-safe.
+  // Returns what a call would fail with now. Thread-safe.
   virtual absl::Status Health() const = 0;
 };
 
-// The size of one of AllToAll's rows, which are the slices of the first dimension.
+// Returns the size of one of AllToAll's rows, which are the slices of the first dimension.
 inline int64_t RowBytes(const at::Tensor& tensor) {
   return tensor.size(0) == 0 ? 0 : tensor.numel() / tensor.size(0) * tensor.element_size();
 }
 
-// A group of one, which turns sharding off.
+// Returns a group of one, which turns sharding off.
 std::shared_ptr<Group> SingleRankGroup();
 
 }  // namespace loraplex

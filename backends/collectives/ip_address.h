@@ -10,10 +10,10 @@ namespace loraplex {
 
 inline constexpr char kLoopbackIp[] = "127.0.0.1";
 
-// The first IPv4 or IPv6 address of `host`, as text. UNAVAILABLE if it has none.
+// Returns the first IPv4 or IPv6 address of `host` as text, or UNAVAILABLE if it has none.
 absl::StatusOr<std::string> ResolveIp(const std::string& host);
 
-// This machine's address on the route to `ip`. Sends nothing.
+// Returns this machine's address on the route to `ip`. It sends nothing.
 absl::StatusOr<std::string> LocalIpTowards(const std::string& ip);
 
 struct BoundSocket {
@@ -21,7 +21,7 @@ struct BoundSocket {
   uint16_t port = 0;
 };
 
-// A TCP socket bound to a free port of `ip` and of no other address.
+// Returns a TCP socket bound to a free port of `ip` and of no other address.
 absl::StatusOr<BoundSocket> BindFreePort(const std::string& ip);
 
 }  // namespace loraplex

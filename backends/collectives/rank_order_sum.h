@@ -9,13 +9,13 @@
 
 namespace loraplex {
 
-// Sets sum[i] to the sum of element i of each rank's part, for i below `count`. Rank r's part
-// starts at parts + r * stride. Adds in float32, in rank order, and rounds once. Every reduce path
-// ends here, which is why they all give the same bits.
+// A RankOrderSum sets sum[i] to the sum of element i of each rank's part, for i below `count`. Rank
+// r's part starts at parts + r * stride. Adds in float32, in rank order, and rounds once. Every
+// reduce path ends here, which is why they all give the same bits.
 using RankOrderSum = void (*)(const std::byte* parts, int64_t stride, int ranks, int64_t count,
                               std::byte* sum);
 
-// INVALID_ARGUMENT unless `dtype` is float32, bfloat16 or float16.
+// Fails with INVALID_ARGUMENT unless `dtype` is float32, bfloat16 or float16.
 absl::StatusOr<RankOrderSum> RankOrderSumFor(c10::ScalarType dtype);
 
 }  // namespace loraplex

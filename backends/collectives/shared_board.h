@@ -12,7 +12,8 @@
 
 namespace loraplex {
 
-// Memory in which the ranks of one host, threads or processes, post data for each other.
+// A SharedBoard is memory in which the ranks of one host, threads or processes, post data for each
+// other.
 //
 // They go through numbered rounds, from 1. In each, a rank fills its slot, calls Meet, and reads
 // the others' slots. Two sets of slots take turns, so one meeting a round is enough: a rank refills
@@ -22,10 +23,10 @@ class SharedBoard {
  public:
   static constexpr int64_t kSlotBytes = int64_t{2} << 20;
 
-  // For the threads of this process.
+  // Creates a board for the threads of this process.
   static absl::StatusOr<std::shared_ptr<SharedBoard>> Create(int ranks);
-  // For processes. `file` is new and on a memory file system. The caller removes it, whatever the
-  // result, and may do so as soon as the others have opened it.
+  // Creates a board for processes. `file` is new and on a memory file system. The caller removes
+  // it, whatever the result, and may do so as soon as the others have opened it.
   static absl::StatusOr<std::shared_ptr<SharedBoard>> CreateFile(const std::filesystem::path& file,
                                                                  int ranks);
   static absl::StatusOr<std::shared_ptr<SharedBoard>> OpenFile(const std::filesystem::path& file,
@@ -39,7 +40,8 @@ class SharedBoard {
 
   // The slots of one round lie kSlotBytes apart, in rank order.
   std::byte* slot(uint64_t round, int rank) const;
-  // A word that goes with a slot and is 0 when the round starts. Others may read it before Meet.
+  // Returns a word that goes with a slot and is 0 when the round starts. Others may read it before
+  // Meet.
   std::atomic<uint64_t>& flags(uint64_t round, int rank) const;
 
   // Waits until every rank has come to `round`, or one has aborted.
@@ -47,7 +49,7 @@ class SharedBoard {
 
   // Makes every rank's Meet and Health fail for good. The first reason is kept.
   void Abort(int rank, const absl::Status& reason);
-  // After an abort, its reason for the rank that gave it, and UNAVAILABLE for the others.
+  // After an abort, returns its reason for the rank that gave it, and UNAVAILABLE for the others.
   absl::Status Health(int rank) const;
 
  private:
@@ -61,7 +63,7 @@ class SharedBoard {
 
   void WakeSleepers();
 
-  // Starts as zeros, and holds the slots, the header and the seats.
+  // This starts as zeros, and holds the slots, the header and the seats.
   std::byte* memory_;
   int ranks_;
   Header* header_;

@@ -11,18 +11,19 @@ namespace loraplex {
 
 class Group;
 
-// When ProduceAndAllReduce reduces tiles while later ones are computed.
+// A Fusion says when ProduceAndAllReduce reduces tiles while later ones are computed.
 enum class Fusion {
   kBySize,
   kAlways,  // For any matrix that fits in a slot of the board.
   kNever,
 };
 
-// One rank's end of a group on one host, for CPU tensors. All ranks must use the same `fusion`.
+// Returns one rank's end of a group on one host, for CPU tensors. All ranks must use the same
+// `fusion`.
 std::shared_ptr<Group> SharedMemoryGroup(std::shared_ptr<SharedBoard> board, int rank,
                                          Fusion fusion);
 
-// All the ends of a new group, in rank order, for threads of this process.
+// Returns all the ends of a new group, in rank order, for threads of this process.
 absl::StatusOr<std::vector<std::shared_ptr<Group>>> SharedMemoryGroups(
     int size, Fusion fusion = Fusion::kBySize);
 

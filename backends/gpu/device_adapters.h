@@ -11,19 +11,19 @@
 
 namespace loraplex {
 
-// An adapter's records in device memory.
+// DeviceRecords are an adapter's records in device memory.
 struct DeviceRecords {
   // `memory` is what UploadRecords made of all the adapter's.
   DeviceRecords(const Adapter& adapter, const AdapterSites& sites, at::Tensor memory);
 
   at::Tensor memory;
-  // For each site: its first record or null, and its largest rank.
+  // For each site, these hold its first record or null, and its largest rank.
   std::vector<const LoraRecord*> first;
   std::vector<int32_t> ranks;
 };
 
-// The copies of adapters that steps read. They come and go on the copy stream, and a step waits
-// only for those that it names. Not thread-safe.
+// DeviceAdapters holds the copies of adapters that steps read. They come and go on the copy stream,
+// and a step waits only for those that it names. Not thread-safe.
 class DeviceAdapters {
  public:
   // `gpu` and `sites` must outlive it.
@@ -32,16 +32,17 @@ class DeviceAdapters {
   // Takes the memory from the device at once, so that nothing else can.
   void Reserve(int64_t bytes);
 
-  // As StepRunner::MoveAdapters.
+  // Does as StepRunner::MoveAdapters.
   PendingCopies Move(std::span<const AdapterHandle> off, std::span<const NamedAdapter> on);
 
-  // The copy for each segment. The current stream waits for those that are still on their way.
+  // Returns the copy for each segment. The current stream waits for those that are still on their
+  // way.
   absl::StatusOr<std::vector<const Adapter*>> Use(std::span<const AdapterSegment> segments);
   // The memory of those copies is not used again before `end`.
   void KeepUntil(std::span<const AdapterSegment> segments,
                  const std::shared_ptr<const Gpu::Event>& end);
 
-  // Null for any other adapter than a copy.
+  // Returns null for an adapter that is not one of the copies.
   const DeviceRecords* RecordsOf(const Adapter* copy) const;
 
  private:
@@ -49,7 +50,7 @@ class DeviceAdapters {
     Adapter adapter;
     DeviceRecords records;
     int64_t bytes = 0;
-    // Null once a step has waited for it.
+    // This is null once a step has waited for it.
     std::shared_ptr<const Gpu::Event> arrival;
     std::shared_ptr<const Gpu::Event> last_use;
   };

@@ -13,7 +13,8 @@
 
 namespace loraplex {
 
-// The ranks of a host's group, for tensors on their GPUs. A call takes one of three paths:
+// A GpuGroup is the ranks of a host's group, for tensors on their GPUs. A call takes one of three
+// paths:
 //
 //   peers  one kernel that writes into the other ranks' device memory, and sums in rank order
 //   NCCL   for ranks that each have a device of their own
@@ -27,7 +28,7 @@ class GpuGroup final : public Group {
                                                         Group& host);
   ~GpuGroup() override;
 
-  // This rank included.
+  // Returns how many ranks share this rank's device, itself included.
   int ranks_on_device() const { return ranks_on_device_; }
   // Whether reduces and gathers never wait for the device.
   bool can_be_captured() const { return size() == 1 || only_peers_ || nccl_ != nullptr; }
@@ -68,7 +69,7 @@ class GpuGroup final : public Group {
   Gpu& gpu_;
   Group& host_;
   int ranks_on_device_ = 1;
-  // Its size is 0 without that path.
+  // Its size is 0 if the ranks do not reduce through each other's memory.
   cuda::Peers peers_;
   bool only_peers_ = false;
   at::Tensor mailbox_;

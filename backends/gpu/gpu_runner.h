@@ -7,8 +7,9 @@
 
 namespace loraplex {
 
-// Queues each step and returns while the device runs it. Sampled tokens stay there for the next
-// step. Steps of up to `max_graph_batch` decodes replay a graph where DecodeGraphs covers them.
+// Returns a runner that queues each step and goes on while the device runs it. Sampled tokens stay
+// there for the next step. Steps of up to `max_graph_batch` decodes replay a graph where
+// DecodeGraphs covers them.
 //
 // When it ends, it logs how long those took and how long the device waited between them.
 std::unique_ptr<StepRunner> NewGpuRunner(const GpuShard& shard, int32_t max_graph_batch);

@@ -9,8 +9,8 @@
 
 namespace loraplex {
 
-// The tables through which one step's kernels find its adapters' records: a row for each site, and
-// a column for each adapter. It must live until the step has been queued.
+// One step's kernels find its adapters' records through StepTables, which has a row for each site,
+// and a column for each adapter. It must live until the step has been queued.
 class StepTables {
  public:
   // `adapters` are copies on the device, or mixes of them, whose records it uploads.
@@ -21,7 +21,7 @@ class StepTables {
 
   // Queues the upload to the start of `to`, in rows of `columns` pointers.
   void Upload(int64_t columns, const at::Tensor& to) const;
-  // Uploads to memory of its own, and gives a Pass::device_tables.
+  // Uploads to memory of its own, and returns the tables for RowAdapters.
   std::span<const DeviceTable> Upload();
 
  private:

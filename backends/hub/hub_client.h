@@ -27,14 +27,14 @@ struct RemoteFile {
   std::optional<int64_t> size;
 };
 
-// Reads the files of one hub repository over HTTP. The token goes to the endpoint's own scheme,
-// host and port, and to no other. File names must be plain names. Not thread-safe.
+// A HubClient reads the files of one hub repository over HTTP. The token goes to the endpoint's own
+// scheme, host and port, and to no other. File names must be plain names. Not thread-safe.
 //
 // Errors: NOT_FOUND, PERMISSION_DENIED, UNAVAILABLE when trying again may help, and UNKNOWN. An
 // answer such as 429 or 503 is tried again up to five times, as huggingface_hub does it.
 class HubClient {
  public:
-  // Takes the bytes at `offset`. An error ends the transfer.
+  // A Writer takes the bytes at `offset`. An error ends the transfer.
   using Writer = absl::FunctionRef<absl::Status(int64_t offset, std::string_view bytes)>;
 
   // One request waits no longer than `patience` in all between its tries.
@@ -48,7 +48,7 @@ class HubClient {
   // Reads from `offset` to the end, or from the start if the server cannot resume.
   absl::Status Read(std::string_view commit, std::string_view file, int64_t offset, Writer writer);
 
-  // The HTTP status that ended the last request, or 0 if there was no answer.
+  // Returns the HTTP status that ended the last request, or 0 if there was no answer.
   int64_t last_code() const { return last_code_; }
   // Whether the last request failed because the repository has no such revision.
   bool revision_is_unknown() const { return revision_is_unknown_; }

@@ -9,14 +9,15 @@
 
 namespace loraplex {
 
-// The environment variables of huggingface_hub, with its order of precedence and its defaults.
+// HubSettings are the environment variables of huggingface_hub, with its order of precedence and
+// its defaults.
 struct HubSettings {
   static absl::StatusOr<HubSettings> FromEnvironment();
 
   std::filesystem::path cache;
   std::string endpoint;  // with no slash at its end
   std::string token;     // empty for none
-  // Empty for libcurl's own.
+  // If these are empty, libcurl uses its own authorities.
   std::string ca_file;
   std::string ca_folder;
   bool offline;

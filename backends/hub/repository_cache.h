@@ -14,7 +14,8 @@ namespace loraplex {
 // Whether `revision` is a whole commit hash, whose files never change.
 bool IsFullCommit(std::string_view revision);
 
-// One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
+// A RepositoryCache is one model's part of the Hugging Face cache, laid out and locked as
+// huggingface_hub does it:
 //
 //   models--ORG--NAME/refs/REVISION           a commit
 //   models--ORG--NAME/blobs/ETAG              a file's bytes

@@ -15,8 +15,9 @@
 
 namespace loraplex {
 
-// The matrices of one linear operation, packed as the kernels that made it chose. Each expert (a
-// dense layer has one) has the same parts, such as q, k and v, whose outputs lie side by side.
+// A Weight is the matrices of one linear operation, packed as the kernels that made it chose. Each
+// expert (a dense layer has one) has the same parts, such as q, k and v, whose outputs lie side by
+// side.
 class Weight {
  public:
   struct Shape {
@@ -41,7 +42,8 @@ class Weight {
   bool takes_int8_ = true;
 };
 
-// What PackLora makes a LoraRecord from: CPU tensors with any strides, undefined where absent.
+// LoraMatrices are what PackLora makes a LoraRecord from. They are CPU tensors with any strides,
+// and undefined where absent.
 struct LoraMatrices {
   at::Tensor a;  // Shaped as LoraRecord::a.
   at::Tensor b;  // [outputs, rank]
@@ -51,40 +53,42 @@ struct LoraMatrices {
 };
 
 struct PackedLora {
-  // The one allocation that all the records point into.
+  // All the records point into this one allocation.
   at::Tensor storage;
   std::vector<LoraRecord> records;
 };
 
-// An Adapters::table that is in a device's own memory, with its records.
+// A DeviceTable is an Adapters::table that is in a device's own memory, with its records.
 struct DeviceTable {
   const LoraRecord* const* entries = nullptr;
   // No record has a larger rank, summed over its chain.
   int32_t max_rank = 0;
 };
 
-// Which adapters change a linear operation, and on which rows.
+// Adapters says which adapters change a linear operation, and on which rows.
 struct Adapters {
-  // For each of the step's adapters, its records for this weight, indexed as the weight's matrices
-  // are, or null. Empty: no adapter code runs.
+  // For each of the step's adapters, this has its records for this weight, indexed as the weight's
+  // matrices are, or null. If it is empty, no adapter code runs.
   std::span<const LoraRecord* const> table;
-  // The gather form, if defined: int32, an index into `table` for each row, or -1.
+  // Rows find their adapters in one of two forms. In the gather form this is defined, and holds an
+  // int32 index into `table` for each row, or -1.
   at::Tensor indices;
-  // Otherwise the segment form, in row order.
+  // In the segment form these hold runs of rows, in order.
   std::span<const RowSegment> segments;
-  // Takes the place of `table` in a step that is staged on a device. `indices` is then defined, and
-  // any `segments` say that runs are long.
+  // This takes the place of `table` in a step that is staged on a device. `indices` is then
+  // defined, and any `segments` say that runs are long.
   DeviceTable device_table;
 };
 
 struct LinearInput {
   at::Tensor x;
-  // For a weight with experts: int32 [tokens, slots]. Output row `token * slots + slot` is that
-  // pair's, and is zero if the weight does not hold expert `first_expert + e`. `x` has a row for
-  // each token or for each pair. Adapters are in gather form, by token.
+  // For a weight with experts, this is each token's picks, as int32 [tokens, slots]. Output row
+  // `token * slots + slot` is that pair's, and is zero if the weight does not hold expert
+  // `first_expert + e`. `x` has a row for each token or for each pair. Adapters are in gather form,
+  // by token.
   at::Tensor experts;
   int64_t first_expert = 0;
-  // What Kernels::Quantize made of `x` for this weight. Optional: without it, a weight that needs
+  // These are what Kernels::Quantize made of `x` for this weight. Without them, a weight that needs
   // int8 quantizes `x` itself. LoRA always reads `x`.
   at::Tensor codes;
   at::Tensor scales;
@@ -92,18 +96,20 @@ struct LinearInput {
   bool same_experts = false;
 };
 
-// The RmsNorm of a linear operation's whole output rows, offered to the kernel that writes them.
+// A FollowingNorm is the RmsNorm of a linear operation's whole output rows, offered to the kernel
+// that writes them.
 struct FollowingNorm {
   const at::Tensor& weight;
   float epsilon = 0;
-  // May be the input of an earlier operation, but not of this one.
+  // This may be the input of an earlier operation, but not of this one.
   const at::Tensor& out;
-  // Set by a kernel that takes the offer.
+  // A kernel that takes the offer sets this.
   bool done = false;
 };
 
-// out = residual + scale * row_scale * activation(x W^T as its adapter changes it + bias). Tensors
-// are optional.
+// An Epilogue is what a linear operation does to its product, which includes the adapter's change:
+//   out = residual + scale * row_scale * activation(product + bias)
+// Its tensors are optional.
 struct Epilogue {
   at::Tensor bias;  // float32, for all parts' outputs.
   Activation activation = Activation::kNone;
@@ -115,7 +121,7 @@ struct Epilogue {
   FollowingNorm* norm = nullptr;
 };
 
-// One layer's keys and values.
+// A KvCache holds one layer's keys and values.
 struct KvCache {
   HeadShape shape;
   // The first dimension counts blocks. The rest is the kernels' choice.
@@ -134,8 +140,9 @@ struct Rotation {
   at::Tensor query_scales;
 };
 
-// All the arithmetic of a model. Matrices have contiguous rows, at any stride. Activations are as
-// activations() says, except that logits are float32. Outputs are allocated by the caller.
+// Kernels do all the arithmetic of a model. Matrices have contiguous rows, at any stride.
+// Activations are as activations() says, except that logits are float32. Outputs are allocated by
+// the caller.
 //
 // One thread runs steps; const methods may be called beside it. Methods may throw LibTorch's
 // exceptions.
@@ -144,16 +151,16 @@ class Kernels {
   virtual ~Kernels() = default;
 
   virtual std::string name() const = 0;
-  // Of weights, adapters and KV.
+  // Returns the dtype of weights, adapters and KV.
   virtual at::ScalarType dtype() const = 0;
   virtual at::TensorOptions activations() const = 0;
 
   // Takes `parts` matrices for each expert, which must be Alike. Quantized ones stay so in memory.
   virtual std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) = 0;
-  // The same for one float matrix that belongs to an adapter, and whose memory returns when it
+  // Does the same for one float matrix that belongs to an adapter, and whose memory returns when it
   // goes.
   virtual std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const = 0;
-  // The same for a tensor that needs no packing.
+  // Does the same for a tensor that needs no packing.
   virtual at::Tensor PackAdapterTensor(const at::Tensor& tensor) const {
     return tensor.to(activations().device());
   }
@@ -164,13 +171,13 @@ class Kernels {
   virtual void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
                       const Epilogue& epilogue, const at::Tensor& out) = 0;
 
-  // For a weight that takes_int8: fills int8 `codes`, shaped as `x`, and a float32 scale for each
+  // For a weight that takes_int8, fills int8 `codes`, shaped as `x`, and a float32 scale for each
   // row.
   virtual void Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
                         const at::Tensor& scales) = 0;
 
   // The table must not take int8.
-  // out = scale * (table[token - first_token] + LoRA), or zero for a token outside the table.
+  // Writes scale * (table[token - first_token] + LoRA), or zero for a token outside the table.
   virtual void Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
                      const Adapters& adapters, float scale, const at::Tensor& out) = 0;
 

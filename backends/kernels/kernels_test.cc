@@ -116,8 +116,8 @@ class KernelsTest : public testing::TestWithParam<Variant> {
   }
   at::Tensor Poisoned(int64_t rows, int64_t width) { return Activations(rows, width).fill_(NAN); }
 
-  // A few roundings of the output's dtype, relative to the largest value. The tuned kernels
-  // compute in float32 whatever the weights' dtype.
+  // A few roundings of the output's dtype, relative to the largest value. The tuned kernels compute
+  // in float32 whatever the weights' dtype.
   static void ExpectClose(const at::Tensor& actual, const at::Tensor& expected) {
     const at::ScalarType rounding = tuned() ? at::kFloat : dtype();
     const double tolerance = rounding == at::kFloat ? 1e-5 : rounding == at::kHalf ? 2e-3 : 1.6e-2;
@@ -155,8 +155,8 @@ class KernelsTest : public testing::TestWithParam<Variant> {
     return layer;
   }
 
-  // Gives the layer random codes of type `codes`, in uneven groups whose inputs are out of order
-  // in every second matrix, with scales in each dtype in turn.
+  // Gives the layer random codes of type `codes`, in uneven groups whose inputs are out of order in
+  // every second matrix, with scales in each dtype in turn.
   void QuantizeWeights(Layer& layer, at::ScalarType codes) {
     std::vector<Matrix> matrices;
     for (at::Tensor& exact : layer.matrices) {

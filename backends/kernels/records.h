@@ -1,4 +1,5 @@
-// The plain data that kernels share with their callers. No LibTorch, so tuned kernels can use it.
+// Kernels share this plain data with their callers. It needs no LibTorch, so tuned kernels can use
+// it.
 
 #ifndef LORAPLEX_BACKENDS_KERNELS_RECORDS_H_
 #define LORAPLEX_BACKENDS_KERNELS_RECORDS_H_
@@ -8,25 +9,26 @@
 
 namespace loraplex {
 
-// One adapter's change to one matrix: y = gain * (W x + strength * scale * B A x) + strength *
-// offset. A and B are in the model's dtype. Everything is on the kernels' device, and may be
-// absent.
+// A LoraRecord is one adapter's change to one matrix:
+//   y = gain * (W x + strength * scale * B A x) + strength * offset
+// A and B are in the model's dtype. Everything is on the kernels' device, and may be absent.
 struct LoraRecord {
-  // Row-major [rank, inputs]. For an embedding it is [tokens, rank], a row for each token.
+  // A is row-major [rank, inputs]. For an embedding it is [tokens, rank], a row for each token.
   const void* a = nullptr;
-  // Laid out as the kernels that packed it chose.
+  // B is laid out as the kernels that packed it chose.
   const void* b = nullptr;
   int32_t rank = 0;
   float scale = 0;
-  // One for each output: DoRA's gain, and what the adapter's biases add.
+  // These have a value for each output: DoRA's gain, and what the adapter's biases add.
   const float* gain = nullptr;
   const float* offset = nullptr;
-  // In a mix, this adapter's weight, and the record of the next one. None of them has a gain.
+  // In a mix, these are this adapter's weight and the record of the next one. None of them has a
+  // gain.
   float strength = 1;
   const LoraRecord* next = nullptr;
 };
 
-// Consecutive rows that share the step's adapter number `adapter`.
+// A RowSegment is consecutive rows that share the step's adapter number `adapter`.
 struct RowSegment {
   int32_t first_row = 0;
   int32_t num_rows = 0;
@@ -56,7 +58,7 @@ struct ScoreRule {
   float softcap = 0;
 };
 
-// The attention heads that one rank holds.
+// A HeadShape describes the attention heads that one rank holds.
 struct HeadShape {
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -69,25 +71,26 @@ struct HeadShape {
 
 inline constexpr int64_t kKvBlockTokens = 32;
 
-// The scale of a row of zeros that is quantized to int8.
+// A row of zeros that is quantized to int8 gets this scale.
 inline constexpr float kLeastInt8Scale = 1e-30f;
 // Up to here, a sum of products of int8 weights and inputs less their zero point fits in 32 bits.
 inline constexpr int64_t kMaxInt8Inputs = 65536;
 
-// Told that all rows of the output's columns [begin, end) are final. May run on any thread.
+// A ColumnsCallback is told that all rows of the output's columns [begin, end) are final. It may
+// run on any thread.
 using ColumnsCallback = std::function<void(int64_t begin, int64_t end)>;
 
 constexpr int64_t CeilDiv(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
-// SplitMix64's output function: neighbouring inputs give unrelated outputs.
+// This is SplitMix64's output function: neighbouring inputs give unrelated outputs.
 constexpr uint64_t MixBits(uint64_t bits) {
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
   return bits ^ (bits >> 31);
 }
 
-// The number in [0, 1) that picks the token after `position`. It depends on nothing else, so
-// neither batching nor preemption changes a sample.
+// Returns the number in [0, 1) that picks the token after `position`. It depends on nothing else,
+// so neither batching nor preemption changes a sample.
 constexpr double UniformDraw(uint64_t seed, int32_t position) {
   const uint64_t bits = MixBits(MixBits(seed) + 0x9e3779b97f4a7c15 * (position + uint64_t{1}));
   return static_cast<double>(bits >> 11) * 0x1p-53;

@@ -31,8 +31,7 @@ bool FusedExpertsReader::Handles(std::string_view path) const {
 
 absl::StatusOr<ModuleChanges> FusedExpertsReader::Read(std::string_view path,
                                                        const ModuleTensors& tensors) {
-  // Keys omit the parameter's name. With both adapted, the wrapper of gate and up is the inner
-  // one.
+  // Keys omit the parameter's name. With both adapted, the wrapper of gate and up is the inner one.
   const bool inner = absl::ConsumeSuffix(&path, ".base_layer");
   const ModuleNames::Experts& names = base_.names.experts;
   const std::string experts = base_.names.Canonical(path);

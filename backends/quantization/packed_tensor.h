@@ -10,17 +10,18 @@
 
 namespace loraplex {
 
-// How a matrix [rows, columns] lies in a stored tensor.
+// A Packing says how a matrix [rows, columns] lies in a stored tensor.
 struct Packing {
-  // Stored as [columns, rows].
+  // Whether it is stored as [columns, rows].
   bool transposed = false;
-  // 4 or 8: unsigned fields in int32 words, the lowest first. 0: one element each.
+  // With 4 or 8, values are unsigned fields in int32 words, the lowest first. With 0, each is an
+  // element of its own.
   int bits = 0;
   // Whether a word holds neighbouring rows, or neighbouring columns.
   bool along_rows = false;
-  // AWQ's order: the fields hold neighbours 0, 2, 4, 6, 1, 3, 5, 7.
+  // Whether it has AWQ's order, in which the fields hold neighbours 0, 2, 4, 6, 1, 3, 5, 7.
   bool interleaved = false;
-  // Added to each whole word first, so a carry runs from one field into the next.
+  // This is added to each whole word first, so a carry runs from one field into the next.
   uint32_t addend = 0;
 };
 
@@ -31,7 +32,7 @@ absl::StatusOr<at::Tensor> ReadBlock(StoredTensor tensor, const Packing& packing
 
 constexpr int64_t CountBlocks(int64_t size, int64_t block) { return (size + block - 1) / block; }
 
-// The blocks of that size which `range` touches.
+// Returns the blocks of that size which `range` touches.
 constexpr Range BlocksOf(Range range, int64_t block) {
   return {range.begin / block, CountBlocks(range.end, block)};
 }

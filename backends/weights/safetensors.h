@@ -15,7 +15,8 @@
 
 namespace loraplex {
 
-// Where a row-major tensor lies in a file, which it keeps open. Reads give copies on the CPU.
+// A StoredTensor says where a row-major tensor lies in a file, which it keeps open. Reads give
+// copies on the CPU.
 struct StoredTensor {
   std::shared_ptr<const ReadOnlyFile> file;
   std::string name;
@@ -27,11 +28,11 @@ struct StoredTensor {
   // Reads only that block of a matrix.
   absl::StatusOr<at::Tensor> Read(Range rows, Range columns) const;
 
-  // INVALID_ARGUMENT, naming the file and the tensor.
+  // Returns an INVALID_ARGUMENT that names the file and the tensor.
   absl::Status Error(std::string_view problem) const;
   absl::Status ExpectShape(at::IntArrayRef expected) const;
   absl::Status ExpectType(at::ScalarType expected) const;
-  // Converts what was read from this tensor. An error unless the result is floating-point and
+  // Converts what was read from this tensor. It is an error unless the result is floating-point and
   // finite throughout.
   absl::StatusOr<at::Tensor> ToFinite(const at::Tensor& values, at::ScalarType to) const;
 };
@@ -41,7 +42,7 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // Reads a safetensors header and checks it against the file's size. Reads no tensor.
 absl::StatusOr<StoredTensors> OpenSafetensors(const std::filesystem::path& path);
 
-// As "[2, 3]".
+// Returns a shape as text, such as "[2, 3]".
 std::string ShapeText(at::IntArrayRef shape);
 
 }  // namespace loraplex
