@@ -15,9 +15,9 @@
 namespace loraplex {
 namespace {
 
-Answer Parse(const ParserSettings& settings, std::string_view text, size_t piece_characters) {
+AnswerParts Parse(const ParserSettings& settings, std::string_view text, size_t piece_characters) {
   AnswerParser parser(settings);
-  Answer answer;
+  AnswerParts answer;
   while (!text.empty()) {
     size_t size = 0;
     for (size_t n = 0; n < piece_characters && size < text.size(); ++n) {
@@ -48,9 +48,9 @@ void Fuzz(std::string_view input) {
     const ParserSettings settings{.response_template = (*format)->response_template,
                                   .calls_are_valid_json = calls_are_valid_json,
                                   .argument_types = {{"f", types}}};
-    const Answer whole = Parse(settings, text, text.size());
+    const AnswerParts whole = Parse(settings, text, text.size());
     for (const size_t characters : {1, 5}) {
-      const Answer cut = Parse(settings, text, characters);
+      const AnswerParts cut = Parse(settings, text, characters);
       // A regex that the fuzzer made may run out of steps, and at a place that depends on the cuts.
       Require(is_own || cut == whole);
     }

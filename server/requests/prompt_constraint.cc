@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "common/status_macros.h"
 #include "server/requests/prompt_checks.h"
+#include "server/requests/support/answer_plan.h"
 #include "server/text/grammar/structural_tag.h"
 
 namespace loraplex {
@@ -67,11 +68,10 @@ absl::StatusOr<v1::Constraint> DefaultConstraint(const AdapterMix& mix, const Se
 
 }  // namespace
 
-absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(const v1::GenerateRequest& request,
-                                                               int index, const AdapterMix& mix,
-                                                               const ServedModel& model,
-                                                               const GenerateOptions& options,
-                                                               const SequenceRequest& sequence) {
+absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(
+    const v1::GenerateRequest& request, int index, const AdapterMix& mix, const ServedModel& model,
+    const GenerateOptions& options, const SequenceRequest& sequence, std::string_view chat_text,
+    AnswerReading& reading) {
   const v1::Prompt& prompt = request.prompts(index);
   const auto field = [&](std::string_view name) {
     return absl::StrCat("prompts[", index, "].", name);
@@ -88,6 +88,15 @@ absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(const v1::Generat
     RETURN_IF_ERROR(WithContext(fallback.status(), field("constraint")));
     constraint = *std::move(fallback);
     found.field_prefix = absl::StrCat(AdapterField(request, index), ": its default ");
+  }
+  absl::StatusOr<AnswerPlan> plan = PlanAnswer(prompt, chat_text, constraint, mix, model.text);
+  if (!plan.ok()) return Invalid(field(plan.status().message()));
+  reading = std::move(plan->reading);
+  if (std::optional<v1::Constraint>& joined = plan->constraint) {
+    found.field_prefix = plan->constrains_calls
+                             ? field("chat.tools: as a ")
+                             : absl::StrCat(found.field_prefix, KindName(constraint), ": as a ");
+    constraint = *std::move(joined);
   }
   if (constraint.kind_case() == v1::Constraint::KIND_NOT_SET) return std::nullopt;
 

@@ -8,11 +8,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "engine/submission.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/ops/memory_budget.h"
+#include "server/requests/support/answer_reader.h"
 #include "server/requests/support/generate_options.h"
 #include "server/requests/support/served_model.h"
 #include "server/text/grammar/grammar_cache.h"
@@ -27,14 +29,14 @@ struct PromptConstraint {
   std::shared_ptr<const Grammar> grammar;
 };
 
-// Returns the constraint of prompt `index`, which is its own or else its adapters' default. Returns
-// nothing if the answer is free text. `sequence` has passed CheckTokens() for `mix`. Errors are
-// INVALID_ARGUMENT, and include those of `min_tokens`.
-absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(const v1::GenerateRequest& request,
-                                                               int index, const AdapterMix& mix,
-                                                               const ServedModel& model,
-                                                               const GenerateOptions& options,
-                                                               const SequenceRequest& sequence);
+// Returns the constraint of prompt `index`, which is its own or else its adapters' default, joined
+// with what its tools and the model's reasoning need. Returns nothing if the answer is free text.
+// `reading` is set to how that answer is parsed. `sequence` has passed CheckTokens() for `mix`,
+// which returned `chat_text`. Errors are INVALID_ARGUMENT, and include those of `min_tokens`.
+absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(
+    const v1::GenerateRequest& request, int index, const AdapterMix& mix, const ServedModel& model,
+    const GenerateOptions& options, const SequenceRequest& sequence, std::string_view chat_text,
+    AnswerReading& reading);
 
 // Gives `sequence`, which has its adapters, the engine's constraint for `min_tokens` and for a
 // compiled `constraint`. The state of a grammar is charged to `memory` as it grows.

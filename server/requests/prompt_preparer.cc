@@ -176,6 +176,7 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
     const v1::Sampling& sampling = request_.prompts(index).sampling();
     Constrain(sampling, prompt.constraint, model_, memory_, ready.sequence);
     ready.min_tokens = sampling.min_tokens();
+    ready.reading = prompt.reading;
     ready.has_grammar = prompt.constraint.has_value();
     // The grammar has matched the first token with its leading space, so the text must keep that.
     if (ready.has_grammar && !prompt.constraint->request.constraint.has_structural_tag()) {
@@ -219,17 +220,22 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
     text_bytes = std::min<int64_t>(std::ssize(asked.text()),
                                    MaxTextBytes(asked, *model_.text.tokenizer, model_));
   }
-  RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&] {
-    return CheckTokens(request_, index, mix, model_, options_, sequence);
+  RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string chat_text,
+                     CheckTokens(request_, index, mix, model_, options_, sequence));
+    ASSIGN_OR_RETURN(prompt.constraint, FindConstraint(request_, index, mix, model_, options_,
+                                                       sequence, chat_text, prompt.reading));
+    return absl::OkStatus();
   }));
-  ASSIGN_OR_RETURN(prompt.constraint,
-                   FindConstraint(request_, index, mix, model_, options_, sequence));
   // It was charged for an earlier version of its adapter.
   if (prompt.digest) return absl::OkStatus();
   prompt.reserved_bytes = FirstOutputsBytes(sequence, options_);
   const int64_t mask_bytes =
       MaskBytes(asked.sampling(), prompt.constraint, VocabSize(mix, model_.executor->info()));
-  return memory_->Add(PromptBytes(sequence) + mask_bytes + prompt.reserved_bytes);
+  // A parser knows the types of the tools' parameters.
+  const auto parser_bytes =
+      static_cast<int64_t>(prompt.reading.parser ? 4 * asked.chat().ByteSizeLong() : 0);
+  return memory_->Add(PromptBytes(sequence) + mask_bytes + parser_bytes + prompt.reserved_bytes);
 }
 
 }  // namespace loraplex

@@ -41,6 +41,7 @@ struct ReadyPrompt {
   int32_t min_tokens = 0;
   // Whether a grammar gives the text, which then lacks that of the stop token.
   bool has_grammar = false;
+  AnswerReading reading;
 };
 
 // Turns the request of a Generate call into prompts that are ready to run: checked, tokenized,
@@ -84,8 +85,9 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
     CheckedPrompt checked;
     // The digest of the adapter mix for which the prompt was tokenized, once it has been.
     std::optional<std::string> digest;
-    // This belongs to the same mix.
+    // These belong to the same mix.
     std::optional<PromptConstraint> constraint;
+    AnswerReading reading;
     size_t group = 0;
     int64_t reserved_bytes = 0;
   };

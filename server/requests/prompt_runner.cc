@@ -40,7 +40,8 @@ void PromptRunner::Start(const v1::GenerateRequest& request) {
   auto places = model_.queue.Take(request.prompts_size());
   if (!places.ok()) return Abort(places.status());
   for (const v1::Prompt& prompt : request.prompts()) {
-    eager_ = eager_ || !prompt.sampling().stop().empty();
+    // A stop string or a call may end an answer without the engine's knowing.
+    eager_ = eager_ || !prompt.sampling().stop().empty() || !prompt.chat().tools().empty();
   }
   // Finish() lets go of the preparer, and so breaks the cycle.
   auto preparer = std::make_shared<PromptPreparer>(
@@ -91,6 +92,9 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
       prompt.decoder.emplace(*ready.tokenizer, std::move(ready.stop_strings), ready.starts_text,
                              ready.kept_text);
       prompt.decoder->IgnoreStopsFor(ready.min_tokens);
+    }
+    if (AnswerReading& reading = ready.reading; reading.parser) {
+      prompt.reader.emplace(*std::move(reading.parser), reading.reads_stop_token);
     }
     reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
@@ -156,26 +160,52 @@ void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
   if (prompt.logprobs) output.add_logprobs(result.logprob);
   if (!result.top.empty()) AddTop(result, *output.mutable_top_logprobs());
 
-  bool stopped = event.ending == Ending::kStopToken;
-  if (prompt.decoder) {
-    if (!stopped || !prompt.ready.has_grammar) {
-      output.mutable_text()->append(stopped ? prompt.decoder->PushStopToken(result.token)
-                                            : prompt.decoder->Push(result.token));
-    }
-    if (event.ending != Ending::kNone) output.mutable_text()->append(prompt.decoder->Finish());
-    stopped = stopped || prompt.decoder->stopped();
-  }
+  const bool text_stops = prompt.decoder && Decode(event, *prompt.decoder, output);
+  const bool stopped = text_stops || event.ending == Ending::kStopToken;
   if (!stopped && event.ending == Ending::kNone) return;
 
   output.set_finish_reason(stopped ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH);
   output.mutable_usage()->set_prompt_tokens(prompt.prompt_tokens);
   output.mutable_usage()->set_completion_tokens(prompt.completion_tokens);
   output.mutable_usage()->set_cached_tokens(event.cached_tokens);
+  if (prompt.reader) {
+    if (stopped && prompt.reader->parser().has_calls()) {
+      output.set_finish_reason(v1::FINISH_REASON_TOOL_CALLS);
+    }
+    output.mutable_usage()->set_reasoning_tokens(prompt.reader->reasoning_tokens());
+  }
   // Gives back its adapters and its place before the client hears.
   prompt = {};
   places_[event.index] = nullptr;
   prompt_ended_[event.index] = true;
   --open_prompts_;
+}
+
+bool PromptRunner::Decode(const TokenEvent& event, OutputDecoder& decoder, v1::Output& output) {
+  Prompt& prompt = prompts_[event.index];
+  const int32_t token = event.result.token;
+  const bool is_stop_token = event.ending == Ending::kStopToken;
+  if (prompt.reader) prompt.reader->BeforeToken(token, is_stop_token, decoder);
+  std::string text;
+  if (!is_stop_token) {
+    text = decoder.Push(token);
+  } else if (!prompt.ready.has_grammar) {
+    text = decoder.PushStopToken(token);
+  }
+  if (event.ending != Ending::kNone) text += decoder.Finish();
+  if (decoder.stopped()) output.set_stop_string(decoder.stop_string());
+  if (!prompt.reader) {
+    output.mutable_text()->append(text);
+    return decoder.stopped();
+  }
+
+  AnswerReader& reader = *prompt.reader;
+  const int64_t bytes_before = reader.bytes();
+  reader.Read(text, output);
+  reserved_bytes_ -= reader.bytes() - bytes_before;
+  const bool stops = decoder.stopped() || reader.parser().is_complete();
+  if (stops || event.ending != Ending::kNone) reader.Finish(/*was_cut=*/!is_stop_token, output);
+  return stops;
 }
 
 absl::Status PromptRunner::Charge(const std::vector<v1::Output>& outputs) {

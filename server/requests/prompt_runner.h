@@ -16,6 +16,7 @@
 #include "server/ops/metrics.h"
 #include "server/requests/prompt_preparer.h"
 #include "server/requests/responder.h"
+#include "server/requests/support/answer_reader.h"
 #include "server/requests/support/served_model.h"
 #include "server/requests/support/strand.h"
 #include "server/text/output_decoder.h"
@@ -67,6 +68,8 @@ class PromptRunner final : public SubmissionSink,
     // The sequence has been moved from here to the engine, and the stop strings to `decoder`.
     ReadyPrompt ready;
     std::optional<OutputDecoder> decoder;
+    // This is set only if the answer may have reasoning or calls.
+    std::optional<AnswerReader> reader;
     bool logprobs = false;
     int32_t prompt_tokens = 0;
     int32_t completion_tokens = 0;
@@ -85,6 +88,8 @@ class PromptRunner final : public SubmissionSink,
   void Emit(const std::vector<TokenEvent>& events, absl::Time made);
   void Measure(const TokenEvent& event, absl::Time made);
   void Record(const TokenEvent& event, v1::Output& output);
+  // Adds the text of `event` to `output`, and returns whether that ends the answer.
+  bool Decode(const TokenEvent& event, OutputDecoder& decoder, v1::Output& output);
   absl::Status Charge(const std::vector<v1::Output>& outputs);
   absl::Status NotFinite(size_t index) const;
   void Finish(const absl::Status& status);

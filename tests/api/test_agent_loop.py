@@ -83,7 +83,10 @@ def test_anthropic_messages(http):
         result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
         messages = [QUESTION, {"role": "assistant", "content": said.content}]
         messages.append({"role": "user", "content": [result]})
-        assert "17" in client.messages.create(messages=messages, tools=tools, **settings).content[0].text
+        assert (
+            "17"
+            in client.messages.create(messages=messages, tools=tools, **settings).content[0].text
+        )
 
         parsed = client.messages.parse(messages=FACTS, output_format=Person, **settings)
         assert parsed.parsed_output == Person(name="Ada", age=36)

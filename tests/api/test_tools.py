@@ -24,7 +24,8 @@ KEY = "a-key-of-some-length"
 TEMPLATE = """{# SIGNS #}{{ tools | tojson }}{{ reasoning_effort }}
 {%- for m in messages %}({{ m.role }}{{ m.tool_call_id }}){{ m.reasoning_content }}|{{ m.content }}
 {%- for call in m.tool_calls %}{{ call.id }}{{ call.function | tojson }}{% endfor %}
-{%- endfor %}{% if add_generation_prompt %}(assistant){% if enable_thinking %}{{ '<thi' + 'nk>\\n' }}
+{%- endfor %}{% if add_generation_prompt %}(assistant)
+{%- if enable_thinking %}{{ '<thi' + 'nk>\\n' }}
 {%- endif %}{% endif %}"""
 SIGNS = {
     "hermes": '<tool_call> "arguments":',
@@ -215,7 +216,12 @@ TWO_CALLS = ["<tool_call>", CALL, "</tool_call>", WORDS[-2]]
     ("model", "tokens", "settings", "expected"),
     [
         ("hermes", TWO_CALLS, {}, (None, None, [PAINTED] * 2, "tool_calls")),
-        ("hermes", TWO_CALLS, {"parallel_tool_calls": False}, (None, None, [PAINTED], "tool_calls")),
+        (
+            "hermes",
+            TWO_CALLS,
+            {"parallel_tool_calls": False},
+            (None, None, [PAINTED], "tool_calls"),
+        ),
         ("hermes", TWO_CALLS[:1], {}, (None, "<tool_call>", [], "stop")),
         ("hermes", [WORDS[-2], " Hm. "], {"max_tokens": 2}, (None, "Hm. ", [PAINTED], "length")),
         ("ministral", ["[TOOL_CALLS]", WORDS[-1]], {}, (None, None, [("wait", {})], "tool_calls")),
@@ -356,7 +362,12 @@ def test_responses(http, client):
     ]
     tools = [{"type": "function"} | FUNCTION]
     response = client.responses.create(
-        model="hermes", instructions="Obey", input=items, tools=tools, max_output_tokens=12, **GREEDY
+        model="hermes",
+        instructions="Obey",
+        input=items,
+        tools=tools,
+        max_output_tokens=12,
+        **GREEDY,
     )
     expected = same_chat(http)
     assert response.output_text == expected["message"]["content"]
@@ -364,7 +375,10 @@ def test_responses(http, client):
     assert response.incomplete_details.reason == "max_output_tokens"
 
     for settings, kind in [
-        ({"tools": [{"type": "function", "name": "wait"}], "tool_choice": "required"}, "function_call"),
+        (
+            {"tools": [{"type": "function", "name": "wait"}], "tool_choice": "required"},
+            "function_call",
+        ),
         ({"reasoning": {"effort": "low"}, "max_output_tokens": 4}, "reasoning"),
         ({"max_output_tokens": 4}, "message"),
     ]:
@@ -407,7 +421,10 @@ def test_messages(http, claude):
     with claude.messages.stream(**conversation) as stream:
         answers = [stream.get_final_message(), claude.messages.create(**conversation)]
     for answer in answers:
-        assert ([block.text for block in answer.content], answer.stop_reason) == ([text], "max_tokens")
+        assert ([block.text for block in answer.content], answer.stop_reason) == (
+            [text],
+            "max_tokens",
+        )
         assert answer.usage.input_tokens + answer.usage.cache_read_input_tokens == tokens
         assert answer.usage.cache_read_input_tokens > 0
 

@@ -119,6 +119,7 @@ cc_library(
     hdrs = ["answer_plan.h"],
     visibility = ["//server/requests:__pkg__"],
     deps = [
+        ":answer_reader",
         ":tool_checks",
         "//common:printable",
         "//common:status_macros",

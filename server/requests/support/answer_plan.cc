@@ -179,7 +179,7 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const v1::Prompt& prompt, std::string_view
   }
 
   ASSIGN_OR_RETURN(OrderedJson answer, FormatWithTools(chat, tools, form, format, parser));
-  AnswerPlan plan{.reads_stop_token = !format.is_built_in, .constrains_calls = !answer.is_null()};
+  AnswerPlan plan{.constrains_calls = !answer.is_null()};
   if (reasoning != Reasoning::kOver && format.reasoning_syntax) {
     if (answer.is_null() && form.kind_case() != v1::Constraint::KIND_NOT_SET) {
       ASSIGN_OR_RETURN(answer, FormatOfForm(form));
@@ -192,7 +192,7 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const v1::Prompt& prompt, std::string_view
   if (!answer.is_null()) plan.constraint = ConstraintOfFormat(answer);
   if (parser.reads_reasoning || parser.reads_calls) {
     parser.prefix = AnswerPrefix(format, text, continued);
-    plan.parser = std::move(parser);
+    plan.reading = {std::move(parser), /*reads_stop_token=*/!format.is_built_in};
   }
   return plan;
 }

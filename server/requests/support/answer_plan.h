@@ -7,17 +7,14 @@
 #include "absl/status/statusor.h"
 #include "engine/adapters/adapter_mix.h"
 #include "loraplex/v1/inference.pb.h"
-#include "server/text/answers/answer_parser.h"
+#include "server/requests/support/answer_reader.h"
 #include "server/text/model_text.h"
 
 namespace loraplex {
 
 // An AnswerPlan says what tools and reasoning mean for the answer to one prompt.
 struct AnswerPlan {
-  // How the answer is divided into reasoning, text and calls. Without this, it is all text.
-  std::optional<ParserSettings> parser;
-  // Whether the parser is to see the token that ends the answer.
-  bool reads_stop_token = false;
+  AnswerReading reading;
   // If this is set, it takes the place of the prompt's constraint.
   std::optional<v1::Constraint> constraint;
   // Whether that describes the tools, and does not just put reasoning before the prompt's own.

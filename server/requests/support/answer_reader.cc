@@ -18,7 +18,7 @@ std::string NewCallId() {
   return id;
 }
 
-void AddTo(v1::Output& output, Answer news) {
+void AddTo(v1::Output& output, AnswerParts news) {
   output.mutable_text()->append(news.text);
   output.mutable_reasoning()->append(news.reasoning);
   for (ToolCall& found : news.calls) {
@@ -39,7 +39,7 @@ void AnswerReader::BeforeToken(int32_t id, bool is_stop_token, const OutputDecod
 }
 
 void AnswerReader::Read(std::string_view text, v1::Output& output) {
-  Answer news;
+  AnswerParts news;
   const size_t end = bytes_read_ + text.size();
   for (; !specials_.empty() && specials_.front().first <= end; specials_.pop_front()) {
     size_t size = std::max(specials_.front().first, bytes_read_) - bytes_read_;
@@ -56,7 +56,7 @@ void AnswerReader::Read(std::string_view text, v1::Output& output) {
 }
 
 void AnswerReader::Finish(bool was_cut, v1::Output& output) {
-  Answer news;
+  AnswerParts news;
   parser_.Finish(was_cut, news);
   AddTo(output, std::move(news));
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -13,13 +14,20 @@
 
 namespace loraplex {
 
+// How one answer is to be read.
+struct AnswerReading {
+  // Without these settings, the answer is all text and needs no reader.
+  std::optional<ParserSettings> parser;
+  // Whether the parser is to see the token that ends the answer.
+  bool reads_stop_token = false;
+};
+
 // An AnswerReader stands between a prompt's OutputDecoder and its outputs, if the answer may have
 // reasoning or calls. It gives the decoded text to an AnswerParser, together with the special
 // tokens that the decoder drops, and fills the outputs with what the parser finds. For each token,
 // call BeforeToken(), then the decoder, and then Read(). Movable, and not thread-safe.
 class AnswerReader {
  public:
-  // `reads_stop_token` says whether the parser is to see the token that ends the answer.
   AnswerReader(ParserSettings settings, bool reads_stop_token)
       : parser_(std::move(settings)), reads_stop_token_(reads_stop_token) {}
 
@@ -28,6 +36,10 @@ class AnswerReader {
 
   // Takes the text that the decoder has released, and adds what is new of the answer to `output`.
   void Read(std::string_view text, v1::Output& output);
+
+  // Returns an estimate of the memory that it takes for the answer so far. The parser keeps the
+  // text, and makes a tree of each call.
+  int64_t bytes() const { return 16 * static_cast<int64_t>(bytes_read_); }
 
   // Ends the answer, and adds the rest to `output`. See AnswerParser::Finish().
   void Finish(bool was_cut, v1::Output& output);

@@ -66,9 +66,10 @@ std::string PlainDelimiter(const OrderedJson& field, std::string_view key) {
   return text.is_string() ? text.get<std::string>() : "";
 }
 
-Answer ParseSample(const AnswerFormat& format, std::string_view text, std::string_view end_token) {
+AnswerParts ParseSample(const AnswerFormat& format, std::string_view text,
+                        std::string_view end_token) {
   AnswerParser parser({format.response_template});
-  Answer answer;
+  AnswerParts answer;
   parser.Push(text, answer);
   parser.PushSpecial(end_token, answer);
   parser.Finish(/*was_cut=*/false, answer);
@@ -87,7 +88,7 @@ std::optional<ReasoningSyntax> FindReasoningSyntax(const AnswerFormat& format,
   for (ReasoningSyntax& syntax : candidates) {
     if (syntax.open.empty() || syntax.close.empty()) continue;
     const std::string sample = syntax.open + "a" + syntax.close;
-    const Answer read = ParseSample(format, sample + "b", "");
+    const AnswerParts read = ParseSample(format, sample + "b", "");
     if (!read.reasoning.ends_with('a') || read.text != "b") continue;
     if (ParseSample(format, sample + syntax.space_after + "b", "") != read) syntax.space_after = "";
     return syntax;
@@ -115,7 +116,7 @@ std::optional<CallSyntax> FindCallSyntax(const AnswerFormat& format, const Order
         absl::StrCat(syntax.before_calls, syntax.before_name, "f", syntax.after_name,
                      syntax.is_xml ? "<parameter=k>\nv\n</parameter>" : kArguments,
                      syntax.after_arguments, syntax.after_calls);
-    if (ParseSample(format, sample, end_token) == Answer{.calls = {{"f", kArguments}}})
+    if (ParseSample(format, sample, end_token) == AnswerParts{.calls = {{"f", kArguments}}})
       return syntax;
   }
   return std::nullopt;

@@ -59,18 +59,18 @@ AnswerParser::AnswerParser(ParserSettings settings)
   }
 }
 
-void AnswerParser::Push(std::string_view text, Answer& news) {
+void AnswerParser::Push(std::string_view text, AnswerParts& news) {
   if (ended_ || text.empty()) return;
   answer_ += text;
   Advance(/*at_end=*/false, news);
 }
 
-void AnswerParser::PushSpecial(std::string_view spelling, Answer& news) {
+void AnswerParser::PushSpecial(std::string_view spelling, AnswerParts& news) {
   if (!ended_) specials_.emplace_back(answer_.size(), answer_.size() + spelling.size());
   Push(spelling, news);
 }
 
-void AnswerParser::Finish(bool was_cut, Answer& news) {
+void AnswerParser::Finish(bool was_cut, AnswerParts& news) {
   Advance(/*at_end=*/true, news);
   if (!ended_) CloseRegion(answer_.size(), /*may_be_whole=*/!was_cut, news);
   ended_ = true;
@@ -81,7 +81,7 @@ bool AnswerParser::in_reasoning() const {
          settings_.response_template->fields[current_].part == Part::kReasoning;
 }
 
-void AnswerParser::Advance(bool at_end, Answer& news) {
+void AnswerParser::Advance(bool at_end, AnswerParts& news) {
   // The earliest match counts, then the longest, and then one that opens.
   const auto rank = [](const Watch& watch) {
     return std::tuple(watch.match.begin, ~watch.match.end, !watch.opens);
@@ -115,7 +115,7 @@ void AnswerParser::Search(Watch& watch, bool at_end) {
     if (!at_end && undecided > kShortMatchBytes && growth < undecided / kGrowthDivisor) return;
   }
   const Field& field = settings_.response_template->fields[watch.field];
-  const Pattern& pattern = watch.opens ? *field.open : *field.close;  // NOLINT(*-optional-access)
+  const Pattern& pattern = watch.opens ? *field.open : *field.close;
   const bool skips_strings =
       settings_.calls_are_valid_json && field.part == Part::kCalls && !watch.opens;
   const int64_t allowed = Pattern::kFixedSteps + Pattern::kStepsPerByte * std::ssize(answer_);
@@ -138,7 +138,7 @@ bool AnswerParser::IsInJsonString(size_t position) {
   return in_string_;
 }
 
-void AnswerParser::Cross(Watch& watch, Answer& news) {
+void AnswerParser::Cross(Watch& watch, AnswerParts& news) {
   const Pattern::Match& match = watch.match;
   const bool is_empty = match.begin == match.end;
   if (watch.opens && is_empty && opening_.begin == match.begin) {
@@ -163,14 +163,14 @@ void AnswerParser::Cross(Watch& watch, Answer& news) {
   if (!is_call) Append(current_, "", news);
 }
 
-void AnswerParser::ConsumeUpTo(size_t end, Answer& news) {
+void AnswerParser::ConsumeUpTo(size_t end, AnswerParts& news) {
   if (current_ != kNoField && settings_.response_template->fields[current_].part != Part::kCalls) {
     Write(current_, position_, end, news);
   }
   position_ = end;
 }
 
-void AnswerParser::CloseRegion(size_t body_end, bool may_be_whole, Answer& news) {
+void AnswerParser::CloseRegion(size_t body_end, bool may_be_whole, AnswerParts& news) {
   const int closed = std::exchange(current_, implicit_);
   if (closed == kNoField) return;
   const Field& field = settings_.response_template->fields[closed];
@@ -190,7 +190,7 @@ void AnswerParser::CloseRegion(size_t body_end, bool may_be_whole, Answer& news)
   if (text_field_ != implicit_) text_.in_region = false;
 }
 
-bool AnswerParser::ReadCalls(std::string_view body, Answer& news) {
+bool AnswerParser::ReadCalls(std::string_view body, AnswerParts& news) {
   const Field& field = *settings_.response_template->Find(Part::kCalls);
   std::optional<OrderedJson> value = field.Value(body, opening_.groups);
   if (!value) return false;
@@ -210,10 +210,10 @@ AnswerParser::Prose& AnswerParser::ProseOf(int field) {
   return field == text_field_ ? text_ : reasoning_;
 }
 
-void AnswerParser::Write(int field, size_t begin, size_t end, Answer& news) {
+void AnswerParser::Write(int field, size_t begin, size_t end, AnswerParts& news) {
   const std::string_view answer = answer_;
   if (const size_t known = std::min(end, prefix_end_); begin < known) {
-    Answer unused;
+    AnswerParts unused;
     Append(field, answer.substr(begin, known - begin), unused);
     ProseOf(field).held_space.clear();
     begin = known;
@@ -226,7 +226,7 @@ void AnswerParser::Write(int field, size_t begin, size_t end, Answer& news) {
   }
 }
 
-void AnswerParser::Append(int field, std::string_view text, Answer& news) {
+void AnswerParser::Append(int field, std::string_view text, AnswerParts& news) {
   const Field* described =
       field != kNoField ? &settings_.response_template->fields[field] : nullptr;
   const std::string* join = described && described->join ? &*described->join : nullptr;

@@ -27,12 +27,12 @@ struct ToolCall {
 };
 
 // The parts of an answer, or what is new of them.
-struct Answer {
+struct AnswerParts {
   std::string text;
   std::string reasoning;
   std::vector<ToolCall> calls;
 
-  bool operator==(const Answer&) const = default;
+  bool operator==(const AnswerParts&) const = default;
 };
 
 // How one answer is to be parsed.
@@ -67,15 +67,15 @@ class AnswerParser {
   explicit AnswerParser(ParserSettings settings);
 
   // Takes the next piece, which must be whole UTF-8, and adds what is now certain to `news`.
-  void Push(std::string_view text, Answer& news);
+  void Push(std::string_view text, AnswerParts& news);
 
   // Does the same for the spelling of a special token. It counts in delimiters and in calls, but is
   // left out of text and reasoning.
-  void PushSpecial(std::string_view spelling, Answer& news);
+  void PushSpecial(std::string_view spelling, AnswerParts& news);
 
   // Ends the answer, and adds what was held back. If the answer `was_cut` short, a call that may
   // lack some of its arguments counts as malformed.
-  void Finish(bool was_cut, Answer& news);
+  void Finish(bool was_cut, AnswerParts& news);
 
   // Whether the answer so far ends inside its reasoning.
   bool in_reasoning() const;
@@ -109,18 +109,18 @@ class AnswerParser {
     std::string held_space;
   };
 
-  void Advance(bool at_end, Answer& news);
+  void Advance(bool at_end, AnswerParts& news);
   bool IsActive(const Watch& watch) const;
   void Search(Watch& watch, bool at_end);
   bool IsInJsonString(size_t position);
-  void Cross(Watch& watch, Answer& news);
-  void ConsumeUpTo(size_t end, Answer& news);
-  void CloseRegion(size_t body_end, bool may_be_whole, Answer& news);
-  bool ReadCalls(std::string_view body, Answer& news);
+  void Cross(Watch& watch, AnswerParts& news);
+  void ConsumeUpTo(size_t end, AnswerParts& news);
+  void CloseRegion(size_t body_end, bool may_be_whole, AnswerParts& news);
+  bool ReadCalls(std::string_view body, AnswerParts& news);
   // These take kNoField to mean text, for a template without a field for it.
   Prose& ProseOf(int field);
-  void Write(int field, size_t begin, size_t end, Answer& news);
-  void Append(int field, std::string_view text, Answer& news);
+  void Write(int field, size_t begin, size_t end, AnswerParts& news);
+  void Append(int field, std::string_view text, AnswerParts& news);
 
   ParserSettings settings_;
   std::vector<Watch> watches_;

@@ -36,7 +36,7 @@ absl::StatusOr<OrderedJson> Reply(const std::string& line,
     settings.argument_types[name] = std::make_shared<ArgumentTypes>(schema);
   }
   AnswerParser parser(settings);
-  Answer answer;
+  AnswerParts answer;
   for (const OrderedJson& piece : Member(request, "pieces")) {
     if (piece.is_array()) {
       parser.PushSpecial(piece[0].get<std::string>(), answer);

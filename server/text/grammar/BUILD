@@ -38,7 +38,10 @@ cc_library(
         "enforceable_schema.h",
         "regex_dialect.h",
     ],
-    visibility = ["//server/ops:__pkg__"],
+    visibility = [
+        "//server/ops:__pkg__",
+        "//server/requests/support:__pkg__",
+    ],
     deps = [
         "//common:json_file",
         "//common:status_macros",
