@@ -245,7 +245,7 @@ def test_nulls_and_neutral_values_change_nothing(client):
             "only text",
         ),
         ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "not supported"),
-        ({"messages": MESSAGES, "response_format": {"type": "json_object"}}, "response_format", ""),
+        ({"messages": MESSAGES, "response_format": {"type": "xml"}}, "response_format.type", ""),
         ({"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"messages": MESSAGES, "model": "broken"}, "messages", 'template of adapter "broken"'),
