@@ -87,6 +87,10 @@ constexpr ForeignFlag kFlags[] = {
      "--disable-fastapi-docs --disable-log-stats --disable-log-requests --enable-log-requests "
      "--disable-uvicorn-access-log"},
     {kUnneeded, kOne, "--uvicorn-log-level --max-log-len"},
+    // These only offer a route or a field that is not served.
+    {kUnneeded, kNothing,
+     "--enable-tokenizer-info-endpoint --enable-server-load-tracking --enable-prompt-token-ids "
+     "--enable-per-request-metrics"},
 
     {kRefused, kOne, "--tokenizer --tokenizer-revision", "", "the model's own tokenizer is used"},
     {kRefused, kOne, "--hf-overrides --hf-config-path --rope-scaling --rope-theta", "",
@@ -108,7 +112,7 @@ constexpr ForeignFlag kFlags[] = {
      "--middleware --root-path --uds"},
     {kRefused, kNothing,
      "--skip-tokenizer-init --disable-sliding-window --enable-prompt-embeds --enable-sleep-mode "
-     "--enable-tokenizer-info-endpoint --allow-credentials"},
+     "--allow-credentials"},
 };
 
 }  // namespace

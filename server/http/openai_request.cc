@@ -29,7 +29,7 @@ constexpr char kHarmless[] = R"({
     "user": true, "safety_identifier": true, "metadata": true, "store": true, "request_id": true,
     "service_tier": true, "priority": true, "prompt_cache_key": true, "prediction": true,
     "prompt_cache_retention": true, "parallel_tool_calls": true, "spaces_between_special_tokens": [true],
-    "suffix": [""], "echo": [false], "tools": [[]], "tool_choice": ["none", "auto"],
+    "suffix": [""], "tools": [[]], "tool_choice": ["none", "auto"],
     "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
     "modalities": [["text"]], "verbosity": ["medium"], "bad_words": [[]],
     "use_beam_search": [false], "early_stopping": [false], "length_penalty": [1],
@@ -73,7 +73,9 @@ void ReadLogitBias(JsonFields& fields, v1::Sampling& sampling) {
     const std::optional<float> bias = As<float>(value);
     if (!absl::SimpleAtoi(key, &token) || !bias ||
         !sampling.mutable_logit_bias()->emplace(token, *bias).second) {
-      return fields.Refuse("logit_bias", "must map distinct token ids to numbers");
+      return fields.Refuse("logit_bias",
+                           absl::StrCat("must map distinct token ids to numbers, and its entry ",
+                                        InQuotes(key), " does not"));
     }
   }
 }
@@ -125,6 +127,7 @@ void ReadLength(JsonFields& fields, Completion& completion, v1::Sampling& sampli
 }
 
 void ReadLogprobs(JsonFields& fields, Completion& completion, v1::Sampling& sampling) {
+  completion.echo = fields.Get<bool>("echo").value_or(false);
   if (completion.chat) {
     sampling.set_logprobs(fields.Get<bool>("logprobs").value_or(false));
     sampling.set_top_logprobs(fields.Get<int32_t>("top_logprobs").value_or(0));
@@ -133,7 +136,6 @@ void ReadLogprobs(JsonFields& fields, Completion& completion, v1::Sampling& samp
     }
     return;
   }
-  completion.echo = fields.Get<bool>("echo").value_or(false);
   if (const json* value = fields.Take("logprobs"); value == nullptr || *value == false) return;
   sampling.set_logprobs(true);
   sampling.set_top_logprobs(fields.Get<int32_t>("logprobs").value_or(0));

@@ -113,6 +113,13 @@ std::string PromptMembers(const Completion& completion, const Speller& speller,
       completion.prompt_logprobs ? PromptLogprobs(speller, prompt.ids, output) : "null");
 }
 
+// As in vLLM, a chat echoes its last message if the answer has that message's role.
+std::string_view EchoOfChat(const v1::Prompt& asked) {
+  const v1::ChatMessage& last = *asked.messages().rbegin();
+  const bool is_same_role = last.role() == "assistant" || asked.chat().continue_final_message();
+  return is_same_role ? last.content() : std::string_view();
+}
+
 // Returns the text that a completion continues.
 std::string PromptText(const v1::Prompt& asked, const PromptTokens& prompt) {
   if (!prompt.tokenizer || (asked.token_ids().empty() && !asked.has_truncation())) {
@@ -337,6 +344,7 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
   if (completion_.chat) {
     Json& message = object[completion_.stream ? "delta" : "message"];
     if (first) message["role"] = "assistant";
+    if (first && completion_.echo) output.mutable_text()->insert(0, EchoOfChat(asked));
     AddChatParts(output, completion_.stream, choice.calls, message);
     if (asked.sampling().logprobs()) logprobs = ChatLogprobs(speller, output);
   } else {

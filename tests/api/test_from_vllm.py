@@ -311,6 +311,17 @@ def test_special_tokens_and_stop_strings_in_the_text(http, tokenizer):
     assert complete(http, include_stop_str_in_output=True, **ending)["text"] == before + "<|end|>"
 
 
+def test_a_chat_echoes_the_message_that_it_continues(http):
+    def answer(messages, **body):
+        body |= {"messages": messages, "max_tokens": 4, "temperature": 0}
+        return post(http, "/v1/chat/completions", **body)["choices"][0]["message"]["content"]
+
+    begun = [*MESSAGES, {"role": "assistant", "content": "a bee"}]
+    rest = answer(begun, continue_final_message=True)
+    assert answer(begun, continue_final_message=True, echo=True) == "a bee" + rest
+    assert answer(MESSAGES, echo=True) == answer(MESSAGES)
+
+
 def test_a_mix_is_the_same_on_both_fronts(server, http):
     parts = [{"adapter_id": "acme/a", "weight": 0.7}, {"adapter_id": "own"}]
     request = prompt(TEXT, max_tokens=4)
