@@ -198,7 +198,7 @@ def test_reasoning_text_and_calls_on_grpc(server, script):
     assert (call.name, call.arguments) == ("paint", '{"coats": 2, "colour": "red"}')
     assert re.fullmatch(r"[a-zA-Z0-9]{9}", call.id)
     assert whole.finish_reason == pb.FINISH_REASON_TOOL_CALLS
-    assert whole.usage.reasoning_tokens == 2
+    assert whole.usage.reasoning_tokens == len(["<think>", " Hm. ", "</think>"])
     pieces = [o for m in server.stub.GenerateStream(request, metadata=key) for o in m.outputs]
     assert "".join(piece.reasoning + piece.text for piece in pieces) == "Hm.Well."
     assert [c.arguments for piece in pieces for c in piece.tool_calls] == [call.arguments]

@@ -32,7 +32,6 @@ void AddTo(v1::Output& output, AnswerParts news) {
 }  // namespace
 
 void AnswerReader::BeforeToken(int32_t id, bool is_stop_token, const OutputDecoder& decoder) {
-  reasoning_tokens_ += parser_.in_reasoning();
   if (is_stop_token && !reads_stop_token_) return;
   const std::string_view spelling = decoder.DroppedSpelling(id, is_stop_token);
   if (!spelling.empty()) specials_.emplace_back(bytes_read_ + decoder.HeldBytes(), spelling);
@@ -52,6 +51,7 @@ void AnswerReader::Read(std::string_view text, v1::Output& output) {
   }
   parser_.Push(text, news);
   bytes_read_ = end;
+  reasoning_tokens_ += parser_.in_reasoning();
   AddTo(output, std::move(news));
 }
 

@@ -46,7 +46,7 @@ class AnswerReader {
 
   const AnswerParser& parser() const { return parser_; }
 
-  // Returns how many of the tokens so far began inside the reasoning.
+  // Returns how many of the tokens so far left the answer inside its reasoning.
   int32_t reasoning_tokens() const { return reasoning_tokens_; }
 
  private:

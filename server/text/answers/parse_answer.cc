@@ -1,5 +1,4 @@
-// For tests/parity/test_answer_parser.py: answers each line of JSON on standard input with one
-// line.
+// For tests/parity/test_answer_parser.py: each line of JSON on standard input gets one back.
 //   {"response_template": ..., "chat_template": ..., "end_token": ...} chooses a format, and gets
 //       its "template" and whether it has a "call_syntax"
 //   {"prompt": ..., "pieces": [...], "tools": {NAME: SCHEMA}, "was_cut": ...} parses an answer, in

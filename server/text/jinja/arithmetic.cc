@@ -61,12 +61,24 @@ Value Repeat(Arena& arena, const Value& value, int64_t times) {
   return Sequence::Of(sequence.type, result);
 }
 
+// Whether `+` leaves `value` as it is beside a safe string, where Jinja escapes HTML.
+bool NeedsNoEscape(Arena& arena, const Value& value) {
+  const auto* text = value.If<Text>();
+  if (text == nullptr) return value.Is<Markup>();
+  arena.Scan(text->view.size());
+  return text->view.find_first_of("&<>'\"") == std::string_view::npos;
+}
+
 }  // namespace
 
 Value Calculate(Arena& arena, std::string_view symbol, const Value& left, const Value& right) {
   if (symbol == "~" || (symbol == "+" && left.Is<Text>() && right.Is<Text>())) {
     const Text start = ToText(arena, left);
     return arena.Concatenate(start, ToText(arena, right).view);
+  }
+  if (symbol == "+" && NeedsNoEscape(arena, left) && NeedsNoEscape(arena, right)) {
+    const Text start = ToText(arena, left);
+    return Markup{arena.Concatenate(start, ToText(arena, right).view).view};
   }
   if (left.IfInteger() && right.IfInteger()) {
     return CalculateIntegers(symbol, *left.IfInteger(), *right.IfInteger());
