@@ -18,7 +18,7 @@ std::string NewCallId() {
   return id;
 }
 
-void AddTo(v1::Output& output, Answer news) {
+void AddTo(v1::Output& output, AnswerParts news) {
   output.mutable_text()->append(news.text);
   output.mutable_reasoning()->append(news.reasoning);
   for (ToolCall& found : news.calls) {
@@ -32,14 +32,13 @@ void AddTo(v1::Output& output, Answer news) {
 }  // namespace
 
 void AnswerReader::BeforeToken(int32_t id, bool is_stop_token, const OutputDecoder& decoder) {
-  reasoning_tokens_ += parser_.in_reasoning();
   if (is_stop_token && !reads_stop_token_) return;
   const std::string_view spelling = decoder.DroppedSpelling(id, is_stop_token);
   if (!spelling.empty()) specials_.emplace_back(bytes_read_ + decoder.HeldBytes(), spelling);
 }
 
 void AnswerReader::Read(std::string_view text, v1::Output& output) {
-  Answer news;
+  AnswerParts news;
   const size_t end = bytes_read_ + text.size();
   for (; !specials_.empty() && specials_.front().first <= end; specials_.pop_front()) {
     size_t size = std::max(specials_.front().first, bytes_read_) - bytes_read_;
@@ -52,11 +51,12 @@ void AnswerReader::Read(std::string_view text, v1::Output& output) {
   }
   parser_.Push(text, news);
   bytes_read_ = end;
+  reasoning_tokens_ += parser_.in_reasoning();
   AddTo(output, std::move(news));
 }
 
 void AnswerReader::Finish(bool was_cut, v1::Output& output) {
-  Answer news;
+  AnswerParts news;
   parser_.Finish(was_cut, news);
   AddTo(output, std::move(news));
 }

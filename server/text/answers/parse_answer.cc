@@ -1,5 +1,4 @@
-// For tests/parity/test_answer_parser.py: answers each line of JSON on standard input with one
-// line.
+// For tests/parity/test_answer_parser.py: each line of JSON on standard input gets one back.
 //   {"response_template": ..., "chat_template": ..., "end_token": ...} chooses a format, and gets
 //       its "template" and whether it has a "call_syntax"
 //   {"prompt": ..., "pieces": [...], "tools": {NAME: SCHEMA}, "was_cut": ...} parses an answer, in
@@ -36,7 +35,7 @@ absl::StatusOr<OrderedJson> Reply(const std::string& line,
     settings.argument_types[name] = std::make_shared<ArgumentTypes>(schema);
   }
   AnswerParser parser(settings);
-  Answer answer;
+  AnswerParts answer;
   for (const OrderedJson& piece : Member(request, "pieces")) {
     if (piece.is_array()) {
       parser.PushSpecial(piece[0].get<std::string>(), answer);
