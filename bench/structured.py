@@ -68,7 +68,11 @@ class Client:
     def rate(self, constrained: bool, requests: int) -> float:
         began = time.perf_counter()
         with ThreadPoolExecutor(CONCURRENCY) as pool:
-            list(pool.map(lambda _: self.ask(constrained, PROMPT_TOKENS, OUTPUT_TOKENS), range(requests)))
+            list(
+                pool.map(
+                    lambda _: self.ask(constrained, PROMPT_TOKENS, OUTPUT_TOKENS), range(requests)
+                )
+            )
         return requests * OUTPUT_TOKENS / (time.perf_counter() - began)
 
 

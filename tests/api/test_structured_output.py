@@ -154,7 +154,9 @@ def test_the_other_kinds(server, closing):
             opened, _, closed = re.fullmatch(r"(\(*)([ab])(\)*)", text).groups()
             assert len(opened) == len(closed)
     objects = texts(server, sampling={"logit_bias": closing, "max_tokens": 900}, json_object=True)
-    assert all(isinstance(json.loads(text), dict) for text in objects) and max(map(len, objects)) > 9
+    assert (
+        all(isinstance(json.loads(text), dict) for text in objects) and max(map(len, objects)) > 9
+    )
     content = {"type": "json_schema", "json_schema": PERSON}
     tag = {"format": {"type": "tag", "begin": "<r>", "content": content, "end": "</r>"}}
     for text in texts(server, structural_tag=json.dumps(tag), sampling={"logit_bias": closing}):
@@ -238,7 +240,10 @@ def test_same_bits_at_two_ranks_in_one_process_or_two(case):
     [
         ({"not": {}}, '"not"'),
         ({"if": {}, "then": {}}, '"if"'),
-        ({"items": {"items": {}, "uniqueItems": True}}, '"uniqueItems" cannot be enforced (at "#/items'),
+        (
+            {"items": {"items": {}, "uniqueItems": True}},
+            '"uniqueItems" cannot be enforced (at "#/items',
+        ),
         ({"type": "array", "contains": {}}, '"contains"'),
         ({"dependentRequired": {"a": ["b"]}}, '"dependentRequired"'),
         ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, '"allOf"'),
@@ -258,6 +263,8 @@ def test_same_bits_at_two_ranks_in_one_process_or_two(case):
         ({"type": "object", "minProperties": 2}, '"minProperties"'),
         ({"properties": {"a": {}}, "patternProperties": {"a": {}}}, '"patternProperties"'),
         ({"properties": {"a": {}}, "propertyNames": {"minLength": 2}}, '"propertyNames"'),
+        ({"type": "number", "minimum": 1e-9, "maximum": 2e-9}, '"minimum"'),
+        ({"const": [2**64 + 1]}, '"const"'),
         ({"type": "text"}, '"type"'),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ("{", "not valid JSON"),
@@ -390,7 +397,11 @@ def test_http_errors_name_their_field(http):
     cases = [
         ("response_format", {"type": "xml"}, ".type: "),
         ("response_format", {"type": "json_schema"}, ".json_schema: is required"),
-        ("response_format", {"type": "json_schema", "json_schema": unique}, ".json_schema.schema: "),
+        (
+            "response_format",
+            {"type": "json_schema", "json_schema": unique},
+            ".json_schema.schema: ",
+        ),
         ("structured_outputs", {}, ": needs one of"),
         ("structured_outputs", {"regex": "("}, ".regex: "),
         ("structured_outputs", {"regex": "a", "choice": ["a"]}, ".choice: cannot go with regex"),

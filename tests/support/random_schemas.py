@@ -37,7 +37,9 @@ class Schemas:
         return {"type": kind} | (bounds or self.some(exclusiveMinimum=low, exclusiveMaximum=high))
 
     def string(self) -> dict[str, Any]:
-        lengths = self.some(minLength=self.random.randint(0, 3), maxLength=self.random.randint(3, 9))
+        lengths = self.some(
+            minLength=self.random.randint(0, 3), maxLength=self.random.randint(3, 9)
+        )
         return {"type": "string"} | self.random.choice(
             [
                 lengths,

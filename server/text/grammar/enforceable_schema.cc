@@ -104,6 +104,24 @@ struct Node {
   std::string place;
 };
 
+// xgrammar writes a bounded number with up to six decimals, and writes nothing if none fits.
+bool IsTooNarrow(const Json& bounds) {
+  constexpr double kStep = 1e-6, kNone = INFINITY;
+  const double low =
+      std::max(bounds.value("minimum", -kNone), bounds.value("exclusiveMinimum", -kNone));
+  const double high =
+      std::min(bounds.value("maximum", kNone), bounds.value("exclusiveMaximum", kNone));
+  // xgrammar itself refuses a range that is empty.
+  if (high < low || high - low > 2 * kStep) return false;
+  return high != low || std::round(low / kStep) / std::round(1 / kStep) != low;
+}
+
+// xgrammar would round such an integer, if the parser has not already.
+bool HoldsHugeNumber(const Json& value) {
+  if (value.is_structured()) return std::ranges::any_of(value, HoldsHugeNumber);
+  return value.is_number() && std::abs(value.get<double>()) >= 0x1p63;
+}
+
 absl::StatusOr<Json> NumberSchema(const Node& node, const std::string& type) {
   Json out = {{"type", type}};
   for (const auto& [keyword, rounds_up] : {std::pair{"minimum", true},
@@ -116,6 +134,9 @@ absl::StatusOr<Json> NumberSchema(const Node& node, const std::string& type) {
     out[keyword] = *bound;
     if (type != "integer" || !bound->is_number_float()) continue;
     out[keyword] = rounds_up ? std::ceil(bound->get<double>()) : std::floor(bound->get<double>());
+  }
+  if (type == "number" && IsTooNarrow(out)) {
+    return node.Refuse("minimum", "so close to \"maximum\", because answers have six decimals");
   }
   if (const Json* factor = node.Find("multipleOf")) {
     if (type != "integer") return node.Refuse("multipleOf", "on a type other than integer");
@@ -149,7 +170,9 @@ absl::StatusOr<Json> ListSchema(const Node& node, const Json* type) {
     if (only != nullptr && value != *only) continue;
     if (type == nullptr || TypeAllows(*type, TypeOf(value))) values.push_back(value);
   }
-  if (values.empty()) return node.Error("\"", listed ? "enum" : "const", "\" allows no value");
+  const std::string_view keyword = listed ? "enum" : "const";
+  if (values.empty()) return node.Error("\"", keyword, "\" allows no value");
+  if (HoldsHugeNumber(values)) return node.Refuse(keyword, "with a number of 2^63 or more");
   return Json{{"enum", std::move(values)}};
 }
 

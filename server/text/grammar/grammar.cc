@@ -28,11 +28,12 @@ using Json = nlohmann::ordered_json;
 constexpr int64_t kMaxCompileBytes = int64_t{256} << 20;
 constexpr WorkLimits kMaskLimits = {.cpu_time = absl::Seconds(1), .bytes = int64_t{64} << 20};
 // Without a limit, a model that is denied its next word may write whitespace for ever. This one
-// leaves room for indentation.
-constexpr int kMaxWhitespace = 40;
+// leaves room for indentation. xgrammar's own limit would make a grammar forty times as large.
+constexpr int64_t kMaxWhitespace = 64;
 
-// The texts and token ids that a structural tag has outside its schemas.
+// What a format holds. The texts and token ids are those outside its schemas.
 struct Mentions {
+  bool has_schema = false;
   std::string texts;
   absl::flat_hash_set<int64_t> ids;
 };
@@ -48,7 +49,7 @@ absl::Status Prepare(Json& part, Mentions& mentions) {
     }
     ASSIGN_OR_RETURN(Json schema, EnforceableSchema(part["json_schema"]));
     part["json_schema"] = std::move(schema);
-    part.emplace("max_whitespace_cnt", kMaxWhitespace);
+    mentions.has_schema = true;
     return absl::OkStatus();
   }
   if (part.contains("token") && part["token"].is_number_integer()) {
@@ -81,8 +82,14 @@ std::string Explain(std::string_view error) {
                              {{" and is ignored", ""},
                               {" is ignored", " is not supported"},
                               {"; ignoring multipleOf", ""},
+                              {"\\'", "'"},
+                              {"\\\"", "\""},
                               {"; matching the character literally", ""},
                               {"it repeats too much", "a \"pattern\" repeats too much"}});
+}
+
+bool IsEmpty(const TokenBits& tokens) {
+  return std::ranges::all_of(tokens.words, [](uint32_t word) { return word == 0; });
 }
 
 class CompiledConstraint final : public Grammar {
@@ -94,6 +101,7 @@ class CompiledConstraint final : public Grammar {
   xgrammar::CompiledGrammar compiled{xgrammar::NullObj()};
   // These are never allowed as text.
   std::vector<int32_t> banned_tokens;
+  bool limits_whitespace = false;
   int64_t own_bytes = 0;
 };
 
@@ -117,8 +125,9 @@ class Answer final : public TokenConstraint {
       for (const int32_t tail : vocabulary.surrogate_tails()) mask.Set(tail, false);
     }
     for (const int32_t stop : rules_.stop_tokens) mask.Set(stop, false);
+    if (token && grammar_->limits_whitespace) LimitWhitespace(*token, mask);
 
-    const bool is_at_end = std::ranges::all_of(mask.words, [](uint32_t word) { return word == 0; });
+    const bool is_at_end = IsEmpty(mask);
     if (!matcher_->IsCompleted()) {
       if (!is_at_end) return absl::OkStatus();
       return Invalid("no token can go on with the answer after ", tokens_, " tokens");
@@ -128,6 +137,18 @@ class Answer final : public TokenConstraint {
       mask.Set(stop, is_at_end || !absl::c_linear_search(rules_.last_resort_tokens, stop));
     }
     return absl::OkStatus();
+  }
+
+  // Ends a long run of whitespace, unless the grammar itself goes on with it.
+  void LimitWhitespace(int32_t token, TokenBits& mask) {
+    const GrammarVocabulary& vocabulary = *grammar_->vocabulary;
+    const std::string_view text = vocabulary.info().GetDecodedVocab()[token];
+    const std::string_view start = absl::StripTrailingAsciiWhitespace(text);
+    whitespace_ = (start.empty() ? whitespace_ : 0) + std::ssize(text) - std::ssize(start);
+    if (whitespace_ < kMaxWhitespace) return;
+    TokenBits limited = mask;
+    for (const int32_t blank : vocabulary.whitespace_tokens()) limited.Set(blank, false);
+    if (!IsEmpty(limited)) mask = std::move(limited);
   }
 
   absl::Status Match(std::optional<int32_t> token, TokenBits& mask) {
@@ -159,6 +180,8 @@ class Answer final : public TokenConstraint {
   const AnswerRules rules_;
   std::optional<xgrammar::GrammarMatcher> matcher_;
   int32_t tokens_ = 0;
+  // The answer so far ends with this many bytes of whitespace.
+  int64_t whitespace_ = 0;
   int64_t uncharged_bytes_ = 0;
 };
 
@@ -174,6 +197,7 @@ absl::Status Build(const v1::Constraint& constraint, CompiledConstraint& grammar
   RETURN_IF_ERROR(WithContext(Prepare(format, mentions), KindName(constraint)));
 
   const GrammarVocabulary& vocabulary = *grammar.vocabulary;
+  grammar.limits_whitespace = mentions.has_schema;
   grammar.banned_tokens = vocabulary.surrogate_tokens();
   for (const int32_t token : vocabulary.special_tokens()) {
     const std::string& spelling = vocabulary.info().GetDecodedVocab()[token];

@@ -99,7 +99,20 @@ TEST_F(GrammarTest, OnlyAStructuralTagAllowsTheSpecialTokensThatItSpells) {
   EXPECT_THAT(After(tag, ""), testing::ElementsAre('<', kTag));
 }
 
-TEST_F(GrammarTest, NoAnswerSpellsASurrogate) {
+TEST_F(GrammarTest, ALongRunOfWhitespaceEndsUnlessTheSchemaNeedsIt) {
+  v1::Constraint schema;
+  schema.set_json_schema(R"({"items": {"const": 1}})");
+  EXPECT_THAT(After(schema, "[" + std::string(63, ' ')), testing::Contains(' '));
+  EXPECT_THAT(After(schema, "[" + std::string(64, ' ')), testing::ElementsAre('1', ']'));
+  schema.set_json_schema(absl::StrCat(R"({"const": ")", std::string(70, ' '), R"("})"));
+  EXPECT_THAT(After(schema, '"' + std::string(66, ' ')), testing::ElementsAre(' '));
+}
+
+TEST_F(GrammarTest, EveryAnswerIsUtf8) {
+  EXPECT_THAT(After(Regex("[^a]"), ""), testing::Not(testing::Contains(0xC1)));
+  EXPECT_EQ(After(Regex("[^a]"), "\xE0").front(), 0xA0);
+  EXPECT_EQ(After(Regex("[^a]"), "\xF0").front(), 0x90);
+  EXPECT_EQ(After(Regex("[^a]"), "\xF4").back(), 0x8F);
   const std::vector<int32_t> tails = After(Regex(".*"), "\xED");
   EXPECT_EQ(tails.front(), 0x80);
   EXPECT_EQ(tails.back(), 0x9F);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/ascii.h"
+
 namespace loraplex {
 namespace {
 
@@ -23,6 +25,7 @@ GrammarVocabulary::GrammarVocabulary(const TokenTexts& texts, int32_t size) {
     const std::string& bytes = spellings[id] = text->bytes;
     bytes_ += 2 * std::ssize(bytes);
     if (text->is_special) special_tokens_.push_back(id);
+    if (absl::StripAsciiWhitespace(bytes).empty()) whitespace_tokens_.push_back(id);
     if (IsSurrogateTail(bytes[0])) surrogate_tails_.push_back(id);
     const auto starts = [](char a, char b) { return a == kSurrogateLead && IsSurrogateTail(b); };
     if (std::ranges::adjacent_find(bytes, starts) != bytes.end()) surrogate_tokens_.push_back(id);

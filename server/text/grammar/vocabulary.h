@@ -24,6 +24,7 @@ class GrammarVocabulary {
   // Special tokens have their spellings here.
   const xgrammar::TokenizerInfo& info() const { return info_; }
   const std::vector<int32_t>& special_tokens() const { return special_tokens_; }
+  const std::vector<int32_t>& whitespace_tokens() const { return whitespace_tokens_; }
 
   // xgrammar takes the bytes of a surrogate for a character, but they are not UTF-8. The first list
   // has the tokens that start a surrogate, and the second those that would after the byte 0xED.
@@ -35,6 +36,7 @@ class GrammarVocabulary {
   xgrammar::TokenizerInfo info_{xgrammar::NullObj()};
   int64_t bytes_ = 0;
   std::vector<int32_t> special_tokens_;
+  std::vector<int32_t> whitespace_tokens_;
   std::vector<int32_t> surrogate_tokens_;
   std::vector<int32_t> surrogate_tails_;
 };
