@@ -80,7 +80,9 @@ absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(
   RETURN_IF_ERROR(WithContext(CheckMinTokens(prompt.sampling().min_tokens(), sequence, vocab_size),
                               field("sampling.min_tokens")));
 
-  PromptConstraint found{.request = {.constraint = prompt.constraint(), .vocab_size = vocab_size},
+  PromptConstraint found{.request = {.constraint = prompt.constraint(),
+                                     .vocab_size = vocab_size,
+                                     .scope = options.cache_scope},
                          .field_prefix = field("constraint.")};
   v1::Constraint& constraint = found.request.constraint;
   if (!prompt.has_constraint() && !options.prompt_only) {

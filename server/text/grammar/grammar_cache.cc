@@ -22,7 +22,8 @@ std::string VocabularyKey(const GrammarCache::Request& request) {
 
 std::optional<GrammarCache::Result> GrammarCache::Get(const Request& request, Waiter waiter) {
   if (absl::Status size = CheckConstraintSize(request.constraint); !size.ok()) return size;
-  std::string key = VocabularyKey(request) + request.constraint.SerializeAsString();
+  std::string key = absl::StrCat(VocabularyKey(request), request.scope.size(), " ", request.scope,
+                                 request.constraint.SerializeAsString());
   const std::lock_guard lock(mutex_);
   if (const Entry* entry = Touch(key)) {
     if (!entry->value.ok()) return entry->value.status();

@@ -43,6 +43,8 @@ class GrammarCache {
     v1::Constraint constraint;
     std::shared_ptr<const Tokenizer> tokenizer;
     int32_t vocab_size = 0;
+    // Requests share a grammar only within one scope, since its delay tells whether it was cached.
+    std::string scope;
   };
 
   // A Waiter wants a grammar. Both functions are called on the cache's threads, and must not block.

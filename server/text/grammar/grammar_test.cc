@@ -52,7 +52,8 @@ class GrammarTest : public testing::Test {
     const auto receive = [promise](GrammarCache::Result result) {
       std::exchange(*promise, {}).set_value(std::move(result));
     };
-    auto cached = cache.Get({constraint, tokenizer_, kVocabSize}, {[] { return true; }, receive});
+    auto cached =
+        cache.Get({constraint, tokenizer_, kVocabSize, scope_}, {[] { return true; }, receive});
     was_cached_ = cached.has_value();
     if (cached) receive(*std::move(cached));
     return future;
@@ -77,6 +78,7 @@ class GrammarTest : public testing::Test {
 
   const std::shared_ptr<const Tokenizer> tokenizer_ = ByteTokenizer();
   GrammarCache cache_{{.bytes = kRoomy}};
+  std::string scope_;
   bool was_cached_ = false;
 };
 
@@ -146,6 +148,14 @@ TEST_F(GrammarTest, TheCacheEvictsTheOldestButNoneInUse) {
     in_use.push_back(Get(cache, Regex(absl::StrCat("u", in_use.size()))));
   } while (in_use.back().ok() && in_use.size() < 100);
   EXPECT_EQ(in_use.back().status().code(), StatusCode::kResourceExhausted);
+}
+
+TEST_F(GrammarTest, ScopesShareNoGrammar) {
+  for (const auto& [scope, cached] : {std::pair{"a", false}, {"b", false}, {"a", true}}) {
+    scope_ = scope;
+    ASSERT_OK(Get(cache_, Regex("secret")).status());
+    EXPECT_EQ(was_cached_, cached) << scope;
+  }
 }
 
 TEST_F(GrammarTest, ASlowConstraintHoldsUpNoOtherAndIsRefusedOnce) {
