@@ -68,7 +68,7 @@ void ReadMessage(JsonFields& fields, Json& messages) {
 
 void ReadConversation(JsonFields& fields, Json& chat) {
   Json messages = Json::array();
-  if (Json system = TextContent(fields, "system", {"text"}); system != "") {
+  if (Json system = TextContent(fields, "system", {"text"}); HasContent(system)) {
     messages.push_back({{"role", "system"}, {"content", std::move(system)}});
   }
   if (fields.Take("messages") == nullptr) fields.Refuse("messages", "is required");

@@ -39,7 +39,7 @@ void ReadReasoningItem(JsonFields& item, Json& messages) {
   Json& reasoning = AssistantMessage(messages)["reasoning"];
   if (reasoning.is_null()) reasoning = "";
   auto& text = reasoning.get_ref<std::string&>();
-  for (const Json& part : content != "" ? content : summary) {
+  for (const Json& part : HasContent(content) ? content : summary) {
     absl::StrAppend(&text, text.empty() ? "" : "\n",
                     (part.is_string() ? part : Member(part, "text")).get<std::string>());
   }

@@ -43,9 +43,13 @@ OrderedJson TextContent(JsonFields& fields, std::string_view name,
   return std::move(message["content"]);
 }
 
+bool HasContent(const OrderedJson& content) {
+  return content.is_string() ? !content.get_ref<const std::string&>().empty() : !content.is_null();
+}
+
 void AddText(OrderedJson text, OrderedJson& message) {
   OrderedJson& content = message["content"];
-  if (content.is_null() || content == "") {
+  if (!HasContent(content)) {
     content = std::move(text);
     return;
   }

@@ -50,6 +50,9 @@ std::string RequiredText(JsonFields& fields, std::string_view name);
 OrderedJson TextContent(JsonFields& fields, std::string_view name,
                         std::initializer_list<std::string_view> text_types);
 
+// Returns whether the content of a chat message is more than null or an empty string.
+bool HasContent(const OrderedJson& content);
+
 // Adds `text` to the content of a chat message, as one more part if it has text already.
 void AddText(OrderedJson text, OrderedJson& message);
 

@@ -57,5 +57,6 @@ cc_library(
     deps = [
         ":answers",
         "//common:ordered_json",
+        "@env//:absl",
     ],
 )

@@ -87,10 +87,11 @@ std::optional<ReasoningSyntax> FindReasoningSyntax(const AnswerFormat& format,
   for (const ReasoningForm& form : ReasoningForms()) candidates.push_back(form.syntax);
   for (ReasoningSyntax& syntax : candidates) {
     if (syntax.open.empty() || syntax.close.empty()) continue;
-    const std::string sample = syntax.open + "a" + syntax.close;
+    const std::string sample = absl::StrCat(syntax.open, "a", syntax.close);
     const AnswerParts read = ParseSample(format, sample + "b", "");
     if (!read.reasoning.ends_with('a') || read.text != "b") continue;
-    if (ParseSample(format, sample + syntax.space_after + "b", "") != read) syntax.space_after = "";
+    if (ParseSample(format, absl::StrCat(sample, syntax.space_after, "b"), "") != read)
+      syntax.space_after = "";
     return syntax;
   }
   return std::nullopt;

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+
 namespace loraplex {
 namespace {
 
@@ -36,7 +38,7 @@ Json CallsFormat(const CallSyntax& syntax, std::span<const CallableTool> tools, 
     Json arguments = {{"type", "json_schema"}, {"json_schema", tool.schema}};
     if (syntax.is_xml) arguments["style"] = "qwen_xml";
     tags.push_back({{"type", "tag"},
-                    {"begin", syntax.before_name + tool.name + syntax.after_name},
+                    {"begin", absl::StrCat(syntax.before_name, tool.name, syntax.after_name)},
                     {"content", std::move(arguments)},
                     {"end", syntax.after_arguments}});
   }

@@ -25,7 +25,7 @@ constexpr size_t kGrowthDivisor = 4;
 std::optional<ToolCall> CallOf(const OrderedJson& value, const ParserSettings& settings) {
   const OrderedJson& function = value.contains("function") ? Member(value, "function") : value;
   const OrderedJson& name = Member(function, "name");
-  if (!name.is_string() || name == "") return std::nullopt;
+  if (!name.is_string() || name.get_ref<const std::string&>().empty()) return std::nullopt;
   OrderedJson arguments = Member(function, "arguments");
   if (arguments.is_string()) {
     auto parsed = ParseOrderedJson(arguments.get<std::string>(), DuplicateKeys::kLastWins);

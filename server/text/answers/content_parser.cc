@@ -91,7 +91,9 @@ absl::StatusOr<std::string> TextArgument(const OrderedJson& arguments, std::stri
 
 absl::StatusOr<ContentParser> JsonParser(const OrderedJson& arguments, bool strips) {
   std::vector<Delimiters> delimiters;
-  const auto is_text = [](const OrderedJson& value) { return value.is_string() && value != ""; };
+  const auto is_text = [](const OrderedJson& value) {
+    return value.is_string() && !value.get_ref<const std::string&>().empty();
+  };
   for (const OrderedJson& pair : Member(arguments, "string_delims")) {
     if (!pair.is_array() || pair.size() != 2 || !is_text(pair[0]) || !is_text(pair[1]) ||
         delimiters.size() == kMaxStringDelimiters) {

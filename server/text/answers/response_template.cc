@@ -45,7 +45,8 @@ absl::StatusOr<std::optional<Pattern>> ReadDelimiter(const OrderedJson& object,
   if (texts.is_null() && regex.is_null()) return std::nullopt;
   std::vector<std::string> choices;
   for (const OrderedJson& text : texts) {
-    if (!text.is_string() || text == "") return Invalid(key, ": must be text or a list of texts");
+    if (!text.is_string() || text.get_ref<const std::string&>().empty())
+      return Invalid(key, ": must be text or a list of texts");
     choices.push_back(Pattern::Escape(text.get_ref<const std::string&>()));
   }
   if (choices.empty() != regex.is_string()) return Invalid("give ", key, " or ", key, "_pattern");
