@@ -1,9 +1,21 @@
 #include "engine/mask_job.h"
 
+#include <ctime>
 #include <ranges>
 #include <utility>
 
 namespace loraplex {
+namespace {
+
+// By the wall clock, a busy machine would make quick masks look slow, and keep their sequences
+// lagging.
+std::chrono::nanoseconds ThreadTime() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+}  // namespace
 
 void MaskJob::Start(std::shared_ptr<TokenConstraint> constraint, std::optional<int32_t> token,
                     bool urgent) {
@@ -20,11 +32,12 @@ void MaskJob::Run() {
   const std::shared_ptr<TokenConstraint> constraint = std::move(constraint_);
   if (result_) return;
   lock.unlock();
-  const Clock::time_point start = Clock::now();
+  const std::chrono::nanoseconds start = ThreadTime();
   absl::StatusOr<TokenMask> mask = constraint->NextMask(token_);
+  const std::chrono::nanoseconds run_time = ThreadTime() - start;
   lock.lock();
   if (result_) return;
-  run_time_ = Clock::now() - start;
+  run_time_ = run_time;
   result_ = std::move(mask);
   changed_.notify_all();
 }

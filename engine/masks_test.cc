@@ -68,7 +68,9 @@ struct Sink final : SubmissionSink {
 
 SequenceRequest Request(int32_t length, int32_t max_tokens,
                         std::shared_ptr<TokenConstraint> constraint) {
-  return {.prompt = Tokens(length, length), .max_tokens = max_tokens, .constraint = constraint};
+  return {.prompt = Tokens(length, length),
+          .max_tokens = max_tokens,
+          .constraint = std::move(constraint)};
 }
 
 // Drives a Batcher as the Engine does, but runs the mask jobs only when `is_in_time` says so.
