@@ -48,4 +48,6 @@ dependencies:
   - mypy=1.20
   - pip
   - pip:
+      - anthropic==2.25.0
+      - jsonschema==4.26.0
       - peft==0.22.0
