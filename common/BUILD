@@ -138,3 +138,9 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+cc_library(
+    name = "thread_time",
+    hdrs = ["thread_time.h"],
+    deps = ["@env//:absl"],
+)

@@ -49,6 +49,7 @@ cc_library(
     deps = [
         ":step",
         ":token_constraint",
+        "//common:thread_time",
         "//common:worker_pool",
         "@env//:absl",
     ],

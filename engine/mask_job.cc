@@ -1,21 +1,11 @@
 #include "engine/mask_job.h"
 
-#include <ctime>
 #include <ranges>
 #include <utility>
 
+#include "common/thread_time.h"
+
 namespace loraplex {
-namespace {
-
-// By the wall clock, a busy machine would make quick masks look slow, and keep their sequences
-// lagging.
-std::chrono::nanoseconds ThreadTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
-}  // namespace
 
 void MaskJob::Start(std::shared_ptr<TokenConstraint> constraint, std::optional<int32_t> token,
                     bool urgent) {
@@ -32,9 +22,9 @@ void MaskJob::Run() {
   const std::shared_ptr<TokenConstraint> constraint = std::move(constraint_);
   if (result_) return;
   lock.unlock();
-  const std::chrono::nanoseconds start = ThreadTime();
+  const absl::Duration start = ThreadTime();
   absl::StatusOr<TokenMask> mask = constraint->NextMask(token_);
-  const std::chrono::nanoseconds run_time = ThreadTime() - start;
+  const std::chrono::nanoseconds run_time = absl::ToChronoNanoseconds(ThreadTime() - start);
   lock.lock();
   if (result_) return;
   run_time_ = run_time;

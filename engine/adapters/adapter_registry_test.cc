@@ -35,11 +35,11 @@ AdapterStatus Listed(const Rig& rig, const std::string& id) {
   return {};
 }
 
-TEST(AdapterRegistry, RefusesIdsThatAreNotTheNameOfAFolder) {
+TEST(AdapterRegistry, RefusesIdsThatCouldLeadOutOfTheFolder) {
   Rig rig;
   for (const std::string& id : std::vector<std::string>{
            "", ".", "..", "../x", "a/", (rig.directory / "a").string(), {"a\0", 2}, "a\n"}) {
-    EXPECT_THAT(rig.Acquire(id), FailsWith(StatusCode::kInvalidArgument, "one folder"));
+    EXPECT_THAT(rig.Acquire(id), FailsWith(StatusCode::kInvalidArgument, "an id is one name"));
   }
   EXPECT_THAT(rig.Acquire("\x1b[2J"), FailsWith(StatusCode::kInvalidArgument, "\\x1b[2J"));
   EXPECT_THAT(rig.Acquire(std::string(256, 'x')), FailsWith(StatusCode::kInvalidArgument, "255"));

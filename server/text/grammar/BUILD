@@ -20,7 +20,10 @@ cc_library(
     hdrs = ["work_limit.h"],
     # These are operator new and the two forms of operator delete.
     linkopts = ["-Wl,--wrap=_Znwm,--wrap=_ZdlPv,--wrap=_ZdlPvm"],
-    deps = ["@env//:absl"],
+    deps = [
+        "//common:thread_time",
+        "@env//:absl",
+    ],
     alwayslink = True,
 )
 

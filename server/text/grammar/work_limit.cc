@@ -3,11 +3,11 @@
 #include <malloc.h>
 #include <pthread.h>
 
-#include <ctime>
 #include <exception>
 #include <new>
 
 #include "absl/strings/str_cat.h"
+#include "common/thread_time.h"
 
 namespace loraplex {
 namespace {
@@ -16,12 +16,6 @@ namespace {
 constexpr int64_t kDeepStackBytes = int64_t{512} << 20;
 // Reading a thread's clock is a system call.
 constexpr int kAllocationsPerClockRead = 256;
-
-absl::Duration ThreadTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return absl::DurationFromTimespec(time);
-}
 
 struct Meter {
   void Allocate(size_t size) {
