@@ -125,7 +125,7 @@ def python_tests(
 
 
 def parity(options: argparse.Namespace) -> Iterator[Figure]:
-    yield from python_tests(options, "dense and MoE", "parity moe", "not same_bits")
+    yield from python_tests(options, "every family", "parity moe families", "not same_bits")
 
 
 def features(options: argparse.Namespace) -> Iterator[Figure]:

@@ -10,7 +10,16 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 pytest.register_assert_rewrite("support")
 
 # xdist deals out whole files in this order, so that no worker starts a long one as the others end.
-SLOWEST_FILES = ["parallel", "real_model", "quantized", "moe", "parity", "cli", "adapter_kinds"]
+SLOWEST_FILES = [
+    "parallel",
+    "real_model",
+    "quantized",
+    "families",
+    "moe",
+    "parity",
+    "cli",
+    "adapter_kinds",
+]
 
 # Importing PyTorch and transformers makes a million objects that never become garbage. Left alone,
 # the collector walks them again and again, and once more at exit.

@@ -15,6 +15,7 @@ from support.parity import (
     assert_output_matches,
     assert_parity,
 )
+from support.same_bits import as_promised
 from support.server import refusal, scratch_folder, serve
 
 
@@ -83,9 +84,10 @@ def test_kv_of_a_short_sequence_is_no_prefix_of_a_long_one():
         first, again = (
             server.generate(prompt(tokens, max_tokens=1, logprobs=True))[0] for _ in range(2)
         )
+        expected = as_promised(server, first.logprobs)
     assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 64)
     assert_close(first.logprobs, case.oracle.scores([*tokens, *first.token_ids])[-1:], "first")
-    assert again.logprobs == first.logprobs
+    assert list(again.logprobs) == expected
 
 
 def test_at_eight_windows_gemma_3_holds_a_third_of_full_attentions_kv():
