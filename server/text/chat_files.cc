@@ -49,7 +49,7 @@ absl::StatusOr<std::optional<TemplateSource>> FindTemplateSource(
   ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
   // A model for text alone has no processor. An adapter's folder does not say what its model is.
   if (config.model.is_null() || config.model.contains("vision_config")) {
-    ASSIGN_OR_RETURN(const std::optional<TemplateSource> source, ReadProcessorTemplate(folder));
+    ASSIGN_OR_RETURN(std::optional<TemplateSource> source, ReadProcessorTemplate(folder));
     if (source) return source;
   }
 

@@ -247,7 +247,7 @@ def test_a_bad_default_is_refused_by_name_unless_it_is_not_used(case, server, ot
     with fails_with(INVALID, "generation_config.json: top_p"):
         server.generate(prompt("hi", "bad"))
     assert other.generate(prompt("hi", "bad"))[0].token_ids
-    assert "--generation_config" in refusal(case.model, generation_config="vllm")
+    assert "--generation_config" in refusal(case.model, generation_config="other")
 
 
 def test_end_tokens_and_defaults_belong_to_the_version(case, http):

@@ -60,10 +60,11 @@ struct Stretch {
   bool is_string = false;
 };
 
-std::vector<Stretch> SplitOffStrings(std::vector<Stretch> stretches, const Delimiters& delimiters) {
+std::vector<Stretch> SplitOffStrings(const std::vector<Stretch>& stretches,
+                                     const Delimiters& delimiters) {
   const auto& [open, close] = delimiters;
   std::vector<Stretch> split;
-  for (Stretch& stretch : stretches) {
+  for (const Stretch& stretch : stretches) {
     std::string_view rest = stretch.text;
     while (!stretch.is_string) {
       const size_t begin = jinja::Find(rest, open);
@@ -105,8 +106,7 @@ absl::StatusOr<ContentParser> JsonParser(const OrderedJson& arguments, bool stri
   const bool allows_text = Member(arguments, "allow_non_json") == true;
   return [=](std::string_view text) -> Parsed {
     std::vector<Stretch> stretches = {{std::string(text)}};
-    for (const Delimiters& pair : delimiters)
-      stretches = SplitOffStrings(std::move(stretches), pair);
+    for (const Delimiters& pair : delimiters) stretches = SplitOffStrings(stretches, pair);
     std::string standard;
     for (const Stretch& stretch : stretches) {
       standard += quotes_keys && !stretch.is_string ? QuoteKeys(stretch.text) : stretch.text;
