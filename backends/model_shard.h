@@ -54,7 +54,7 @@ class ModelShard {
   Decoder decoder_;
   // The KV cache's budget on the CPU. An accelerator works out its own.
   int64_t host_kv_bytes_ = 0;
-  std::vector<KvCache> caches_;
+  Caches caches_;
   std::unique_ptr<StepRunner> runner_;
   ModelInfo info_;
 };

@@ -14,7 +14,7 @@ class PlainRunner final : public StepRunner {
       : kernels_(kernels), decoder_(decoder), scratch_(kernels.activations()) {}
 
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const> adapters,
-                                    std::span<const KvCache> caches) override {
+                                    const Caches& caches) override {
     const Scratch::Scope scope(scratch_);
     std::vector<int32_t> tokens = plan.tokens;
     for (int32_t& token : tokens) {

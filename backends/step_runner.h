@@ -35,14 +35,14 @@ class StepRunner {
 
   // Tells the runner the caches that all later steps use, and the room that adapters have on the
   // device. On a GPU the last block is no sequence's. Every rank calls it.
-  virtual absl::Status Prepare(std::span<const KvCache> caches, int64_t adapter_bytes) {
+  virtual absl::Status Prepare(const Caches& caches, int64_t adapter_bytes) {
     return absl::OkStatus();
   }
 
-  // `adapters` has one for each of the plan's segments, and `caches` one for each layer.
+  // `adapters` has one for each of the plan's segments.
   virtual absl::StatusOr<PendingStep> Start(const StepPlan& plan,
                                             std::span<const Adapter* const> adapters,
-                                            std::span<const KvCache> caches) = 0;
+                                            const Caches& caches) = 0;
 
   // Does as Executor::MoveAdapters.
   virtual PendingCopies MoveAdapters(std::span<const AdapterHandle> off,

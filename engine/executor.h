@@ -36,6 +36,10 @@ struct ModelInfo {
   int32_t kv_blocks = 0;
   int32_t kv_block_tokens = 0;
   std::vector<CacheGroupInfo> cache_groups = {{}};
+  // The recurrent layers form one more cache group, which holds states in place of KV. A state sums
+  // up all of a sequence's tokens so far, and takes this many blocks. It is 0 without such layers.
+  // A rank uses only the first of them if it needs fewer than another.
+  int32_t state_blocks = 0;
   // A sequence with more tokens than this rotates all its positions by other angles (LongRoPE), so
   // the KV that it computed while it was shorter is of no use to it. With 0 there is no such limit.
   int32_t short_context_tokens = 0;

@@ -42,8 +42,11 @@ struct TokenTally {
 // Changed logits are clamped to this size, so that no penalty makes them overflow.
 inline constexpr float kMaxTalliedLogit = 1e30f;
 
-// SequenceRows are consecutive tokens of one sequence. The KV of its earlier tokens is in the
-// blocks already, or is written by a step submitted before this one.
+// This stands in place of a recurrent state's index in StepPlan::state_blocks.
+inline constexpr int32_t kNoState = -1;
+
+// SequenceRows are consecutive tokens of one sequence. The KV and the recurrent state of its
+// earlier tokens are in the blocks already, or are written by a step submitted before this one.
 struct SequenceRows {
   int32_t first_row = 0;
   int32_t num_rows = 0;
@@ -53,6 +56,8 @@ struct SequenceRows {
   // This is 1 once the sequence is longer than ModelInfo::short_context_tokens, and else 0. All of
   // a sequence's KV was computed under the same value.
   int32_t long_context = 0;
+  // The first row goes on from this state of the plan. With kNoState it starts from zeros.
+  int32_t read_state = kNoState;
 };
 
 // A block table holds this for a block that lies wholly behind the window of the sequence's first
@@ -152,6 +157,14 @@ struct StepPlan {
   std::vector<TokenTally> tallies;
   // This is null if no head row has a mask.
   std::shared_ptr<StepMasks> masks;
+  // A recurrent state lies in ModelInfo::state_blocks blocks. Their ids stand here in a run for
+  // each state that the step reads or writes, and a state is named by the index of its first id.
+  std::vector<int32_t> state_blocks;
+  // For each row, this names the state that is to hold what the recurrent layers know after it, or
+  // has kNoState. It is empty if no row has one. No two rows write the same blocks. Only the last
+  // row of a sequence may write those that the sequence reads, and then no other sequence reads
+  // them.
+  std::vector<int32_t> written_states;
 };
 
 struct TokenLogprob {

@@ -68,7 +68,7 @@ Adapter Adapter::Copy(const Mover& mover) const {
     copy.patches_[module] = {mover.tensor(patch.rows), mover.weight(*patch.weight),
                              relocated(patch.record)};
   }
-  for (const auto& [module, weight] : norms_) copy.norms_[module] = mover.tensor(weight);
+  for (const auto& [module, weight] : vectors_) copy.vectors_[module] = mover.tensor(weight);
   copy.tokens_ = tokens_;
   return copy;
 }
@@ -78,15 +78,15 @@ const RowPatch* Adapter::patch(std::string_view module) const {
   return found == patches_.end() ? nullptr : &found->second;
 }
 
-const at::Tensor* Adapter::norm(std::string_view module) const {
-  const auto found = norms_.find(module);
-  return found == norms_.end() ? nullptr : &found->second;
+const at::Tensor* Adapter::vector(std::string_view module) const {
+  const auto found = vectors_.find(module);
+  return found == vectors_.end() ? nullptr : &found->second;
 }
 
 int64_t Adapter::bytes() const {
   size_t total = storage_.nbytes() + records_.size() * sizeof(LoraRecord);
   for (const auto& [module, patch] : patches_) total += patch.rows.nbytes() + patch.weight->bytes();
-  for (const auto& [module, weight] : norms_) total += weight.nbytes();
+  for (const auto& [module, weight] : vectors_) total += weight.nbytes();
   return static_cast<int64_t>(total);
 }
 

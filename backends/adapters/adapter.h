@@ -56,10 +56,12 @@ class Adapter {
     return first_record_[site] == first_record_[site + 1] ? nullptr
                                                           : &records_[first_record_[site]];
   }
-  // These are null where the adapter keeps the base's.
+  // These are null where the adapter keeps the base's. A vector is whole and float32, and belongs
+  // to a norm or to a module of that role. That of a matrix that is held transposed is DoRA's gain
+  // for each of its rows, which the layer must apply to the transpose's inputs.
   const RowPatch* patch(std::string_view module) const;
-  const at::Tensor* norm(std::string_view module) const;
-  bool only_records() const { return patches_.empty() && norms_.empty(); }
+  const at::Tensor* vector(std::string_view module) const;
+  bool only_records() const { return patches_.empty() && vectors_.empty(); }
   // Returns the size of its vocabulary.
   int64_t tokens() const { return tokens_; }
 
@@ -78,7 +80,7 @@ class Adapter {
   // The records that those of WithAllRecords lead to.
   std::deque<LoraRecord> chained_;
   std::map<std::string, RowPatch, std::less<>> patches_;
-  std::map<std::string, at::Tensor, std::less<>> norms_;
+  std::map<std::string, at::Tensor, std::less<>> vectors_;
   int64_t tokens_ = 0;
 };
 

@@ -75,5 +75,8 @@ cc_library(
     srcs = ["matrix.cc"],
     hdrs = ["matrix.h"],
     visibility = ["//backends:__subpackages__"],
-    deps = ["@env//:torch"],
+    deps = [
+        ":records",
+        "@env//:torch",
+    ],
 )

@@ -111,7 +111,9 @@ struct FollowingNorm {
 //   out = residual + scale * row_scale * activation(product + bias)
 // Its tensors are optional.
 struct Epilogue {
-  at::Tensor bias;  // float32, for all parts' outputs.
+  // This is float32 and contiguous, for all parts' outputs. For a weight with experts it has such a
+  // row for each of them.
+  at::Tensor bias;
   Activation activation = Activation::kNone;
   at::Tensor gate;       // Shaped as `out`.
   at::Tensor row_scale;  // float32, contiguous, one for each row of `out`.
@@ -124,10 +126,37 @@ struct Epilogue {
 // A KvCache holds one layer's keys and values.
 struct KvCache {
   HeadShape shape;
-  // The first dimension counts blocks. The rest is the kernels' choice.
+  // This is bytes, [blocks, Kernels::KvBlockBytes(shape)]. It may be some columns of a wider store,
+  // if its stride and its first column are multiples of its width.
   at::Tensor blocks;
   // This is the layer's cache group, and so the index of its table in StepPlan::block_tables.
   int32_t group = 0;
+};
+
+// A StateCache holds one recurrent layer's states, in a store whose other blocks hold KV. A state's
+// floats, as DeltaShape orders them, fill one block after another.
+struct StateCache {
+  DeltaShape shape;
+  // This is float32 [blocks, floats], at any stride. `floats` is a multiple of shape.value_dim.
+  at::Tensor blocks;
+  // The layer's part of a plan's state `s` starts in block StepPlan::state_blocks[s + first_block].
+  int32_t first_block = 0;
+};
+
+// DeltaWeights are a gated delta rule's own weights: float32, with one for each value head.
+struct DeltaWeights {
+  at::Tensor rates;  // These are not negative.
+  at::Tensor step_biases;
+};
+
+// RouteVectors are what a router has for each expert besides its logit. Both are float32 and
+// optional.
+struct RouteVectors {
+  // This is added to the scores for picking groups and experts, and not to the weights. It needs
+  // RouteRule::sigmoid.
+  at::Tensor choice_bias;
+  // This multiplies an expert's weight, last.
+  at::Tensor scales;
 };
 
 // A Rotation holds what each row's position does to its queries and keys. Both tensors are float32
@@ -155,7 +184,8 @@ class Kernels {
   virtual at::ScalarType dtype() const = 0;
   virtual at::TensorOptions activations() const = 0;
 
-  // Takes `parts` matrices for each expert, which must be Alike. Quantized ones stay so in memory.
+  // Takes up to three `parts` for each expert, which must be Alike. Quantized ones stay so in
+  // memory.
   virtual std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) = 0;
   // Does the same for one float matrix that belongs to an adapter, and whose memory returns when it
   // goes.
@@ -166,7 +196,10 @@ class Kernels {
   }
   // Packs a whole adapter. A tensor object that several entries hold is copied once.
   virtual PackedLora PackLora(std::span<const LoraMatrices> modules) const = 0;
-  virtual KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const = 0;
+  // Returns the bytes that the KV of kKvBlockTokens tokens takes in one layer.
+  virtual int64_t KvBlockBytes(const HeadShape& shape) const = 0;
+  // Returns memory for caches: contiguous bytes [blocks, block_bytes], with any contents.
+  virtual at::Tensor NewCacheStore(int64_t blocks, int64_t block_bytes) const = 0;
 
   virtual void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
                       const Epilogue& epilogue, const at::Tensor& out) = 0;
@@ -198,19 +231,43 @@ class Kernels {
   // becomes NaN, so that sampling still reports it.
   virtual void SoftCap(const at::Tensor& logits, float cap) = 0;
 
+  // Multiplies each element of `x` by a function of the same element of `gates`: its sigmoid, or
+  // what kSwiGlu or kGeGlu makes of a gate.
+  virtual void Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) = 0;
+
   // Adds `bias` if defined, rotates q in place, and stores rotated k and v at the plan's positions.
+  // With HeadShape::latent, `qkv` has no values. If it has only queries, nothing is stored.
   virtual void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
                               const Rotation& rotation, const StepPlan& plan,
                               const KvCache& cache) = 0;
 
-  // Computes causal attention for the queries in the first columns of `qkv`.
+  // Computes causal attention for the queries in the first columns of `qkv`. `out` has value_dim()
+  // columns for each head. `sinks` is optional, and has a float32 for each head: one more score in
+  // its softmax, neither scaled nor capped, whose value is zero.
   virtual void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-                      const ScoreRule& rule, const at::Tensor& out) = 0;
+                      const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) = 0;
 
-  // Picks for each row the `experts.size(1)` largest logits (int32, always valid ids) and their
-  // softmax weights (float32), over the picked ones alone if `renormalize`.
-  virtual void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
-                     const at::Tensor& weights) = 0;
+  // Convolves each channel of `x` over its sequence's rows, and writes the SiLU of that to another
+  // tensor `out`. `taps` is float32 and contiguous, [taps, channels], and its last row multiplies
+  // the row itself. It reads and writes the convolution's part of the plan's states.
+  virtual void Convolve(const at::Tensor& x, const at::Tensor& taps, const StepPlan& plan,
+                        const StateCache& cache, const at::Tensor& out) = 0;
+
+  // Runs the gated delta rule, in float32, and reads and writes the matrices of the plan's states.
+  // `qkv` has the channels of DeltaShape, and may be written over. `controls` is float32, and has a
+  // strength b for each value head and then a step a for each. For each row in turn, with q and k
+  // scaled to length one, a value head's matrix S changes and gives that head's columns of `out`:
+  //   S *= exp(-rate * softplus(a + step_bias))
+  //   S += k (sigmoid(b) * (v - S^T k))^T
+  //   out = S^T q / sqrt(key_dim)
+  virtual void DeltaRule(const at::Tensor& qkv, const at::Tensor& controls,
+                         const DeltaWeights& weights, const StepPlan& plan, const StateCache& cache,
+                         const at::Tensor& out) = 0;
+
+  // Picks for each row the `experts.size(1)` experts with the best scores (int32, always valid and
+  // distinct ids), and writes their weights (float32). The picked groups hold enough experts.
+  virtual void Route(const at::Tensor& logits, const RouteRule& rule, const RouteVectors& vectors,
+                     const at::Tensor& experts, const at::Tensor& weights) = 0;
 
   // Sums each token's consecutive rows of `pairs`, in order, into `out` or onto it.
   virtual void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) = 0;

@@ -42,6 +42,9 @@ struct Matrix {
   InputQuantization input;
   // Whether kernels may round the inputs of a float8 matrix to float8 too, where that is faster.
   bool float8_inputs = false;
+  // Whether the uint8 values are codes of 4-bit floats, and stand for their entries of
+  // kFloat4Values. Such a matrix has no zeros.
+  bool float4 = false;
 
   bool quantized() const { return scales.defined(); }
 };
@@ -49,12 +52,16 @@ struct Matrix {
 // Whether two matrices can be parts or experts of one weight. Their groups, scales and smoothing
 // may differ.
 inline bool Alike(const Matrix& a, const Matrix& b) {
-  return a.values.dtype() == b.values.dtype() && a.input.enabled == b.input.enabled;
+  return a.values.dtype() == b.values.dtype() && a.input.enabled == b.input.enabled &&
+         a.float4 == b.float4;
 }
 
 // Returns W as float32 with the smoothing undone, which is what the layer multiplies its plain
 // input by.
 at::Tensor Dequantize(const Matrix& matrix);
+
+// Returns the matrix of some of the outputs, in the order of the int64 `rows`.
+Matrix SelectRows(Matrix matrix, const at::Tensor& rows);
 
 }  // namespace loraplex
 

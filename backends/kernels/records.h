@@ -42,12 +42,33 @@ enum class Activation {
   kSwiGlu,
   // gelu(gate) * up, in the same two forms. GELU is its tanh approximation.
   kGeGlu,
+  // g * sigmoid(kClampedGluSlope * g) * (u + 1), in the same two forms. Here g is the gate, cut off
+  // above at kClampedGluLimit, and u is up, cut off on both sides. NaN stays NaN.
+  kClampedSwiGlu,
 };
+
+inline constexpr float kClampedGluSlope = 1.702f;
+inline constexpr float kClampedGluLimit = 7;
 
 // Returns whether the activation multiplies a gate's outputs with those of an up projection.
 constexpr bool IsGated(Activation activation) {
-  return activation == Activation::kSwiGlu || activation == Activation::kGeGlu;
+  return activation != Activation::kNone && activation != Activation::kSigmoid;
 }
+
+// A RouteRule says how a router's logits pick experts and weigh them.
+struct RouteRule {
+  // An expert's score is the sigmoid of its logit if this is set, and else its share of a softmax
+  // over all experts.
+  bool sigmoid = false;
+  // Experts form `groups` equal runs, and are picked only from the `top_groups` runs whose two best
+  // experts have the largest sum. More than one group needs `sigmoid`, and two experts in each.
+  int32_t groups = 1;
+  int32_t top_groups = 1;
+  // Whether the picked experts' scores are divided by their sum, to which sigmoids add 1e-20.
+  bool renormalize = true;
+  // This multiplies the weights that result.
+  float scale = 1;
+};
 
 // A ScoreRule says which keys a query attends to, and how their dot products become scores.
 struct ScoreRule {
@@ -67,9 +88,40 @@ struct HeadShape {
   // middle of a group.
   int64_t group = 1;
   int64_t first_in_group = 0;
+  // If this is above zero, a token has no value apart from its key: the value is the key's last
+  // `latent` elements, and the cache holds them once. There is then one KV head.
+  int64_t latent = 0;
+
+  int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
+  bool operator==(const HeadShape&) const = default;
 };
 
+// A DeltaShape describes the heads of a gated delta rule. Value head h uses the query and the key
+// of head h / (value_heads / key_heads).
+struct DeltaShape {
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
+  // The convolution before the rule reads a row and the `taps` - 1 before it.
+  int64_t taps = 0;
+
+  // A row has this many channels: all queries, then all keys, and then all values.
+  constexpr int64_t channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  // A state is float32: the rule's matrices [value_heads, key_dim, value_dim], and then the
+  // convolution's last inputs [taps - 1, channels], with the oldest first.
+  constexpr int64_t matrix_floats() const { return value_heads * key_dim * value_dim; }
+  constexpr int64_t state_floats() const { return matrix_floats() + (taps - 1) * channels(); }
+};
+
+// The gated delta rule adds this to the squared length of a query or key before dividing by it.
+inline constexpr float kDeltaNormEpsilon = 1e-6f;
+
 inline constexpr int64_t kKvBlockTokens = 32;
+
+// These are the values of the sixteen codes of a 4-bit float (E2M1, as in MXFP4).
+inline constexpr float kFloat4Values[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                            -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
 // A row of zeros that is quantized to int8 gets this scale.
 inline constexpr float kLeastInt8Scale = 1e-30f;

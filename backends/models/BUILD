@@ -41,6 +41,7 @@ cc_library(
 
 cc_library(
     name = "slices",
+    srcs = ["slices.cc"],
     hdrs = ["slices.h"],
 )
 

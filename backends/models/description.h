@@ -27,18 +27,28 @@ struct LinearSpec {
   int64_t inputs = 0;
   bool bias = false;
   ModuleRole role = ModuleRole::kProjection;
+  // The product's outputs are what `pattern` takes of these rows.
   Range rows = {0, outputs};
+  RowPattern pattern;
+  // Some trainers adapt the product alone, as if it were a module with this name. It may be empty.
+  std::string name_as_part;
 
-  // Returns a block of the product's matrix. `own_rows` count from the first of `rows`.
-  MatrixSlice Slice(Range own_rows, Range columns) const {
-    return {module,  outputs, inputs, {rows.begin + own_rows.begin, rows.begin + own_rows.end},
-            columns, role};
-  }
-  MatrixSlice Whole() const { return Slice({0, rows.size()}, {0, inputs}); }
+  // Returns the number of the product's outputs.
+  int64_t width() const { return pattern.CountIn(rows.size()); }
+  // Returns a block of the product's matrix. `own` counts its outputs, and covers whole periods.
+  MatrixSlice Slice(Range own, Range columns) const;
+  MatrixSlice Whole() const { return Slice({0, width()}, {0, inputs}); }
+};
+
+// A ParameterSpec is one stored tensor that no product reads. Its canonical name is the tensor's.
+struct ParameterSpec {
+  std::string name;
+  std::vector<int64_t> shape;
 };
 
 // A NormSpec is an RMSNorm over runs of `width` values.
 struct NormSpec {
+  // This is empty if the norm has no weight.
   std::string module;
   int64_t width = 0;
   float epsilon = 0;
@@ -67,7 +77,7 @@ struct RotarySpec {
 };
 
 // An AttentionSpec is causal grouped-query attention. Its three inputs all have a bias, or none
-// has.
+// has. Keys and values may be the same product.
 struct AttentionSpec {
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -81,7 +91,69 @@ struct AttentionSpec {
   // These two come together, before the rotation. Each is as wide as one head or as all of them.
   std::optional<NormSpec> query_norm;
   std::optional<NormSpec> key_norm;
+  // This is one head wide, and needs the other two.
+  std::optional<NormSpec> value_norm;
+  // The sigmoid of this product multiplies the heads' results, before `output`.
+  std::optional<LinearSpec> output_gate;
+  // This constant has one more score for each head's softmax, whose value is zero.
+  std::optional<ParameterSpec> sinks;
+  // If this is set, the layer reads the KV of that earlier layer, which has the same heads and
+  // window. It has no keys or values of its own, and their specs and norms count for nothing.
+  std::optional<int64_t> kv_layer;
 };
+
+// A LatentAttentionSpec is causal attention whose cache holds, for each token, one latent and one
+// rotary key that serve all heads. A head's key is the rotary key and then its own plain key. Its
+// plain key and its value are linear in the latent.
+struct LatentAttentionSpec {
+  // A Bottleneck is a product and the norm of its outputs.
+  struct Bottleneck {
+    LinearSpec down;
+    NormSpec norm;
+  };
+
+  int64_t heads = 0;
+  int64_t rotary_dim = 0;
+  int64_t plain_dim = 0;
+  int64_t value_dim = 0;
+  ScoreRule scores;
+  RotarySpec rotary;
+  // If this is there, `queries` reads its outputs.
+  std::optional<Bottleneck> query_bottleneck;
+  // This gives each head's rotary elements, in the order of a Rotation, and then its plain ones.
+  LinearSpec queries;
+  // This gives the rotary key, in the same order, and then the latent before its norm.
+  LinearSpec compression;
+  NormSpec latent_norm;
+  // This reads the latent, and gives each head's plain key and then its value. It has no bias.
+  LinearSpec expansion;
+  LinearSpec output;
+
+  int64_t latent() const { return expansion.inputs; }
+};
+
+// A DeltaRuleSpec is a recurrent layer: output(silu(gates) * norm(rule(convolution(q, k, v)))).
+// Kernels::DeltaRule states the rule. No product has a bias.
+struct DeltaRuleSpec {
+  DeltaShape shape;
+  // The pattern of each of these six repeats with every key head, or takes all.
+  LinearSpec queries;
+  LinearSpec keys;
+  LinearSpec values;
+  LinearSpec gates;
+  LinearSpec strengths;
+  LinearSpec steps;
+  // These three are constants. The first is [channels, 1, taps], and the others are [value_heads].
+  ParameterSpec convolution;
+  ParameterSpec log_rates;
+  ParameterSpec step_biases;
+  // This is one value head wide.
+  NormSpec norm;
+  LinearSpec output;
+};
+
+// A mixer is the part of a layer through which a token learns of those before it.
+using MixerSpec = std::variant<AttentionSpec, LatentAttentionSpec, DeltaRuleSpec>;
 
 // An MlpSpec is down(activation(gate(x), up(x))).
 struct MlpSpec {
@@ -97,8 +169,10 @@ struct MlpSpec {
 struct MoeSpec {
   LinearSpec router;
   int64_t top_k = 0;
-  // Whether a token's weights sum to one over its picked experts, and not over all.
-  bool renormalize = true;
+  RouteRule route;
+  // These two are vectors, and mean what they do in RouteVectors.
+  std::optional<ParameterSpec> choice_bias;
+  std::optional<ParameterSpec> expert_scales;
   // Expert i is `expert`, with its modules named inside `experts_module` + "." + i.
   std::string experts_module;
   MlpSpec expert;
@@ -112,19 +186,63 @@ struct MoeSpec {
   MlpSpec Expert(int64_t index) const;
 };
 
-// BranchNorms are the norms around a branch, which is an attention or a feed-forward part. The
-// branch adds after(layer(before(x))) to the residual stream x. At least one of the two is there.
+// An MlpBesideMoeSpec is the sum of an MLP and a mixture, which read the same input. Each has a
+// norm before it and after it, and the router has one of its own.
+struct MlpBesideMoeSpec {
+  NormSpec before_mlp;
+  MlpSpec mlp;
+  NormSpec after_mlp;
+  NormSpec before_router;
+  // This multiplies the router's input after that norm.
+  float router_input_scale = 1;
+  NormSpec before_experts;
+  MoeSpec moe;
+  NormSpec after_experts;
+};
+
+using FeedForwardSpec = std::variant<MlpSpec, MoeSpec, MlpBesideMoeSpec>;
+
+// A LayerInputSpec is norm(output(gelu(gate(x)) * i)), where i is the token's input to this layer
+// from the model's LayerEmbeddingSpec.
+struct LayerInputSpec {
+  LinearSpec gate;
+  LinearSpec output;
+  NormSpec norm;
+  Activation activation = Activation::kGeGlu;
+};
+
+// BranchNorms are the norms around a branch, such as a mixer or a feed-forward part. The branch
+// adds after(layer(before(x))) to the residual stream x. At least one of the two is there.
 struct BranchNorms {
   std::optional<NormSpec> before;
   std::optional<NormSpec> after;
 };
 
-// A BlockSpec is one layer of the model: its two branches, in the order in which they run.
+// A BlockSpec is one layer of the model: its branches, in the order in which they run.
 struct BlockSpec {
-  BranchNorms attention_norms;
-  AttentionSpec attention;
+  BranchNorms mixer_norms;
+  MixerSpec mixer;
   BranchNorms feed_forward_norms;
-  std::variant<MlpSpec, MoeSpec> feed_forward;
+  FeedForwardSpec feed_forward;
+  // All layers have this third branch, or none has.
+  std::optional<LayerInputSpec> layer_input;
+  // This constant is one number, which multiplies the residual stream at the layer's end.
+  std::optional<ParameterSpec> stream_scale;
+
+  // Returns the mixer's rotation, or null if it is recurrent.
+  const RotarySpec* rotary() const;
+};
+
+// A LayerEmbeddingSpec gives each token an input to every layer. With e its ordinary embedding,
+// those are scale * (table_scale * table[token] + norm(projection_scale * projection(e))), side by
+// side. The norm is as wide as one layer's input.
+struct LayerEmbeddingSpec {
+  LinearSpec table;
+  float table_scale = 1;
+  LinearSpec projection;
+  float projection_scale = 1;
+  NormSpec norm;
+  float scale = 1;
 };
 
 // A VocabularySpec holds the two ends of a model.
@@ -160,9 +278,10 @@ struct ModelDescription {
   TrainerHabits habits;
 
   VocabularySpec vocabulary;
+  std::optional<LayerEmbeddingSpec> layer_embedding;
   std::vector<BlockSpec> blocks;
   NormSpec final_norm;
-  // This multiplies the output of every attention and feed-forward part.
+  // This multiplies the output of every mixer and feed-forward part.
   float residual_scale = 1;
 
   // Returns the width of the residual stream.

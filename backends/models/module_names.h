@@ -22,7 +22,8 @@ struct ModuleNames {
   };
 
   // Experts names the modules inside a mixture. A stack is one tensor with a matrix for each
-  // expert, and the gate's rows come before the up projection's.
+  // expert, and the gate's rows come before the up projection's. If `gate` and `up` are the same,
+  // each expert's matrix of that stack is one module, which the description divides.
   struct Experts {
     std::string module;
     std::string gate;
@@ -30,6 +31,8 @@ struct ModuleNames {
     std::string down;
     std::string gate_up_stack;
     std::string down_stack;
+    // Whether a stack of floats is [experts, inputs, outputs].
+    bool transposed_stacks = false;
   };
 
   // All modules but the head lie inside `body`, and block i is `body`.`blocks`.i.
@@ -39,10 +42,13 @@ struct ModuleNames {
   std::string head;
   Experts experts;
   std::vector<Wrapping> wrappings;
+  // Whether the model has the first of those wrappings when transformers loads it.
+  bool wrapped = false;
   // Each pair is a piece of a path as some files spell it, and its canonical form. Both start and
   // end with a dot. Where several match, the longest is taken.
   std::vector<std::pair<std::string, std::string>> renames;
-  // Only images pass through these modules, so they are never loaded. Each may lie inside `body`.
+  // No text passes through these modules, so they are never loaded: they serve images or sound,
+  // draft later tokens, or are left over. Each may lie inside `body`.
   std::vector<std::string> towers;
   // Old checkpoints hold tensors with these endings, whose values follow from the config.
   std::vector<std::string> derived_buffers;

@@ -9,8 +9,8 @@
 
 namespace loraplex {
 
-// A Module is one stored weight [outputs, inputs]. An embedding's outputs are its tokens, and a
-// norm has no inputs.
+// A Module is one stored weight [outputs, inputs]. An embedding's outputs are its tokens. A norm, a
+// vector or a constant has no inputs, and an output for each of its elements.
 struct Module {
   // A Feeder is another module whose output `rows` are this one's inputs, channel for channel, so
   // that a scale can move from one to the other without changing the model.
@@ -28,6 +28,8 @@ struct Module {
   // A norm multiplies by this plus its stored weight.
   float weight_offset = 0;
   Feeder feeder;
+  // An adapter may treat these rows as modules of their own, under these canonical names.
+  std::map<std::string, Range> parts;
 };
 
 // A ModuleTable holds modules by their canonical names.

@@ -37,6 +37,7 @@ absl::StatusOr<ModelInfo> MergeModels(const std::vector<Member>& members) {
                      Describe(merged));
     }
     merged.kv_blocks = std::min(merged.kv_blocks, info.kv_blocks);
+    merged.state_blocks = std::max(merged.state_blocks, info.state_blocks);
     merged.weight_bytes += info.weight_bytes;
     merged.kv_cache_bytes += info.kv_cache_bytes;
     merged.adapter_device_bytes += info.adapter_device_bytes;

@@ -25,8 +25,8 @@ struct BaseModules {
   TrainerHabits habits;
   ModuleTable modules;
 
-  // Loading the weights fills in these two. A module's vector is its bias, or what a norm
-  // multiplies by, whole and as float32.
+  // Loading the weights fills in these two. A module's vector is its bias, what a norm
+  // multiplies by, or a vector or constant itself, whole and as float32.
   std::map<std::string, at::Tensor> vectors;
   // Whether the head's weight is the embedding's.
   bool tied = false;

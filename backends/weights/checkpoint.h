@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
@@ -30,12 +31,15 @@ class Checkpoint {
     return StoredType(a) == StoredType(b);
   }
 
-  // A matrix that is not quantized comes in `dtype`.
+  // Returns all the slice's rows and columns, whatever its pattern, and not transposed. A matrix
+  // that is not quantized comes in `dtype`.
   virtual absl::StatusOr<Matrix> ReadMatrix(const MatrixSlice& slice, at::ScalarType dtype) = 0;
-  // These two are whole, as float32. A norm's weight has its `weight_offset` added.
+  // These three are whole, as float32. A norm's weight has its `weight_offset` added.
   virtual absl::StatusOr<at::Tensor> ReadBias(const std::string& module, int64_t size) = 0;
   virtual absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size,
                                               float weight_offset) = 0;
+  virtual absl::StatusOr<at::Tensor> ReadParameter(const std::string& name,
+                                                   const std::vector<int64_t>& shape) = 0;
 
   // Accounts for a module that this rank does not need.
   virtual void Skip(const std::string& module) = 0;

@@ -44,7 +44,8 @@ class CudaKernels final : public Kernels {
   std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override;
   at::Tensor PackAdapterTensor(const at::Tensor& tensor) const override;
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
-  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
+  int64_t KvBlockBytes(const HeadShape& shape) const override;
+  at::Tensor NewCacheStore(int64_t blocks, int64_t block_bytes) const override;
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
               const Epilogue& epilogue, const at::Tensor& out) override;
@@ -58,12 +59,17 @@ class CudaKernels final : public Kernels {
   void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
                       const at::Tensor& weight, float epsilon) override;
   void SoftCap(const at::Tensor& logits, float cap) override;
+  void Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) override;
   void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override;
   void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-              const ScoreRule& rule, const at::Tensor& out) override;
-  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
-             const at::Tensor& weights) override;
+              const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) override;
+  void Convolve(const at::Tensor& x, const at::Tensor& taps, const StepPlan& plan,
+                const StateCache& cache, const at::Tensor& out) override;
+  void DeltaRule(const at::Tensor& qkv, const at::Tensor& controls, const DeltaWeights& weights,
+                 const StepPlan& plan, const StateCache& cache, const at::Tensor& out) override;
+  void Route(const at::Tensor& logits, const RouteRule& rule, const RouteVectors& vectors,
+             const at::Tensor& experts, const at::Tensor& weights) override;
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
   std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
                                  const StepPlan& plan, const at::Tensor& tokens) override;
