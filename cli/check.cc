@@ -26,7 +26,7 @@
 namespace loraplex {
 namespace {
 
-// Holds a block of the largest models. No step runs, so it is never touched.
+// Holds a block and a recurrent state of the largest models. No step runs, so it is never touched.
 constexpr int64_t kKvCacheBytes = 256 << 20;
 
 std::string Line(std::string_view name, std::string_view value) {

@@ -183,6 +183,7 @@ cc_test(
         "//common:status_testing",
         "//common:thread_sanitizer",
         "//engine/adapters:adapter_registry",
+        "//engine/cache:cache_geometry",
         "@env//:gtest_main",
     ],
 )

@@ -36,7 +36,10 @@ void Batcher::Add(Submission submission) {
     sequence.tokens = std::move(request.prompt);
     sequence.settled_tokens = sequence.prompt_tokens = Size(sequence.tokens);
     sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
-    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, submission.arrival);
+    // A late mask voids the token of each step in flight.
+    const int32_t revocable_rows = request.constraint ? kMaxStepsInFlight : 0;
+    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, submission.arrival,
+                   revocable_rows);
     if (request.constraint) {
       sequence.masks = std::make_unique<MaskChain>(std::move(request.constraint),
                                                    request.constrained_tokens, mask_jobs_);
@@ -86,9 +89,11 @@ std::span<const PrefixKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) c
 std::optional<StepPlan> Batcher::Plan() {
   if (Size(in_flight_) == kMaxStepsInFlight) return std::nullopt;
   const std::vector<Chunk> chunks = scheduler_.Schedule([this](SequenceId id) {
-    // A position that still needs its head row must be computed.
     Sequence& sequence = sequences_.at(id);
-    return KeysOf(sequence, sequence.next_head_position);
+    const std::span<const PrefixKey> settled = KeysOf(sequence, sequence.settled_tokens);
+    // A position that still needs its head row must be computed.
+    const int32_t reusable = std::min(Size(settled), sequence.next_head_position / block_tokens_);
+    return Scheduler::Keys{settled, settled.first(reusable)};
   });
   if (chunks.empty()) return std::nullopt;
 

@@ -12,6 +12,7 @@
 
 #include "common/status_testing.h"
 #include "engine/batcher.h"
+#include "engine/cache/cache_geometry.h"
 #include "engine/scheduler.h"
 #include "engine/test_rig.h"
 
@@ -27,7 +28,7 @@ Tokens Prompt(int32_t length, int32_t first = 1) {
   return prompt;
 }
 
-std::span<const PrefixKey> NoKeys(SequenceId) { return {}; }
+Scheduler::Keys NoKeys(SequenceId) { return {}; }
 
 Scheduler NewScheduler(int32_t step_tokens, int32_t blocks, int64_t device_bytes = 0) {
   return Scheduler({.max_step_tokens = step_tokens,
@@ -77,6 +78,16 @@ TEST(Scheduler, ReusesTouchedBlocksBeforeNewOnes) {
   scheduler.Add(2, 12, {}, {});
   const Chunk chunk = scheduler.Schedule(NoKeys).at(0);
   EXPECT_THAT(chunk.cache->BlockTable(0), testing::ElementsAre(0, 1, 2));
+}
+
+TEST(Scheduler, AdmitsOnlyAsManySequencesAsHaveRoomForTheirStates) {
+  for (const int32_t revocable_rows : {0, 1}) {
+    Scheduler scheduler(
+        {.max_step_tokens = 64, .kv_blocks = 35, .kv_block_tokens = 4, .state_blocks = 10});
+    for (SequenceId id = 1; id <= 4; ++id)
+      scheduler.Add(id, 2, {}, {}, id == 1 ? revocable_rows : 0);
+    EXPECT_EQ(NextStep(scheduler), revocable_rows == 0 ? "1:0+2 2:0+2 3:0+2" : "1:0+2 2:0+2");
+  }
 }
 
 TEST(Scheduler, AdaptersTakeTurns) {
@@ -245,9 +256,11 @@ class RandomTraffic {
  public:
   explicit RandomTraffic(uint32_t seed)
       : random_(seed),
+        state_blocks_(seed % 2 == 0 ? 0 : Draw(1, 3)),
         rig_({.max_step_tokens = Draw(1, 24),
-              .kv_blocks = Draw(4, 16),
+              .kv_blocks = Draw(4, 16) + state_blocks_ * Draw(1, 8),
               .kv_block_tokens = Draw(1, 5),
+              .state_blocks = state_blocks_,
               .adapter_device_bytes = Draw(0, 1) * 2 * FakeExecutor::kAdapterBytes,
               .paused = true,
               .slow_copies = true}),
@@ -326,7 +339,7 @@ class RandomTraffic {
       if (count <= 3) kind = Draw(0, 5);
       Open& open = open_[++last_ticket_];
       SequenceRequest& request = open.request;
-      const int32_t length = Draw(2, count > 3 ? 4 : model.kv_blocks * model.kv_block_tokens);
+      const int32_t length = Draw(2, count > 3 ? 4 : MaxContextTokens(model));
       request.prompt = DrawPrompt(Draw(1, length - 1));
       request.max_tokens = length - std::ssize(request.prompt);
       request.stop_tokens = Prompt(Draw(0, 3));
@@ -409,6 +422,7 @@ class RandomTraffic {
   }
 
   std::mt19937 random_;
+  int32_t state_blocks_;
   Rig rig_;
   std::vector<AdapterRef> versions_;
   HostTier::Slot slots_[4];
@@ -425,12 +439,13 @@ class RandomTraffic {
 
 TEST(Batcher, RandomArrivalsCancelsPreemptionsHitsAndEvictionsChangeNoAnswer) {
   std::map<std::string, int64_t> seen;
-  for (uint32_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic traffic(seed);
     traffic.Run();
-    seen["preemptions"] += traffic.stats().preemptions;
-    seen["cached tokens"] += traffic.stats().cached_tokens;
+    const std::string model = seed % 2 == 0 ? "" : " with states";
+    seen["preemptions" + model] += traffic.stats().preemptions;
+    seen["cached tokens" + model] += traffic.stats().cached_tokens;
     seen["evictions"] += traffic.evictions();
     seen["recalls"] += traffic.recalls();
   }

@@ -63,6 +63,7 @@ FakeExecutor::FakeExecutor(const Options& options)
             .kv_blocks = options.kv_blocks,
             .kv_block_tokens = options.kv_block_tokens,
             .cache_groups = options.cache_groups,
+            .state_blocks = options.state_blocks,
             .short_context_tokens = options.short_context_tokens,
             .adapter_device_bytes = options.adapter_device_bytes},
       slow_copies_(options.slow_copies),

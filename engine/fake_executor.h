@@ -18,8 +18,8 @@
 namespace loraplex {
 
 // A FakeExecutor runs a model whose next token is a hash of the adapters and tokens before it,
-// which a row can learn only through its block tables. So any slip in paging, stand-ins or segments
-// changes the answer. A plan that breaks the contract of step.h fails its step. A row
+// which a row can learn only through its block tables and states. So any slip in paging, stand-ins
+// or segments changes the answer. A plan that breaks the contract of step.h fails its step. A row
 // whose mask lacks its token takes the next one that the mask has, going round.
 //
 // An adapter is the word in its adapter_config.json, and takes kAdapterBytes. "overflow" gives
@@ -38,6 +38,7 @@ class FakeExecutor final : public Executor {
     int32_t kv_blocks = 64;
     int32_t kv_block_tokens = 4;
     std::vector<CacheGroupInfo> cache_groups = {{}};
+    int32_t state_blocks = 0;
     int32_t short_context_tokens = 0;
     int64_t adapter_device_bytes = 0;
     // If this is set, steps wait for FinishStep() or Resume(). Otherwise they run within Submit(),

@@ -14,6 +14,7 @@ namespace loraplex {
 // A FakeKvCache is the memory of FakeExecutor. A row's state is a hash of its sequence's inputs up
 // to its own, and of its `long_context`. Each slot records the state of the row that wrote it and
 // that of the row before, so a row can tell whether all that it reads comes from its own prefix.
+// A recurrent state fills all slots of its blocks in the same way, so it and KV destroy each other.
 class FakeKvCache {
  public:
   // Returns the state that Run() gives the last row of a sequence, worked out with no cache.
@@ -23,7 +24,8 @@ class FakeKvCache {
   explicit FakeKvCache(const ModelInfo& model);
 
   // Writes all rows of the plan, then has each read its window in every group, and returns their
-  // states. `inputs` has a value for each row. The error says how the block tables are wrong.
+  // states. `inputs` has a value for each row. The error says how the block tables or the
+  // recurrent states are wrong.
   absl::StatusOr<std::vector<uint64_t>> Run(const StepPlan& plan, std::span<const uint64_t> inputs);
 
  private:
@@ -37,7 +39,17 @@ class FakeKvCache {
 
   int32_t FirstPositionRead(int32_t group, int32_t position) const;
   Slot& SlotAt(const StepPlan& plan, const SequenceRows& sequence, int32_t group, int32_t position);
-  absl::Status CheckTables(const StepPlan& plan) const;
+  // These two count in `users` how often the plan uses each block, and list those that it writes.
+  absl::Status CheckTables(const StepPlan& plan, std::vector<int>& users,
+                           std::vector<int32_t>& written) const;
+  absl::Status CheckRecurrent(const StepPlan& plan, std::vector<int>& users,
+                              std::vector<int32_t>& written) const;
+  absl::Status CheckBlocks(const StepPlan& plan) const;
+  std::span<Slot> SlotsOf(int32_t block);
+  // Returns the state of the row before the sequence's first, as its recurrent state has it.
+  absl::StatusOr<uint64_t> ReadRecurrent(const StepPlan& plan, const SequenceRows& sequence);
+  void WriteRecurrent(const StepPlan& plan, const SequenceRows& sequence, int32_t row,
+                      uint64_t state);
   absl::Status CheckReads(const StepPlan& plan, const SequenceRows& sequence, int32_t position,
                           uint64_t state);
 

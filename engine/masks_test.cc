@@ -141,9 +141,40 @@ TEST(Masks, OneThatNeverComesCostsItsNeighbourNoStep) {
   EXPECT_EQ(driver.batcher.stats().kv_blocks_used, 0);
 }
 
+TEST(Masks, LateOnesCostARecurrentModelOnlyTheVoidRows) {
+  // With 9 tokens, the second sequence goes back to the very snapshot that it hit.
+  for (const int32_t length : {1, 8, 9, 14}) {
+    for (int late_turn = 0; late_turn < 12; ++late_turn) {
+      Driver driver({.state_blocks = 3});
+      for (int repeat = 0; repeat < 2; ++repeat) {
+        const SequenceRequest request = Request(length, 20, std::make_shared<Thirds>());
+        const EngineStats before = driver.batcher.stats();
+        const auto sink = driver.Add(request);
+        for (int turn = 0; driver.Turn([&] { return turn != late_turn; });) ++turn;
+        EXPECT_EQ(sink->tokens, Expected(request, driver.executor.info()));
+        const EngineStats after = driver.batcher.stats();
+        const int64_t cached = after.cached_tokens - before.cached_tokens;
+        EXPECT_EQ(cached, repeat == 1 && length > 8 ? (length - 1) / 4 * 4 : 0);
+        EXPECT_EQ(after.computed_tokens - before.computed_tokens, length - cached + 19 + 2);
+      }
+    }
+  }
+}
+
+TEST(Masks, TheLongestRecurrentSequenceFinishesAloneThoughTheyAreLate) {
+  for (const int32_t length : {1, 20, 40}) {
+    Driver driver({.kv_blocks = 13, .state_blocks = 3});
+    const SequenceRequest request = Request(length, 41 - length, std::make_shared<Thirds>());
+    const auto sink = driver.Add(request);
+    for (int turn = 0; driver.Turn([&] { return turn % 7 != 0; });) ASSERT_LT(++turn, 1000);
+    EXPECT_EQ(sink->tokens, Expected(request, driver.executor.info()));
+    EXPECT_EQ(driver.batcher.stats().preemptions, 0);
+  }
+}
+
 TEST(Masks, LateOnesChangeNoTokenUnderAnyCache) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < 600; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](int bound) { return static_cast<int32_t>(random() % bound); };
@@ -151,6 +182,8 @@ TEST(Masks, LateOnesChangeNoTokenUnderAnyCache) {
     if (seed % 3 == 0) options.cache_groups = {{0}, {1 + below(9)}};
     options.kv_blocks *= static_cast<int32_t>(options.cache_groups.size());
     if (seed % 4 == 0) options.short_context_tokens = 4 + below(20);
+    if (seed >= 300) options.state_blocks = 1 + below(4);
+    options.kv_blocks += options.state_blocks * (1 + below(12));
     Driver driver(options);
     std::vector<std::pair<Tokens, std::shared_ptr<Sink>>> answers;
     for (int i = 0; i < 8; ++i) {

@@ -44,6 +44,19 @@ void AppendRows(const Chunk& chunk, const SequenceTokens& sequence, StepPlan& pl
   }
 }
 
+void AppendStates(const Chunk& chunk, StepPlan& plan) {
+  const ChunkStates& states = chunk.cache->states();
+  if (states.blocks.empty()) return;
+  SequenceRows& rows = plan.sequences.back();
+  const int32_t first_state = Size(plan.state_blocks);
+  plan.state_blocks.insert(plan.state_blocks.end(), states.blocks.begin(), states.blocks.end());
+  if (states.read != kNoState) rows.read_state = first_state + states.read;
+  plan.written_states.resize(plan.tokens.size(), kNoState);
+  for (const auto& [position, state] : states.writes) {
+    plan.written_states[rows.first_row + position - chunk.first_position] = first_state + state;
+  }
+}
+
 void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan,
                     std::vector<TokenPlace>& heads) {
   const SequenceRequest& request = sequence.request;
@@ -77,6 +90,7 @@ StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& he
   for (const ScheduledChunk& scheduled : chunks) {
     const auto& [chunk, sequence] = scheduled;
     AppendRows(*chunk, *sequence, plan);
+    AppendStates(*chunk, plan);
     AppendHeadRows(*chunk, *sequence, plan, heads);
 
     const int32_t rows = chunk->num_tokens - BaseRows(scheduled);

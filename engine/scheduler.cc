@@ -14,13 +14,17 @@ Scheduler::Scheduler(const ModelInfo& model, bool cache_prefixes, int32_t max_ru
       cache_(model, cache_prefixes),
       device_(model.adapter_device_bytes) {}
 
-void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival) {
+void Scheduler::Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival,
+                    int32_t revocable_rows) {
   AdmissionQueue::Place place{.arrival = arrival, .id = id};
   // By ids alone, so that neither new weights nor a new version earn a flood more turns.
   for (const WeightedAdapter& part : adapters) absl::StrAppend(&place.lane, part.version->id, "\n");
   queue_.Add(place);
-  sequences_[id] =
-      new_.insert(new_.end(), {std::move(place), std::move(adapters), &new_, prompt_tokens});
+  sequences_[id] = new_.insert(new_.end(), {std::move(place),
+                                            std::move(adapters),
+                                            &new_,
+                                            prompt_tokens,
+                                            {prompt_tokens, revocable_rows}});
 }
 
 void Scheduler::Finish(SequenceId id) { MoveTo(*sequences_.at(id), finished_, finished_.end()); }
@@ -51,7 +55,7 @@ bool Scheduler::IsAmongFirst(SequenceId id, int count) const {
 
 // A sequence is admitted only when all running ones are served and budget is left. So only the
 // youngest can be amid its prefill, the order of age puts decodes first, and each gets a token.
-std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
+std::vector<Chunk> Scheduler::Schedule(KeysOf keys) {
   DropSpentKv();
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
@@ -59,7 +63,7 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
   Round round{.busy = !running_.empty() || !finished_.empty()};
   for (auto sequence = running_.begin(); budget > 0; ++sequence) {
     if (sequence == running_.end()) {
-      if (!Admit(reusable, round)) break;
+      if (!Admit(keys, round)) break;
       sequence = std::prev(running_.end());
     }
     const int32_t first = sequence->cache.computed();
@@ -74,7 +78,15 @@ std::vector<Chunk> Scheduler::Schedule(ReusableKeys reusable) {
     if (!sequence->waits) ++sequence->known;
   }
   for (const Sequence* sequence : round.arriving) device_.Release(sequence->adapters);
+  if (cache_.has_states()) PlanStates(chunks, keys);
   return chunks;
+}
+
+void Scheduler::PlanStates(std::span<const Chunk> chunks, KeysOf keys) {
+  for (const Chunk& chunk : chunks) {
+    cache_.PlanStates(sequences_.at(chunk.id)->cache, [&] { return keys(chunk.id).settled; });
+  }
+  cache_.EndStep();
 }
 
 // The youngest goes first, so that those which restart stay in order.
@@ -112,12 +124,13 @@ Scheduler::Sequence* Scheduler::NextToStart(Round& round) {
   return next ? &*sequences_.at(*next) : nullptr;
 }
 
-bool Scheduler::Admit(ReusableKeys reusable, Round& round) {
+bool Scheduler::Admit(KeysOf keys, Round& round) {
   if (std::ssize(running_) >= max_running_) return false;
   Sequence* const sequence = NextToStart(round);
   if (sequence == nullptr) return false;
   const auto running = static_cast<int32_t>(running_.size());
-  if (!cache_.Start(sequence->cache, reusable(sequence->place.id), sequence->known, running)) {
+  const std::span<const PrefixKey> reusable = keys(sequence->place.id).reusable;
+  if (!cache_.Start(sequence->cache, reusable, sequence->known, running, sequence->traits)) {
     return false;
   }
   if (sequence->list == &new_) queue_.Admit(sequence->place);
@@ -131,6 +144,7 @@ int32_t Scheduler::Grow(Sequence& sequence, int32_t rows) {
   for (Sequence& finished : finished_) cache_.Free(finished.cache);
   while (true) {
     if (const int32_t reserved = reserve(); reserved > 0) return reserved;
+    if (running_.size() == 1 && cache_.ForgoTruncation(sequence.cache)) continue;
     Sequence& youngest = running_.back();
     Restart(youngest);
     ++preemptions_;

@@ -23,8 +23,8 @@ struct Chunk {
   SequenceId id = 0;
   int32_t first_position = 0;
   int32_t num_tokens = 0;
-  // This has the sequence's block tables. It is valid until the sequence is removed or the next
-  // step is scheduled.
+  // This has the sequence's block tables and states. It is valid until the sequence is removed or
+  // the next step is scheduled.
   const SequenceCache* cache = nullptr;
 };
 
@@ -44,17 +44,24 @@ class Scheduler {
   // those, and push adapters off the device early.
   static constexpr int kMaxArriving = 16;
 
-  // A ReusableKeys gives the keys of the leading blocks that a sequence may take from the cache.
-  // They end before its last known token.
-  using ReusableKeys = absl::FunctionRef<std::span<const PrefixKey>(SequenceId)>;
+  // These are the keys of a sequence's leading blocks.
+  struct Keys {
+    // These blocks are full, and hold no stand-in.
+    std::span<const PrefixKey> settled;
+    // The sequence may take these from the cache. They end before its last known token.
+    std::span<const PrefixKey> reusable;
+  };
+  using KeysOf = absl::FunctionRef<Keys(SequenceId)>;
 
   // No more than `max_running` sequences run at once.
   explicit Scheduler(const ModelInfo& model, bool cache_prefixes = true,
                      int32_t max_running = INT32_MAX);
 
   // Queues a sequence. It must stay within MaxContextTokens() as it grows, and its adapters must
-  // fit on the device together.
-  void Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival);
+  // fit on the device together. A recurrent model must compute it again from a snapshot if it
+  // gives back more than `revocable_rows` tokens, or if those would not fit in the whole cache.
+  void Add(SequenceId id, int32_t prompt_tokens, AdapterMix adapters, absl::Time arrival,
+           int32_t revocable_rows = 0);
 
   // Says that the sequence's last chunk was just scheduled. It keeps its blocks for Publish(),
   // unless a running sequence needs them.
@@ -79,7 +86,7 @@ class Scheduler {
   // Returns the chunks of the next step. There are none only if there is no sequence, or until
   // the finished ones are removed or those that wait go on. A sequence whose chunk reaches its end
   // grows by the token that the step samples.
-  std::vector<Chunk> Schedule(ReusableKeys reusable);
+  std::vector<Chunk> Schedule(KeysOf keys);
 
   // Returns the moves that Schedule() has decided. The caller makes them after each call of it, in
   // order, and before that call's step.
@@ -102,6 +109,7 @@ class Scheduler {
     std::list<Sequence>* list = nullptr;
     // This counts its prompt and the tokens that scheduled steps sample for it.
     int32_t known = 0;
+    SequenceTraits traits;
     SequenceCache cache;
     // This is what SetWaits() said last.
     bool waits = false;
@@ -123,10 +131,11 @@ class Scheduler {
   AdmissionQueue::Standing StandingOf(const Sequence& sequence, Round& round);
   Sequence* NextToStart(Round& round);
   // Starts the next waiting sequence, if there is room for it.
-  bool Admit(ReusableKeys reusable, Round& round);
+  bool Admit(KeysOf keys, Round& round);
   // Reserves up to `rows` rows, and preempts younger sequences if not even one fits. Returns how
   // many it got, which is 0 if the sequence was itself preempted.
   int32_t Grow(Sequence& sequence, int32_t rows);
+  void PlanStates(std::span<const Chunk> chunks, KeysOf keys);
   // Frees a running sequence's KV, and puts it first in line to compute that again.
   void Restart(Sequence& sequence);
   void MoveTo(Sequence& sequence, List& list, List::iterator before);

@@ -26,7 +26,10 @@ class NullSink final : public SubmissionSink {
 void DecodeStep(benchmark::State& state) {
   const auto running = static_cast<int32_t>(state.range(0));
   const auto waiting = static_cast<int32_t>(state.range(1));
-  Batcher batcher({.max_step_tokens = running, .kv_blocks = 1 << 20, .kv_block_tokens = 16});
+  Batcher batcher({.max_step_tokens = running,
+                   .kv_blocks = 1 << 20,
+                   .kv_block_tokens = 16,
+                   .state_blocks = static_cast<int32_t>(state.range(2))});
   for (int32_t i = 0; i < running + waiting; ++i) {
     const auto adapter = std::make_shared<AdapterVersion>(std::to_string(i), 1 + i * 7919 % 10007);
     SequenceRequest request{.prompt = std::vector<int32_t>(kPromptTokens, i),
@@ -47,10 +50,11 @@ void DecodeStep(benchmark::State& state) {
 }
 
 BENCHMARK(DecodeStep)
-    ->ArgNames({"running", "waiting"})
-    ->Args({16, 0})
-    ->Args({256, 0})
-    ->Args({256, 3840})
+    ->ArgNames({"running", "waiting", "state_blocks"})
+    ->Args({16, 0, 0})
+    ->Args({256, 0, 0})
+    ->Args({256, 3840, 0})
+    ->Args({256, 0, 54})
     ->Iterations(kSteps)
     ->Unit(benchmark::kMicrosecond);
 

@@ -129,23 +129,28 @@ TEST(WireTest, APlanComesBackWhole) {
   const StepPlan plan = Decode(ThroughBytes(Encode(StepPlan{
       .tokens = {5, StandInToken(3)},
       .positions = {0, 9},
-      .sequences = {{0, 1, 0}, {1, 2, 3, 1}},
+      .sequences = {{0, 1, 0}, {1, 2, 3, 1, 2}},
       .block_tables = {{7, 8, 6}, {kNoBlock, 1, 2}},
       .segments = {{INT64_MAX, 1, 2, 0.25F}},
       .head_rows = {{},
                     {1, 4, {0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4}, true, true, 3, 0, 1, 0}},
       .tallies = {{7, 1, 2, 0.5F}},
+      .state_blocks = {3, 4, 5, 9},
+      .written_states = {kNoState, 2},
   })));
   using testing::_, testing::ElementsAre, testing::FieldsAre;
   EXPECT_THAT(plan.tokens, ElementsAre(5, -4));
   EXPECT_THAT(plan.positions, ElementsAre(0, 9));
-  EXPECT_THAT(plan.sequences, ElementsAre(FieldsAre(0, 1, 0, 0), FieldsAre(1, 2, 3, 1)));
+  EXPECT_THAT(plan.sequences,
+              ElementsAre(FieldsAre(0, 1, 0, 0, kNoState), FieldsAre(1, 2, 3, 1, 2)));
   EXPECT_THAT(plan.block_tables, ElementsAre(ElementsAre(7, 8, 6), ElementsAre(kNoBlock, 1, 2)));
   EXPECT_THAT(plan.segments, ElementsAre(FieldsAre(INT64_MAX, 1, 2, 0.25F)));
   EXPECT_THAT(plan.head_rows,
               ElementsAre(_, FieldsAre(1, 4, FieldsAre(0.5F, 40, 0.9F, 0.1F, UINT64_MAX, 2, 3, 4),
                                        true, true, 3, 0, 1, 0)));
   EXPECT_THAT(plan.tallies, ElementsAre(FieldsAre(7, 1, 2, 0.5F)));
+  EXPECT_THAT(plan.state_blocks, ElementsAre(3, 4, 5, 9));
+  EXPECT_THAT(plan.written_states, ElementsAre(kNoState, 2));
   EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
 }
 
@@ -160,9 +165,11 @@ TEST(WireTest, MasksComeBackWhole) {
 }
 
 TEST(WireTest, AModelKeepsItsCacheGroups) {
-  const ModelInfo sent = {.cache_groups = {{0}, {512}, {512}}, .short_context_tokens = 4096};
+  const ModelInfo sent = {
+      .cache_groups = {{0}, {512}, {512}}, .state_blocks = 54, .short_context_tokens = 4096};
   const ModelInfo received = Decode(ThroughBytes(Encode(sent)));
   EXPECT_EQ(received.cache_groups, sent.cache_groups);
+  EXPECT_EQ(received.state_blocks, 54);
   EXPECT_EQ(received.short_context_tokens, 4096);
 }
 

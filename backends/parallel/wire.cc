@@ -109,8 +109,8 @@ absl::Status Decode(const control::Status& message) {
 
 control::Model Encode(const ModelInfo& info) {
   const auto& [architecture, dtype, backend, vocab_size, max_positions, eos_token_ids,
-               max_step_tokens, kv_blocks, kv_block_tokens, cache_groups, short_context_tokens,
-               weight_bytes, kv_cache_bytes, adapter_device_bytes] = info;
+               max_step_tokens, kv_blocks, kv_block_tokens, cache_groups, state_blocks,
+               short_context_tokens, weight_bytes, kv_cache_bytes, adapter_device_bytes] = info;
   control::Model message;
   message.set_architecture(architecture);
   message.set_dtype(dtype);
@@ -122,6 +122,7 @@ control::Model Encode(const ModelInfo& info) {
   message.set_kv_blocks(kv_blocks);
   message.set_kv_block_tokens(kv_block_tokens);
   message.set_cache_groups(Pack(cache_groups));
+  message.set_state_blocks(state_blocks);
   message.set_short_context_tokens(short_context_tokens);
   message.set_weight_bytes(weight_bytes);
   message.set_kv_cache_bytes(kv_cache_bytes);
@@ -141,6 +142,7 @@ ModelInfo Decode(const control::Model& message) {
       .kv_blocks = message.kv_blocks(),
       .kv_block_tokens = message.kv_block_tokens(),
       .cache_groups = Unpack<CacheGroupInfo>(message.cache_groups()),
+      .state_blocks = message.state_blocks(),
       .short_context_tokens = message.short_context_tokens(),
       .weight_bytes = message.weight_bytes(),
       .kv_cache_bytes = message.kv_cache_bytes(),
@@ -180,7 +182,7 @@ AdapterInfo Decode(const control::Adapter& message) {
 
 control::Plan Encode(const StepPlan& plan) {
   const auto& [tokens, positions, sequences, block_tables, segments, head_rows, tallies,
-               sent_later_masks] = plan;
+               sent_later_masks, state_blocks, written_states] = plan;
   control::Plan message;
   message.set_tokens(Pack(tokens));
   message.set_positions(Pack(positions));
@@ -189,6 +191,8 @@ control::Plan Encode(const StepPlan& plan) {
   message.set_segments(Pack(segments));
   message.set_head_rows(Pack(head_rows));
   message.set_tallies(Pack(tallies));
+  message.set_state_blocks(Pack(state_blocks));
+  message.set_written_states(Pack(written_states));
   return message;
 }
 
@@ -203,6 +207,8 @@ StepPlan Decode(const control::Plan& message) {
       .segments = Unpack<AdapterSegment>(message.segments()),
       .head_rows = Unpack<HeadRow>(message.head_rows()),
       .tallies = Unpack<TokenTally>(message.tallies()),
+      .state_blocks = Unpack<int32_t>(message.state_blocks()),
+      .written_states = Unpack<int32_t>(message.written_states()),
   };
 }
 

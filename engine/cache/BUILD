@@ -33,6 +33,23 @@ cc_library(
 )
 
 cc_library(
+    name = "state_keeper",
+    srcs = [
+        "snapshot_policy.cc",
+        "state_keeper.cc",
+    ],
+    hdrs = [
+        "snapshot_policy.h",
+        "state_keeper.h",
+    ],
+    deps = [
+        ":block_pool",
+        "//engine:executor",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "cache_manager",
     srcs = ["cache_manager.cc"],
     hdrs = ["cache_manager.h"],
@@ -40,6 +57,7 @@ cc_library(
     deps = [
         ":block_pool",
         ":cache_geometry",
+        ":state_keeper",
         "//engine:executor",
         "@env//:absl",
     ],
@@ -52,6 +70,7 @@ cc_test(
     deps = [
         ":block_pool",
         ":cache_geometry",
+        ":cache_manager",
         "//common:status_testing",
         "//engine:batcher",
         "//engine:fake_executor",

@@ -1,5 +1,7 @@
 #include "engine/cache/block_pool.h"
 
+#include <ranges>
+
 namespace loraplex {
 
 int32_t BlockPool::Take() {
@@ -14,14 +16,22 @@ int32_t BlockPool::Take() {
   return block;
 }
 
+int32_t BlockPool::TakeBundle(int32_t blocks) {
+  const int32_t first = Take();
+  std::vector<int32_t> others(blocks - 1);
+  for (int32_t& block : others) block = Take();
+  blocks_[first].bundled = std::move(others);
+  return first;
+}
+
 // Unlikely blocks keep a share, or in a full cache each would be overwritten at once, and the end
 // of a shared system prompt would never get its first hit.
 int32_t BlockPool::NextToEvict() const {
-  constexpr int64_t kShare = 4;
-  if (unlikely_.empty()) return likely_.front();
-  if (std::ssize(unlikely_) * kShare > cached()) return unlikely_.front();
-  const bool is_older = blocks_[unlikely_.front()].cached_at < blocks_[likely_.front()].cached_at;
-  return is_older ? unlikely_.front() : likely_.front();
+  if (unlikely_.ids.empty()) return likely_.ids.front();
+  const int32_t unlikely = unlikely_.ids.front();
+  if (unlikely_.blocks * kUnlikelyShare > cached()) return unlikely;
+  const int32_t likely = likely_.ids.front();
+  return blocks_[unlikely].cached_at < blocks_[likely].cached_at ? unlikely : likely;
 }
 
 int32_t BlockPool::Find(const BlockKey& key) const {
@@ -45,6 +55,13 @@ int32_t BlockPool::Publish(int32_t block, const BlockKey& key) {
   return entry->second;
 }
 
+void BlockPool::Withdraw(int32_t block) {
+  Block& withdrawn = blocks_[block];
+  published_.erase(*std::exchange(withdrawn.key, std::nullopt));
+  withdrawn.favored = false;
+  ++withdrawn.generation;
+}
+
 void BlockPool::Release(int32_t block) {
   if (--blocks_[block].users > 0) return;
   if (blocks_[block].key) {
@@ -56,7 +73,7 @@ void BlockPool::Release(int32_t block) {
 
 BlockPool::Receipt BlockPool::SetAside(int32_t block) {
   if (--blocks_[block].users == 0) Enqueue(block, blocks_[block].favored);
-  return {block, blocks_[block].generation};
+  return ReceiptFor(block);
 }
 
 void BlockPool::Discard(int32_t block) {
@@ -76,16 +93,21 @@ void BlockPool::Enqueue(int32_t id, bool likely) {
   Queue& queue = likely ? likely_ : unlikely_;
   block.likely = likely;
   block.cached_at = ++clock_;
-  block.place = queue.insert(queue.end(), id);
+  block.place = queue.ids.insert(queue.ids.end(), id);
+  queue.blocks += block.size();
 }
 
 void BlockPool::Dequeue(int32_t id) {
-  (blocks_[id].likely ? likely_ : unlikely_).erase(blocks_[id].place);
+  const Block& block = blocks_[id];
+  Queue& queue = block.likely ? likely_ : unlikely_;
+  queue.ids.erase(block.place);
+  queue.blocks -= block.size();
 }
 
 void BlockPool::Free(int32_t id) {
   Block& block = blocks_[id];
   if (block.key) published_.erase(*block.key);
+  for (const int32_t other : block.bundled | std::views::reverse) Free(other);
   block = {.generation = block.generation + 1};
   freed_.push_back(id);
 }

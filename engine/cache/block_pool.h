@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <list>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -18,6 +19,9 @@ using PrefixKey = Sha256Digest;
 
 // A BlockKey names what a block holds: blocks with equal keys can stand in for each other.
 struct BlockKey {
+  // This is the `group` of a recurrent state.
+  static constexpr int32_t kRecurrentGroup = -1;
+
   PrefixKey prefix = {};
   int32_t group = 0;
   bool long_context = false;
@@ -37,7 +41,10 @@ struct BlockKey {
 // A block takes memory once it has been touched. So free blocks go out first, then untouched ones,
 // and only then cached ones, the least recently used first. The exception is a block that was set
 // aside and never favored. A long sequence leaves many of those and few are ever hit, so they go
-// first whenever they make up more than a quarter of the cached blocks. Not thread-safe.
+// first whenever they make up more than a quarter of the cached blocks.
+//
+// A bundle is several blocks that are of use only together. Its first block stands for it in every
+// call, and the others share that one's fate. All of them count as used or cached. Not thread-safe.
 class BlockPool {
  public:
   // A Receipt lets a sequence find a block that it set aside, for as long as its contents last.
@@ -46,15 +53,24 @@ class BlockPool {
     int64_t generation = 0;
   };
 
+  // Blocks that are unlikely to be hit keep one part in this many of the cache.
+  static constexpr int64_t kUnlikelyShare = 4;
+
   explicit BlockPool(int32_t blocks) : total_(blocks) {}
 
   int32_t used() const { return static_cast<int32_t>(blocks_.size() - freed_.size()) - cached(); }
-  int32_t cached() const { return static_cast<int32_t>(likely_.size() + unlikely_.size()); }
+  int32_t cached() const { return likely_.blocks + unlikely_.blocks; }
   // Every block that is not used is available, cached ones included.
   int32_t available() const { return total_ - used(); }
 
   // Returns a block to write, whose one user is the caller. It requires available() > 0.
   int32_t Take();
+
+  // Does as Take() for a bundle of `blocks` blocks, which must be available.
+  int32_t TakeBundle(int32_t blocks);
+
+  // Returns the blocks of a bundle after its first.
+  std::span<const int32_t> BundledWith(int32_t block) const { return blocks_[block].bundled; }
 
   // These return kNoBlock if no block has the contents.
   int32_t Find(const BlockKey& key) const;
@@ -62,6 +78,8 @@ class BlockPool {
 
   bool IsUsed(int32_t block) const { return blocks_[block].users > 0; }
   bool IsPublished(int32_t block) const { return blocks_[block].key.has_value(); }
+  bool IsFavored(int32_t block) const { return blocks_[block].favored; }
+  Receipt ReceiptFor(int32_t block) const { return {block, blocks_[block].generation}; }
 
   // Adds a user to a published block, and favors it.
   void Share(int32_t block);
@@ -70,6 +88,9 @@ class BlockPool {
   // that key. Returns whichever block has the key afterwards.
   int32_t Publish(int32_t block, const BlockKey& key);
 
+  // Takes the key from a block whose one user is the caller, who may then write it.
+  void Withdraw(int32_t block);
+
   // Takes a user from the block. After its last one it is cached if it has a key, and else free.
   void Release(int32_t block);
 
@@ -77,14 +98,18 @@ class BlockPool {
   // publish or discard it, if the receipt still finds it.
   Receipt SetAside(int32_t block);
 
-  // Frees a block that was set aside and has no key.
+  // Frees a cached block.
   void Discard(int32_t block);
 
   // Says that a used or cached block is likely to be hit. This counts as a use of it.
   void Favor(int32_t block);
 
  private:
-  using Queue = std::list<int32_t>;
+  struct Queue {
+    std::list<int32_t> ids;
+    // This counts all blocks of each bundle.
+    int32_t blocks = 0;
+  };
 
   struct Block {
     int32_t users = 0;
@@ -92,10 +117,13 @@ class BlockPool {
     // This grows whenever the block's contents are given up.
     int64_t generation = 0;
     std::optional<BlockKey> key;
+    std::vector<int32_t> bundled;
     // These three have a meaning only while the block is cached.
     bool likely = false;
     int64_t cached_at = 0;
-    Queue::iterator place;
+    std::list<int32_t>::iterator place;
+
+    int32_t size() const { return 1 + static_cast<int32_t>(bundled.size()); }
   };
 
   void Enqueue(int32_t id, bool likely);

@@ -15,7 +15,7 @@ int32_t GroupGeometry::MostBlocksRead(int32_t rows, int32_t blocks) const {
 int32_t MaxContextTokens(const ModelInfo& model) {
   const int32_t block_tokens = model.kv_block_tokens;
   const auto fits = [&](int32_t blocks) {
-    int64_t needed = 0;
+    int64_t needed = model.state_blocks;
     for (const CacheGroupInfo& group : model.cache_groups) {
       needed += GroupGeometry{block_tokens, group.window}.MostBlocksRead(/*rows=*/1, blocks);
     }

@@ -27,7 +27,7 @@ struct GroupGeometry {
 };
 
 // Returns the length of the longest sequence that the model can compute when it has the KV cache to
-// itself. That is 0 if the cache has fewer blocks than the model has cache groups.
+// itself. That is 0 if the cache cannot hold a block for each cache group and a recurrent state.
 int32_t MaxContextTokens(const ModelInfo& model);
 
 }  // namespace loraplex

@@ -19,7 +19,9 @@ CacheManager::CacheManager(const ModelInfo& model, bool cache_prefixes)
       step_tokens_(model.max_step_tokens),
       short_tokens_(model.short_context_tokens),
       cache_prefixes_(cache_prefixes),
-      pool_(model.kv_blocks) {
+      has_states_(model.state_blocks > 0),
+      pool_(model.kv_blocks),
+      states_(model, pool_) {
   for (const CacheGroupInfo& group : model.cache_groups) {
     groups_.push_back({block_tokens_, group.window});
     has_windows_ |= groups_.back().slides();
@@ -40,7 +42,8 @@ CacheManager::Match CacheManager::FindMatch(std::span<const PrefixKey> keys,
   }
   // A block that one hit lacks is also in the window of every shorter hit that includes it.
   int32_t hit = common;
-  for (int32_t index = common - 1; has_windows_ && index >= 0; --index) {
+  for (int32_t index = common - 1; (has_windows_ || has_states_) && index >= 0; --index) {
+    if (has_states_ && hit == index + 1 && !states_.HasSnapshot(keys[index], long_context)) --hit;
     for (int32_t group = 0; group < Size(groups_) && index < hit; ++group) {
       const GroupGeometry& geometry = groups_[group];
       const bool is_read = index >= geometry.FirstBlockRead(hit * block_tokens_);
@@ -67,7 +70,7 @@ int64_t CacheManager::BlocksToPrefill(const SequenceCache& sequence, int32_t kno
 }
 
 bool CacheManager::Start(SequenceCache& sequence, std::span<const PrefixKey> keys, int32_t known,
-                         int32_t running) {
+                         int32_t running, SequenceTraits traits) {
   SequenceCache started;
   started.long_context_ = IsLong(known);
   const auto [common, hit] = FindMatch(keys, started.long_context_);
@@ -88,10 +91,16 @@ bool CacheManager::Start(SequenceCache& sequence, std::span<const PrefixKey> key
   // prefill. So would a prefill that took many steps for want of room for whole chunks.
   const int64_t spare = int64_t{running} * Size(groups_);
   const int32_t rows = running == 0 ? 1 : step_tokens_;
-  if (BlocksToPrefill(started, known, rows) + spare > pool_.available()) return false;
+  const int64_t room = pool_.available() - spare - BlocksToPrefill(started, known, rows);
+  if (pool_.used() == 0 && room < states_.BlocksToStart(traits)) traits.revocable_rows = 0;
+  if (room < states_.BlocksToStart(traits)) return false;
 
   for (const Table& table : started.tables_) {
     for (int32_t i = Size(table.behind); i < hit; ++i) pool_.Share(table.blocks[i]);
+  }
+  if (has_states_) {
+    states_.Start(started.states_, traits, keys.first(hit), common, started.long_context_,
+                  room - states_.BlocksToStart(traits));
   }
   sequence = std::move(started);
   return true;
@@ -154,6 +163,7 @@ int32_t CacheManager::Reserve(SequenceCache& sequence, int32_t known, int32_t ro
     sequence.computed_blocks_ = blocks;
   }
   sequence.computed_ += rows;
+  sequence.known_ = known;
   return rows;
 }
 
@@ -166,6 +176,7 @@ bool CacheManager::Truncate(SequenceCache& sequence, int32_t computed) {
     if (groups_[group].FirstBlockRead(computed) < Size(sequence.tables_[group].behind))
       return false;
   }
+  if (has_states_ && !states_.Truncate(sequence.states_, computed)) return false;
   sequence.computed_ = computed;
   sequence.computed_blocks_ = BlocksFor(computed + 1);
   for (Table& table : sequence.tables_) {
@@ -177,6 +188,7 @@ bool CacheManager::Truncate(SequenceCache& sequence, int32_t computed) {
 }
 
 void CacheManager::Publish(SequenceCache& sequence, std::span<const PrefixKey> keys) {
+  if (has_states_) states_.Publish(sequence.states_, Size(keys));
   if (Size(keys) <= sequence.published_) return;
   const int32_t complete = std::min(Size(keys), sequence.computed_ / block_tokens_);
   // Last to first, for the same reason as in FreeTable().
@@ -197,13 +209,16 @@ void CacheManager::PublishBlock(const SequenceCache& sequence, int32_t group, in
   const int32_t earlier = pool_.Publish(block, {key, group, sequence.long_context_});
   if (earlier == block) return;
   if (is_behind) pool_.Discard(block);
-  // For want of one window, a sequence computes much that is cached. Those blocks must not age as
-  // if nobody had asked for them.
-  if (has_windows_ && (!is_behind || ServesLikelyHit(sequence, group, index))) pool_.Favor(earlier);
+  // For want of one window or snapshot, a sequence computes much that is cached. Those blocks must
+  // not age as if nobody had asked for them.
+  if (!has_windows_ && !has_states_) return;
+  if (!is_behind || ServesLikelyHit(sequence, group, index)) pool_.Favor(earlier);
 }
 
-// Window groups go first, and so are evicted first: a full group's blocks also serve shorter hits.
+// States and window groups go first, and so are evicted first: a full group's blocks also serve
+// shorter hits.
 void CacheManager::Free(SequenceCache& sequence) {
+  if (has_states_) states_.Free(sequence.states_);
   for (const bool slides : {true, false}) {
     for (int32_t group = 0; group < Size(sequence.tables_); ++group) {
       if (groups_[group].slides() == slides) FreeTable(sequence, group);

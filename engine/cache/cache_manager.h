@@ -9,6 +9,7 @@
 #include "absl/container/inlined_vector.h"
 #include "engine/cache/block_pool.h"
 #include "engine/cache/cache_geometry.h"
+#include "engine/cache/state_keeper.h"
 #include "engine/executor.h"
 
 namespace loraplex {
@@ -29,6 +30,9 @@ class SequenceCache {
     return std::span(tables_[group].blocks).first(computed_blocks_);
   }
 
+  // Returns the recurrent states of the rows that were reserved last. Most models have none.
+  const ChunkStates& states() const { return states_.chunk(); }
+
  private:
   friend class CacheManager;
 
@@ -42,20 +46,24 @@ class SequenceCache {
   absl::InlinedVector<Table, 1> tables_;
   int32_t computed_ = 0;
   int32_t computed_blocks_ = 0;
+  // This is what Reserve() was told last.
+  int32_t known_ = 0;
   // This many leading blocks came from the prefix cache or were offered to it.
   int32_t published_ = 0;
   bool long_context_ = false;
   // Later sequences are likely to hit prefixes of these lengths, in blocks.
   std::array<int32_t, 2> likely_hits_ = {};
+  SequenceStates states_;
 };
 
 // A CacheManager decides which KV blocks each sequence has, in each of the model's cache groups.
 // All groups draw on one pool. A full group holds a sequence's every block. A window group holds
 // only those that the sequence's next rows read, and leaves the earlier ones to the prefix cache.
+// The recurrent group holds states, which a StateKeeper looks after.
 //
 // A sequence begins with Start() and ends with Free(), after which it may start again. Each step
-// between them calls Slide() and then Reserve(). A sequence of at most MaxContextTokens() can
-// always start and reserve a row while no other holds a block.
+// between them calls Slide(), Reserve() and, if there are states, PlanStates(). A sequence of at
+// most MaxContextTokens() can always start and reserve a row while no other holds a block.
 //
 // Steps must run in the order in which they were reserved, since a block that one step reads may be
 // given to the next to write. `known` is always the sequence's length so far, which includes a
@@ -67,8 +75,9 @@ class CacheManager {
   // Shares the longest prefix that the cache can serve with a sequence that holds nothing. `keys`
   // name the leading blocks that it may reuse, and end before its last known token. Returns false,
   // and changes nothing, unless there is room to compute the rest while `running` others grow.
+  // It does without revocable rows if even an empty cache has no room for their states.
   bool Start(SequenceCache& sequence, std::span<const PrefixKey> keys, int32_t known,
-             int32_t running);
+             int32_t running, SequenceTraits traits);
 
   // Returns whether the sequence has grown past ModelInfo::short_context_tokens since it started.
   // Its KV is then of no use, and it must be freed and start again.
@@ -86,9 +95,24 @@ class CacheManager {
   // many there was room for. If that is 0, nothing has changed.
   int32_t Reserve(SequenceCache& sequence, int32_t known, int32_t rows);
 
+  bool has_states() const { return has_states_; }
+
+  // Works out the states() of the rows that were reserved. It may take the blocks that are left for
+  // snapshots, so it comes after the step's last Start() and Reserve(). EndStep() must follow the
+  // step's last call of it.
+  void PlanStates(SequenceCache& sequence, StateKeeper::Keys keys) {
+    states_.Plan(sequence.states_, sequence.computed_, sequence.known_, keys);
+  }
+  void EndStep() { states_.EndStep(); }
+
+  // Frees what the sequence holds only for Truncate(). Returns whether that was anything.
+  bool ForgoTruncation(SequenceCache& sequence) {
+    return has_states_ && states_.ForgoTruncation(sequence.states_);
+  }
+
   // Takes back the rows from position `computed` on, so that they are computed again. Returns
   // false, and changes nothing, if the sequence no longer has all that the first of them reads, or
-  // shares the block that it writes.
+  // shares the block that it writes. It has a recurrent state only for its revocable rows.
   bool Truncate(SequenceCache& sequence, int32_t computed);
 
   // Offers the sequence's leading blocks to later sequences under `keys`, as far as they are
@@ -109,7 +133,8 @@ class CacheManager {
   struct Match {
     // Every full group has this many.
     int32_t common = 0;
-    // This is the longest prefix of those for which each window group has its last window.
+    // This is the longest prefix of those for which each window group has its last window, and
+    // the recurrent group a snapshot.
     int32_t hit = 0;
   };
 
@@ -128,8 +153,10 @@ class CacheManager {
   int32_t short_tokens_;
   bool cache_prefixes_;
   bool has_windows_ = false;
+  bool has_states_;
   std::vector<GroupGeometry> groups_;
   BlockPool pool_;
+  StateKeeper states_;
 };
 
 }  // namespace loraplex

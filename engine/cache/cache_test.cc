@@ -13,6 +13,7 @@
 #include "engine/batcher.h"
 #include "engine/cache/block_pool.h"
 #include "engine/cache/cache_geometry.h"
+#include "engine/cache/cache_manager.h"
 #include "engine/fake_executor.h"
 
 namespace loraplex {
@@ -40,6 +41,29 @@ TEST(BlockPool, BlocksThatWereSetAsideDisplaceOnlyAQuarterOfTheOthers) {
   for (int i = 0; i < 16; ++i) pool.Release(pool.Publish(pool.Take(), Key(i)));
   for (int i = 0; i < 100; ++i) pool.SetAside(pool.Take());
   for (int i = 0; i < 16; ++i) EXPECT_EQ(pool.Find(Key(i)) != kNoBlock, i >= 5) << i;
+}
+
+TEST(BlockPool, ABundleIsCountedAndEvictedWhole) {
+  BlockPool pool(5);
+  const int32_t bundle = pool.TakeBundle(4);
+  EXPECT_THAT(pool.BundledWith(bundle), testing::ElementsAre(1, 2, 3));
+  EXPECT_EQ(pool.used(), 4);
+  pool.Release(pool.Publish(bundle, Key(1)));
+  pool.Take();
+  EXPECT_EQ(pool.cached(), 4);
+  pool.Take();
+  EXPECT_EQ(pool.Find(Key(1)), kNoBlock);
+  EXPECT_EQ(pool.cached(), 0);
+  EXPECT_EQ(pool.used(), 2);
+}
+
+TEST(MaxContextTokens, CountsARecurrentState) {
+  const auto context = [](int32_t blocks) {
+    return MaxContextTokens(
+        {.max_positions = 999, .kv_blocks = blocks, .kv_block_tokens = 4, .state_blocks = 7});
+  };
+  EXPECT_EQ(context(10), 12);
+  EXPECT_EQ(context(7), 0);
 }
 
 TEST(MaxContextTokens, CountsEachGroup) {
@@ -74,6 +98,40 @@ TEST(FakeExecutor, RefusesWrongBlockTables) {
   EXPECT_THAT(run({{0, 1, 4}, {kNoBlock, kNoBlock, 5}}), fails("reads block -1"));
   EXPECT_THAT(run({{0, 1, 4}, {2, 3, 5}}), fails("behind the window"));
   EXPECT_THAT(run({{0, 1, 4}, {kNoBlock, 3, 4}}), fails("two tables"));
+}
+
+TEST(FakeExecutor, RefusesWrongStates) {
+  // Two sequences compute positions 0 and 1, and the first keeps both rows' states. It then goes
+  // on.
+  const auto run = [](const Tokens& states, int32_t read, const Tokens& written) {
+    FakeExecutor executor({.state_blocks = 2});
+    EXPECT_OK(executor
+                  .Submit({.tokens = {1, 2, 9, 2},
+                           .positions = {0, 1, 0, 1},
+                           .sequences = {{0, 2, 0}, {2, 2, 1}},
+                           .block_tables = {{0, 1}},
+                           .state_blocks = {2, 3, 4, 5, 6, 7},
+                           .written_states = {0, 2, kNoState, 4}})
+                  .get());
+    return executor
+        .Submit({.tokens = {3, 4},
+                 .positions = {2, 3},
+                 .sequences = {{0, 2, 0, 0, read}},
+                 .block_tables = {{0}},
+                 .state_blocks = states,
+                 .written_states = written})
+        .get()
+        .status();
+  };
+  const auto fails = [](const char* text) { return FailsWith(StatusCode::kInvalidArgument, text); };
+  EXPECT_OK(run({4, 5, 8, 9}, 0, {2, 0}));
+  EXPECT_THAT(run({4, 5}, kNoState, {kNoState, 0}), fails("reads state -1"));
+  EXPECT_THAT(run({2, 3}, 0, {kNoState, 0}), fails("another state"));
+  EXPECT_THAT(run({5, 4}, 0, {kNoState, 0}), fails("another state"));
+  EXPECT_THAT(run({4, 7}, 0, {kNoState, 0}), fails("another state"));
+  EXPECT_THAT(run({6, 7}, 0, {kNoState, 0}), fails("other KV"));
+  EXPECT_THAT(run({4, 5, 8, 9}, 0, {0, 2}), fails("two tables or states"));
+  EXPECT_THAT(run({4, 5, 8, 0}, 0, {2, 0}), fails("two tables or states"));
 }
 
 Tokens Text(int32_t length, uint32_t seed) {
@@ -116,6 +174,8 @@ class Driver {
   const ModelInfo& model() const { return executor_.info(); }
   EngineStats stats() const { return batcher_.stats(); }
   int32_t most_blocks_used() const { return most_blocks_used_; }
+  // Counts the states that plans named beyond one for each chunk. Each hit or snapshot adds one.
+  int64_t extra_states() const { return extra_states_; }
   const std::vector<std::shared_ptr<Call>>& calls() const { return calls_; }
 
   Call& Add(const SequenceRequest& request) {
@@ -132,6 +192,8 @@ class Driver {
       std::optional<StepPlan> plan = batcher_.Plan();
       if (!plan) break;
       most_blocks_used_ = std::max(most_blocks_used_, stats().kv_blocks_used);
+      extra_states_ += std::ssize(plan->state_blocks) / std::max(model().state_blocks, 1) -
+                       std::ssize(plan->sequences);
       steps_.push_back(executor_.Submit(*std::move(plan)).get());
     }
     if (steps_.empty()) {
@@ -186,6 +248,7 @@ class Driver {
   std::deque<absl::StatusOr<StepResult>> steps_;
   std::vector<std::shared_ptr<Call>> calls_;
   int32_t most_blocks_used_ = 0;
+  int64_t extra_states_ = 0;
 };
 
 Groups Gemma(int32_t window, int window_groups = 5) {
@@ -307,6 +370,140 @@ TEST(CacheManager, AtEightWindowsGemmaHoldsAtMostAThirdOfFullAttention) {
   }
 }
 
+constexpr int32_t kStateBlocks = 10;
+
+// The parameter is the cache groups of a model that has recurrent layers too.
+class States : public testing::TestWithParam<Groups> {
+ protected:
+  static int32_t groups() { return static_cast<int32_t>(GetParam().size()); }
+  static FakeExecutor::Options Options(int32_t states, int32_t blocks_per_group,
+                                       int32_t step_tokens = 22) {
+    return {.max_step_tokens = step_tokens,
+            .kv_blocks = states * kStateBlocks + blocks_per_group * groups(),
+            .cache_groups = GetParam(),
+            .state_blocks = kStateBlocks};
+  }
+};
+
+TEST_P(States, ARepeatedPromptHitsItsLastEdgeWhereverChunksEnd) {
+  for (const int32_t step_tokens : {1, 8, 22, 200}) {
+    Driver driver(Options(40, 200, step_tokens));
+    driver.Fill();
+    for (const int32_t length : {96, 97, 99}) {
+      EXPECT_EQ(driver.Run(Text(length, length), 200)->cached_tokens, 0);
+      EXPECT_EQ(driver.Run(Text(length, length), 200)->cached_tokens, (length - 1) / 4 * 4);
+    }
+  }
+}
+
+TEST_P(States, TheSecondQuestionHitsNearTheEndOfASystemPromptAndTheThirdAtIt) {
+  for (const auto& [length, second_hit] : {std::pair(2, 200), {9, 200}, {15, 196}, {40, 172}}) {
+    Driver driver(Options(40, 200));
+    driver.Fill();
+    for (uint32_t question = 0; question < 5; ++question) {
+      const Tokens prompt = Joined(Text(200, 100), Text(length, question));
+      const int32_t hit = question == 0 ? 0 : question == 1 ? second_hit : 200;
+      EXPECT_EQ(driver.Run(prompt, 10)->cached_tokens, hit) << length << " " << question;
+    }
+  }
+}
+
+TEST_P(States, AnAnswerLeavesOneSnapshotAndTheNextTurnHitsIt) {
+  for (int32_t answer = 40; answer < 44; ++answer) {
+    Driver driver(Options(40, 200));
+    const Tokens prompt = Text(3, 1);
+    const Tokens history = Joined(prompt, driver.Run(prompt, answer)->output);
+    // The last token was never computed, and a state is left behind only by the row after it.
+    const int32_t computed = 3 + answer - 1;
+    EXPECT_EQ(driver.stats().kv_blocks_cached, computed / 4 * groups() + kStateBlocks);
+    EXPECT_EQ(driver.Run(Joined(history, Text(9, 4)), 1)->cached_tokens, (computed - 1) / 4 * 4);
+  }
+}
+
+TEST_P(States, NoSnapshotIsWrittenTwiceOrForATinySequence) {
+  Driver driver(Options(60, 200, /*step_tokens=*/400));
+  driver.Run(Text(5, 1), 3);
+  EXPECT_EQ(driver.extra_states(), 0);
+  // These are edges 24, 23, 22, 20, 16 and 8.
+  for (int twin = 0; twin < 3; ++twin) driver.Add({.prompt = Text(99, 2), .max_tokens = 1});
+  driver.Finish();
+  EXPECT_EQ(driver.extra_states(), 6);
+  EXPECT_EQ(driver.stats().steps, 3 + 1);
+  driver.Add({.prompt = Text(99, 2), .max_tokens = 1, .prompt_logprobs = true});
+  driver.Finish();
+  EXPECT_EQ(driver.extra_states(), 6);
+}
+
+TEST_P(States, SpeculativeSnapshotsDoNotDisplaceRecentPrompts) {
+  Driver driver(Options(24, 60, /*step_tokens=*/200));
+  for (uint32_t i = 0; i < 8; ++i) driver.Run(Text(65, i), 1);
+  EXPECT_GT(driver.extra_states(), 30);
+  for (uint32_t i = 4; i < 8; ++i) EXPECT_EQ(driver.Run(Text(65, i), 1)->cached_tokens, 64);
+}
+
+TEST_P(States, NothingStaysCachedWithoutFiniteLogitsOrWithTheCacheOff) {
+  for (const bool on : {true, false}) {
+    Driver driver(Options(40, 100), /*cache_prefixes=*/on);
+    driver.Add({.prompt = Text(100, 1), .max_tokens = 9});
+    while (driver.Step(Batcher::kMaxStepsInFlight, /*finite=*/!on)) {
+    }
+    EXPECT_EQ(driver.extra_states() > 0, on);
+    EXPECT_EQ(driver.stats().kv_blocks_cached, 0);
+  }
+}
+
+TEST_P(States, SnapshotsDelayAndPreemptNoSequence) {
+  for (int32_t states = 1; states < 12; ++states) {
+    Driver with(Options(states, 20)), without(Options(states, 20), /*cache_prefixes=*/false);
+    for (Driver* driver : {&with, &without}) {
+      for (uint32_t i = 0; i < 12; ++i) driver->Add({.prompt = Text(30 + i, i), .max_tokens = 20});
+      // A sequence that was preempted may hit its own snapshot, and then the two runs part.
+      while (driver->stats().preemptions == 0 && driver->Step()) {
+      }
+    }
+    EXPECT_GT(with.extra_states(), 0);
+    EXPECT_EQ(with.stats().steps, without.stats().steps);
+    EXPECT_EQ(with.stats().computed_tokens, without.stats().computed_tokens);
+  }
+}
+
+TEST_P(States, TheLongestSequenceHitsAndFinishesAloneInRoomForOneState) {
+  Driver driver(Options(1, 30));
+  const Tokens text = Text(std::min(MaxContextTokens(driver.model()), 200), 1);
+  driver.Run({text.begin(), text.begin() + 9}, 1);
+  EXPECT_EQ(driver.Run(text, 1)->cached_tokens, 8);
+  driver.Run(Text(1, 2), static_cast<int32_t>(text.size()));
+  EXPECT_EQ(driver.stats().preemptions, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, States, testing::Values(Groups{{0}}, Groups{{0}, {7}}));
+
+TEST(CacheManager, TakesBackRevocableRowsOfOneChunkAndNoOthers) {
+  for (const int32_t revocable_rows : {0, 3}) {
+    for (int32_t position = 5; position < 10; ++position) {
+      CacheManager cache(
+          {.max_step_tokens = 16, .kv_blocks = 99, .kv_block_tokens = 4, .state_blocks = 1}, true);
+      SequenceCache sequence;
+      const auto step = [&](int32_t known) {
+        cache.Reserve(sequence, known, known - sequence.computed());
+        cache.PlanStates(sequence, [] { return std::span<const PrefixKey>(); });
+        cache.EndStep();
+        return sequence.states();
+      };
+      ASSERT_TRUE(cache.Start(sequence, {}, 4, 0, {4, revocable_rows}));
+      step(4);
+      const ChunkStates drafted = step(10);
+      ASSERT_EQ(cache.Truncate(sequence, position), position >= 10 - revocable_rows);
+      if (sequence.computed() == 10) continue;
+      const ChunkStates next = step(position + 1);
+      const auto write =
+          std::ranges::find(drafted.writes, position - 1, &ChunkStates::Write::position);
+      ASSERT_NE(write, drafted.writes.end());
+      EXPECT_EQ(next.blocks.at(next.read), drafted.blocks.at(write->state));
+    }
+  }
+}
+
 TEST(LongContext, ASequenceThatCrossesTheLimitIsComputedOnceMore) {
   Driver driver({.max_step_tokens = 8, .short_context_tokens = 20});
   driver.Add({.prompt = Text(15, 1), .max_tokens = 10, .prompt_logprobs = true});
@@ -345,7 +542,7 @@ TEST(LongContext, ShortLogitsDoNotVouchForLongKv) {
 
 TEST(CacheManager, RandomModelsAndTrafficChangeNoAnswerAndLeakNoBlock) {
   std::map<std::string, int64_t> seen;
-  for (uint32_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto draw = [&](int32_t low, int32_t high) {
@@ -354,10 +551,12 @@ TEST(CacheManager, RandomModelsAndTrafficChangeNoAnswerAndLeakNoBlock) {
     Groups groups(draw(1, 4));
     for (CacheGroupInfo& group : groups) group.window = std::max(draw(-4, 12), 0);
     const auto num_groups = static_cast<int32_t>(groups.size());
+    const int32_t state_blocks = seed < 300 ? 0 : draw(1, 6);
     Driver driver({.max_step_tokens = draw(1, 24),
-                   .kv_blocks = draw(num_groups, 16 * num_groups),
+                   .kv_blocks = draw(num_groups, 16 * num_groups) + state_blocks * draw(1, 10),
                    .kv_block_tokens = draw(1, 5),
                    .cache_groups = groups,
+                   .state_blocks = state_blocks,
                    .short_context_tokens = draw(0, 1) * draw(1, 30)},
                   /*cache_prefixes=*/seed % 8 != 0);
     const int32_t context = std::min(MaxContextTokens(driver.model()), 60);
@@ -378,8 +577,9 @@ TEST(CacheManager, RandomModelsAndTrafficChangeNoAnswerAndLeakNoBlock) {
     }
     driver.Finish();
     EXPECT_EQ(driver.stats().kv_blocks_used, 0);
-    seen["preemptions"] += driver.stats().preemptions;
-    seen["cached tokens"] += driver.stats().cached_tokens;
+    const std::string model = state_blocks > 0 ? " with states" : "";
+    seen["preemptions" + model] += driver.stats().preemptions;
+    seen["cached tokens" + model] += driver.stats().cached_tokens;
   }
   for (const auto& [what, count] : seen) EXPECT_GT(count, 100) << what;
 }
