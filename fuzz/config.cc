@@ -2,6 +2,7 @@
 // adapter_config.json and as generation_config.json. What is accepted must be fit to compute with.
 
 #include <cmath>
+#include <variant>
 
 #include "backends/models/cache_layout.h"
 #include "backends/models/rank_limits.h"
@@ -27,11 +28,15 @@ const ModuleNames& SomeNames() {
   return *kNames;
 }
 
-void CheckAttention(const AttentionSpec& attention, int32_t max_positions) {
-  const RotarySpec& rotary = attention.rotary;
-  const ScoreRule& scores = attention.scores;
-  Require(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0);
-  Require(attention.head_dim >= 2 * std::ssize(rotary.frequencies));
+void CheckProduct(const LinearSpec& linear, int64_t width, int64_t inputs) {
+  const RowPattern& pattern = linear.pattern;
+  Require(linear.rows.begin >= 0 && linear.rows.end <= linear.outputs);
+  Require(pattern.period > 0 && linear.rows.size() % pattern.period == 0);
+  for (const int64_t pick : pattern.picks) Require(pick >= 0 && pick < pattern.period);
+  Require(width > 0 && linear.width() == width && inputs > 0 && linear.inputs == inputs);
+}
+
+void CheckScores(const RotarySpec& rotary, const ScoreRule& scores, int32_t max_positions) {
   Require(rotary.short_context == 0 || rotary.long_frequencies.size() == rotary.frequencies.size());
   Require(std::isfinite(rotary.amplitude) && std::isfinite(rotary.query_growth));
   for (const auto* table : {&rotary.frequencies, &rotary.long_frequencies}) {
@@ -41,6 +46,60 @@ void CheckAttention(const AttentionSpec& attention, int32_t max_positions) {
   }
   Require(std::isfinite(scores.scale) && scores.scale > 0 && scores.window >= 0);
   Require(std::isfinite(scores.softcap) && scores.softcap >= 0 && rotary.query_growth_period > 0);
+}
+
+void CheckLayer(const AttentionSpec& attention, const ModelDescription& model) {
+  const int64_t queries = attention.heads * attention.head_dim;
+  Require(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0);
+  Require(attention.head_dim >= 2 * std::ssize(attention.rotary.frequencies));
+  CheckScores(attention.rotary, attention.scores, model.max_positions);
+  CheckProduct(attention.queries, queries, model.hidden());
+  if (attention.output_gate) CheckProduct(*attention.output_gate, queries, model.hidden());
+  for (const LinearSpec* linear : {&attention.keys, &attention.values}) {
+    CheckProduct(*linear, attention.kv_heads * attention.head_dim, model.hidden());
+  }
+  if (!attention.kv_layer) return;
+  const auto& owner = std::get<AttentionSpec>(model.blocks.at(*attention.kv_layer).mixer);
+  Require(!owner.kv_layer && owner.scores.window == attention.scores.window);
+  Require(owner.kv_heads == attention.kv_heads && owner.head_dim == attention.head_dim);
+}
+
+void CheckLayer(const LatentAttentionSpec& attention, const ModelDescription& model) {
+  const auto& bottleneck = attention.query_bottleneck;
+  Require(attention.rotary_dim == 2 * std::ssize(attention.rotary.frequencies));
+  CheckScores(attention.rotary, attention.scores, model.max_positions);
+  CheckProduct(attention.queries, attention.heads * (attention.rotary_dim + attention.plain_dim),
+               bottleneck ? bottleneck->down.width() : model.hidden());
+  CheckProduct(attention.compression, attention.rotary_dim + attention.latent(), model.hidden());
+}
+
+void CheckLayer(const DeltaRuleSpec& rule, const ModelDescription& model) {
+  const DeltaShape& shape = rule.shape;
+  Require(shape.key_heads > 0 && shape.value_heads % shape.key_heads == 0 && shape.taps > 0);
+  const auto check = [&](const LinearSpec& first, const LinearSpec& second, int64_t width) {
+    for (const LinearSpec* linear : {&first, &second}) CheckProduct(*linear, width, model.hidden());
+  };
+  check(rule.queries, rule.keys, shape.key_heads * shape.key_dim);
+  check(rule.values, rule.gates, shape.value_heads * shape.value_dim);
+  check(rule.strengths, rule.steps, shape.value_heads);
+}
+
+void CheckLayer(const MlpSpec& mlp, const ModelDescription& model) {
+  CheckProduct(mlp.gate, mlp.width(), model.hidden());
+  CheckProduct(mlp.up, mlp.width(), model.hidden());
+}
+
+void CheckLayer(const MoeSpec& moe, const ModelDescription& model) {
+  const RouteRule& route = moe.route;
+  Require(route.groups > 0 && moe.experts() % route.groups == 0 && std::isfinite(route.scale));
+  Require(route.top_groups <= route.groups && (route.groups == 1 || moe.experts() > route.groups));
+  Require(moe.top_k > 0 && moe.top_k <= moe.experts() / route.groups * route.top_groups);
+  CheckLayer(moe.expert, model);
+}
+
+void CheckLayer(const MlpBesideMoeSpec& both, const ModelDescription& model) {
+  CheckLayer(both.mlp, model);
+  CheckLayer(both.moe, model);
 }
 
 void CheckModel(const std::filesystem::path& folder) {
@@ -53,10 +112,10 @@ void CheckModel(const std::filesystem::path& folder) {
     Require(std::isfinite(number));
   }
   Require(model->final_norm.epsilon > 0 && model->max_positions > 0 && !model->blocks.empty());
+  const auto check = [&](const auto& layer) { CheckLayer(layer, *model); };
   for (const BlockSpec& block : model->blocks) {
-    CheckAttention(block.attention, model->max_positions);
-    const auto* mixture = std::get_if<MoeSpec>(&block.feed_forward);
-    Require(!mixture || (mixture->top_k > 0 && mixture->top_k <= mixture->experts()));
+    std::visit(check, block.mixer);
+    std::visit(check, block.feed_forward);
   }
   Require(LayOutCache(*model).places.size() == model->blocks.size());
   Accepted(CheckRankLimits(*model, 2, ExpertPlacement::kSliced));

@@ -16,10 +16,10 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // Some tools write whole numbers as 8192.0.
-bool IsWhole(const Json& value, int64_t least) {
+bool IsWhole(const Json& value, int64_t least, int64_t most = INT32_MAX) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
-  return number >= static_cast<double>(least) && number <= INT32_MAX &&
+  return number >= static_cast<double>(least) && number <= static_cast<double>(most) &&
          number == std::floor(number);
 }
 
@@ -58,11 +58,13 @@ void ConfigFields::Fail(const std::string& key, std::string_view problem) const 
 
 const Json& ConfigFields::Find(const std::string& key) const {
   static const Json kNull;
-  for (const Json* holder : {object_, defaults_}) {
-    if (holder == nullptr) continue;
-    if (const auto found = holder->find(key); found != holder->end()) return *found;
+  const auto stored = object_->find(key);
+  const bool absent = stored == object_->end();
+  if (defaults_ != nullptr && (absent || stored->is_null())) {
+    const auto assumed = defaults_->find(key);
+    if (assumed != defaults_->end() && (absent || assumed->is_object())) return *assumed;
   }
-  return kNull;
+  return absent ? kNull : *stored;
 }
 
 bool ConfigFields::Has(const std::string& key) const { return !Find(key).is_null(); }
@@ -89,11 +91,11 @@ std::vector<std::string> ConfigFields::Keys() const {
 
 std::string ConfigFields::Dump() const { return object_->dump(); }
 
-int64_t ConfigFields::Count(const std::string& key, std::optional<int64_t> fallback,
-                            int64_t least) const {
+int64_t ConfigFields::Count(const std::string& key, std::optional<int64_t> fallback, int64_t least,
+                            int64_t most) const {
   if (!Has(key) && fallback) return *fallback;
-  if (IsWhole(Find(key), least)) return Find(key).get<int64_t>();
-  Fail(key, absl::StrCat("must be a whole number from ", least, " to ", INT32_MAX));
+  if (IsWhole(Find(key), least, most)) return Find(key).get<int64_t>();
+  Fail(key, absl::StrCat("must be a whole number from ", least, " to ", most));
   return 1;
 }
 

@@ -38,9 +38,12 @@ class ConfigFields {
   // Returns the object as JSON, without spaces.
   std::string Dump() const;
 
-  // Without a fallback, a number is required. A count is a whole number from `least` to 2^31 - 1.
+  // Without a fallback, a number is required. A count is a whole number from `least` to `most`.
   int64_t Count(const std::string& key, std::optional<int64_t> fallback = std::nullopt,
-                int64_t least = 1) const;
+                int64_t least = 1, int64_t most = INT32_MAX) const;
+  int64_t CountUpTo(const std::string& key, int64_t most) const {
+    return Count(key, std::nullopt, 1, most);
+  }
   double Number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double Positive(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   bool Flag(const std::string& key, bool fallback = false) const;
@@ -52,7 +55,7 @@ class ConfigFields {
   ConfigFields Object(const std::string& key) const;
 
   // Returns the same object, in which a field that is absent has its value from `defaults`, the
-  // text of a JSON object. A field that is null stays so.
+  // text of a JSON object. A field that is null stays so, unless its default is an object.
   ConfigFields WithDefaults(std::string_view defaults) const;
 
  private:

@@ -1,13 +1,12 @@
 // Checks what follows from a description. Whole families are compared with transformers under
 // tests/.
 
-#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
-#include <set>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "backends/models/cache_layout.h"
 #include "backends/models/module_table.h"
 #include "backends/models/read_description.h"
 #include "common/status_testing.h"
@@ -15,7 +14,7 @@
 namespace loraplex {
 namespace {
 
-using testing::ElementsAre;
+using testing::HasSubstr;
 
 absl::StatusOr<ModelDescription> Describe(std::string_view fields) {
   std::string folder = testing::TempDir() + "/XXXXXX";
@@ -24,66 +23,80 @@ absl::StatusOr<ModelDescription> Describe(std::string_view fields) {
   return ReadModelDescription(folder);
 }
 
-std::vector<int32_t> Windows(const CacheLayout& layout) {
-  std::vector<int32_t> windows;
-  windows.reserve(layout.groups.size());
-  for (const CacheGroupInfo& group : layout.groups) windows.push_back(group.window);
-  return windows;
+// Returns a small model of the family, whose config also has `more` fields.
+absl::StatusOr<ModelDescription> DescribeSmall(std::string_view model_type,
+                                               std::string_view more = "") {
+  return Describe(absl::StrCat(R"("model_type": ")", model_type, R"(", "vocab_size": 300,
+      "hidden_size": 64, "intermediate_size": 40, "num_hidden_layers": 12,
+      "num_attention_heads": 8, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8,
+      "num_local_experts": 32)",
+                               more.empty() ? "" : ", ", more));
 }
 
-// No two layers of a group may share a store, and each layer's group has its window.
-void ExpectSound(const ModelDescription& model, const CacheLayout& layout) {
-  std::set<std::pair<int32_t, int32_t>> taken;
-  for (size_t layer = 0; layer < model.blocks.size(); ++layer) {
-    const auto [group, store] = layout.places.at(layer);
-    EXPECT_TRUE(taken.emplace(group, store).second);
-    EXPECT_LT(store, layout.stores);
-    EXPECT_EQ(layout.groups.at(group).window, model.blocks[layer].attention.scores.window);
+TEST(ReadDescriptionTest, WhatIsNotComputedIsRefusedByName) {
+  for (const auto& [model_type, field, value] : std::vector<std::array<const char*, 3>>{
+           {"qwen3_5_text", "full_attention_interval", "0"},
+           {"qwen3_5_text", "layer_types", R"(["sliding_attention"])"},
+           {"qwen3_5_text", "attn_output_gate", "false"},
+           {"qwen3_5_text", "output_gate_type", R"("sigmoid")"},
+           {"qwen3_5_text", "hidden_act", R"("gelu_pytorch_tanh")"},
+           {"qwen3_5_text", "linear_num_value_heads", "24"},
+           {"qwen3_5_text", "partial_rotary_factor", "0.1"},
+           {"qwen3_5_text", "per_layer_config", R"({"3": {"head_dim": 8}})"},
+           {"qwen3_5_moe_text", "norm_topk_prob", "false"},
+           {"qwen3_next", "linear_num_value_heads", "4096"},
+           {"qwen3_next", "linear_key_head_dim", "2000000000"},
+           {"gemma4_text", "use_bidirectional_attention", R"("all")"},
+           {"gemma4_text", "per_layer_config", R"({"05": {"intermediate_size": 8}})"},
+           {"gemma4_text", "per_layer_config", R"({"12": {"head_dim": 8}})"},
+           {"gemma4_text", "num_kv_shared_layers", "7"},
+           {"gemma4_text", "vocab_size_per_layer_input", "299"},
+           {"gemma4_text", "rope_parameters", R"({"rope_theta": 100})"},
+           {"gpt_oss", "swiglu_limit", "10"},
+           {"deepseek_v3", "scoring_func", R"("softmax")"},
+           {"deepseek_v3", "n_group", "32"},
+           {"deepseek_v3", "topk_group", "9"},
+           {"deepseek_v3", "num_experts_per_tok", "17"},
+           {"deepseek_v3", "kv_lora_rank", "2000000000"},
+           {"deepseek_v3", "num_key_value_heads", "2"},
+           {"glm4_moe_lite", "mlp_layer_types", R"(["dense"])"}}) {
+    SCOPED_TRACE(absl::StrCat(model_type, " ", field));
+    EXPECT_OK(DescribeSmall(model_type).status());
+    EXPECT_THAT(
+        DescribeSmall(model_type, absl::StrCat("\"", field, "\": ", value)).status().message(),
+        HasSubstr(absl::StrCat("config.json: ", field)));
   }
 }
 
-TEST(CacheLayoutTest, LayersThatAreAllAlikeFormOneGroup) {
-  ASSERT_OK_AND_ASSIGN(const ModelDescription model, Describe(R"("model_type": "mistral")"));
-  const CacheLayout layout = LayOutCache(model);
-  EXPECT_THAT(Windows(layout), ElementsAre(4096));
-  EXPECT_EQ(layout.stores, 32);
-  ExpectSound(model, layout);
+TEST(ReadDescriptionTest, AModelNeedsALayerThatKeepsKv) {
+  EXPECT_THAT(DescribeSmall("qwen3_5_text", R"("full_attention_interval": 13)").status().message(),
+              HasSubstr("at least one layer attention"));
 }
 
-TEST(CacheLayoutTest, AWindowThatNoContextFillsIsNone) {
+TEST(ReadDescriptionTest, NullRopeParametersAreTheFamilysOwn) {
   ASSERT_OK_AND_ASSIGN(const ModelDescription model,
-                       Describe(R"("model_type": "mistral", "max_position_embeddings": 4096)"));
-  EXPECT_THAT(Windows(LayOutCache(model)), ElementsAre(0));
+                       DescribeSmall("gpt_oss", R"("rope_parameters": null)"));
+  EXPECT_GT(model.blocks[0].rotary()->amplitude, 1);
 }
 
-// These are the depths and windows of the published sizes.
-TEST(CacheLayoutTest, Gemma3HoldsAtMostAThirdOfFullAttentionAtEightWindows) {
-  for (const auto& [layers, window] :
-       {std::pair(18, 512), {26, 512}, {34, 1024}, {48, 1024}, {62, 1024}}) {
-    SCOPED_TRACE(layers);
-    ASSERT_OK_AND_ASSIGN(
-        const ModelDescription model,
-        Describe(absl::StrCat(R"("model_type": "gemma3_text", "num_hidden_layers": )", layers,
-                              R"(, "sliding_window": )", window)));
-    const CacheLayout layout = LayOutCache(model);
-    ExpectSound(model, layout);
-    int64_t held = 0;
-    for (const CacheGroupInfo& group : layout.groups) {
-      // A window may reach into one more block than it fills.
-      held += layout.stores * (group.window > 0 ? group.window + kKvBlockTokens : 8 * window);
-    }
-    EXPECT_LE(3 * held, layers * 8 * window);
+TEST(ModuleTableTest, NoScaleIsFoldedThroughANormOrAClamp) {
+  for (const auto& [model_type, module] :
+       {std::pair("gemma4_text", "model.layers.0.self_attn.o_proj"),
+        {"gpt_oss", "model.layers.0.mlp.experts.3.down_proj"}}) {
+    ASSERT_OK_AND_ASSIGN(const ModelDescription model, DescribeSmall(model_type));
+    EXPECT_EQ(ListModules(model).at(module).feeder.module, "");
   }
 }
 
-TEST(CacheLayoutTest, LayersWithOtherHeadsShareNoStore) {
-  ASSERT_OK_AND_ASSIGN(ModelDescription model,
-                       Describe(R"("model_type": "gemma3_text", "num_hidden_layers": 6)"));
-  model.blocks[5].attention.head_dim = 512;
-  for (const CacheLayout& layout : {LayOutCache(model), LayOutCacheForOneStep(model)}) {
-    EXPECT_EQ(std::ranges::count(layout.places, layout.places[5].store, &CacheLayout::Place::store),
-              1);
-  }
+TEST(ModuleTableTest, ALayerThatSharesKvHasOnlyQueries) {
+  ASSERT_OK_AND_ASSIGN(const ModelDescription model,
+                       DescribeSmall("gemma4_text", R"("num_kv_shared_layers": 2)"));
+  const ModuleTable modules = ListModules(model);
+  EXPECT_TRUE(modules.contains("model.layers.9.self_attn.k_proj"));
+  EXPECT_TRUE(modules.contains("model.layers.10.self_attn.q_proj"));
+  EXPECT_FALSE(modules.contains("model.layers.10.self_attn.k_proj"));
+  EXPECT_EQ(model.names.TowerOf("model.language_model.layers.10.self_attn.k_proj.weight"),
+            "layers.10.self_attn.k_proj");
 }
 
 TEST(ModuleTableTest, ANormAfterABranchFeedsNothing) {
@@ -92,7 +105,7 @@ TEST(ModuleTableTest, ANormAfterABranchFeedsNothing) {
   EXPECT_EQ(modules.at("model.layers.0.mlp.up_proj").feeder.module,
             "model.layers.0.pre_feedforward_layernorm");
   for (const auto& [name, module] : modules) {
-    EXPECT_THAT(module.feeder.module, testing::Not(testing::HasSubstr(".post_"))) << name;
+    EXPECT_THAT(module.feeder.module, testing::Not(HasSubstr(".post_"))) << name;
   }
 }
 

@@ -13,8 +13,7 @@ absl::StatusOr<std::vector<LoraTarget>> ProjectionsOf(const std::filesystem::pat
   std::vector<std::pair<std::string, std::string>> to_stored;
   to_stored.reserve(names.renames.size());
   for (const auto& [stored, canonical] : names.renames) to_stored.emplace_back(canonical, stored);
-  const ModuleNames::Wrapping* const wrapping =
-      names.towers.empty() ? nullptr : &names.wrappings[0];
+  const ModuleNames::Wrapping* const wrapping = names.wrapped ? &names.wrappings[0] : nullptr;
   std::vector<LoraTarget> targets;
   for (const auto& [name, module] : ListModules(model)) {
     if (module.role != ModuleRole::kProjection) continue;

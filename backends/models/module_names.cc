@@ -42,8 +42,11 @@ std::string ModuleNames::Rewrap(std::string_view name, const Wrapping* wrapping)
 }
 
 std::string_view ModuleNames::TowerOf(std::string_view name) const {
+  const std::string unwrapped = Rewrap(name, nullptr);
+  std::string_view inside = unwrapped;
+  absl::ConsumePrefix(&inside, body + ".");
   for (const std::string& tower : towers) {
-    if (IsWithin(name, tower) || IsWithin(name, absl::StrCat(body, ".", tower))) return tower;
+    if (IsWithin(inside, tower)) return tower;
   }
   return {};
 }

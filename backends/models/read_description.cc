@@ -11,8 +11,6 @@
 namespace loraplex {
 namespace {
 
-constexpr int64_t kMaxLayers = 1024;
-
 const Family* FamilyOfType(std::string_view model_type) {
   const auto found = std::ranges::find(Families(), model_type, &Family::model_type);
   return found == Families().end() ? nullptr : *found;
@@ -33,10 +31,14 @@ const Family* FindFamily(const ConfigFields& fields) {
   return nullptr;
 }
 
-void RefuseWhatIsNotComputed(const ConfigFields& fields) {
-  for (const char* key : {"per_layer_config", "use_bidirectional_attention"}) {
-    if (fields.IsOn(key)) fields.Fail(key, "is not supported");
+void RefuseWhatIsNotComputed(const Family& family, const ConfigFields& fields) {
+  if (fields.IsOn("per_layer_config") && !family.reads_per_layer_config) {
+    fields.Fail("per_layer_config", "is not supported");
   }
+  // Where only an image's tokens see each other, text stays causal.
+  constexpr char kBidirectional[] = "use_bidirectional_attention";
+  const bool only_images = fields.IsText(kBidirectional) && fields.Text(kBidirectional) == "vision";
+  if (fields.IsOn(kBidirectional) && !only_images) fields.Fail(kBidirectional, "is not supported");
   if (!fields.Flag("is_causal", true)) fields.Fail("is_causal", "is not supported");
 }
 
@@ -44,18 +46,31 @@ void RefuseWhatIsNotComputed(const ConfigFields& fields) {
 void SettleContext(const ConfigFields& fields, ModelDescription& model) {
   model.max_positions = static_cast<int32_t>(fields.Count("max_position_embeddings"));
   for (const BlockSpec& block : model.blocks) {
-    model.max_positions = std::max(model.max_positions, block.attention.rotary.max_positions);
+    if (const RotarySpec* const rotary = block.rotary()) {
+      model.max_positions = std::max(model.max_positions, rotary->max_positions);
+    }
   }
   for (BlockSpec& block : model.blocks) {
-    int64_t& window = block.attention.scores.window;
-    if (window >= model.max_positions) window = 0;
+    auto* const attention = std::get_if<AttentionSpec>(&block.mixer);
+    if (attention != nullptr && attention->scores.window >= model.max_positions) {
+      attention->scores.window = 0;
+    }
   }
+}
+
+bool IsRecurrent(const BlockSpec& block) {
+  return std::holds_alternative<DeltaRuleSpec>(block.mixer);
+}
+
+void Amend(const Family& family, const ConfigFields& fields, ModelDescription& model) {
+  model.names.towers.insert(model.names.towers.end(), family.towers.begin(), family.towers.end());
+  if (family.amend_model != nullptr) family.amend_model(fields, model);
 }
 
 absl::StatusOr<ModelDescription> DescribeLanguageModel(const Family& family,
                                                        const ConfigFields& stored) {
   const ConfigFields fields = stored.WithDefaults(family.defaults);
-  RefuseWhatIsNotComputed(fields);
+  RefuseWhatIsNotComputed(family, fields);
   const int64_t layers = fields.Count("num_hidden_layers");
   if (layers > kMaxLayers) fields.Fail("num_hidden_layers", absl::StrCat("is above ", kMaxLayers));
   RETURN_IF_ERROR(fields.status());
@@ -64,7 +79,10 @@ absl::StatusOr<ModelDescription> DescribeLanguageModel(const Family& family,
   for (int64_t index = 0; index < layers && fields.status().ok(); ++index) {
     model.blocks.push_back(family.describe_block(LayerParts(fields, index)));
   }
-  if (family.amend_model != nullptr) family.amend_model(fields, model);
+  if (std::ranges::all_of(model.blocks, IsRecurrent)) {
+    fields.Fail("layer_types", "must give at least one layer attention");
+  }
+  Amend(family, fields, model);
   SettleContext(fields, model);
   model.dtype = fields.Text("dtype", fields.Text("torch_dtype"));
   model.eos_token_ids = fields.Indices("eos_token_id");
@@ -83,7 +101,8 @@ absl::StatusOr<ModelDescription> DescribeMultimodal(const Family& family,
   ASSIGN_OR_RETURN(ModelDescription model, DescribeLanguageModel(*inner, text));
   // The head belongs to the outer model.
   model.vocabulary.tied = fields.Flag("tie_word_embeddings");
-  family.amend_model(fields, model);
+  model.names.wrapped = true;
+  Amend(family, fields, model);
   model.dtype = fields.Text("dtype", fields.Text("torch_dtype", model.dtype));
   if (fields.Has("eos_token_id")) model.eos_token_ids = fields.Indices("eos_token_id");
   return model;

@@ -39,9 +39,39 @@ TINY = {
 }
 
 
+def _randomize_special(family: str, name: str, tensor: torch.Tensor) -> bool:
+    """Handles the tensors that would hardly matter with ordinary values, and says if it did."""
+    if name.endswith("A_log"):
+        # A state then lasts from a few tokens to a few hundred.
+        tensor.uniform_(math.log(0.005), math.log(0.5))
+    elif name.endswith("sinks"):
+        tensor.uniform_(1, 5)
+    elif name.endswith(("layer_scalar", "per_expert_scale")):
+        tensor.uniform_(0.5, 1.5)
+    elif name.endswith("e_score_correction_bias"):
+        tensor.normal_(0, 0.15)
+    elif name.endswith("router.scale"):
+        tensor.uniform_(0.5, 1.5).mul_(math.sqrt(len(tensor)))
+    elif family.startswith("gemma4") and name.endswith("k_norm.weight"):
+        # Gemma 4 does not scale its scores.
+        tensor.uniform_(0.5, 1.5).mul_(2 / math.sqrt(len(tensor)))
+    elif family == "gpt_oss" and name.endswith(("gate_up_proj", "down_proj")):
+        # These are [experts, inputs, outputs]. Some of the first one's outputs reach the clamps.
+        gain = 4.0 if name.endswith("gate_up_proj") else 0.15
+        tensor.normal_(0, gain / math.sqrt(tensor.shape[1]))
+    else:
+        return False
+    return True
+
+
 def randomize_base(model: Any) -> None:
     """transformers' own start values (tiny weights, unit norms, zero biases) would hide faults."""
+    family = model.config.model_type
+    for name, buffer in model.named_buffers():
+        _randomize_special(family, name, buffer)
     for name, weight in model.named_parameters():
+        if _randomize_special(family, name, weight):
+            continue
         if name.endswith("bias"):
             weight.normal_(0, 0.3)
         elif "norm" in name:

@@ -2,7 +2,11 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "families",
-    srcs = glob(["*.cc"]) + ["rope.h"],
+    srcs = glob(["*.cc"]) + [
+        "deepseek.h",
+        "qwen.h",
+        "rope.h",
+    ],
     hdrs = [
         "families.h",
         "llama_parts.h",

@@ -10,23 +10,13 @@
 namespace loraplex {
 namespace {
 
-// Gemma stores a norm's weight less one.
-NormSpec FromOne(NormSpec norm) {
-  norm.weight_offset = 1;
-  return norm;
-}
-
-float Softcap(const ConfigFields& fields, const std::string& key) {
-  return fields.Has(key) ? static_cast<float>(fields.Positive(key)) : 0;
-}
-
 BlockSpec BlockAround(const LayerParts& layer, AttentionSpec attention, bool slides) {
   attention.scores.window = layer.Window(slides);
   attention.scores.scale =
       static_cast<float>(1 / std::sqrt(layer.fields().Positive("query_pre_attn_scalar")));
-  return {.attention_norms = {FromOne(layer.Norm("input_layernorm")),
-                              FromOne(layer.Norm("post_attention_layernorm"))},
-          .attention = attention,
+  return {.mixer_norms = {FromOne(layer.Norm("input_layernorm")),
+                          FromOne(layer.Norm("post_attention_layernorm"))},
+          .mixer = attention,
           .feed_forward_norms = {FromOne(layer.Norm("pre_feedforward_layernorm")),
                                  FromOne(layer.Norm("post_feedforward_layernorm"))},
           .feed_forward = layer.Mlp()};
@@ -63,7 +53,6 @@ void AmendGemma3(const ConfigFields& fields, ModelDescription& model) {
 }
 
 void AmendMultimodal(const ConfigFields&, ModelDescription& model) {
-  model.names.towers = {"vision_tower", "multi_modal_projector"};
   // The outer model's head applies none.
   model.vocabulary.logits_softcap = 0;
 }
@@ -95,6 +84,7 @@ extern const Family kGemma3{.model_type = "gemma3",
                             .architecture = "Gemma3ForConditionalGeneration",
                             .defaults = R"({"tie_word_embeddings": true})",
                             .amend_model = AmendMultimodal,
-                            .text_model_type = "gemma3_text"};
+                            .text_model_type = "gemma3_text",
+                            .towers = kLlavaTowers};
 
 }  // namespace loraplex

@@ -19,14 +19,13 @@ BlockSpec DenseBlock(const LayerParts& layer) {
 
 // Its softmax over the top k is the renormalized softmax over all.
 BlockSpec MoeBlock(const LayerParts& layer) {
-  return layer.PreNormBlock(Attention(layer), layer.Mixture("intermediate_size"));
+  return layer.PreNormBlock(Attention(layer), layer.Mixture({.width = "intermediate_size"}));
 }
 
 BlockSpec HybridBlock(const LayerParts& layer) {
   const ConfigFields& fields = layer.fields();
   const char* const key = fields.Has("layers_block_type") ? "layers_block_type" : "layer_types";
-  const std::vector<std::string> types = fields.Texts(key);
-  const std::string type = layer.index() < std::ssize(types) ? types[layer.index()] : "";
+  const std::string type = layer.EntryIn(key);
   if (type != "attention" && type != "full_attention") {
     fields.Fail(key, "must give each layer attention; Mamba layers are not supported");
   }
@@ -37,7 +36,7 @@ BlockSpec HybridBlock(const LayerParts& layer) {
   if (fields.Count("num_local_experts", std::nullopt, 0) == 0) {
     return layer.PreNormBlock(attention, shared);
   }
-  MoeSpec moe = layer.Mixture("intermediate_size");
+  MoeSpec moe = layer.Mixture({.width = "intermediate_size"});
   moe.shared = shared;
   return layer.PreNormBlock(attention, moe);
 }

@@ -10,6 +10,7 @@
 namespace loraplex {
 namespace {
 
+constexpr int64_t kMaxHidden = 1 << 20;
 constexpr int64_t kMaxHeadDim = 4096;
 constexpr int64_t kMaxExperts = 4096;
 constexpr int64_t kMaxExpertsInAllLayers = 1 << 18;
@@ -39,9 +40,19 @@ NormSpec NamedNorm(const ConfigFields& fields, std::string module, int64_t width
 
 }  // namespace
 
+NormSpec FromOne(NormSpec norm) {
+  norm.weight_offset = 1;
+  return norm;
+}
+
+float Softcap(const ConfigFields& fields, const std::string& key) {
+  return fields.Has(key) ? static_cast<float>(fields.Positive(key)) : 0;
+}
+
 ModelDescription LlamaEnds(const ConfigFields& fields) {
   const ModuleNames& names = LlamaNames();
-  const int64_t tokens = fields.Count("vocab_size"), hidden = fields.Count("hidden_size");
+  const int64_t tokens = fields.Count("vocab_size"),
+                hidden = fields.CountUpTo("hidden_size", kMaxHidden);
   return {
       .names = names,
       .vocabulary = {.embedding = {names.embedding, tokens, hidden, false, ModuleRole::kEmbedding},
@@ -51,7 +62,7 @@ ModelDescription LlamaEnds(const ConfigFields& fields) {
 }
 
 LayerParts::LayerParts(const ConfigFields& fields, int64_t index)
-    : fields_(fields), index_(index), hidden_(fields.Count("hidden_size")) {}
+    : fields_(fields), index_(index), hidden_(fields.CountUpTo("hidden_size", kMaxHidden)) {}
 
 std::string LayerParts::Name(std::string_view module) const {
   return absl::StrCat(LlamaNames().body, ".", LlamaNames().blocks, ".", index_, ".", module);
@@ -73,13 +84,33 @@ std::vector<LinearSpec> LayerParts::Fused(std::string_view module,
   return parts;
 }
 
+std::vector<LinearSpec> LayerParts::Interleaved(std::string_view module, int64_t repeats,
+                                                std::initializer_list<int64_t> runs,
+                                                bool bias) const {
+  std::vector<LinearSpec> parts = Fused(module, runs);
+  for (LinearSpec& part : parts) {
+    const RowPattern pattern = RowPattern::Run(part.rows, part.outputs);
+    part = {part.module, repeats * pattern.period, hidden_, bias};
+    part.pattern = pattern;
+  }
+  return parts;
+}
+
 AttentionSpec LayerParts::UnrotatedAttention(bool bias) const {
-  const int64_t heads = fields_.Count("num_attention_heads");
-  const int64_t kv_heads = fields_.Count("num_key_value_heads", heads);
-  if (heads % kv_heads != 0) fields_.Fail("num_key_value_heads", "must divide num_attention_heads");
-  int64_t head_dim = fields_.Count("head_dim", hidden_ / heads);
+  return UnrotatedAttention(bias, {fields_, "num_key_value_heads"}, {fields_, "head_dim"});
+}
+
+AttentionSpec LayerParts::UnrotatedAttention(bool bias, const Field& kv_heads_field,
+                                             const Field& head_dim_field) const {
+  const int64_t heads = fields_.CountUpTo("num_attention_heads", kMaxHeads);
+  const int64_t kv_heads = kv_heads_field.holder.Count(kv_heads_field.key, heads);
+  if (heads % kv_heads != 0) {
+    kv_heads_field.holder.Fail(kv_heads_field.key, "must divide num_attention_heads");
+  }
+  int64_t head_dim = head_dim_field.holder.Count(head_dim_field.key, hidden_ / heads);
   if (head_dim == 0 || head_dim % 2 != 0 || head_dim > kMaxHeadDim) {
-    fields_.Fail("head_dim", absl::StrCat("must be even, from 2 to ", kMaxHeadDim));
+    head_dim_field.holder.Fail(head_dim_field.key,
+                               absl::StrCat("must be even, from 2 to ", kMaxHeadDim));
     head_dim = 2;
   }
   return {.heads = heads,
@@ -123,15 +154,16 @@ MlpSpec LayerParts::FusedMlp(std::string_view gate_up, std::string_view down, in
   return {parts[0], parts[1], {Name(down), hidden_, width}, ReadActivation()};
 }
 
-MoeSpec LayerParts::Mixture(const std::string& width_key) const {
-  const char* const count_key = fields_.Has("num_experts") ? "num_experts" : "num_local_experts";
-  const int64_t experts = fields_.Count(count_key), width = fields_.Count(width_key);
-  const int64_t top_k = fields_.Count("num_experts_per_tok");
+MoeSpec LayerParts::Mixture(const MixtureKeys& keys) const {
+  const bool aliased = !fields_.Has(keys.count) && fields_.Has("num_local_experts");
+  const std::string count_key = aliased ? "num_local_experts" : keys.count;
+  const int64_t experts = fields_.Count(count_key), width = fields_.Count(keys.width);
+  const int64_t top_k = fields_.Count(keys.top_k);
   if (experts > kMaxExperts) fields_.Fail(count_key, absl::StrCat("is above ", kMaxExperts));
   if (experts * (index_ + 1) > kMaxExpertsInAllLayers) {
     fields_.Fail(count_key, absl::StrCat("is above ", kMaxExpertsInAllLayers, " over all layers"));
   }
-  if (top_k > experts) fields_.Fail("num_experts_per_tok", "is above the experts' number");
+  if (top_k > experts) fields_.Fail(keys.top_k, "is above the experts' number");
   const ModuleNames::Experts& names = LlamaNames().experts;
   return {.router = {Name("mlp.gate"), experts, hidden_, false, ModuleRole::kRouter},
           .top_k = top_k,
@@ -142,18 +174,21 @@ MoeSpec LayerParts::Mixture(const std::string& width_key) const {
                      .activation = ReadActivation()}};
 }
 
-BlockSpec LayerParts::PreNormBlock(AttentionSpec attention,
-                                   std::variant<MlpSpec, MoeSpec> feed_forward) const {
-  return {.attention_norms = {.before = Norm("input_layernorm")},
-          .attention = std::move(attention),
+BlockSpec LayerParts::PreNormBlock(MixerSpec mixer, FeedForwardSpec feed_forward) const {
+  return {.mixer_norms = {.before = Norm("input_layernorm")},
+          .mixer = std::move(mixer),
           .feed_forward_norms = {.before = Norm("post_attention_layernorm")},
           .feed_forward = std::move(feed_forward)};
 }
 
+std::string LayerParts::EntryIn(const std::string& key) const {
+  const std::vector<std::string> entries = fields_.Texts(key);
+  return index_ < std::ssize(entries) ? entries[index_] : "";
+}
+
 bool LayerParts::Slides(bool otherwise) const {
   if (!fields_.Has("layer_types")) return otherwise;
-  const std::vector<std::string> types = fields_.Texts("layer_types");
-  const std::string type = index_ < std::ssize(types) ? types[index_] : "";
+  const std::string type = EntryIn("layer_types");
   if (type != "sliding_attention" && type != "full_attention") {
     fields_.Fail("layer_types", "must give each layer full_attention or sliding_attention");
   }

@@ -9,13 +9,39 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "backends/models/config_fields.h"
 #include "backends/models/description.h"
 
 namespace loraplex {
+
+// These limits keep a hostile config from overflowing a size, or from taking much memory to
+// describe.
+inline constexpr int64_t kMaxLayers = 1024;
+inline constexpr int64_t kMaxHeads = 4096;
+// This one holds for a head whose rows a RowPattern lists.
+inline constexpr int64_t kMaxPatternedHeadDim = 1024;
+
+// A Field is one key of an object in a config.
+struct Field {
+  ConfigFields holder;
+  std::string key;
+};
+
+// MixtureKeys are the fields that size a mixture of experts.
+struct MixtureKeys {
+  std::string width;
+  // Where this field is absent, `num_local_experts` takes its place.
+  std::string count = "num_experts";
+  std::string top_k = "num_experts_per_tok";
+};
+
+// Returns the norm as it is in a family that stores each weight less one.
+NormSpec FromOne(NormSpec norm);
+
+// Returns the cap that a field gives scores or logits, or 0.
+float Softcap(const ConfigFields& fields, const std::string& key);
 
 // Returns a model without blocks: Llama's embedding, final norm, head and names.
 ModelDescription LlamaEnds(const ConfigFields& fields);
@@ -37,10 +63,16 @@ class LayerParts {
   // rows.
   std::vector<LinearSpec> Fused(std::string_view module,
                                 std::initializer_list<int64_t> outputs) const;
+  // Returns the same for a module that has `repeats` times those runs of rows, one after another.
+  std::vector<LinearSpec> Interleaved(std::string_view module, int64_t repeats,
+                                      std::initializer_list<int64_t> runs, bool bias = false) const;
 
   // Returns full attention with no rotation, and with a bias on all four projections or on none.
   AttentionSpec UnrotatedAttention(bool bias) const;
-  // Returns the same with the rotation that the config gives all layers.
+  // Returns the same for a layer whose heads are sized by fields of its own.
+  AttentionSpec UnrotatedAttention(bool bias, const Field& kv_heads_field,
+                                   const Field& head_dim_field) const;
+  // Returns full attention with the rotation that the config gives all layers.
   AttentionSpec Attention(bool bias) const;
 
   // Returns an MLP with Llama's name and width, or with others.
@@ -48,13 +80,14 @@ class LayerParts {
   MlpSpec Mlp(std::string_view module, int64_t width, bool bias = false) const;
   // Returns an MLP whose gate and up projection are one module, with the gate's rows first.
   MlpSpec FusedMlp(std::string_view gate_up, std::string_view down, int64_t width) const;
-  // Returns a mixture without a shared expert. The field `width_key` gives the experts' width.
-  MoeSpec Mixture(const std::string& width_key) const;
+  // Returns a mixture without a shared expert.
+  MoeSpec Mixture(const MixtureKeys& keys) const;
 
   // Returns a block with a norm before each branch.
-  BlockSpec PreNormBlock(AttentionSpec attention,
-                         std::variant<MlpSpec, MoeSpec> feed_forward) const;
+  BlockSpec PreNormBlock(MixerSpec mixer, FeedForwardSpec feed_forward) const;
 
+  // Returns this layer's entry in a list of strings such as `layer_types`, or "" if it has none.
+  std::string EntryIn(const std::string& key) const;
   // Returns whether `layer_types` gives this layer a window, or `otherwise` if there is no such
   // list.
   bool Slides(bool otherwise) const;

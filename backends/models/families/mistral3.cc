@@ -17,10 +17,6 @@ BlockSpec Block(const LayerParts& layer) {
   return layer.PreNormBlock(attention, layer.Mlp());
 }
 
-void AmendMultimodal(const ConfigFields&, ModelDescription& model) {
-  model.names.towers = {"vision_tower", "multi_modal_projector"};
-}
-
 }  // namespace
 
 extern const Family kMinistral3{
@@ -37,7 +33,7 @@ extern const Family kMinistral3{
 extern const Family kMistral3{.model_type = "mistral3",
                               .architecture = "Mistral3ForConditionalGeneration",
                               .defaults = R"({"tie_word_embeddings": true})",
-                              .amend_model = AmendMultimodal,
-                              .text_model_type = "mistral"};
+                              .text_model_type = "mistral",
+                              .towers = kLlavaTowers};
 
 }  // namespace loraplex

@@ -8,7 +8,7 @@ namespace {
 BlockSpec Block(const LayerParts& layer) {
   AttentionSpec attention = layer.Attention(/*bias=*/false);
   attention.scores.window = layer.Window(/*slides=*/true);
-  return layer.PreNormBlock(attention, layer.Mixture("intermediate_size"));
+  return layer.PreNormBlock(attention, layer.Mixture({.width = "intermediate_size"}));
 }
 
 void Amend(const ConfigFields&, ModelDescription& model) {

@@ -10,8 +10,8 @@ namespace {
 BlockSpec BlockAround(const LayerParts& layer, AttentionSpec attention) {
   attention.query_norm = layer.Norm("self_attn.q_norm", attention.queries.outputs);
   attention.key_norm = layer.Norm("self_attn.k_norm", attention.keys.outputs);
-  return {.attention_norms = {.after = layer.Norm("post_attention_layernorm")},
-          .attention = attention,
+  return {.mixer_norms = {.after = layer.Norm("post_attention_layernorm")},
+          .mixer = attention,
           .feed_forward_norms = {.after = layer.Norm("post_feedforward_layernorm")},
           .feed_forward = layer.Mlp()};
 }

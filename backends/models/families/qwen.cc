@@ -1,6 +1,8 @@
 // Qwen2 is Llama with biases on q, k and v, and Qwen3 has a norm on each head of q and k instead.
 // Each also comes as a mixture of experts, and Qwen2's has a shared expert.
 
+#include "backends/models/families/qwen.h"
+
 #include <algorithm>
 
 #include "backends/models/families/families.h"
@@ -31,21 +33,6 @@ AttentionSpec Qwen3Attention(const LayerParts& layer, bool slides) {
   return attention;
 }
 
-std::variant<MlpSpec, MoeSpec> Mixture(const LayerParts& layer, bool has_shared_expert) {
-  const ConfigFields& fields = layer.fields();
-  if (std::ranges::count(fields.Indices("mlp_only_layers"), layer.index()) > 0 ||
-      (layer.index() + 1) % fields.Count("decoder_sparse_step", 1) != 0) {
-    return layer.Mlp();
-  }
-  MoeSpec moe = layer.Mixture("moe_intermediate_size");
-  moe.renormalize = fields.Flag("norm_topk_prob");
-  if (!has_shared_expert) return moe;
-  moe.shared = layer.Mlp("mlp.shared_expert", fields.Count("shared_expert_intermediate_size"));
-  moe.shared_gate = {layer.Name("mlp.shared_expert_gate"), 1, layer.hidden(), false,
-                     ModuleRole::kRouter};
-  return moe;
-}
-
 BlockSpec Qwen2Block(const LayerParts& layer) {
   return layer.PreNormBlock(Qwen2Attention(layer, /*bias=*/true, layer.Slides(IsLate(layer))),
                             layer.Mlp());
@@ -58,12 +45,12 @@ BlockSpec Qwen3Block(const LayerParts& layer) {
 BlockSpec Qwen2MoeBlock(const LayerParts& layer) {
   const bool slides = layer.Slides(layer.index() % 2 == 0 && !IsLate(layer));
   return layer.PreNormBlock(Qwen2Attention(layer, layer.fields().Flag("qkv_bias", true), slides),
-                            Mixture(layer, /*has_shared_expert=*/true));
+                            QwenMixture(layer, /*has_shared_expert=*/true));
 }
 
 BlockSpec Qwen3MoeBlock(const LayerParts& layer) {
   return layer.PreNormBlock(Qwen3Attention(layer, /*slides=*/true),
-                            Mixture(layer, /*has_shared_expert=*/false));
+                            QwenMixture(layer, /*has_shared_expert=*/false));
 }
 
 void AmendQwen3Moe(const ConfigFields&, ModelDescription& model) {
@@ -71,6 +58,21 @@ void AmendQwen3Moe(const ConfigFields&, ModelDescription& model) {
 }
 
 }  // namespace
+
+FeedForwardSpec QwenMixture(const LayerParts& layer, bool has_shared_expert) {
+  const ConfigFields& fields = layer.fields();
+  if (std::ranges::count(fields.Indices("mlp_only_layers"), layer.index()) > 0 ||
+      (layer.index() + 1) % fields.Count("decoder_sparse_step", 1) != 0) {
+    return layer.Mlp();
+  }
+  MoeSpec moe = layer.Mixture({.width = "moe_intermediate_size"});
+  moe.route.renormalize = fields.Flag("norm_topk_prob");
+  if (!has_shared_expert) return moe;
+  moe.shared = layer.Mlp("mlp.shared_expert", fields.Count("shared_expert_intermediate_size"));
+  moe.shared_gate = {layer.Name("mlp.shared_expert_gate"), 1, layer.hidden(), false,
+                     ModuleRole::kRouter};
+  return moe;
+}
 
 extern const Family kQwen2{
     .model_type = "qwen2",

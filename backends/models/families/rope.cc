@@ -47,14 +47,19 @@ Slowing Yarn(const ConfigFields& scaling, double trained, double head_dim, doubl
   return [=](int64_t i, double) { return std::clamp((i - first) / length, 0.0, 1.0); };
 }
 
+double YarnGrowth(double factor, double rate) {
+  return 1 + 0.1 * rate * std::log(std::max(factor, 1.0));
+}
+
 double YarnAmplitude(const ConfigFields& scaling, double factor) {
-  const auto grown = [&](double rate) { return 1 + 0.1 * rate * std::log(std::max(factor, 1.0)); };
+  const auto grown = [&](double rate) { return YarnGrowth(factor, rate); };
   const bool as_ratio = scaling.IsOn("mscale") && scaling.IsOn("mscale_all_dim");
   return scaling.Number("attention_factor", as_ratio ? grown(scaling.Number("mscale")) /
                                                            grown(scaling.Number("mscale_all_dim"))
                                                      : grown(1));
 }
 
+constexpr char kShare[] = "partial_rotary_factor";
 constexpr char kTrainedContext[] = "original_max_position_embeddings";
 
 std::string TypeKey(const ConfigFields& settings) {
@@ -82,14 +87,32 @@ void CheckFinite(const ConfigFields& fields, const RotarySpec& rotary) {
   fields.Fail("rope_theta", "gives rotations that are not finite");
 }
 
-// `default_theta` holds unless `scaling` has a base of its own.
-RotarySpec ReadScaled(const ConfigFields& fields, const ConfigFields& scaling, int64_t head_dim,
-                      double default_theta, double trained) {
-  for (const ConfigFields& holder : {fields, scaling}) {
-    if (holder.Number("partial_rotary_factor", 1) != 1) {
-      holder.Fail("partial_rotary_factor", "is not supported");
-    }
+// Returns the share of a head that turns.
+double Share(const ConfigFields& fields, const ConfigFields& scaling) {
+  const ConfigFields& holder = scaling.Has(kShare) ? scaling : fields;
+  const double share = holder.Positive(kShare, 1);
+  if (share > 1) holder.Fail(kShare, "is above 1");
+  return std::min(share, 1.0);
+}
+
+int64_t PartialWidth(const ConfigFields& fields, const ConfigFields& scaling, int64_t head_dim) {
+  const auto width = static_cast<int64_t>(head_dim * Share(fields, scaling));
+  if (width % 2 != 0) {
+    (scaling.Has(kShare) ? scaling : fields).Fail(kShare, "must take an even part of a head");
   }
+  return width;
+}
+
+int64_t WholeWidth(const ConfigFields& fields, const ConfigFields& scaling, int64_t head_dim) {
+  for (const ConfigFields& holder : {fields, scaling}) {
+    if (holder.Number(kShare, 1) != 1) holder.Fail(kShare, "is not supported");
+  }
+  return head_dim;
+}
+
+// Turns `width` elements of a head. `default_theta` holds unless `scaling` has a base of its own.
+RotarySpec ReadScaled(const ConfigFields& fields, const ConfigFields& scaling, int64_t width,
+                      double default_theta, double trained) {
   const double theta = scaling.Positive("rope_theta", default_theta);
   const std::string type = scaling.Text(TypeKey(scaling), "default");
   RotarySpec rotary;
@@ -102,7 +125,7 @@ RotarySpec ReadScaled(const ConfigFields& fields, const ConfigFields& scaling, i
     slowing = Llama3(scaling, trained);
   } else if (type == "yarn") {
     factor = scaling.Positive("factor", fields.Count("max_position_embeddings") / trained);
-    slowing = Yarn(scaling, trained, head_dim, theta);
+    slowing = Yarn(scaling, trained, width, theta);
     rotary.amplitude = static_cast<float>(YarnAmplitude(scaling, factor));
     // Users switch yarn on for a longer context, and leave max_position_embeddings as it was.
     rotary.max_positions = static_cast<int32_t>(std::min<double>(trained * factor, INT32_MAX));
@@ -110,8 +133,8 @@ RotarySpec ReadScaled(const ConfigFields& fields, const ConfigFields& scaling, i
     scaling.Fail(TypeKey(scaling),
                  "is not supported; this family runs default, linear, llama3 and yarn");
   }
-  for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
-    const float frequency = 1 / Wavelength(theta, pair, head_dim);
+  for (int64_t pair = 0; pair < width / 2; ++pair) {
+    const float frequency = 1 / Wavelength(theta, pair, width);
     const double share = slowing(pair, frequency);
     rotary.frequencies.push_back(
         static_cast<float>(frequency * (1 - share) + frequency / factor * share));
@@ -123,6 +146,14 @@ RotarySpec ReadScaled(const ConfigFields& fields, const ConfigFields& scaling, i
 int64_t TrainedContext(const ConfigFields& fields, const ConfigFields& scaling) {
   return scaling.Count(kTrainedContext, fields.Count("max_position_embeddings"));
 }
+
+RotarySpec ReadForAllLayers(const ConfigFields& fields, const ConfigFields& scaling,
+                            int64_t width) {
+  return ReadScaled(fields, scaling, width, fields.Positive("rope_theta", 1e4),
+                    fields.Count(kTrainedContext, TrainedContext(fields, scaling)));
+}
+
+const char* LayerType(bool slides) { return slides ? "sliding_attention" : "full_attention"; }
 
 }  // namespace
 
@@ -138,8 +169,12 @@ ConfigFields RopeSettings(const ConfigFields& fields) {
 
 RotarySpec ReadRope(const ConfigFields& fields, int64_t head_dim) {
   const ConfigFields scaling = RopeSettings(fields);
-  return ReadScaled(fields, scaling, head_dim, fields.Positive("rope_theta", 1e4),
-                    fields.Count(kTrainedContext, TrainedContext(fields, scaling)));
+  return ReadForAllLayers(fields, scaling, WholeWidth(fields, scaling, head_dim));
+}
+
+RotarySpec ReadPartialRope(const ConfigFields& fields, int64_t head_dim) {
+  const ConfigFields scaling = RopeSettings(fields);
+  return ReadForAllLayers(fields, scaling, PartialWidth(fields, scaling, head_dim));
 }
 
 RotarySpec ReadRopeOfLayer(const ConfigFields& fields, int64_t head_dim, bool slides,
@@ -150,21 +185,35 @@ RotarySpec ReadRopeOfLayer(const ConfigFields& fields, int64_t head_dim, bool sl
       !by_type.Has("sliding_attention")) {
     fields.Fail("rope_parameters", "must hold full_attention's and sliding_attention's settings");
   }
-  const ConfigFields own = by_type.Object(slides ? "sliding_attention" : "full_attention");
+  const ConfigFields own = by_type.Object(LayerType(slides));
   const double theta =
       own.Positive("rope_theta", slides ? sliding_theta : fields.Positive("rope_theta", 1e4));
   const ConfigFields scaling = !slides && fields.IsOn("rope_scaling") ? RopeSettings(fields) : own;
-  return ReadScaled(fields, scaling, head_dim, theta, TrainedContext(fields, scaling));
+  return ReadScaled(fields, scaling, WholeWidth(fields, scaling, head_dim), theta,
+                    TrainedContext(fields, scaling));
+}
+
+RotarySpec ReadProportionalRope(const ConfigFields& fields, int64_t head_dim, bool slides) {
+  if (fields.IsOn("rope_scaling")) fields.Fail("rope_scaling", "must be given as rope_parameters");
+  const ConfigFields own = fields.Object("rope_parameters").Object(LayerType(slides));
+  const double theta = own.Positive("rope_theta");
+  if (own.Text(TypeKey(own)) != "proportional") {
+    return ReadScaled(fields, own, WholeWidth(fields, own, head_dim), theta,
+                      TrainedContext(fields, own));
+  }
+  const auto turning = static_cast<int64_t>(Share(fields, own) * head_dim / 2);
+  const auto factor = static_cast<float>(own.Positive("factor", 1));
+  RotarySpec rotary{.frequencies = std::vector<float>(head_dim / 2)};
+  for (int64_t pair = 0; pair < turning; ++pair) {
+    rotary.frequencies[pair] = 1 / Wavelength(theta, pair, head_dim) / factor;
+  }
+  CheckFinite(fields, rotary);
+  return rotary;
 }
 
 RotarySpec ReadLongRope(const ConfigFields& fields, int64_t head_dim) {
-  constexpr char kShare[] = "partial_rotary_factor";
   const ConfigFields scaling = RopeSettings(fields);
-  const double share = scaling.Positive(kShare, fields.Positive(kShare, 1));
-  const auto width = static_cast<int64_t>(head_dim * std::min(share, 1.0));
-  if (share > 1 || width % 2 != 0) {
-    (scaling.Has(kShare) ? scaling : fields).Fail(kShare, "must take an even part of a head");
-  }
+  const int64_t width = PartialWidth(fields, scaling, head_dim);
   const double theta = scaling.Positive("rope_theta", fields.Positive("rope_theta", 1e4));
   const auto slowed_by = [&](std::vector<float> factors) {
     for (int64_t pair = 0; pair < std::ssize(factors); ++pair) {
@@ -199,6 +248,17 @@ RotarySpec ReadLongRope(const ConfigFields& fields, int64_t head_dim) {
   }
   CheckFinite(fields, rotary);
   return rotary;
+}
+
+double ScoreGainOfRope(const ConfigFields& fields) {
+  constexpr char kRate[] = "mscale_all_dim";
+  constexpr double kMaxGrowth = 1e6;
+  const ConfigFields scaling = RopeSettings(fields);
+  if (scaling.Text(TypeKey(scaling), "default") == "default" || !scaling.IsOn(kRate)) return 1;
+  const double growth = YarnGrowth(scaling.Positive("factor"), scaling.Positive(kRate));
+  if (growth <= kMaxGrowth) return growth * growth;
+  scaling.Fail(kRate, "is too large");
+  return 1;
 }
 
 }  // namespace loraplex
