@@ -138,7 +138,7 @@ int64_t ModelShard::UsualAdapterBytes() const {
   int64_t values = 0;
   for (const std::vector<MatrixSlice>& site : sites_.sites()) {
     for (const MatrixSlice& slice : site)
-      values += kRank * (slice.rows.size() + slice.columns.size());
+      values += kRank * (slice.held_rows() + slice.columns.size());
   }
   return values * static_cast<int64_t>(c10::elementSize(kernels_->dtype()));
 }
@@ -157,24 +157,29 @@ absl::Status ModelShard::RunLargestStep(const ModelDescription& model) {
     ++plan.sequences.back().num_rows;
     plan.head_rows.push_back({.row = row, .token = 0});
   }
-  const std::vector<KvCache> caches =
-      decoder_.NewCaches(*kernels_, LayOutCacheForOneStep(model), std::ssize(blocks));
+  const Caches caches = NewCaches(*kernels_, decoder_.cache_shapes(), LayOutCacheForOneStep(model),
+                                  std::ssize(blocks));
   ASSIGN_OR_RETURN(const PendingStep step, runner_->Start(plan, {}, caches));
   return step().status();
 }
 
 absl::Status ModelShard::AllocateKv(const CacheLayout& layout, int64_t budget) {
-  const int64_t block_bytes = decoder_.BlockBytes(*kernels_, layout);
+  const StoreLayout stores = LayOutStores(*kernels_, decoder_.cache_shapes(), layout);
+  const int64_t block_bytes = stores.block_bytes();
   // Token counts must fit in 32 bits.
   const int64_t blocks = std::min(budget / block_bytes, INT32_MAX / kKvBlockTokens - 1);
-  // The shortest sequence takes a block in each group.
-  if (blocks < std::ssize(layout.groups)) {
+  // The shortest sequence takes a block in each group, and a state.
+  const int64_t least_blocks = std::ssize(layout.groups) + stores.state_blocks;
+  if (blocks < least_blocks) {
     return Invalid("--kv_cache_bytes leaves a rank ", budget, " bytes, and one block of ",
-                   kKvBlockTokens, " tokens needs ", block_bytes * std::ssize(layout.groups));
+                   kKvBlockTokens,
+                   stores.state_blocks > 0 ? " tokens with a recurrent state" : " tokens",
+                   " needs ", block_bytes * least_blocks);
   }
   const int64_t spare_blocks = accelerator_ ? 1 : 0;
-  caches_ = decoder_.NewCaches(*kernels_, layout, blocks + spare_blocks);
+  caches_ = NewCaches(*kernels_, decoder_.cache_shapes(), layout, blocks + spare_blocks);
   info_.cache_groups = layout.groups;
+  info_.state_blocks = stores.state_blocks;
   info_.kv_blocks = static_cast<int32_t>(blocks);
   info_.kv_cache_bytes = blocks * block_bytes;
   return absl::OkStatus();

@@ -3,11 +3,13 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 cc_library(
     name = "decoder",
     srcs = [
+        "caches.cc",
         "calibration.cc",
         "decoder.cc",
         "rotary_tables.cc",
     ],
     hdrs = [
+        "caches.h",
         "calibration.h",
         "decoder.h",
         "rotary_tables.h",
@@ -19,7 +21,9 @@ cc_library(
         "//backends/models:cache_layout",
         "//backends/models:description",
         "//backends/quantization:quantizer",
+        "//backends/weights:views",
         "//common:status_macros",
+        "@env//:absl",
         "@env//:torch",
     ],
 )

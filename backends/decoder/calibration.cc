@@ -46,8 +46,8 @@ absl::StatusOr<InputPeaks> Calibrate(Checkpoint& checkpoint, Kernels& kernels, G
   // Every weight must see all tokens.
   if (placement == ExpertPlacement::kAllToAll) placement = ExpertPlacement::kWhole;
   ASSIGN_OR_RETURN(const Decoder decoder, Decoder::Load(loader, group, model, placement));
-  const std::vector<KvCache> caches =
-      decoder.NewCaches(kernels, LayOutCacheForOneStep(model), kSequenceTokens / kKvBlockTokens);
+  const Caches caches = NewCaches(kernels, decoder.cache_shapes(), LayOutCacheForOneStep(model),
+                                  kSequenceTokens / kKvBlockTokens);
 
   Scratch scratch(kernels.activations());
   const Pass pass{kernels, scratch};

@@ -1,11 +1,34 @@
 #include "backends/decoder/decoder.h"
 
-#include <numeric>
+#include <algorithm>
 #include <utility>
 
+#include "absl/functional/overload.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
+namespace {
+
+// Returns the plan's head rows as a plan that only reads the KV cache.
+StepPlan HeadRowsAlone(const StepPlan& plan) {
+  StepPlan alone{.block_tables = plan.block_tables};
+  auto sequence = plan.sequences.begin();
+  int32_t next_row = -1;
+  for (const HeadRow& head_row : plan.head_rows) {
+    while (head_row.row >= sequence->first_row + sequence->num_rows) ++sequence;
+    if (head_row.row != next_row || head_row.row == sequence->first_row) {
+      alone.sequences.push_back({static_cast<int32_t>(alone.tokens.size()), 0,
+                                 sequence->first_block, sequence->long_context});
+    }
+    next_row = head_row.row + 1;
+    ++alone.sequences.back().num_rows;
+    alone.tokens.push_back(plan.tokens[head_row.row]);
+    alone.positions.push_back(plan.positions[head_row.row]);
+  }
+  return alone;
+}
+
+}  // namespace
 
 absl::StatusOr<Decoder> Decoder::Load(Loader& loader, Group& group, const ModelDescription& model,
                                       ExpertPlacement placement) {
@@ -13,18 +36,12 @@ absl::StatusOr<Decoder> Decoder::Load(Loader& loader, Group& group, const ModelD
   decoder.hidden_ = model.hidden();
   decoder.residual_scale_ = model.residual_scale;
   ASSIGN_OR_RETURN(decoder.embedding_, Embedding::Load(loader, group, model.vocabulary));
+  if (model.layer_embedding) {
+    ASSIGN_OR_RETURN(decoder.layer_embedding_,
+                     LayerEmbedding::Load(loader, group, *model.layer_embedding));
+  }
   for (const BlockSpec& block : model.blocks) {
-    RETURN_IF_ERROR(decoder.AddBranch(loader, block.attention_norms,
-                                      Attention::Load(loader, group, block.attention)));
-    decoder.branches_.back().rotary_table = decoder.rotary_.Add(block.attention.rotary);
-    const BranchNorms& norms = block.feed_forward_norms;
-    if (const auto* moe = std::get_if<MoeSpec>(&block.feed_forward)) {
-      RETURN_IF_ERROR(decoder.AddBranch(
-          loader, norms, Moe::Load(loader, group, *moe, placement, model.residual_scale)));
-    } else {
-      RETURN_IF_ERROR(decoder.AddBranch(
-          loader, norms, Mlp::Load(loader, group, std::get<MlpSpec>(block.feed_forward), {})));
-    }
+    RETURN_IF_ERROR(decoder.AddLayer(loader, group, block, placement));
   }
   ASSIGN_OR_RETURN(decoder.final_norm_, RmsNorm::Load(loader, model.final_norm));
   ASSIGN_OR_RETURN(decoder.head_, Head::Load(loader, decoder.embedding_, model.vocabulary));
@@ -32,11 +49,52 @@ absl::StatusOr<Decoder> Decoder::Load(Loader& loader, Group& group, const ModelD
   return decoder;
 }
 
-template <typename Layer>
+absl::Status Decoder::AddLayer(Loader& loader, Group& group, const BlockSpec& block,
+                               ExpertPlacement placement) {
+  const absl::Overload load{
+      [&](const AttentionSpec& spec) { return Attention::Load(loader, group, spec); },
+      [&](const LatentAttentionSpec& spec) { return LatentAttention::Load(loader, group, spec); },
+      [&](const DeltaRuleSpec& spec) { return GatedDelta::Load(loader, group, spec); },
+      [&](const MlpSpec& spec) { return Mlp::Load(loader, group, spec, {}); },
+      [&](const MoeSpec& spec) {
+        return Moe::Load(loader, group, spec, placement, residual_scale_);
+      },
+      [&](const MlpBesideMoeSpec& spec) {
+        return MlpBesideMoe::Load(loader, group, spec, placement);
+      }};
+
+  const auto add_mixer = [&](const auto& spec) {
+    auto mixer = load(spec);
+    if (mixer.ok()) cache_shapes_.emplace_back(mixer->shape());
+    return AddBranch(loader, block.mixer_norms, std::move(mixer));
+  };
+  RETURN_IF_ERROR(std::visit(add_mixer, block.mixer));
+  if (const RotarySpec* rotary = block.rotary())
+    branches_.back().rotary_table = rotary_.Add(*rotary);
+  const auto* attention = std::get_if<AttentionSpec>(&block.mixer);
+  if (attention == nullptr || !attention->kv_layer) first_on_head_rows_ = std::ssize(branches_);
+
+  const auto add_feed_forward = [&](const auto& spec) {
+    return AddBranch(loader, block.feed_forward_norms, load(spec));
+  };
+  RETURN_IF_ERROR(std::visit(add_feed_forward, block.feed_forward));
+  if (const auto& input = block.layer_input) {
+    RETURN_IF_ERROR(
+        AddBranch(loader, {.after = input->norm}, LayerInput::Load(loader, group, *input)));
+  }
+  if (block.stream_scale) {
+    ASSIGN_OR_RETURN(const at::Tensor scale, loader.ReadParameter(*block.stream_scale));
+    branches_.back().stream_scale = scale.item<float>();
+  }
+  return absl::OkStatus();
+}
+
+template <typename Part>
 absl::Status Decoder::AddBranch(Loader& loader, const BranchNorms& norms,
-                                absl::StatusOr<Layer> layer) {
+                                absl::StatusOr<Part> part) {
   Branch& branch = branches_.emplace_back();
-  ASSIGN_OR_RETURN(branch.layer, std::move(layer));
+  branch.layer = layers() - 1;
+  ASSIGN_OR_RETURN(branch.part, std::move(part));
   if (norms.before) {
     ASSIGN_OR_RETURN(branch.before, RmsNorm::Load(loader, *norms.before));
   }
@@ -46,68 +104,62 @@ absl::Status Decoder::AddBranch(Loader& loader, const BranchNorms& norms,
   return absl::OkStatus();
 }
 
-std::vector<KvCache> Decoder::NewCaches(const Kernels& kernels, const CacheLayout& layout,
-                                        int64_t blocks) const {
-  std::vector<KvCache> stores(layout.stores);
-  std::vector<KvCache> caches;
-  for (int64_t layer = 0; layer < layers(); ++layer) {
-    const CacheLayout::Place place = layout.places[layer];
-    KvCache& store = stores[place.store];
-    if (!store.blocks.defined()) {
-      const auto& attention = std::get<Attention>(branches_[kBranchesInLayer * layer].layer);
-      store = kernels.NewKvCache(attention.shape(), blocks);
-    }
-    caches.emplace_back(store).group = place.group;
-  }
-  return caches;
-}
-
-int64_t Decoder::BlockBytes(const Kernels& kernels, const CacheLayout& layout) const {
-  const std::vector<KvCache> caches = NewCaches(kernels, layout, 1);
-  std::vector<int64_t> bytes(layout.stores);
-  for (int64_t layer = 0; layer < layers(); ++layer) {
-    bytes[layout.places[layer].store] = static_cast<int64_t>(caches[layer].blocks.nbytes());
-  }
-  return std::reduce(bytes.begin(), bytes.end());
-}
-
 absl::Status Decoder::Run(const Pass& pass, const Step& step, LogitsSink sink) const {
   const Scratch::Scope scope(pass.scratch);
-  const int64_t last = std::ssize(branches_) - 1;
-  const at::Tensor hidden = pass.scratch.Take({step.tokens.numel(), hidden_});
-  const std::vector<Rotation> rotations = Rotations(step);
-  RETURN_IF_ERROR(Embed(pass, step, hidden));
-  RETURN_IF_ERROR(RunBranches(pass, step, rotations, {0, last}, hidden));
+  ASSIGN_OR_RETURN(const Streams streams, Embed(pass, step));
+  const auto finish = [&](const Pass& of_heads, const at::Tensor& hidden) {
+    final_norm_.Forward(of_heads, hidden, hidden);
+    return head_.Forward(of_heads, hidden, sink);
+  };
+  const int64_t end = std::ssize(branches_);
+  if (step.plan.head_rows.size() == step.plan.tokens.size()) {
+    RETURN_IF_ERROR(RunBranches(pass, step, {0, end}, streams));
+    return finish(pass, streams.hidden);
+  }
 
-  // After the last attention, only the rows that are sampled or scored matter.
+  RETURN_IF_ERROR(RunBranches(pass, step, {0, first_on_head_rows_}, streams));
   if (step.plan.head_rows.empty()) return absl::OkStatus();
   std::vector<int32_t> wanted;
   wanted.reserve(step.plan.head_rows.size());
   for (const HeadRow& head_row : step.plan.head_rows) wanted.push_back(head_row.row);
+  const at::Tensor rows = pass.scratch.Upload(wanted);
+  const auto select = [&](const at::Tensor& all) {
+    return all.defined() ? all.index_select(0, rows) : all;
+  };
   const Pass head_pass = pass.Select(wanted);
-  const at::Tensor kept = hidden.index_select(0, pass.scratch.Upload(wanted));
-  RETURN_IF_ERROR(RunBranches(head_pass, step, {}, {last, last + 1}, kept));
-  final_norm_.Forward(head_pass, kept, kept);
-  return head_.Forward(head_pass, kept, sink);
+  const StepPlan head_plan = HeadRowsAlone(step.plan);
+  const Step head_step{head_plan, select(step.tokens), select(step.angles), step.caches,
+                       step.expert_use};
+  const Streams kept{select(streams.hidden), select(streams.layer_inputs)};
+  RETURN_IF_ERROR(RunBranches(head_pass, head_step, {first_on_head_rows_, end}, kept));
+  return finish(head_pass, kept.hidden);
 }
 
 absl::Status Decoder::RunAllRows(const Pass& pass, const Step& step,
                                  const at::Tensor& logits) const {
   const Scratch::Scope scope(pass.scratch);
-  const at::Tensor hidden = pass.scratch.Take({step.tokens.numel(), hidden_});
-  RETURN_IF_ERROR(Embed(pass, step, hidden));
-  RETURN_IF_ERROR(RunLayers(pass, step, {0, layers()}, hidden));
-  return Logits(pass, hidden, logits);
+  ASSIGN_OR_RETURN(const Streams streams, Embed(pass, step));
+  RETURN_IF_ERROR(RunLayers(pass, step, {0, layers()}, streams));
+  return Logits(pass, streams.hidden, logits);
 }
 
-absl::Status Decoder::Embed(const Pass& pass, const Step& step, const at::Tensor& hidden) const {
-  return embedding_.Forward(pass, step.tokens, hidden);
+absl::StatusOr<Decoder::Streams> Decoder::Embed(const Pass& pass, const Step& step) const {
+  const int64_t rows = step.tokens.numel();
+  Streams streams{pass.scratch.Take({rows, hidden_})};
+  RETURN_IF_ERROR(embedding_.Forward(pass, step.tokens, streams.hidden));
+  if (!layer_embedding_) return streams;
+  streams.layer_inputs = pass.scratch.Take({rows, layers() * layer_embedding_->width()});
+  RETURN_IF_ERROR(
+      layer_embedding_->Forward(pass, step.tokens, streams.hidden, streams.layer_inputs));
+  return streams;
 }
 
 absl::Status Decoder::RunLayers(const Pass& pass, const Step& step, Range layers,
-                                const at::Tensor& hidden) const {
-  return RunBranches(pass, step, Rotations(step),
-                     {kBranchesInLayer * layers.begin, kBranchesInLayer * layers.end}, hidden);
+                                const Streams& streams) const {
+  const auto first_of = [&](int64_t layer) {
+    return std::ranges::lower_bound(branches_, layer, {}, &Branch::layer) - branches_.begin();
+  };
+  return RunBranches(pass, step, {first_of(layers.begin), first_of(layers.end)}, streams);
 }
 
 absl::Status Decoder::Logits(const Pass& pass, const at::Tensor& hidden,
@@ -116,17 +168,16 @@ absl::Status Decoder::Logits(const Pass& pass, const at::Tensor& hidden,
   return head_.Logits(pass, hidden, logits);
 }
 
-std::vector<Rotation> Decoder::Rotations(const Step& step) const {
-  if (step.angles.defined()) return rotary_.Views(step.angles);
-  return rotary_.Views(
-      rotary_.Angles(step.plan).to(step.tokens.device(), at::kFloat, /*non_blocking=*/true));
-}
-
 // Each norm is offered to the operation before it, so a branch's `before` runs with its
 // predecessor.
-absl::Status Decoder::RunBranches(const Pass& pass, const Step& step,
-                                  std::span<const Rotation> rotations, Range branches,
-                                  const at::Tensor& hidden) const {
+absl::Status Decoder::RunBranches(const Pass& pass, const Step& step, Range branches,
+                                  const Streams& streams) const {
+  const at::Tensor& hidden = streams.hidden;
+  const at::Tensor angles =
+      step.angles.defined()
+          ? step.angles
+          : rotary_.Angles(step.plan).to(hidden.device(), at::kFloat, /*non_blocking=*/true);
+  const Context context{pass, step, rotary_.Views(angles), streams};
   const Scratch::Scope scope(pass.scratch);
   const at::Tensor normed = pass.scratch.Take(hidden.sizes());
   const auto norm_before = [&](int64_t index) -> const RmsNorm* {
@@ -137,37 +188,61 @@ absl::Status Decoder::RunBranches(const Pass& pass, const Step& step,
   if (const RmsNorm* first = norm_before(branches.begin)) first->Forward(pass, hidden, normed);
   for (int64_t index = branches.begin; index < branches.end; ++index) {
     const Branch& branch = branches_[index];
-    const at::Tensor& x = branch.before ? normed : hidden;
-    const auto add_branch = [&](FollowingNorm* offer) -> absl::Status {
-      if (!branch.after) return RunLayerOf(index, pass, step, rotations, x, hidden, offer, hidden);
-      const Scratch::Scope inner(pass.scratch);
-      const at::Tensor raw = pass.scratch.Take(hidden.sizes());
-      const auto run_layer = [&](FollowingNorm* own_offer) {
-        return RunLayerOf(index, pass, step, rotations, x, /*residual=*/{}, own_offer, raw);
-      };
-      RETURN_IF_ERROR(branch.after->After(pass, run_layer, raw, normed));
-      pass.kernels.SumPairs(normed, /*accumulate=*/true, hidden);
+    const auto run = [&](FollowingNorm* offer) -> absl::Status {
+      const bool scales = branch.stream_scale != 1;
+      RETURN_IF_ERROR(RunBranch(branch, context, branch.before ? normed : hidden, normed,
+                                scales ? nullptr : offer));
+      if (scales) hidden.mul_(branch.stream_scale);
       return absl::OkStatus();
     };
     const RmsNorm* const next = norm_before(index + 1);
-    RETURN_IF_ERROR(next ? next->After(pass, add_branch, hidden, normed) : add_branch(nullptr));
+    RETURN_IF_ERROR(next ? next->After(pass, run, hidden, normed) : run(nullptr));
   }
   return absl::OkStatus();
 }
 
-absl::Status Decoder::RunLayerOf(int64_t branch, const Pass& pass, const Step& step,
-                                 std::span<const Rotation> rotations, const at::Tensor& x,
-                                 const at::Tensor& residual, FollowingNorm* offer,
-                                 const at::Tensor& out) const {
-  const auto& layer = branches_[branch].layer;
-  if (const Moe* moe = std::get_if<Moe>(&layer)) {
-    return moe->AddTo(pass, x, residual.defined() ? out : out.zero_(), step.expert_use);
-  }
+absl::Status Decoder::RunBranch(const Branch& branch, const Context& context, const at::Tensor& x,
+                                const at::Tensor& normed, FollowingNorm* offer) const {
+  const Pass& pass = context.pass;
+  const at::Tensor& hidden = context.streams.hidden;
+  if (!branch.after) return RunPart(branch, context, x, hidden, offer, hidden);
+  const Scratch::Scope scope(pass.scratch);
+  const at::Tensor raw = pass.scratch.Take(hidden.sizes());
+  const auto run_part = [&](FollowingNorm* own_offer) {
+    return RunPart(branch, context, x, /*residual=*/{}, own_offer, raw);
+  };
+  RETURN_IF_ERROR(branch.after->After(pass, run_part, raw, normed));
+  pass.kernels.SumPairs(normed, /*accumulate=*/true, hidden);
+  return absl::OkStatus();
+}
+
+absl::Status Decoder::RunPart(const Branch& branch, const Context& context, const at::Tensor& x,
+                              const at::Tensor& residual, FollowingNorm* offer,
+                              const at::Tensor& out) const {
+  const Pass& pass = context.pass;
+  const Step& step = context.step;
+  const auto& cache = step.caches.layers[branch.layer];
   const Epilogue epilogue{.scale = residual_scale_, .residual = residual, .norm = offer};
-  if (const Mlp* mlp = std::get_if<Mlp>(&layer)) return mlp->Forward(pass, x, epilogue, out);
-  const Attention::Context context{step.plan, rotations[branches_[branch].rotary_table],
-                                   step.caches[branch / kBranchesInLayer]};
-  return std::get<Attention>(layer).Forward(pass, context, x, epilogue, out);
+  const auto attend = [&](const auto& attention) {
+    const Attention::Context place{step.plan, context.rotations[branch.rotary_table],
+                                   std::get<KvCache>(cache)};
+    return attention.Forward(pass, place, x, epilogue, out);
+  };
+  const auto sum = [&]() -> const at::Tensor& { return residual.defined() ? out : out.zero_(); };
+  const absl::Overload run{
+      [&](const Attention& part) { return attend(part); },
+      [&](const LatentAttention& part) { return attend(part); },
+      [&](const GatedDelta& part) {
+        return part.Forward(pass, step.plan, std::get<StateCache>(cache), x, epilogue, out);
+      },
+      [&](const Mlp& part) { return part.Forward(pass, x, epilogue, out); },
+      [&](const Moe& part) { return part.AddTo(pass, {x}, sum(), step.expert_use); },
+      [&](const MlpBesideMoe& part) { return part.AddTo(pass, x, sum(), step.expert_use); },
+      [&](const LayerInput& part) {
+        const Range own = Times({branch.layer, branch.layer + 1}, layer_embedding_->width());
+        return part.Forward(pass, x, Columns(context.streams.layer_inputs, own), epilogue, out);
+      }};
+  return std::visit(run, branch.part);
 }
 
 }  // namespace loraplex

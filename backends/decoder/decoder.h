@@ -6,13 +6,13 @@
 #include <variant>
 #include <vector>
 
+#include "backends/decoder/caches.h"
 #include "backends/decoder/rotary_tables.h"
 #include "backends/layers/attention.h"
-#include "backends/layers/mlp.h"
-#include "backends/layers/moe.h"
-#include "backends/layers/rms_norm.h"
-#include "backends/layers/vocabulary.h"
-#include "backends/models/cache_layout.h"
+#include "backends/layers/gated_delta.h"
+#include "backends/layers/latent_attention.h"
+#include "backends/layers/layer_inputs.h"
+#include "backends/layers/mlp_beside_moe.h"
 
 namespace loraplex {
 
@@ -27,70 +27,88 @@ class Decoder {
     at::Tensor tokens;
     // These are rotary().Angles(plan). If they are undefined, the decoder uploads them.
     at::Tensor angles;
-    // There is one for each layer.
-    std::span<const KvCache> caches;
+    const Caches& caches;
     // Mixtures count their picks here, unless it is null.
     ExpertUse* expert_use = nullptr;
+  };
+
+  // Streams are what one layer hands to the next, with a row for each of the plan's.
+  struct Streams {
+    // This is the residual stream.
+    at::Tensor hidden;
+    // This holds all layers' own inputs side by side. It is undefined if the model has none.
+    at::Tensor layer_inputs;
   };
 
   // `group` must outlive the decoder, and its size must pass CheckRankLimits.
   static absl::StatusOr<Decoder> Load(Loader& loader, Group& group, const ModelDescription& model,
                                       ExpertPlacement placement);
 
-  int64_t layers() const { return std::ssize(branches_) / kBranchesInLayer; }
+  int64_t layers() const { return std::ssize(cache_shapes_); }
   int64_t tokens() const { return head_.tokens(); }
   const RotaryTables& rotary() const { return rotary_; }
+  // Returns one for each layer.
+  std::span<const CacheShape> cache_shapes() const { return cache_shapes_; }
 
-  // Returns a cache for each layer, on stores with room for `blocks` block ids.
-  std::vector<KvCache> NewCaches(const Kernels& kernels, const CacheLayout& layout,
-                                 int64_t blocks) const;
-  // Returns the bytes that one block id takes in all those stores together.
-  int64_t BlockBytes(const Kernels& kernels, const CacheLayout& layout) const;
-
-  // Runs a whole step, and hands over the logits of the plan's head rows.
+  // Runs a whole step, and hands over the logits of the plan's head rows. Layers that follow the
+  // last one to write a cache run on those rows alone, under a plan of their own.
   absl::Status Run(const Pass& pass, const Step& step, LogitsSink sink) const;
 
   // Runs a whole step, and writes every row's logits. Given the step's angles it copies nothing
   // from the host, unless experts are dispatched all-to-all.
   absl::Status RunAllRows(const Pass& pass, const Step& step, const at::Tensor& logits) const;
 
-  // These are the three stages of RunAllRows, on a residual stream `hidden` with a row for each of
-  // the plan's. The layers may be run in any number of consecutive ranges.
-  absl::Status Embed(const Pass& pass, const Step& step, const at::Tensor& hidden) const;
+  // These are the three stages of RunAllRows. The first returns scratch memory. The layers may be
+  // run in any number of consecutive ranges.
+  absl::StatusOr<Streams> Embed(const Pass& pass, const Step& step) const;
   absl::Status RunLayers(const Pass& pass, const Step& step, Range layers,
-                         const at::Tensor& hidden) const;
+                         const Streams& streams) const;
   absl::Status Logits(const Pass& pass, const at::Tensor& hidden, const at::Tensor& logits) const;
 
  private:
-  // A layer is its attention and then its feed-forward part.
-  static constexpr int64_t kBranchesInLayer = 2;
-
-  // A Branch adds after(layer(before(x))) to the residual stream x.
+  // A Branch turns the residual stream x into stream_scale * (x + after(part(before(x)))).
   struct Branch {
+    int64_t layer = 0;
     std::optional<RmsNorm> before;
-    std::variant<Attention, Mlp, Moe> layer;
+    std::variant<Attention, LatentAttention, GatedDelta, Mlp, Moe, MlpBesideMoe, LayerInput> part;
     std::optional<RmsNorm> after;
-    // Only attention has one.
+    float stream_scale = 1;
+    // Only the two kinds of attention have one.
     int rotary_table = 0;
   };
 
-  template <typename Layer>
-  absl::Status AddBranch(Loader& loader, const BranchNorms& norms, absl::StatusOr<Layer> layer);
+  // A Context is all that a branch reads.
+  struct Context {
+    const Pass& pass;
+    const Step& step;
+    std::vector<Rotation> rotations;
+    const Streams& streams;
+  };
 
-  std::vector<Rotation> Rotations(const Step& step) const;
-  absl::Status RunBranches(const Pass& pass, const Step& step, std::span<const Rotation> rotations,
-                           Range branches, const at::Tensor& hidden) const;
-  // Writes the output of a branch's layer, plus `residual` if that is defined, which is then `out`.
-  absl::Status RunLayerOf(int64_t branch, const Pass& pass, const Step& step,
-                          std::span<const Rotation> rotations, const at::Tensor& x,
-                          const at::Tensor& residual, FollowingNorm* offer,
-                          const at::Tensor& out) const;
+  absl::Status AddLayer(Loader& loader, Group& group, const BlockSpec& block,
+                        ExpertPlacement placement);
+  template <typename Part>
+  absl::Status AddBranch(Loader& loader, const BranchNorms& norms, absl::StatusOr<Part> part);
+
+  absl::Status RunBranches(const Pass& pass, const Step& step, Range branches,
+                           const Streams& streams) const;
+  // `x` is the branch's input after its first norm. `normed` may be `x`, and is written over.
+  absl::Status RunBranch(const Branch& branch, const Context& context, const at::Tensor& x,
+                         const at::Tensor& normed, FollowingNorm* offer) const;
+  // Writes the output of a branch's part, plus `residual` if that is defined, which is then `out`.
+  absl::Status RunPart(const Branch& branch, const Context& context, const at::Tensor& x,
+                       const at::Tensor& residual, FollowingNorm* offer,
+                       const at::Tensor& out) const;
 
   int64_t hidden_ = 0;
   float residual_scale_ = 1;
   RotaryTables rotary_;
+  std::vector<CacheShape> cache_shapes_;
   Embedding embedding_;
+  std::optional<LayerEmbedding> layer_embedding_;
   std::vector<Branch> branches_;
+  // No branch from this one on writes a cache.
+  int64_t first_on_head_rows_ = 0;
   RmsNorm final_norm_;
   Head head_;
 };

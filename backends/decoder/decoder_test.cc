@@ -12,65 +12,103 @@
 namespace loraplex {
 namespace {
 
-constexpr int64_t kHidden = 24, kTokens = 50, kLayers = 4;
+constexpr int64_t kTokens = 50, kLayers = 4;
 
-absl::StatusOr<ModelDescription> Describe(std::string_view model_type) {
+absl::StatusOr<ModelDescription> Describe(std::string_view model_type, std::string_view more = "") {
   std::string folder = testing::TempDir() + "/XXXXXX";
   std::ofstream(std::filesystem::path(mkdtemp(folder.data())) / "config.json")
       << R"({"model_type": ")" << model_type << R"(", "vocab_size": 50, "hidden_size": 24,
           "intermediate_size": 40, "num_hidden_layers": 4, "num_attention_heads": 4,
-          "num_key_value_heads": 2, "head_dim": 6, "sliding_window": 3})";
+          "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 3)"
+      << more << "}";
   return ReadModelDescription(folder);
 }
 
-// Runs one prompt through the layers, cut at `cuts`, and returns every row's logits.
-at::Tensor LogitsInRanges(const ModelDescription& model, const std::vector<int64_t>& cuts) {
-  const std::shared_ptr<Group> group = SharedMemoryGroups(1, Fusion::kAlways).value()[0];
-  const std::unique_ptr<Kernels> kernels = NewCpuKernels(at::kFloat, 1);
-  const std::unique_ptr<Checkpoint> checkpoint = RandomCheckpoint();
+// Its last two layers read the KV of its first two.
+constexpr char kGemma4[] = R"(, "global_head_dim": 16, "hidden_size_per_layer_input": 5,
+    "vocab_size_per_layer_input": 50, "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"])";
+
+// A Rig is a decoder on random weights, and a step of two prompts.
+struct Rig {
+  explicit Rig(const ModelDescription& model) {
+    Loader loader{*checkpoint, *kernels, base, sites};
+    decoder = Decoder::Load(loader, *group, model, ExpertPlacement::kSliced).value();
+    const CacheLayout layout = LayOutCache(model);
+    for (int32_t table = 0; table < std::ssize(layout.groups); ++table) {
+      plan.block_tables.push_back({2 * table, 2 * table + 1});
+    }
+    caches = NewCaches(*kernels, decoder.cache_shapes(), layout, 2 * std::ssize(layout.groups));
+  }
+
+  Decoder::Step NewStep() {
+    return {.plan = plan, .tokens = scratch.Upload(plan.tokens), .caches = caches};
+  }
+
+  std::shared_ptr<Group> group = SharedMemoryGroups(1, Fusion::kAlways).value()[0];
+  std::unique_ptr<Kernels> kernels = NewCpuKernels(at::kFloat, 1);
+  std::unique_ptr<Checkpoint> checkpoint = RandomCheckpoint();
   BaseModules base;
   AdapterSites sites;
-  Loader loader{*checkpoint, *kernels, base, sites};
-  const Decoder decoder = Decoder::Load(loader, *group, model, ExpertPlacement::kSliced).value();
+  Decoder decoder;
+  Caches caches;
+  StepPlan plan{.tokens = {3, 1, 4, 15, 9, 26, 5, 35},
+                .positions = {0, 1, 2, 3, 4, 5, 0, 1},
+                .sequences = {{0, 6, 0}, {6, 2, 1}}};
+  Scratch scratch{kernels->activations()};
+  Pass pass{*kernels, scratch};
+};
 
-  const CacheLayout layout = LayOutCache(model);
-  StepPlan plan{
-      .tokens = {3, 1, 4, 15, 9, 26}, .positions = {0, 1, 2, 3, 4, 5}, .sequences = {{0, 6}}};
-  for (int32_t block = 0; block < std::ssize(layout.groups); ++block)
-    plan.block_tables.push_back({block});
-  const std::vector<KvCache> caches =
-      decoder.NewCaches(*kernels, layout, std::ssize(layout.groups));
-  Scratch scratch(kernels->activations());
-  const Pass pass{*kernels, scratch};
-  const Decoder::Step step{.plan = plan, .tokens = scratch.Upload(plan.tokens), .caches = caches};
-
-  const at::Tensor hidden = at::empty({6, kHidden});
-  at::Tensor logits = at::empty({6, kTokens});
-  EXPECT_OK(decoder.Embed(pass, step, hidden));
+// Runs the step through the layers, cut at `cuts`, and returns every row's logits.
+at::Tensor LogitsInRanges(const ModelDescription& model, const std::vector<int64_t>& cuts) {
+  Rig rig(model);
+  const Decoder::Step step = rig.NewStep();
+  const Decoder::Streams streams = rig.decoder.Embed(rig.pass, step).value();
   for (size_t i = 0; i + 1 < cuts.size(); ++i) {
-    EXPECT_OK(decoder.RunLayers(pass, step, {cuts[i], cuts[i + 1]}, hidden));
+    EXPECT_OK(rig.decoder.RunLayers(rig.pass, step, {cuts[i], cuts[i + 1]}, streams));
   }
-  EXPECT_OK(decoder.Logits(pass, hidden, logits));
+  at::Tensor logits = at::empty({step.tokens.numel(), kTokens});
+  EXPECT_OK(rig.decoder.Logits(rig.pass, streams.hidden, logits));
   return logits;
 }
 
-// Their norms stand before a branch, after it, and on both sides.
+// Their norms stand before a branch, after it, and on both sides. The last two have layer inputs
+// and recurrent layers.
 TEST(DecoderTest, AnyRangesOfLayersGiveTheSameBits) {
-  for (const char* model_type : {"llama", "olmo3", "gemma2"}) {
+  for (const auto& [model_type, more] : {std::pair<std::string_view, std::string_view>("llama", ""),
+                                         {"olmo3", ""},
+                                         {"gemma2", ""},
+                                         {"gemma4_text", kGemma4},
+                                         {"qwen3_5_text", ""}}) {
     SCOPED_TRACE(model_type);
-    ASSERT_OK_AND_ASSIGN(const ModelDescription model, Describe(model_type));
+    ASSERT_OK_AND_ASSIGN(const ModelDescription model, Describe(model_type, more));
     const at::Tensor whole = LogitsInRanges(model, {0, kLayers});
     EXPECT_TRUE(LogitsInRanges(model, {0, 1, 1, 3, kLayers}).equal(whole));
     EXPECT_FALSE(LogitsInRanges(model, {0, kLayers - 1}).equal(whole));
   }
 }
 
+TEST(DecoderTest, HeadRowsAloneGetTheSameBitsFromLayersThatShareKv) {
+  ASSERT_OK_AND_ASSIGN(const ModelDescription model, Describe("gemma4_text", kGemma4));
+  const at::Tensor whole = LogitsInRanges(model, {0, kLayers});
+  Rig rig(model);
+  // There is a gap within a sequence, and none between the two.
+  rig.plan.head_rows = {{.row = 1}, {.row = 4}, {.row = 5}, {.row = 6}};
+  int64_t seen = 0;
+  ASSERT_OK(rig.decoder.Run(rig.pass, rig.NewStep(), [&](int64_t first, const at::Tensor& logits) {
+    for (int64_t i = 0; i < logits.size(0); ++i, ++seen) {
+      EXPECT_TRUE(logits[i].equal(whole[rig.plan.head_rows[first + i].row]));
+    }
+  }));
+  EXPECT_EQ(seen, 4);
+}
+
 TEST(DecoderTest, EachLayerHasItsOwnHeads) {
   ASSERT_OK_AND_ASSIGN(ModelDescription model, Describe("mistral"));
-  AttentionSpec& attention = model.blocks[2].attention;
+  auto& attention = std::get<AttentionSpec>(model.blocks[2].mixer);
   attention.heads = 2;
   attention.kv_heads = 1;
-  attention.head_dim = 12;
+  attention.head_dim = 16;
   const at::Tensor one_group = LogitsInRanges(model, {0, kLayers});
   EXPECT_TRUE(one_group.isfinite().all().item<bool>());
   // The rows that do not yet fill the window stay as they are without it.

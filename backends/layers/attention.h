@@ -25,15 +25,21 @@ class Attention {
 
   const HeadShape& shape() const { return shape_; }
 
-  // Stores the KV of the plan's rows, and writes the attention of `x` as RowLinear::Forward does.
+  // Stores the KV of the plan's rows, unless it is another layer's, and writes the attention of `x`
+  // as RowLinear::Forward does.
   absl::Status Forward(const Pass& pass, const Context& context, const at::Tensor& x,
                        const Epilogue& epilogue, const at::Tensor& out) const;
 
  private:
   ScoreRule scores_;
   HeadShape shape_;
+  // This counts the columns of the layer's own keys, and as many of its values. It may be 0.
+  int64_t key_width_ = 0;
   ColumnLinear qkv_;
   std::optional<QueryKeyNorms> norms_;
+  std::optional<RmsNorm> value_norm_;
+  at::Tensor sinks_;
+  std::optional<ColumnLinear> gate_;
   RowLinear output_;
 };
 

@@ -26,7 +26,7 @@ absl::StatusOr<ColumnLinear::Shard> ColumnLinear::LoadShard(Loader& loader, int 
   std::vector<MatrixSlice> slices;
   std::vector<at::Tensor> biases;
   for (const auto& [spec, share] : options_.parts) {
-    const Range rows = share.value_or(Split(spec.rows.size(), rank, group_->size()));
+    const Range rows = share.value_or(Split(spec.width(), rank, group_->size()));
     slices.push_back(spec.Slice(rows, {0, spec.inputs}));
     if (!spec.bias) continue;
     ASSIGN_OR_RETURN(biases.emplace_back(), loader.ReadBias(slices.back()));
@@ -36,8 +36,9 @@ absl::StatusOr<ColumnLinear::Shard> ColumnLinear::LoadShard(Loader& loader, int 
   if (options_.tied_to != nullptr) {
     shard.projection = options_.tied_to->TiedAs(loader, slices[0]);
   } else {
-    ASSIGN_OR_RETURN(shard.projection,
-                     Projection::Load(loader, slices, {.parts = std::ssize(slices)}));
+    ASSIGN_OR_RETURN(shard.projection, Projection::Load(loader, slices,
+                                                        {.parts = std::ssize(slices),
+                                                         .quantize_as = options_.quantize_as}));
   }
   return shard;
 }

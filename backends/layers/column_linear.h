@@ -9,6 +9,11 @@
 
 namespace loraplex {
 
+// Returns the columns of a range of heads that are each `width` wide.
+constexpr Range Times(Range heads, int64_t width) {
+  return {heads.begin * width, heads.end * width};
+}
+
 // A ColumnLinear is a linear layer split by output. LoRA's A is whole on every rank and B is split.
 // With several parts it is a merged layer: each part is split on its own, and a rank's outputs lie
 // side by side.
@@ -32,10 +37,17 @@ class ColumnLinear {
     bool full_weights = false;
     // This projection already holds this rank's shard of the one part.
     const Projection* tied_to = nullptr;
+    // This means what it does in Projection::Options.
+    std::optional<ModuleRole> quantize_as;
   };
 
   // `group` must outlive the layer.
   static absl::StatusOr<ColumnLinear> Load(Loader& loader, Group& group, const Options& options);
+  // Loads a layer that every rank computes in full, and that so needs no collective.
+  static absl::StatusOr<ColumnLinear> LoadWhole(Loader& loader, Group& group,
+                                                const LinearSpec& spec) {
+    return Load(loader, group, {.parts = {{spec, Range{0, spec.width()}}}});
+  }
 
   // The result is undefined unless skip_bias is set and there is a bias.
   at::Tensor unadded_bias() const;
@@ -63,7 +75,7 @@ class ColumnLinear {
   absl::StatusOr<Shard> LoadShard(Loader& loader, int rank) const;
   void Apply(int rank, const Pass& pass, const LinearInput& input, Epilogue epilogue,
              const at::Tensor& out) const;
-  int64_t outputs() const { return options_.parts[0].spec.rows.size(); }
+  int64_t outputs() const { return options_.parts[0].spec.width(); }
   const Shard& shard(int rank) const { return shards_[options_.full_weights ? rank : 0]; }
 
   Group* group_ = nullptr;

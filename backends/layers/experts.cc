@@ -2,9 +2,22 @@
 
 #include <utility>
 
+#include "ATen/ops/cat.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
+namespace {
+
+absl::StatusOr<at::Tensor> ReadBiases(Loader& loader, std::span<const MatrixSlice> slices,
+                                      int64_t experts) {
+  std::vector<at::Tensor> biases;
+  for (const MatrixSlice& slice : slices) {
+    ASSIGN_OR_RETURN(biases.emplace_back(), loader.ReadBias(slice));
+  }
+  return at::cat(biases).view({experts, -1});
+}
+
+}  // namespace
 
 absl::StatusOr<Experts> Experts::Load(Loader& loader, const Group& group, const MoeSpec& spec,
                                       ExpertPlacement placement, int64_t shared_slices,
@@ -25,6 +38,8 @@ absl::StatusOr<Experts> Experts::Load(Loader& loader, const Group& group, const 
     if (index < held.begin || index >= held.end) {
       for (const LinearSpec* linear : {&expert.gate, &expert.up, &expert.down}) {
         loader.checkpoint.Skip(linear->module);
+        // Every rank checks an adapter's biases against all of the base's.
+        if (linear->bias) RETURN_IF_ERROR(loader.ReadBias(linear->Whole()).status());
       }
       continue;
     }
@@ -39,6 +54,14 @@ absl::StatusOr<Experts> Experts::Load(Loader& loader, const Group& group, const 
   experts.first_expert_ = held.begin;
   experts.scale_ = scale;
   experts.activation_ = spec.expert.activation;
+  if (spec.expert.gate.bias) {
+    ASSIGN_OR_RETURN(experts.gate_up_bias_, ReadBiases(loader, gate_up, held.size()));
+  }
+  if (spec.expert.down.bias) {
+    ASSIGN_OR_RETURN(experts.down_bias_, ReadBiases(loader, down, held.size()));
+    // Ranks' slices of an expert are summed, so only the first adds the bias.
+    if (own.begin > 0) experts.down_bias_.reset();
+  }
   const MlpSpec first = spec.Expert(0);
   ASSIGN_OR_RETURN(experts.gate_up_, Projection::Load(loader, std::move(gate_up),
                                                       {.parts = 2, .name = first.gate.module}));
@@ -55,10 +78,10 @@ void Experts::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& e
   LinearInput input = gate_up_.Prepare(pass, x);
   input.experts = experts;
   input.first_expert = first_expert_;
-  gate_up_.Apply(pass, input, {.activation = activation_}, wide);
+  gate_up_.Apply(pass, input, {.bias = gate_up_bias_, .activation = activation_}, wide);
   down_.Apply(pass,
               {.x = wide, .experts = experts, .first_expert = first_expert_, .same_experts = true},
-              {.row_scale = weights, .scale = scale_}, pairs);
+              {.bias = down_bias_, .row_scale = weights, .scale = scale_}, pairs);
 }
 
 }  // namespace loraplex

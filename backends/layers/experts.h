@@ -27,6 +27,9 @@ class Experts {
   Activation activation_ = Activation::kSwiGlu;
   Projection gate_up_;
   Projection down_;
+  // These have a row for each expert, or are undefined.
+  at::Tensor gate_up_bias_;
+  at::Tensor down_bias_;
 };
 
 }  // namespace loraplex

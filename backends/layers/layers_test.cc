@@ -62,6 +62,10 @@ class TestCheckpoint final : public Checkpoint {
                                       float offset) override {
     return Normal({size}, module).add(offset);
   }
+  absl::StatusOr<at::Tensor> ReadParameter(const std::string& name,
+                                           const std::vector<int64_t>& shape) override {
+    return Normal(shape, name);
+  }
   void Skip(const std::string&) override {}
   absl::Status CheckAllUsed() const override { return absl::OkStatus(); }
 
@@ -275,7 +279,7 @@ TEST_P(LayersTest, MoeInEveryPlacement) {
          {std::pair(2 * kWidth, true), {2 * kWidth, false}, {10, true}, {10, false}, {0, false}}) {
       MoeSpec spec{.router = {"m.gate", 4, kHidden},
                    .top_k = 2,
-                   .renormalize = false,
+                   .route = {.renormalize = false},
                    .experts_module = "m.experts",
                    .expert = MlpNamed("", kWidth)};
       if (shared_width > 0) spec.shared = MlpNamed("m.shared_expert.", shared_width);
@@ -300,7 +304,7 @@ TEST_P(LayersTest, MoeInEveryPlacement) {
                                Moe::Load(rank.loader, rank.group, spec, placement, 0.5));
           ExpertUse use;
           const at::Tensor hidden = x.clone();
-          ASSERT_OK(moe.AddTo(rank.NewPass(tokens), x, hidden, &use));
+          ASSERT_OK(moe.AddTo(rank.NewPass(tokens), {x}, hidden, &use));
           ExpectClose(hidden, sum.mul(0.5).add(x));
           EXPECT_EQ(use.Mean().item<int64_t>(), picked.any(0).sum().item<int64_t>());
         });
@@ -346,7 +350,8 @@ TEST_P(LayersTest, AttentionHoldsTheKvHeadsThatItsQueriesRead) {
       const StepPlan plan{
           .positions = {0, 1, 2, 3, 4, 5, 6}, .sequences = {{0, 7, 0}}, .block_tables = {{0}}};
       const Rotation none{at::zeros({7, 0})};
-      const KvCache cache = rank.kernels->NewKvCache(layer.shape(), 1);
+      const KvCache cache{
+          layer.shape(), rank.kernels->NewCacheStore(1, rank.kernels->KvBlockBytes(layer.shape()))};
       const at::Tensor hidden = residual_.clone();
       ASSERT_OK(layer.Forward(rank.NewPass(7), {plan, none, cache}, x_,
                               {.scale = 0.5, .residual = hidden}, hidden));

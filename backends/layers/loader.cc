@@ -1,5 +1,6 @@
 #include "backends/layers/loader.h"
 
+#include "ATen/ops/ones.h"
 #include "backends/weights/views.h"
 #include "common/status_macros.h"
 
@@ -8,15 +9,24 @@ namespace loraplex {
 absl::StatusOr<at::Tensor> Loader::ReadBias(const MatrixSlice& slice) {
   ASSIGN_OR_RETURN(const at::Tensor bias, checkpoint.ReadBias(slice.module, slice.outputs));
   if (base.vectors.emplace(slice.module, bias).second) weight_bytes += bias.nbytes();
-  return Rows(bias, slice.rows).to(kernels.activations().device());
+  return HeldRows(bias, slice).to(kernels.activations().device());
 }
 
 absl::StatusOr<at::Tensor> Loader::ReadNorm(const NormSpec& norm) {
+  if (norm.module.empty()) return at::ones({norm.width}, kernels.activations().dtype(at::kFloat));
   ASSIGN_OR_RETURN(const at::Tensor weight,
                    checkpoint.ReadNorm(norm.module, norm.width, norm.weight_offset));
   base.vectors[norm.module] = weight;
   weight_bytes += weight.nbytes();
   return weight.to(kernels.activations().device());
+}
+
+absl::StatusOr<at::Tensor> Loader::ReadParameter(const ParameterSpec& parameter) {
+  ASSIGN_OR_RETURN(const at::Tensor values,
+                   checkpoint.ReadParameter(parameter.name, parameter.shape));
+  base.vectors[parameter.name] = values.flatten();
+  weight_bytes += values.nbytes();
+  return values.to(kernels.activations().device());
 }
 
 }  // namespace loraplex

@@ -24,9 +24,11 @@ struct Loader {
   InputPeaks* observer = nullptr;
   int64_t weight_bytes = 0;
 
-  // These return float32 on the kernels' device: the bias of the slice's rows, and a whole weight.
+  // These return float32 on the kernels' device: the bias of the rows that the slice holds, a whole
+  // weight, and a whole tensor.
   absl::StatusOr<at::Tensor> ReadBias(const MatrixSlice& slice);
   absl::StatusOr<at::Tensor> ReadNorm(const NormSpec& norm);
+  absl::StatusOr<at::Tensor> ReadParameter(const ParameterSpec& parameter);
 };
 
 }  // namespace loraplex

@@ -2,7 +2,6 @@
 
 #include "ATen/ops/arange.h"
 #include "backends/layers/expert_dispatch.h"
-#include "backends/layers/row_patch.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -24,18 +23,6 @@ int64_t CountSharedSlices(const Checkpoint& checkpoint, const MoeSpec& spec) {
 
 }  // namespace
 
-absl::StatusOr<Moe::Router> Moe::Router::Load(Loader& loader, const LinearSpec& spec) {
-  Router router{.module = spec.module};
-  ASSIGN_OR_RETURN(router.projection, Projection::Load(loader, {spec.Whole()}, {}));
-  return router;
-}
-
-void Moe::Router::Score(const Pass& pass, const at::Tensor& x, const Epilogue& epilogue,
-                        const at::Tensor& out) const {
-  projection.Apply(pass, {.x = x}, epilogue, out);
-  PatchOutputs(pass, module, x, epilogue, out);
-}
-
 absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const MoeSpec& spec,
                               ExpertPlacement placement, float scale) {
   Moe moe;
@@ -48,9 +35,9 @@ absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const MoeSpec& spec,
     moe.shared_slice_ids_ = at::arange(spec.experts(), spec.experts() + moe.shared_slices_,
                                        loader.kernels.activations().dtype(at::kInt));
   }
-  ASSIGN_OR_RETURN(moe.router_, Router::Load(loader, spec.router));
+  ASSIGN_OR_RETURN(moe.router_, Router::Load(loader, spec));
   if (spec.shared_gate) {
-    ASSIGN_OR_RETURN(moe.shared_gate_, Router::Load(loader, *spec.shared_gate));
+    ASSIGN_OR_RETURN(moe.shared_gate_, Scorer::Load(loader, *spec.shared_gate));
   }
   if (spec.shared && moe.shared_slices_ == 0) {
     const bool on_shares = placement == ExpertPlacement::kAllToAll;
@@ -63,21 +50,22 @@ absl::StatusOr<Moe> Moe::Load(Loader& loader, Group& group, const MoeSpec& spec,
   return moe;
 }
 
-absl::Status Moe::AddTo(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+absl::Status Moe::AddTo(const Pass& pass, Input input, const at::Tensor& hidden,
                         ExpertUse* use) const {
   const Scratch::Scope scope(pass.scratch);
-  return placement_ == ExpertPlacement::kAllToAll ? AddOnShares(pass, x, hidden, use)
-                                                  : AddOnAllTokens(pass, x, hidden, use);
+  return placement_ == ExpertPlacement::kAllToAll ? AddOnShares(pass, input, hidden, use)
+                                                  : AddOnAllTokens(pass, input, hidden, use);
 }
 
-absl::Status Moe::AddOnAllTokens(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+absl::Status Moe::AddOnAllTokens(const Pass& pass, Input input, const at::Tensor& hidden,
                                  ExpertUse* use) const {
+  const at::Tensor& x = input.x;
   const int64_t slots = spec_.top_k + shared_slices_;
   const at::Tensor experts = pass.scratch.Take({x.size(0), slots}, at::kInt);
   const at::Tensor weights = pass.scratch.Take({x.size(0), slots}, at::kFloat);
   const at::Tensor pairs = pass.scratch.Take({x.size(0) * slots, x.size(1)});
   const Range routed{0, spec_.top_k};
-  Route(pass, x, Columns(experts, routed), Columns(weights, routed));
+  router_.Forward(pass, input.for_router, Columns(experts, routed), Columns(weights, routed));
   if (use != nullptr) use->Add(Columns(experts, routed), spec_.experts());
   if (shared_slices_ > 0) {
     Columns(experts, {routed.end, slots}).copy_(shared_slice_ids_);
@@ -90,9 +78,10 @@ absl::Status Moe::AddOnAllTokens(const Pass& pass, const at::Tensor& x, const at
   return group_->AllReduce(hidden);
 }
 
-absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x, const at::Tensor& hidden,
+absl::Status Moe::AddOnShares(const Pass& pass, Input input, const at::Tensor& hidden,
                               ExpertUse* use) const {
   const int ranks = group_->size();
+  const at::Tensor& x = input.x;
   const int64_t tokens = x.size(0);
   const Range share = TokenShare(tokens, group_->rank(), ranks);
   const auto own_rows = [&](const at::Tensor& all) { return Rows(all, share); };
@@ -106,7 +95,7 @@ absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x, const at::T
   }
 
   const at::Tensor pairs = pass.scratch.Take({share.size() * spec_.top_k, x.size(1)});
-  RETURN_IF_ERROR(Dispatch(pass, x, share, pairs, use));
+  RETURN_IF_ERROR(Dispatch(pass, input, share, pairs, use));
   pass.kernels.SumPairs(pairs, /*accumulate=*/true, own_rows(hidden));
 
   const at::Tensor mine = pass.scratch.Take({CeilDiv(tokens, ranks), x.size(1)});
@@ -117,12 +106,13 @@ absl::Status Moe::AddOnShares(const Pass& pass, const at::Tensor& x, const at::T
   return absl::OkStatus();
 }
 
-absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
-                           const at::Tensor& pairs, ExpertUse* use) const {
+absl::Status Moe::Dispatch(const Pass& pass, Input input, Range share, const at::Tensor& pairs,
+                           ExpertUse* use) const {
   const int ranks = group_->size();
   const int64_t top_k = spec_.top_k;
   Scratch& scratch = pass.scratch;
   const Scratch::Scope scope(scratch);
+  const at::Tensor& x = input.x;
   const at::Tensor own_x = Rows(x, share);
 
   // Experts and weights travel together, and tell every rank what all will send.
@@ -134,7 +124,8 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   const auto weights_in = [&](const at::Tensor& routes, int64_t rows) {
     return Columns(routes.view(at::kFloat).narrow(0, 0, rows), {top_k, 2 * top_k});
   };
-  Route(pass.Narrow(share), own_x, experts_in(mine, share.size()), weights_in(mine, share.size()));
+  router_.Forward(pass.Narrow(share), Rows(input.for_router, share), experts_in(mine, share.size()),
+                  weights_in(mine, share.size()));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   const at::Tensor experts = experts_in(all.flatten(0, 1), x.size(0)).contiguous().flatten();
   const at::Tensor weights = weights_in(all.flatten(0, 1), x.size(0)).flatten();
@@ -157,18 +148,10 @@ absl::Status Moe::Dispatch(const Pass& pass, const at::Tensor& x, Range share,
   return absl::OkStatus();
 }
 
-void Moe::Route(const Pass& pass, const at::Tensor& x, const at::Tensor& experts,
-                const at::Tensor& weights) const {
-  const Scratch::Scope scope(pass.scratch);
-  const at::Tensor logits = pass.scratch.Take({x.size(0), spec_.experts()}, at::kFloat);
-  router_.Score(pass, x, {}, logits);
-  pass.kernels.Route(logits, spec_.renormalize, experts, weights);
-}
-
 at::Tensor Moe::SharedWeights(const Pass& pass, const at::Tensor& x) const {
   at::Tensor weights = pass.scratch.Take({x.size(0), 1}, at::kFloat);
   if (!shared_gate_) return weights.fill_(1);
-  shared_gate_->Score(pass, x, {.activation = Activation::kSigmoid}, weights);
+  shared_gate_->Forward(pass, x, Activation::kSigmoid, weights);
   return weights;
 }
 

@@ -6,13 +6,24 @@
 #include "common/status_macros.h"
 
 namespace loraplex {
+namespace {
+
+absl::StatusOr<Matrix> ReadHeldMatrix(Loader& loader, const MatrixSlice& slice, bool as_floats) {
+  const at::ScalarType dtype = loader.kernels.dtype();
+  ASSIGN_OR_RETURN(Matrix matrix, loader.checkpoint.ReadMatrix(slice, dtype));
+  if (!slice.pattern.takes_all()) matrix = SelectRows(std::move(matrix), HeldRowNumbers(slice));
+  if (as_floats && matrix.quantized()) matrix = {Dequantize(matrix).to(dtype)};
+  if (slice.transposed) matrix.values = matrix.values.t().contiguous();
+  return matrix;
+}
+
+}  // namespace
 
 absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSlice> slices,
                                             const Options& options) {
   std::vector<Matrix> matrices;
   for (const MatrixSlice& slice : slices) {
-    ASSIGN_OR_RETURN(matrices.emplace_back(),
-                     loader.checkpoint.ReadMatrix(slice, loader.kernels.dtype()));
+    ASSIGN_OR_RETURN(matrices.emplace_back(), ReadHeldMatrix(loader, slice, options.as_floats));
     if (!Alike(matrices.back(), matrices[0])) {
       return Invalid(slice.module, " is quantized in another way than ", slices[0].module,
                      ", which is not supported");
@@ -20,14 +31,16 @@ absl::StatusOr<Projection> Projection::Load(Loader& loader, std::vector<MatrixSl
   }
   Projection projection;
   projection.name_ = options.name.empty() ? slices[0].module : options.name;
-  RETURN_IF_ERROR(loader.quantizer.Apply(
-      projection.name_, options.quantize_as.value_or(slices[0].role), slices[0], matrices));
+  if (!options.as_floats) {
+    RETURN_IF_ERROR(loader.quantizer.Apply(
+        projection.name_, options.quantize_as.value_or(slices[0].role), slices[0], matrices));
+    projection.observer_ = loader.observer;
+  }
   if (matrices[0].input.enabled &&
       (slices[0].role == ModuleRole::kEmbedding || slices[0].columns.size() > kMaxInt8Inputs)) {
     return Invalid(slices[0].module, ": int8 activations are not supported here");
   }
   projection.weight_ = loader.kernels.PackWeight(matrices, options.parts);
-  projection.observer_ = loader.observer;
   projection.first_slice_ = slices[0];
   projection.site_ = loader.sites.Add(std::move(slices));
   loader.weight_bytes += projection.weight_->bytes();

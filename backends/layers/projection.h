@@ -24,6 +24,8 @@ class Projection {
     std::string name;
     // This is the role that it is quantized for, if not its first slice's.
     std::optional<ModuleRole> quantize_as;
+    // Holds the matrices in the model's dtype, however they are stored. Transposed slices need it.
+    bool as_floats = false;
   };
 
   static absl::StatusOr<Projection> Load(Loader& loader, std::vector<MatrixSlice> slices,

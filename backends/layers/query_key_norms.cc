@@ -11,9 +11,12 @@ absl::StatusOr<QueryKeyNorms> QueryKeyNorms::Load(Loader& loader, Group& group,
                                                   HeadShare keys) {
   QueryKeyNorms layer;
   layer.group_ = &group;
-  layer.parts_ = {Part{.share = queries}, Part{.share = keys, .first_column = queries.held.size()}};
-  ASSIGN_OR_RETURN(layer.parts_[0].norm, RmsNorm::Load(loader, spec.query_norm.value()));
-  ASSIGN_OR_RETURN(layer.parts_[1].norm, RmsNorm::Load(loader, spec.key_norm.value()));
+  layer.parts_.push_back({.share = queries});
+  ASSIGN_OR_RETURN(layer.parts_.back().norm, RmsNorm::Load(loader, spec.query_norm.value()));
+  if (!spec.kv_layer) {
+    layer.parts_.push_back({.share = keys, .first_column = queries.held.size()});
+    ASSIGN_OR_RETURN(layer.parts_.back().norm, RmsNorm::Load(loader, spec.key_norm.value()));
+  }
   for (Part& part : layer.parts_) {
     part.spans_ranks = group.size() > 1 && part.norm.width() > spec.head_dim;
   }
@@ -22,16 +25,17 @@ absl::StatusOr<QueryKeyNorms> QueryKeyNorms::Load(Loader& loader, Group& group,
 
 absl::Status QueryKeyNorms::Forward(const Pass& pass, const at::Tensor& qkv) const {
   const Scratch::Scope scope(pass.scratch);
+  const int64_t count = std::ssize(parts_);
   at::Tensor squares;
   if (std::ranges::any_of(parts_, &Part::spans_ranks)) {
-    const at::Tensor mine = pass.scratch.Take({qkv.size(0), 2}, at::kFloat);
-    squares = pass.scratch.Take({group_->size(), qkv.size(0), 2}, at::kFloat);
-    for (int64_t i = 0; i < 2; ++i) {
+    const at::Tensor mine = pass.scratch.Take({qkv.size(0), count}, at::kFloat);
+    squares = pass.scratch.Take({group_->size(), qkv.size(0), count}, at::kFloat);
+    for (int64_t i = 0; i < count; ++i) {
       pass.kernels.SumSquares(parts_[i].In(qkv, parts_[i].share.counted), mine.narrow(1, i, 1));
     }
     RETURN_IF_ERROR(group_->AllGather(mine, squares));
   }
-  for (int64_t i = 0; i < 2; ++i) {
+  for (int64_t i = 0; i < count; ++i) {
     const Part& part = parts_[i];
     const at::Tensor heads = part.In(qkv, part.share.held);
     if (part.spans_ranks) {

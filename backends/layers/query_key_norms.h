@@ -1,7 +1,7 @@
 #ifndef LORAPLEX_BACKENDS_LAYERS_QUERY_KEY_NORMS_H_
 #define LORAPLEX_BACKENDS_LAYERS_QUERY_KEY_NORMS_H_
 
-#include <array>
+#include <vector>
 
 #include "backends/collectives/group.h"
 #include "backends/layers/rms_norm.h"
@@ -19,7 +19,8 @@ class QueryKeyNorms {
     Range counted;
   };
 
-  // `spec` must have the two norms, and `group` must outlive the layer.
+  // `spec` must have the norms, and `group` must outlive the layer. One that reads another layer's
+  // KV has only queries.
   static absl::StatusOr<QueryKeyNorms> Load(Loader& loader, Group& group, const AttentionSpec& spec,
                                             HeadShare queries, HeadShare keys);
 
@@ -40,7 +41,7 @@ class QueryKeyNorms {
   };
 
   Group* group_ = nullptr;
-  std::array<Part, 2> parts_;
+  std::vector<Part> parts_;
 };
 
 }  // namespace loraplex

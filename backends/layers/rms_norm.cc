@@ -15,7 +15,7 @@ absl::StatusOr<RmsNorm> RmsNorm::Load(Loader& loader, const NormSpec& spec) {
 template <typename Visit>
 void RmsNorm::ForEachWeight(const Pass& pass, int64_t rows, const Visit& visit) const {
   pass.rows.ForEachVariant<const at::Tensor*>(
-      rows, nullptr, [&](const Adapter& adapter) { return adapter.norm(module_); }, visit);
+      rows, nullptr, [&](const Adapter& adapter) { return adapter.vector(module_); }, visit);
 }
 
 void RmsNorm::Forward(const Pass& pass, const at::Tensor& x, const at::Tensor& out) const {

@@ -16,7 +16,7 @@ absl::StatusOr<RowLinear> RowLinear::Load(Loader& loader, Group& group, const Op
   layer.options_ = options;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (rank != group.rank() && !options.full_weights) continue;
-    const MatrixSlice slice = spec.Slice({0, spec.rows.size()}, layer.ShareOf(rank));
+    const MatrixSlice slice = spec.Slice({0, spec.width()}, layer.ShareOf(rank));
     ASSIGN_OR_RETURN(layer.shards_.emplace_back(), Projection::Load(loader, {slice}, {}));
   }
   if (spec.bias) {

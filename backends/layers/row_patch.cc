@@ -27,7 +27,9 @@ void PatchOutputs(const Pass& pass, std::string_view module, const at::Tensor& x
   ForEachPatch(pass, module, [&](Range rows, const RowPatch& patch, const Adapters& adapters) {
     const at::Tensor patched =
         pass.scratch.Take({rows.size(), patch.rows.numel()}, out.scalar_type());
-    pass.kernels.Linear({.x = Rows(x, rows)}, *patch.weight, adapters, epilogue, patched);
+    Epilogue of_patch = epilogue;
+    if (epilogue.bias.defined()) of_patch.bias = epilogue.bias.index_select(0, patch.rows);
+    pass.kernels.Linear({.x = Rows(x, rows)}, *patch.weight, adapters, of_patch, patched);
     Rows(out, rows).index_copy_(1, patch.rows, patched);
   });
 }

@@ -11,7 +11,7 @@
 namespace loraplex {
 
 // This is for a linear layer, whose patched rows are columns of `out`. The epilogue holds no
-// tensors.
+// tensor but a bias.
 void PatchOutputs(const Pass& pass, std::string_view module, const at::Tensor& x,
                   const Epilogue& epilogue, const at::Tensor& out);
 

@@ -35,14 +35,19 @@ absl::StatusOr<bool> IsTied(Loader& loader, const VocabularySpec& spec) {
 absl::StatusOr<Embedding> Embedding::Load(Loader& loader, Group& group,
                                           const VocabularySpec& spec) {
   ASSIGN_OR_RETURN(loader.base.tied, IsTied(loader, spec));
+  const ModuleRole role = loader.base.tied ? ModuleRole::kHead : ModuleRole::kEmbedding;
+  return LoadTable(loader, group, spec.embedding, spec.embedding_scale, {.quantize_as = role});
+}
+
+absl::StatusOr<Embedding> Embedding::LoadTable(Loader& loader, Group& group,
+                                               const LinearSpec& table, float scale,
+                                               const Projection::Options& options) {
   Embedding embedding;
   embedding.group_ = &group;
-  embedding.scale_ = spec.embedding_scale;
-  embedding.slice_ = spec.embedding.Slice(Split(spec.tokens(), group.rank(), group.size()),
-                                          {0, spec.embedding.inputs});
-  const ModuleRole role = loader.base.tied ? ModuleRole::kHead : ModuleRole::kEmbedding;
-  ASSIGN_OR_RETURN(embedding.table_,
-                   Projection::Load(loader, {embedding.slice_}, {.quantize_as = role}));
+  embedding.scale_ = scale;
+  embedding.slice_ =
+      table.Slice(Split(table.outputs, group.rank(), group.size()), {0, table.inputs});
+  ASSIGN_OR_RETURN(embedding.table_, Projection::Load(loader, {embedding.slice_}, options));
   return embedding;
 }
 

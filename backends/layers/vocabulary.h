@@ -13,6 +13,9 @@ class Embedding {
  public:
   // `group` must outlive the layer. It settles whether the head is tied, in the loader's base.
   static absl::StatusOr<Embedding> Load(Loader& loader, Group& group, const VocabularySpec& spec);
+  // Loads any table, whose rows it multiplies by `scale`.
+  static absl::StatusOr<Embedding> LoadTable(Loader& loader, Group& group, const LinearSpec& table,
+                                             float scale, const Projection::Options& options = {});
 
   absl::Status Forward(const Pass& pass, const at::Tensor& tokens, const at::Tensor& out) const;
 

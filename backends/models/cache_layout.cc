@@ -1,74 +1,175 @@
 #include "backends/models/cache_layout.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
+#include <functional>
 #include <map>
-#include <tuple>
+#include <numeric>
+#include <optional>
+#include <utility>
 
 namespace loraplex {
 namespace {
 
-// Each group adds a block table to every plan.
-constexpr int64_t kMaxGroups = 8;
+// Each group adds a block table to every plan, so fewer are worth a little memory.
+constexpr int64_t kMaxGroups = 16;
+constexpr double kWasteForFewerGroups = 1.04;
 
-using Heads = std::array<int64_t, 3>;
+// Layers of one Kind can stand in for each other in a group.
+struct Kind {
+  int64_t window = 0;
+  // This counts what a token keeps in one layer, on all ranks.
+  int64_t values = 0;
 
-Heads HeadsOf(const BlockSpec& block) {
-  return {block.attention.heads, block.attention.kv_heads, block.attention.head_dim};
-}
+  auto operator<=>(const Kind&) const = default;
+};
 
-// Numbers each distinct key as it is first seen.
-template <typename Key>
-int32_t NumberOf(const Key& key, std::map<Key, int32_t>& numbers) {
-  return numbers.try_emplace(key, static_cast<int32_t>(numbers.size())).first->second;
-}
-
-// A block always has room for a full group, so a group with fewer layers wastes some.
-int64_t BestGroupSize(const ModelDescription& model) {
-  std::map<int64_t, int64_t> layers_by_window;
-  for (const BlockSpec& block : model.blocks) ++layers_by_window[block.attention.scores.window];
-  int64_t best_size = std::ssize(model.blocks), least_positions = INT64_MAX;
-  for (int64_t size = std::ssize(model.blocks); size > 0; --size) {
-    int64_t groups = 0, positions = 0;
-    for (const auto& [window, layers] : layers_by_window) {
-      groups += CeilDiv(layers, size);
-      positions += CeilDiv(layers, size) * size * (window > 0 ? window : model.max_positions);
-    }
-    if (groups > kMaxGroups || positions >= least_positions) continue;
-    best_size = size;
-    least_positions = positions;
+// Returns nothing for a layer that keeps no KV of its own.
+std::optional<Kind> KindOf(const BlockSpec& block) {
+  if (const auto* latent = std::get_if<LatentAttentionSpec>(&block.mixer)) {
+    return Kind{latent->scores.window, latent->rotary_dim + latent->latent()};
   }
-  return best_size;
+  const auto* attention = std::get_if<AttentionSpec>(&block.mixer);
+  if (attention == nullptr || attention->kv_layer) return std::nullopt;
+  return Kind{attention->scores.window, 2 * attention->kv_heads * attention->head_dim};
+}
+
+int32_t OwnerOf(const ModelDescription& model, int32_t layer) {
+  const auto* attention = std::get_if<AttentionSpec>(&model.blocks[layer].mixer);
+  return attention == nullptr ? layer : static_cast<int32_t>(attention->kv_layer.value_or(layer));
+}
+
+// Returns the values that a token may keep in one group. A block always has room for that many, so
+// a group with fewer wastes some.
+int64_t BestGroupValues(const ModelDescription& model) {
+  std::map<Kind, int64_t> layers_of;
+  int64_t widest = 1, all_layers = 0;
+  for (const BlockSpec& block : model.blocks) {
+    const std::optional<Kind> kind = KindOf(block);
+    if (!kind) continue;
+    ++layers_of[*kind];
+    ++all_layers;
+    widest = std::max(widest, kind->values);
+  }
+  int64_t best = all_layers * widest;
+  double least = INFINITY;
+  for (int64_t values = best; values > 0; values -= widest) {
+    int64_t groups = 0;
+    double held = 0;
+    for (const auto& [kind, layers] : layers_of) {
+      const int64_t own_groups = CeilDiv(layers, values / kind.values);
+      groups += own_groups;
+      held += 1.0 * own_groups * values * (kind.window > 0 ? kind.window : model.max_positions);
+    }
+    if (groups > kMaxGroups || held * kWasteForFewerGroups >= least) continue;
+    best = values;
+    least = held;
+  }
+  return best;
+}
+
+// The widest layers go first, so that narrower ones find stores that they divide.
+void PlaceKv(const CacheLayout& layout, std::span<const StoreLayout::Need> needs,
+             StoreLayout& stores) {
+  std::vector<int32_t> owners;
+  for (int32_t layer = 0; layer < std::ssize(needs); ++layer) {
+    if (needs[layer].kv_block_bytes > 0 && layout.places[layer].owner == layer)
+      owners.push_back(layer);
+  }
+  std::ranges::stable_sort(owners, std::greater(),
+                           [&](int32_t layer) { return needs[layer].kv_block_bytes; });
+  // This is by lane and store.
+  std::map<std::pair<int32_t, int32_t>, int64_t> filled;
+  for (const int32_t layer : owners) {
+    const int64_t bytes = needs[layer].kv_block_bytes;
+    for (int32_t store = 0; stores.rooms[layer].bytes.size() == 0; ++store) {
+      if (store == std::ssize(stores.store_bytes)) stores.store_bytes.push_back(bytes);
+      int64_t& end = filled[{layout.places[layer].lane, store}];
+      const int64_t begin = CeilDiv(end, bytes) * bytes;
+      if (stores.store_bytes[store] % bytes != 0 || begin >= stores.store_bytes[store]) continue;
+      end = begin + bytes;
+      stores.rooms[layer] = {store, {begin, end}};
+    }
+  }
+  for (size_t layer = 0; layer < needs.size(); ++layer) {
+    stores.rooms[layer] = stores.rooms[layout.places[layer].owner];
+  }
+}
+
+// Each layer goes to the store in which its part of a state ends soonest.
+void PlaceStates(std::span<const StoreLayout::Need> needs, StoreLayout& stores) {
+  std::vector<int64_t> filled(stores.store_bytes.size());
+  for (size_t layer = 0; layer < needs.size(); ++layer) {
+    const auto& [kv_block_bytes, state_bytes, line_bytes] = needs[layer];
+    if (state_bytes == 0) continue;
+    if (std::ranges::none_of(stores.store_bytes,
+                             [&](int64_t bytes) { return bytes >= line_bytes; })) {
+      stores.store_bytes.push_back(line_bytes);
+      filled.push_back(0);
+    }
+    StoreLayout::Room& room = stores.rooms[layer];
+    int64_t soonest = INT64_MAX;
+    for (int32_t store = 0; store < std::ssize(filled); ++store) {
+      const int64_t bytes = stores.store_bytes[store] / line_bytes * line_bytes;
+      if (bytes == 0 || filled[store] + CeilDiv(state_bytes, bytes) >= soonest) continue;
+      soonest = filled[store] + CeilDiv(state_bytes, bytes);
+      room = {store, {0, bytes}, static_cast<int32_t>(filled[store])};
+    }
+    filled[room.store] = soonest;
+    stores.state_blocks =
+        std::max<int64_t>(stores.state_blocks, std::min<int64_t>(soonest, INT32_MAX));
+  }
 }
 
 }  // namespace
 
 CacheLayout LayOutCache(const ModelDescription& model) {
-  const int64_t group_size = BestGroupSize(model);
+  const int64_t group_values = BestGroupValues(model);
   CacheLayout layout;
-  std::map<int64_t, int64_t> layers_by_window;
-  std::map<std::pair<int64_t, int64_t>, int32_t> groups;
-  std::map<std::pair<int32_t, Heads>, int32_t> layers_in_group;
-  std::map<std::pair<Heads, int32_t>, int32_t> stores;
-  for (const BlockSpec& block : model.blocks) {
-    const int64_t window = block.attention.scores.window;
-    const int32_t group = NumberOf({window, layers_by_window[window]++ / group_size}, groups);
-    if (group == std::ssize(layout.groups)) layout.groups.push_back({static_cast<int32_t>(window)});
-    const Heads heads = HeadsOf(block);
-    layout.places.push_back({group, NumberOf({heads, layers_in_group[{group, heads}]++}, stores)});
+  // For each kind, this has its last group and the values that that still has room for.
+  std::map<Kind, std::pair<int32_t, int64_t>> open;
+  for (int32_t layer = 0; layer < std::ssize(model.blocks); ++layer) {
+    const int32_t owner = OwnerOf(model, layer);
+    CacheLayout::Place place =
+        owner < layer ? layout.places[owner] : CacheLayout::Place{.owner = layer};
+    if (const std::optional<Kind> kind = KindOf(model.blocks[layer])) {
+      auto& [group, room] = open[*kind];
+      if (room < kind->values) {
+        group = static_cast<int32_t>(layout.groups.size());
+        room = group_values;
+        layout.groups.push_back({static_cast<int32_t>(kind->window)});
+      }
+      room -= kind->values;
+      place.group = place.lane = group;
+    }
+    layout.places.push_back(place);
   }
-  layout.stores = static_cast<int32_t>(stores.size());
   return layout;
 }
 
 CacheLayout LayOutCacheForOneStep(const ModelDescription& model) {
   CacheLayout layout{.groups = {CacheGroupInfo()}};
-  std::map<Heads, int32_t> stores;
-  for (const BlockSpec& block : model.blocks) {
-    layout.places.push_back({.store = NumberOf(HeadsOf(block), stores)});
+  bool shares = false;
+  for (int32_t layer = 0; layer < std::ssize(model.blocks); ++layer) {
+    layout.places.push_back({.lane = layer, .owner = OwnerOf(model, layer)});
+    shares |= layout.places.back().owner != layer;
   }
-  layout.stores = static_cast<int32_t>(stores.size());
+  // KV that a later layer reads must last until then.
+  if (shares) {
+    for (CacheLayout::Place& place : layout.places) place.lane = 0;
+  }
   return layout;
+}
+
+int64_t StoreLayout::block_bytes() const {
+  return std::reduce(store_bytes.begin(), store_bytes.end());
+}
+
+StoreLayout LayOutStores(const CacheLayout& layout, std::span<const StoreLayout::Need> needs) {
+  StoreLayout stores{.rooms = std::vector<StoreLayout::Room>(needs.size())};
+  PlaceKv(layout, needs, stores);
+  PlaceStates(needs, stores);
+  return stores;
 }
 
 }  // namespace loraplex
