@@ -54,7 +54,7 @@ cc_library(
         "HWY_ALL_SVE",
     ])],
     visibility = [
-        "//backends/kernels:__pkg__",
+        "//backends/kernels/testing:__pkg__",
         "//bench/kernels:__pkg__",
     ],
     deps = ["@env//:highway"],
@@ -64,22 +64,30 @@ cc_library(
     name = "vector_kernels",
     srcs = [
         "attention.cc",
+        "convolution.cc",
+        "delta_rule.cc",
+        "flush_subnormals.h",
         "linear.cc",
         "linear_plan.cc",
         "packing.cc",
         "quantized.cc",
         "quantized_inputs.cc",
+        "routing.cc",
         "rowwise.cc",
         "sampling.cc",
     ],
     hdrs = [
         "attention.h",
+        "convolution.h",
+        "delta_rule.h",
         "fetch_queue.h",
         "linear.h",
         "linear_plan.h",
         "packed_weight.h",
         "packing.h",
+        "paged_states.h",
         "quantized.h",
+        "routing.h",
         "rows.h",
         "rowwise.h",
         "sampling.h",
@@ -109,11 +117,23 @@ cc_test(
     ],
 )
 
-cc_binary(
-    name = "attention_benchmark",
-    srcs = ["attention_benchmark.cc"],
-    deps = [
-        ":pages",
-        ":vector_kernels",
-    ],
+cc_library(
+    name = "thread_time",
+    hdrs = ["thread_time.h"],
 )
+
+[
+    cc_binary(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = [
+            ":pages",
+            ":thread_time",
+            ":vector_kernels",
+        ],
+    )
+    for name in [
+        "attention_benchmark",
+        "recurrent_benchmark",
+    ]
+]

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "backends/kernels/cpu/packing.h"
@@ -71,10 +72,11 @@ template <typename T>
 class HeadPages {
  public:
   HeadPages(const PagedKv& cache, const Chunk& chunk, int64_t kv_head)
-      : block_table_(chunk.block_table), key_elements_(cache.shape.head_dim * kKvBlockTokens) {
+      : block_table_(chunk.block_table),
+        key_elements_(cache.shape.head_dim * kKvBlockTokens),
+        block_elements_(cache.blocks.stride / int64_t{sizeof(T)}) {
     const int64_t value_elements = CeilDiv(cache.shape.head_dim, kPanel) * kPanel * kKvBlockTokens;
-    block_elements_ = cache.shape.kv_heads * (key_elements_ + value_elements);
-    head_ = static_cast<T*>(cache.data) + kv_head * (key_elements_ + value_elements);
+    head_ = reinterpret_cast<T*>(cache.blocks.data) + kv_head * (key_elements_ + value_elements);
   }
 
   // Of the block that holds `position`.
@@ -101,6 +103,7 @@ void Rotate(const float* angles, int64_t half, float* head) {
   });
 }
 
+// `value` is null for a latent head.
 template <typename T>
 void Store(const float* key, const float* value, int64_t head_dim, int64_t position,
            const HeadPages<T>& pages) {
@@ -118,20 +121,20 @@ void Store(const float* key, const float* value, int64_t head_dim, int64_t posit
     }
   };
   ForEachVector(head_dim, [&](int64_t first, int64_t count) HWY_ATTR {
-    T rounded_key[kLanes], rounded_value[kLanes];
-    round(key + first, count, rounded_key);
-    round(value + first, count, rounded_value);
-    T* value_lanes = values + PanelIndex<T>(first, kKvBlockTokens);
-    for (int64_t i = 0; i < count; ++i) {
-      keys[(first + i) * kPanel] = rounded_key[i];
-      value_lanes[i * PanelIndex<T>(1, 0)] = rounded_value[i];
-    }
+    T rounded[kLanes];
+    round(key + first, count, rounded);
+    for (int64_t i = 0; i < count; ++i) keys[(first + i) * kPanel] = rounded[i];
+    if (value == nullptr) return;
+    round(value + first, count, rounded);
+    T* lanes = values + PanelIndex<T>(first, kKvBlockTokens);
+    for (int64_t i = 0; i < count; ++i) lanes[i * PanelIndex<T>(1, 0)] = rounded[i];
   });
 }
 
 void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation& rotation,
                     const StepPlan& plan, const PagedKv& cache, ThreadPool& pool) {
   const HeadShape& shape = cache.shape;
+  const int64_t kv_heads = qkv.width > shape.heads * shape.head_dim ? shape.kv_heads : 0;
   const int64_t pairs = rotation.angles.width / 2;
   const std::vector<Chunk> chunks = CutIntoChunks(plan, cache, kKvBlockTokens);
   pool.For(std::ssize(chunks), [&](int64_t index) HWY_ATTR {
@@ -144,7 +147,7 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation
           StoreFloats(sum, row + at, count);
         });
       }
-      for (int64_t head = 0; pairs > 0 && head < shape.heads + shape.kv_heads; ++head) {
+      for (int64_t head = 0; pairs > 0 && head < shape.heads + kv_heads; ++head) {
         Rotate(rotation.angles[chunk.first_row + i], pairs, row + head * shape.head_dim);
       }
       if (rotation.query_scales) {
@@ -154,10 +157,11 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation
         });
       }
       WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
-        for (int64_t head = 0; head < shape.kv_heads; ++head) {
+        for (int64_t head = 0; head < kv_heads; ++head) {
           const float* key = row + (shape.heads + head) * shape.head_dim;
-          Store(key, key + shape.kv_heads * shape.head_dim, shape.head_dim,
-                chunk.first_position + i, HeadPages<T>(cache, chunk, head));
+          const float* value = shape.latent > 0 ? nullptr : key + kv_heads * shape.head_dim;
+          Store(key, value, shape.head_dim, chunk.first_position + i,
+                HeadPages<T>(cache, chunk, head));
         }
       });
     }
@@ -166,8 +170,9 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation
 
 // Turns scores [begin, end) into softmax weights, still to be divided by the sum that it returns,
 // and the rest of [0, size) into zeros. Scores start at a block's edge, so a position always meets
-// the same lane, and zeros add nothing: the bits are the same in any chunk.
-float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, const ScoreRule& rule) {
+// the same lane, and zeros add nothing: the bits are the same in any chunk. `sink` may be null.
+float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, const ScoreRule& rule,
+                   const float* sink) {
   float scale = rule.scale;
   if (rule.softcap > 0) {
     const Vector per_cap = Splat(rule.scale / rule.softcap);
@@ -189,94 +194,308 @@ float Exponentiate(float* scores, int64_t begin, int64_t end, int64_t size, cons
     StoreFloats(weight, scores + i);
     sum = hn::Add(sum, weight);
   }
-  return hn::ReduceSum(Floats(), sum);
+  const float total = hn::ReduceSum(Floats(), sum);
+  // If the sink's weight overflows, the others' shares are zero, as they should be.
+  return sink == nullptr ? total : total + std::exp(*sink - hn::GetLane(largest) * scale);
 }
 
-// Attends with the chunk's queries of all heads that share `kv_head`, as the rows of one product.
+// Writes vector i of `lines` as column i of the kLanes rows at `to`, which are kPanel apart.
+HWY_INLINE void StoreTransposed(Vector (&lines)[kLanes], float* to) {
+  HWY_UNROLL(4) for (int64_t done = 1; done < kLanes; done *= 2) {
+    Vector woven[kLanes];
+    HWY_UNROLL(8) for (int i = 0; i < kLanes / 2; ++i) {
+      woven[2 * i] = hn::InterleaveWholeLower(Floats(), lines[i], lines[kLanes / 2 + i]);
+      woven[2 * i + 1] = hn::InterleaveWholeUpper(Floats(), lines[i], lines[kLanes / 2 + i]);
+    }
+    HWY_UNROLL(16) for (int i = 0; i < kLanes; ++i) lines[i] = woven[i];
+  }
+  HWY_UNROLL(16) for (int i = 0; i < kLanes; ++i) StoreFloats(lines[i], to + i * kPanel);
+}
+
+// Turns `depth` rows of a panel of keys, at most kPanel, into the kPanel rows of a panel of values.
+// Columns from `depth` on repeat the last one.
 template <typename T>
-void AttendChunk(const Rows<float>& qkv, const Chunk& chunk, const PagedKv& cache, int64_t kv_head,
-                 const ScoreRule& rule, const Rows<float>& out) {
-  const HeadShape& shape = cache.shape;
-  const HeadPages<T> pages(cache, chunk, kv_head);
-  const int64_t group_start = kv_head * shape.group - shape.first_in_group;
-  const int64_t first_head = std::max<int64_t>(group_start, 0);
-  const int64_t heads = std::min(group_start + shape.group, shape.heads) - first_head;
-  const int64_t queries = chunk.rows * heads;
-  const auto oldest_seen = [&](int64_t position) {
-    return rule.window > 0 ? std::max<int64_t>(position - rule.window + 1, 0) : 0;
-  };
-  // The table may hold kNoBlock for any block before this one.
-  const int64_t begin = oldest_seen(chunk.first_position) / kKvBlockTokens * kKvBlockTokens;
-  const int64_t end = chunk.first_position + chunk.rows;
-  const int64_t span = CeilDiv(end - begin, kPanel) * kPanel;
-  const int64_t value_panels = CeilDiv(shape.head_dim, kPanel);
-  // The odd cache line keeps the rows out of each other's cache sets.
-  const int64_t stride = span + 16;
+void KeysToValues(const T* keys, int64_t depth, float* values) {
+  HWY_UNROLL(4) for (int quarter = 0; quarter < 4; ++quarter) {
+    const int64_t column = quarter / 2 * kLanes, half = quarter % 2;
+    Vector lines[kLanes];
+    HWY_UNROLL(16) for (int i = 0; i < kLanes; ++i) {
+      Vector tokens[2];
+      const T* row = keys + std::min(column + i, depth - 1) * kPanel;
+      FloatCodes<T>::Load(reinterpret_cast<const std::byte*>(row), tokens[0], tokens[1]);
+      lines[i] = tokens[half];
+    }
+    StoreTransposed(lines, values + half * kLanes * kPanel + column);
+  }
+}
 
-  thread_local std::vector<float> floats;
-  thread_local std::vector<const float*> rows;
-  floats.resize(std::max<size_t>(floats.size(), queries * (stride + value_panels * kPanel + 1)));
-  rows.resize(queries);
-  float* const scores = floats.data();
-  float* const mixed = scores + queries * stride;
-  float* const sums = mixed + queries * value_panels * kPanel;
-  const auto place = [&](const Rows<float>& matrix, int64_t query) {
-    return matrix[chunk.first_row + query / heads] + (first_head + query % heads) * shape.head_dim;
-  };
+// Four register tiles share each block that is fetched, and waste little above the diagonal.
+constexpr int64_t kQueries = 4 * kTileRows;
+// More share the work of turning a latent head's keys into values.
+constexpr int64_t kLatentQueries = 64;
+// Whole rows of heads may come to nearly twice as many.
+constexpr int64_t kMaxQueries = 2 * kLatentQueries;
+// A long context gets fewer queries at a time, to keep their scores near this number.
+constexpr int64_t kMaxScores = 4 << 20;
+// It takes about this many multiply-adds to make a piece of work worth two more loops of the pool.
+constexpr int64_t kLeastPieceWork = 1 << 20;
 
-  for (int64_t query = 0; query < queries; ++query) rows[query] = place(qkv, query);
-  for (int64_t at = begin; at < end; at += kKvBlockTokens) {
-    const int64_t next = at + kKvBlockTokens;
-    MultiplyPanels<T>({.x = rows.data(),
-                       .rows = queries,
-                       .depth = shape.head_dim,
-                       .w = pages.keys(at),
-                       .panels = CeilDiv(std::min(next, end) - at, kPanel),
-                       .panel_stride = shape.head_dim * kPanel,
-                       .upcoming = next < end ? pages.keys(next) : pages.values(begin),
-                       .sums = scores + (at - begin),
-                       .sums_stride = stride});
+struct AttentionStep {
+  const Rows<float>& qkv;
+  const PagedKv& cache;
+  const ScoreRule& rule;
+  const float* sinks;
+  const Rows<float>& out;
+};
+
+// A Piece is number `index` of `count` nearly equal parts of some work.
+struct Piece {
+  int64_t index = 0;
+  int64_t count = 1;
+
+  std::pair<int64_t, int64_t> Of(int64_t size) const {
+    return {size * index / count, size * (index + 1) / count};
   }
-  for (int64_t query = 0; query < queries; ++query) {
-    const int64_t position = chunk.first_position + query / heads;
-    rows[query] = scores + query * stride;
-    sums[query] = Exponentiate(scores + query * stride, oldest_seen(position) - begin,
-                               position + 1 - begin, span, rule);
+};
+
+// A QueryGroup is a chunk's queries of some heads that share a KV head, as the rows of one product.
+// It attends in three stages. Threads may run pieces of a stage at once, and no piece splits a sum.
+template <typename T>
+class QueryGroup {
+ public:
+  QueryGroup(const AttentionStep& step, const Chunk& chunk, int64_t kv_head, int64_t first_head,
+             int64_t heads)
+      : step_(step),
+        shape_(step.cache.shape),
+        chunk_(chunk),
+        pages_(step.cache, chunk, kv_head),
+        first_head_(first_head),
+        heads_(heads),
+        queries_(chunk.rows * heads),
+        begin_(OldestSeen(chunk.first_position) / kKvBlockTokens * kKvBlockTokens),
+        end_(chunk.first_position + chunk.rows),
+        span_(CeilDiv(end_ - begin_, kPanel) * kPanel),
+        value_panels_(CeilDiv(shape_.value_dim(), kPanel)),
+        scores_stride_(span_ + kOddCacheLine),
+        mixed_stride_(value_panels_ * kPanel + kOddCacheLine) {}
+
+  int64_t multiply_adds() const {
+    return queries_ * span_ * (shape_.head_dim + shape_.value_dim());
   }
-  for (int64_t at = begin; at < end; at += kKvBlockTokens) {
-    const int64_t next = at + kKvBlockTokens;
-    MultiplyPanels<T>({.x = rows.data(),
-                       .x_offset = at - begin,
-                       .rows = queries,
-                       .depth = std::min(next, end) - at,
-                       .w = pages.values(at),
-                       .panels = value_panels,
-                       .panel_stride = kKvBlockTokens * kPanel,
-                       .upcoming = pages.values(next < end ? next : at),
-                       .sums = mixed,
-                       .sums_stride = value_panels * kPanel,
-                       .accumulate = at > begin});
+
+  // Takes its memory from `scratch`, which it enlarges if need be.
+  void UseScratch(std::vector<float>& scratch) {
+    const size_t size = queries_ * (scores_stride_ + mixed_stride_ + 1);
+    scratch.resize(std::max(scratch.size(), size));
+    scores_ = scratch.data();
+    mixed_ = scores_ + queries_ * scores_stride_;
+    totals_ = mixed_ + queries_ * mixed_stride_;
   }
-  for (int64_t query = 0; query < queries; ++query) {
-    const Vector share = Splat(1 / sums[query]);
-    const float* from = mixed + query * value_panels * kPanel;
-    float* to = place(out, query);
-    ForEachVector(shape.head_dim, [&](int64_t i, int64_t count) HWY_ATTR {
-      StoreFloats(hn::Mul(LoadFloats(from + i), share), to + i, count);
+
+  // Multiplies the queries by a piece of the blocks of keys.
+  void Score(const Piece& piece) const {
+    const float* rows[kMaxQueries];
+    for (int64_t query = 0; query < queries_; ++query) {
+      rows[query] = step_.qkv[row(query)] + head(query) * shape_.head_dim;
+    }
+    const auto [first, last] = piece.Of(CeilDiv(end_ - begin_, kKvBlockTokens));
+    const T* const after = shape_.latent > 0 ? pages_.keys(begin_) : pages_.values(begin_);
+    for (int64_t block = first; block < last; ++block) {
+      const int64_t at = begin_ + block * kKvBlockTokens, next = at + kKvBlockTokens;
+      MultiplyPanels<T>({.x = rows,
+                         .rows = queries_,
+                         .depth = shape_.head_dim,
+                         .w = pages_.keys(at),
+                         .panels = CeilDiv(std::min(next, end_) - at, kPanel),
+                         .panel_stride = shape_.head_dim * kPanel,
+                         .upcoming = next < end_ ? pages_.keys(next) : after,
+                         .sums = scores_ + (at - begin_),
+                         .sums_stride = scores_stride_});
+    }
+  }
+
+  // Turns the scores of a piece of the queries into weights.
+  void Weigh(const Piece& piece) const {
+    const auto [first, last] = piece.Of(queries_);
+    for (int64_t query = first; query < last; ++query) {
+      const int64_t position = chunk_.first_position + query / heads_;
+      totals_[query] = Exponentiate(scores_ + query * scores_stride_, OldestSeen(position) - begin_,
+                                    position + 1 - begin_, span_, step_.rule,
+                                    step_.sinks ? step_.sinks + head(query) : nullptr);
+    }
+  }
+
+  // Sums a piece of the panels of values by those weights, and writes these columns of the output.
+  void Mix(const Piece& piece) const {
+    const auto [first, last] = piece.Of(value_panels_);
+    if (first == last) return;
+    const float* rows[kMaxQueries];
+    for (int64_t query = 0; query < queries_; ++query) {
+      rows[query] = scores_ + query * scores_stride_;
+    }
+    shape_.latent > 0 ? SumLatents(rows, first, last) : SumValues(rows, first, last);
+
+    const int64_t column = first * kPanel;
+    const int64_t width = std::min(last * kPanel, shape_.value_dim()) - column;
+    for (int64_t query = 0; query < queries_; ++query) {
+      const Vector share = Splat(1 / totals_[query]);
+      const float* from = mixed_ + query * mixed_stride_ + column;
+      float* to = step_.out[row(query)] + head(query) * shape_.value_dim() + column;
+      ForEachVector(width, [&](int64_t i, int64_t count) HWY_ATTR {
+        StoreFloats(hn::Mul(LoadFloats(from + i), share), to + i, count);
+      });
+    }
+  }
+
+ private:
+  // These floats keep the rows of scratch memory out of each other's cache sets.
+  static constexpr int64_t kOddCacheLine = 16;
+
+  int64_t row(int64_t query) const { return chunk_.first_row + query / heads_; }
+  int64_t head(int64_t query) const { return first_head_ + query % heads_; }
+
+  int64_t OldestSeen(int64_t position) const {
+    return step_.rule.window > 0 ? std::max<int64_t>(position - step_.rule.window + 1, 0) : 0;
+  }
+
+  void SumValues(const float* const* weights, int64_t first_panel, int64_t end_panel) const {
+    constexpr int64_t kPanelElements = kKvBlockTokens * kPanel;
+    for (int64_t at = begin_; at < end_; at += kKvBlockTokens) {
+      const int64_t next = at + kKvBlockTokens;
+      MultiplyPanels<T>(
+          {.x = weights,
+           .x_offset = at - begin_,
+           .rows = queries_,
+           .depth = std::min(next, end_) - at,
+           .w = pages_.values(at) + first_panel * kPanelElements,
+           .panels = end_panel - first_panel,
+           .panel_stride = kPanelElements,
+           .upcoming = pages_.values(next < end_ ? next : at) + first_panel * kPanelElements,
+           .sums = mixed_ + first_panel * kPanel,
+           .sums_stride = mixed_stride_,
+           .accumulate = at > begin_});
+    }
+  }
+
+  // Does the same with values that it makes from the keys, half an L1 cache at a time.
+  void SumLatents(const float* const* weights, int64_t first_panel, int64_t end_panel) const {
+    constexpr int64_t kTokens = 4096 / kPanel;
+    HWY_ALIGN float values[kTokens * kPanel];
+    const auto keys = [&](int64_t position, int64_t panel) {
+      const int64_t depth = shape_.head_dim - shape_.latent + panel * kPanel;
+      return pages_.keys(position) + (position % kKvBlockTokens * shape_.head_dim + depth * kPanel);
+    };
+    for (int64_t at = begin_; at < end_; at += kTokens) {
+      const int64_t tokens = std::min(kTokens, end_ - at);
+      for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+        FetchQueue queue;
+        const bool last = panel + 1 == end_panel;
+        for (int64_t token = 0; token < tokens; token += kPanel) {
+          KeysToValues(keys(at + token, panel), std::min(kPanel, shape_.latent - panel * kPanel),
+                       values + token * kPanel);
+          if (const int64_t next = at + token + (last ? kTokens : 0); next < end_) {
+            queue.Add(keys(next, last ? first_panel : panel + 1), kPanel * kPanel * sizeof(T));
+          }
+        }
+        MultiplyPanels<float>({.x = weights,
+                               .x_offset = at - begin_,
+                               .rows = queries_,
+                               .depth = tokens,
+                               .w = values,
+                               .panels = 1,
+                               .panel_stride = kTokens * kPanel,
+                               .upcoming = values,
+                               .queue = &queue,
+                               .sums = mixed_ + panel * kPanel,
+                               .sums_stride = mixed_stride_,
+                               .accumulate = at > begin_});
+      }
+    }
+  }
+
+  const AttentionStep& step_;
+  const HeadShape& shape_;
+  Chunk chunk_;
+  HeadPages<T> pages_;
+  int64_t first_head_;
+  int64_t heads_;
+  int64_t queries_;
+  // These bound the positions that are read. The table may hold kNoBlock for any block before them.
+  int64_t begin_;
+  int64_t end_;
+  int64_t span_;
+  int64_t value_panels_;
+  int64_t scores_stride_;
+  int64_t mixed_stride_;
+  float* scores_ = nullptr;
+  float* mixed_ = nullptr;
+  float* totals_ = nullptr;
+};
+
+template <typename T>
+std::vector<QueryGroup<T>> GroupQueries(const AttentionStep& step, const StepPlan& plan) {
+  const HeadShape& shape = step.cache.shape;
+  int64_t longest = 1;
+  for (const int64_t position : plan.positions) longest = std::max(longest, position + 1);
+  if (step.rule.window > 0) longest = std::min(longest, step.rule.window);
+  const int64_t queries =
+      std::clamp(kMaxScores / longest, kTileRows, shape.latent > 0 ? kLatentQueries : kQueries);
+  const std::vector<Chunk> chunks =
+      CutIntoChunks(plan, step.cache, CeilDiv(queries, std::min(shape.group, shape.heads)));
+
+  std::vector<QueryGroup<T>> groups;
+  groups.reserve(shape.kv_heads * chunks.size());
+  for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+    const int64_t start = kv_head * shape.group - shape.first_in_group;
+    const int64_t first_head = std::max<int64_t>(start, 0);
+    const int64_t heads = std::min(start + shape.group, shape.heads) - first_head;
+    const int64_t cuts = CeilDiv(heads, queries);
+    for (const Chunk& chunk : chunks) {
+      for (int64_t cut = 0; cut < cuts; ++cut) {
+        const auto [first, last] = Piece{cut, cuts}.Of(heads);
+        groups.emplace_back(step, chunk, kv_head, first_head + first, last - first);
+      }
+    }
+  }
+  return groups;
+}
+
+template <typename T>
+void TypedAttend(const AttentionStep& step, const StepPlan& plan, ThreadPool& pool) {
+  std::vector<QueryGroup<T>> groups = GroupQueries<T>(step, plan);
+  const int64_t count = std::ssize(groups);
+  int64_t pieces = 1;
+  if (count < pool.threads()) {
+    for (const QueryGroup<T>& group : groups) {
+      const int64_t worthwhile = group.multiply_adds() / kLeastPieceWork;
+      pieces = std::max(pieces, std::min(worthwhile, CeilDiv(2 * pool.threads(), count)));
+    }
+  }
+  if (pieces == 1) {
+    return pool.For(count, [&](int64_t index) HWY_ATTR {
+      thread_local std::vector<float> scratch;
+      QueryGroup<T> group = groups[index];
+      group.UseScratch(scratch);
+      group.Score({});
+      group.Weigh({});
+      group.Mix({});
+    });
+  }
+
+  thread_local std::vector<std::vector<float>> scratches;
+  scratches.resize(std::max(scratches.size(), groups.size()));
+  for (int64_t index = 0; index < count; ++index) groups[index].UseScratch(scratches[index]);
+  for (const auto stage : {&QueryGroup<T>::Score, &QueryGroup<T>::Weigh, &QueryGroup<T>::Mix}) {
+    pool.For(count * pieces, [&](int64_t item) HWY_ATTR {
+      (groups[item / pieces].*stage)({item % pieces, pieces});
     });
   }
 }
 
 void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache,
-            const ScoreRule& rule, const Rows<float>& out, ThreadPool& pool) {
-  // Four register tiles share each block that is fetched, and waste little above the diagonal.
-  const std::vector<Chunk> chunks =
-      CutIntoChunks(plan, cache, CeilDiv(4 * kTileRows, cache.shape.group));
-  const int64_t count = std::ssize(chunks);
+            const ScoreRule& rule, const float* sinks, const Rows<float>& out, ThreadPool& pool) {
   WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
-    pool.For(cache.shape.kv_heads * count, [&](int64_t item) HWY_ATTR {
-      AttendChunk<T>(qkv, chunks[item % count], cache, item / count, rule, out);
-    });
+    TypedAttend<T>({qkv, cache, rule, sinks, out}, plan, pool);
   });
 }
 
@@ -290,8 +509,9 @@ HWY_EXPORT(RotateAndStore);
 HWY_EXPORT(Attend);
 
 int64_t KvBlockBytes(DType dtype, const HeadShape& shape, bool float8) {
-  const int64_t bytes = shape.kv_heads * (PackedBytes(dtype, kKvBlockTokens, shape.head_dim) +
-                                          PackedBytes(dtype, shape.head_dim, kKvBlockTokens));
+  const int64_t keys = PackedBytes(dtype, kKvBlockTokens, shape.head_dim);
+  const int64_t values = shape.latent > 0 ? 0 : PackedBytes(dtype, shape.head_dim, kKvBlockTokens);
+  const int64_t bytes = shape.kv_heads * (keys + values);
   return float8 ? bytes / ElementBytes(dtype) : bytes;
 }
 
@@ -301,8 +521,8 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation
 }
 
 void Attend(const Rows<float>& qkv, const StepPlan& plan, const PagedKv& cache,
-            const ScoreRule& rule, const Rows<float>& out, ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(Attend)(qkv, plan, cache, rule, out, pool);
+            const ScoreRule& rule, const float* sinks, const Rows<float>& out, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(Attend)(qkv, plan, cache, rule, sinks, out, pool);
 }
 
 }  // namespace loraplex::cpu

@@ -8,10 +8,13 @@
 #include "ATen/ops/from_blob.h"
 #include "absl/strings/str_cat.h"
 #include "backends/kernels/cpu/attention.h"
+#include "backends/kernels/cpu/convolution.h"
+#include "backends/kernels/cpu/delta_rule.h"
 #include "backends/kernels/cpu/linear.h"
 #include "backends/kernels/cpu/packing.h"
 #include "backends/kernels/cpu/pages.h"
 #include "backends/kernels/cpu/panel_weight.h"
+#include "backends/kernels/cpu/routing.h"
 #include "backends/kernels/cpu/rowwise.h"
 #include "backends/kernels/cpu/sampling.h"
 #include "backends/kernels/lora_packing.h"
@@ -70,8 +73,12 @@ class CpuKernels final : public Kernels {
         modules);
   }
 
-  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override {
-    return {shape, NewPages({blocks, cpu::KvBlockBytes(RawType(dtype_), shape, float8_kv_)})};
+  int64_t KvBlockBytes(const HeadShape& shape) const override {
+    return cpu::KvBlockBytes(RawType(dtype_), shape, float8_kv_);
+  }
+
+  at::Tensor NewCacheStore(int64_t blocks, int64_t block_bytes) const override {
+    return NewPages({blocks, block_bytes});
   }
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
@@ -171,6 +178,11 @@ class CpuKernels final : public Kernels {
     });
   }
 
+  void Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) override {
+    const cpu::Rows<float> from = RowsOf(gates), to = RowsOf(x);
+    pool_.For(to.count, [&](int64_t row) { cpu::Gate(from.span(row), activation, to[row]); });
+  }
+
   void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override {
     cpu::RotateAndStore(RowsOf(qkv), FloatsOf(bias),
@@ -179,16 +191,29 @@ class CpuKernels final : public Kernels {
   }
 
   void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-              const ScoreRule& rule, const at::Tensor& out) override {
-    cpu::Attend(RowsOf(qkv), plan, Raw(cache), rule, RowsOf(out), pool_);
+              const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) override {
+    cpu::Attend(RowsOf(qkv), plan, Raw(cache), rule, FloatsOf(sinks), RowsOf(out), pool_);
   }
 
-  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
-             const at::Tensor& weights) override {
+  void Convolve(const at::Tensor& x, const at::Tensor& taps, const StepPlan& plan,
+                const StateCache& cache, const at::Tensor& out) override {
+    cpu::Convolve(RowsOf(x), RowsOf(taps), plan, Raw(cache), RowsOf(out), pool_);
+  }
+
+  void DeltaRule(const at::Tensor& qkv, const at::Tensor& controls, const DeltaWeights& weights,
+                 const StepPlan& plan, const StateCache& cache, const at::Tensor& out) override {
+    cpu::DeltaRule(RowsOf(qkv),
+                   {RowsOf(controls), FloatsOf(weights.rates), FloatsOf(weights.step_biases)}, plan,
+                   Raw(cache), RowsOf(out), pool_);
+  }
+
+  void Route(const at::Tensor& logits, const RouteRule& rule, const RouteVectors& vectors,
+             const at::Tensor& experts, const at::Tensor& weights) override {
+    const cpu::Router router{rule, FloatsOf(vectors.choice_bias), FloatsOf(vectors.scales)};
     const cpu::Rows<float> scores = RowsOf(logits), shares = RowsOf(weights);
     const cpu::Rows<int32_t> picked = RowsOf<int32_t>(experts);
     ForLightRows(scores.count, [&](int64_t row) {
-      cpu::Route(scores.span(row), renormalize, picked.span(row), shares[row]);
+      cpu::Route(scores.span(row), router, picked.span(row), shares[row]);
     });
   }
 
@@ -218,7 +243,11 @@ class CpuKernels final : public Kernels {
 
  private:
   cpu::PagedKv Raw(const KvCache& cache) const {
-    return {RawType(dtype_), cache.shape, cache.blocks.data_ptr(), float8_kv_, cache.group};
+    return {RawType(dtype_), cache.shape, RowsOf<uint8_t>(cache.blocks), float8_kv_, cache.group};
+  }
+
+  static cpu::PagedStates Raw(const StateCache& cache) {
+    return {cache.shape, RowsOf(cache.blocks), cache.first_block};
   }
 
   // For rows that take less time each than handing them to a thread does.

@@ -152,14 +152,12 @@ HWY_INLINE void WriteRow(const float* sums, const float* gate, const LinearOutpu
   const Vector scale = Splat(output.scale * (output.row_scale ? output.row_scale[row] : 1.0f));
   const float* residual = output.residual ? output.residual[row] + strip.merged_column : nullptr;
   float* out = output.out[row] + strip.merged_column;
-  const bool sigmoid = output.activation == Activation::kSigmoid;
-  const bool gelu = output.activation == Activation::kGeGlu;
+  const Activation activation = output.activation;
   ForEachVector(strip.width, [&](int64_t i, int64_t count) HWY_ATTR __attribute__((always_inline)) {
     Vector value = LoadFloats(sums + i);
     if (gate != nullptr) {
-      const Vector opening = LoadFloats(gate + i, count);
-      value = hn::Mul(gelu ? Gelu(opening) : Silu(opening), value);
-    } else if (sigmoid) {
+      value = Gated(activation, LoadFloats(gate + i, count), value);
+    } else if (activation == Activation::kSigmoid) {
       value = Sigmoid(value);
     }
     value = hn::Mul(value, scale);
@@ -179,8 +177,11 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
 
   // A merged gate and up are interleaved strip by strip, so neither is ever written out.
   const bool merged_gate = IsGated(output.activation) && !output.gate;
-  int64_t strips = 0;
-  for (const int64_t outputs : weight.part_outputs) strips += CeilDiv(outputs, kStrip);
+  int64_t strips = 0, all_outputs = 0;
+  for (const int64_t outputs : weight.part_outputs) {
+    strips += CeilDiv(outputs, kStrip);
+    all_outputs += outputs;
+  }
   if (merged_gate) strips /= 2;
   const bool dense = weight.matrices.size() == weight.part_outputs.size();
   const bool strips_finish_columns = plan.blocks().size() == 1;
@@ -202,8 +203,9 @@ void TypedLinear(const LinearPlan& plan, const PackedWeight& weight, PreparedInp
       if (merged_gate) QueueB<T>(plan, block, up, queue);
       if (dense) QueueNextA<T>(plan, block, weight, item % strips, strips, queue);
     }
-    if (merged_gate) SumStrip<T>(plan, block, weight, prepared, strip, output.bias, queue, gates);
-    SumStrip<T>(plan, block, weight, prepared, up, output.bias, queue, sums);
+    const float* bias = output.bias ? output.bias + block.expert * all_outputs : nullptr;
+    if (merged_gate) SumStrip<T>(plan, block, weight, prepared, strip, bias, queue, gates);
+    SumStrip<T>(plan, block, weight, prepared, up, bias, queue, sums);
     for (int64_t i = 0; i < block.count; ++i) {
       const int64_t row = plan.out_row(block.first + i);
       const float* gate = output.gate ? output.gate[row] + strip.merged_column : nullptr;

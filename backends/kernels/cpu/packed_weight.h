@@ -19,10 +19,19 @@ enum class Coding {
   kInt8,    // A byte for each column.
   kFloat8,  // The same, as e4m3.
   kUInt4,   // Byte i holds columns i and i + a vector's lanes.
+  kFloat4,  // Four bits of E2M1 for each column, from its Float4Bit on.
   // This one is for int8 inputs. It has one group and no zero points, and a row holds two inputs
   // for each column.
   kInt8Pairs,
 };
+
+// Returns where a row of kFloat4 keeps `column`, for vectors of `lanes` floats. If a vector is
+// filled with copies of the row, one shift brings columns i and lanes + i to bits 0 and 16 of each
+// lane i.
+constexpr int64_t Float4Bit(int64_t column, int64_t lanes) {
+  const int64_t lane = column % lanes, words = lanes / 4;
+  return lane % words * 32 + column / lanes * 16 + lane / words * 4;
+}
 
 // An InputForm says what a quantized matrix needs done to its input. Matrices that agree share one.
 struct InputForm {

@@ -12,8 +12,14 @@ namespace {
 Coding CodingOf(const Matrix& matrix) {
   if (!matrix.quantized()) return Coding::kFloat;
   if (matrix.input.enabled) return Coding::kInt8Pairs;
+  if (matrix.float4) return Coding::kFloat4;
   if (matrix.values.scalar_type() == at::kByte) return Coding::kUInt4;
   return matrix.values.scalar_type() == at::kChar ? Coding::kInt8 : Coding::kFloat8;
+}
+
+// Returns the bytes that a panel's codes take for one input.
+int64_t RowBytes(Coding coding) {
+  return PanelColumns() / (coding == Coding::kUInt4 || coding == Coding::kFloat4 ? 2 : 1);
 }
 
 const uint8_t* BytesOf(const at::Tensor& tensor) {
@@ -49,7 +55,7 @@ int64_t QuantizedPanelBytes(Coding coding, const Matrix& matrix) {
   const int64_t inputs = matrix.values.size(1);
   const int64_t scale_bytes = columns * matrix.scales.element_size();
   if (coding == Coding::kInt8Pairs) return scale_bytes + 2 * columns * CeilDiv(inputs, 2);
-  const int64_t row_bytes = coding == Coding::kUInt4 ? columns / 2 : columns;
+  const int64_t row_bytes = RowBytes(coding);
   return matrix.scales.size(1) * (scale_bytes + row_bytes) + inputs * row_bytes;
 }
 
@@ -62,9 +68,10 @@ void PackQuantizedOutput(Coding coding, const Matrix& matrix, const InputForm& f
   const uint8_t* scales = BytesOf(matrix.scales) + output * groups * scale_bytes;
   const uint8_t* zeros = matrix.zeros.defined() ? BytesOf(matrix.zeros) + output * groups : nullptr;
   const uint8_t* codes = BytesOf(matrix.values) + output * matrix.values.size(1);
-  const int64_t row_bytes = coding == Coding::kUInt4 ? columns / 2 : columns;
-  const int64_t byte = column % row_bytes;
-  const int64_t shift = 4 * (column / row_bytes);
+  const int64_t row_bytes = RowBytes(coding);
+  const int64_t bit = coding == Coding::kFloat4 ? Float4Bit(column, columns / 2)
+                                                : column % row_bytes * 8 + column / row_bytes * 4;
+  const int64_t byte = bit / 8, shift = bit % 8;
   const auto put_row = [&](uint8_t code) {
     panel[byte] |= code << shift;
     panel += row_bytes;

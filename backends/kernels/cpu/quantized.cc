@@ -1,5 +1,7 @@
 #include "backends/kernels/cpu/quantized.h"
 
+#include <array>
+#include <cstring>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
@@ -13,6 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace loraplex::cpu::HWY_NAMESPACE {
 
 using Integers = hn::RebindToSigned<Floats>;
+using Words = hn::RebindToUnsigned<Floats>;
 
 // Load turns a row of codes into two vectors. Those are linear in the codes, and Untangle turns any
 // weighted sum of them into that of the codes themselves.
@@ -45,6 +48,45 @@ struct UInt4Codes {
   }
 };
 
+// One lookup of bytes turns a lane's two codes into two bfloat16, each 3 + value / 8, so nothing is
+// converted. The row of zero points, whose codes are 0, takes the 3 off again. The whole lane
+// stands in for its high half, as in UInt4Codes.
+struct Float4Codes {
+  static constexpr int64_t kRowBytes = kLanes;
+  // A code looks up the low byte of its bfloat16. The high byte looks up code 0's, which is 0x40.
+  static constexpr auto kTable = [] {
+    std::array<uint8_t, 16> table{};
+    for (int code = 0; code < 16; ++code) table[code] = 0x40 + 8 * kFloat4Values[code];
+    return table;
+  }();
+  static constexpr auto kShifts = [] {
+    std::array<uint32_t, kLanes> shifts{};
+    for (int lane = 0; lane < kLanes; ++lane) shifts[lane] = Float4Bit(lane, kLanes) % 32;
+    return shifts;
+  }();
+  static HWY_INLINE void Untangle(Vector& low, Vector& high) {
+    high = hn::Mul(hn::NegMulAdd(low, Splat(0x1p-16f), high), Splat(8));
+    low = hn::Mul(low, Splat(8));
+  }
+  // Returns a vector that is filled with copies of the row.
+  static HWY_INLINE hn::Vec<Words> Repeated(const std::byte* from) {
+    if constexpr (kRowBytes == 16) {
+      return hn::LoadDup128(Words(), reinterpret_cast<const uint32_t*>(from));
+    } else {
+      hwy::UnsignedFromSize<std::min<size_t>(kRowBytes, 8)> row = 0;
+      std::memcpy(&row, from, sizeof(row));
+      return hn::BitCast(Words(), hn::Set(hn::Repartition<decltype(row), Floats>(), row));
+    }
+  }
+  static HWY_INLINE void Load(const std::byte* from, Vector& low, Vector& high) {
+    const auto shifted = hn::Shr(Repeated(from), hn::LoadU(Words(), kShifts.data()));
+    const auto table = hn::LoadDup128(hn::Repartition<uint8_t, Floats>(), kTable.data());
+    const auto pairs = hn::TableLookupBytes(table, hn::And(shifted, hn::Set(Words(), 0x000f000f)));
+    low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
+    high = hn::BitCast(Floats(), pairs);
+  }
+};
+
 // Moved into a float16, whose exponent's bias is 8 higher, e4m3 keeps even its subnormals.
 struct Float8Codes {
   static constexpr int64_t kRowBytes = kPanel;
@@ -70,6 +112,7 @@ template <typename Body>
 HWY_INLINE void WithCodes(Coding coding, const Body& body) {
   if (coding == Coding::kInt8) return body(Int8Codes());
   if (coding == Coding::kUInt4) return body(UInt4Codes());
+  if (coding == Coding::kFloat4) return body(Float4Codes());
   body(Float8Codes());
 }
 

@@ -1,6 +1,5 @@
 #include "backends/kernels/cpu/rowwise.h"
 
-#include <algorithm>
 #include <cmath>
 
 #undef HWY_TARGET_INCLUDE
@@ -53,6 +52,13 @@ void AddRow(std::span<const float> addend, float* sum) {
   });
 }
 
+void Gate(std::span<const float> gates, Activation activation, float* x) {
+  ForEachVector(std::ssize(gates), [&](int64_t i, int64_t count) HWY_ATTR {
+    const Vector gate = LoadFloats(gates.data() + i, count);
+    StoreFloats(Gated(activation, gate, LoadFloats(x + i, count)), x + i, count);
+  });
+}
+
 }  // namespace loraplex::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -64,6 +70,7 @@ HWY_EXPORT(DivideByRms);
 HWY_EXPORT(RmsNorm);
 HWY_EXPORT(SoftCap);
 HWY_EXPORT(AddRow);
+HWY_EXPORT(Gate);
 
 float SumSquares(std::span<const float> x) { return HWY_DYNAMIC_DISPATCH(SumSquares)(x); }
 
@@ -82,27 +89,8 @@ void AddRow(std::span<const float> addend, float* sum) {
   HWY_DYNAMIC_DISPATCH(AddRow)(addend, sum);
 }
 
-void Route(std::span<const float> logits, bool renormalize, std::span<int32_t> experts,
-           float* weights) {
-  // An insertion sort, which unlike the library's stays in bounds when logits are NaN.
-  const int32_t slots = static_cast<int32_t>(experts.size());
-  for (int32_t expert = 0; expert < std::ssize(logits); ++expert) {
-    int32_t slot = std::min(expert, slots);
-    for (; slot > 0 && logits[expert] > logits[experts[slot - 1]]; --slot) {
-      if (slot < slots) experts[slot] = experts[slot - 1];
-    }
-    if (slot < slots) experts[slot] = expert;
-  }
-  const auto weight_of = [&](float logit) { return std::exp(logit - logits[experts[0]]); };
-  float total = 0;
-  if (renormalize) {
-    for (const int32_t expert : experts) total += weight_of(logits[expert]);
-  } else {
-    for (const float logit : logits) total += weight_of(logit);
-  }
-  for (int32_t slot = 0; slot < slots; ++slot) {
-    weights[slot] = weight_of(logits[experts[slot]]) / total;
-  }
+void Gate(std::span<const float> gates, Activation activation, float* x) {
+  HWY_DYNAMIC_DISPATCH(Gate)(gates, activation, x);
 }
 
 }  // namespace loraplex::cpu

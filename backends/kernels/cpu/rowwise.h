@@ -4,8 +4,9 @@
 #ifndef LORAPLEX_BACKENDS_KERNELS_CPU_ROWWISE_H_
 #define LORAPLEX_BACKENDS_KERNELS_CPU_ROWWISE_H_
 
-#include <cstdint>
 #include <span>
+
+#include "backends/kernels/records.h"
 
 namespace loraplex::cpu {
 
@@ -24,9 +25,8 @@ void SoftCap(std::span<float> logits, float cap);
 // Adds `addend` to `sum`, element by element.
 void AddRow(std::span<const float> addend, float* sum);
 
-// Ties go to the lowest expert.
-void Route(std::span<const float> logits, bool renormalize, std::span<int32_t> experts,
-           float* weights);
+// Each element is gated on its own, so `gates` may be any piece of a row.
+void Gate(std::span<const float> gates, Activation activation, float* x);
 
 }  // namespace loraplex::cpu
 

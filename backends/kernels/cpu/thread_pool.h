@@ -19,6 +19,8 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
+  int64_t threads() const { return std::ssize(ranges_); }
+
   // Runs task(i) for each i below `count`, and returns when all are done. Each thread starts on a
   // range of its own, in ascending order. Only one thread at a time may call it, and tasks must not
   // throw.

@@ -7,6 +7,7 @@
 
 #include "backends/kernels/cpu/rows.h"
 #include "backends/kernels/gelu.h"
+#include "backends/kernels/records.h"
 
 // Highway includes this file once for each instruction set.
 #if defined(LORAPLEX_BACKENDS_KERNELS_CPU_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -91,6 +92,19 @@ HWY_INLINE Vector Silu(Vector x) { return hn::Mul(x, Sigmoid(x)); }
 HWY_INLINE Vector Gelu(Vector x) {
   const Vector slope = hn::MulAdd(hn::Mul(x, x), Splat(kGeluCubic), Splat(kGeluLinear));
   return hn::Mul(x, Sigmoid(hn::Mul(x, slope)));
+}
+
+// Returns `up` times what the activation, which is not kNone, makes of `gate`.
+HWY_INLINE Vector Gated(Activation activation, Vector gate, Vector up) {
+  if (activation == Activation::kSwiGlu) return hn::Mul(Silu(gate), up);
+  if (activation == Activation::kGeGlu) return hn::Mul(Gelu(gate), up);
+  if (activation == Activation::kSigmoid) return hn::Mul(Sigmoid(gate), up);
+  // Min and Max would lose NaN on some instruction sets.
+  const Vector limit = Splat(kClampedGluLimit);
+  gate = hn::IfThenElse(hn::Gt(gate, limit), limit, gate);
+  up = hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySignToAbs(limit, up), up);
+  const Vector opening = hn::Mul(gate, Sigmoid(hn::Mul(gate, Splat(kClampedGluSlope))));
+  return hn::Mul(opening, hn::Add(up, Splat(1)));
 }
 
 // Keeps NaN, which Highway's may turn into 1. The error is a few ulps for any x, however small.
