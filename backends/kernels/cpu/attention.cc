@@ -440,8 +440,7 @@ std::vector<QueryGroup<T>> GroupQueries(const AttentionStep& step, const StepPla
   if (step.rule.window > 0) longest = std::min(longest, step.rule.window);
   const int64_t queries =
       std::clamp(kMaxScores / longest, kTileRows, shape.latent > 0 ? kLatentQueries : kQueries);
-  const std::vector<Chunk> chunks =
-      CutIntoChunks(plan, step.cache, CeilDiv(queries, std::min(shape.group, shape.heads)));
+  const std::vector<Chunk> chunks = CutIntoChunks(plan, step.cache, CeilDiv(queries, shape.group));
 
   std::vector<QueryGroup<T>> groups;
   groups.reserve(shape.kv_heads * chunks.size());
