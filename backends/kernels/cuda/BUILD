@@ -8,6 +8,8 @@ USERS = [
 
 KERNELS = [
     "attention.cc",
+    "convolve.cc",
+    "delta_rule.cc",
     "expand_with_epilogue.cc",
     "inputs.cc",
     "look_up.cc",
@@ -32,6 +34,7 @@ cc_library(
         "launch.h",
         "linear.h",
         "peer_exchange.h",
+        "recurrent.h",
         "rowwise.h",
         "sampling.h",
         "weight.h",
@@ -46,6 +49,7 @@ cc_library(
 cc_library(
     name = "kernel_headers",
     textual_hdrs = [
+        "activations.h",
         "attention_tile.h",
         "codes.h",
         "cooperate.h",
@@ -56,6 +60,7 @@ cc_library(
         "kv_codes.h",
         "lora_window.h",
         "multiply_tile.h",
+        "paged_states.h",
         "primitive_types.h",
         "primitives.h",
         "sorted_pairs.h",

@@ -5,18 +5,21 @@
 namespace loraplex::cuda {
 namespace {
 
-constexpr int kMaxTileDim = 256;
+constexpr int kMaxWarpDim = 256;
+constexpr int kMaxSinksDim = 64;
+constexpr int kMaxGeneralDim = 4096;
 constexpr int kPrefillWarps = 4;
 
 // For any type and head size: a block takes one query, and a thread scores one key at a time.
+// With `kPlain`, there are no sinks and keys are not latent.
+template <bool kPlain>
 struct GeneralKernel : Kernel {
   using Args = AttendArgs;
   static constexpr int kThreads = 128;
   static constexpr int kMinBlocks = 8;
-  static constexpr int kMaxDim = 4096;
 
   struct Shared {
-    Octet sums[kMaxDim / kOctet];
+    Octet sums[kMaxGeneralDim / kOctet];
     float weights[kThreads];
     int64_t value_rows[kThreads];
     BlockExchange exchange;
@@ -30,10 +33,16 @@ struct GeneralKernel : Kernel {
     const int row = run.first_row + BlockIndex().x / heads, head = BlockIndex().x % heads;
     const auto kv_head = static_cast<int>((head + shape.first_in_group) / shape.group);
     const DType type = args.qkv.type;
-    const int end = args.kv.positions[row] + 1, octets = Pieces(dim, kOctet);
+    const bool latent = !kPlain && shape.latent > 0;
+    const int value_dim = latent ? static_cast<int>(shape.latent) : dim;
+    const int end = args.kv.positions[row] + 1, octets = Pieces(value_dim, kOctet);
 
     for (int i = ThreadIndex(); i < octets; i += kThreads) shared.sums[i] = {};
     float largest = kLeastScore, total = 0;
+    if (!kPlain && args.sinks != nullptr) {
+      largest = fmaxf(largest, args.sinks[head]);
+      total = expf(args.sinks[head] - largest);
+    }
     for (int first = FirstSeen(args, end - 1); first < end; first += kThreads) {
       float score = -INFINITY;
       int64_t key_row = 0;
@@ -53,14 +62,15 @@ struct GeneralKernel : Kernel {
       const float earlier = expf(largest - now), weight = expf(score - now);
       largest = now;
       shared.weights[ThreadIndex()] = weight;
-      shared.value_rows[ThreadIndex()] = key_row + shape.kv_heads * kKeys;
+      shared.value_rows[ThreadIndex()] = key_row + (latent ? 0 : shape.kv_heads * kKeys);
       // The reductions' barriers also guard the two arrays.
       total = total * earlier + ReduceBlock<kThreads>(weight, Plus(), shared.exchange);
       for (int i = ThreadIndex(); i < octets; i += kThreads) {
+        const int column = dim - value_dim + i * kOctet;
         Octet sums = shared.sums[i];
         Scale(sums, earlier);
         for (int key = 0; key < Min(end - first, kThreads); ++key) {
-          Add(sums, ReadCache(args.kv, type, shared.value_rows[key], i * kOctet, dim - i * kOctet),
+          Add(sums, ReadCache(args.kv, type, shared.value_rows[key], column, dim - column),
               shared.weights[key]);
         }
         shared.sums[i] = sums;
@@ -68,19 +78,32 @@ struct GeneralKernel : Kernel {
     }
     for (int i = ThreadIndex(); i < octets; i += kThreads) {
       Scale(shared.sums[i], 1 / total);
-      Write(args.out, row, head * dim + i * kOctet, dim - i * kOctet, shared.sums[i]);
+      Write(args.out, row, head * value_dim + i * kOctet, value_dim - i * kOctet, shared.sums[i]);
     }
   }
 };
 
 bool FitsTiles(const AttendArgs& args) {
-  const int64_t dim = args.kv.shape.head_dim;
+  const int64_t dim = args.kv.shape.head_dim, value_dim = args.kv.shape.value_dim();
   const int per_pack = args.kv.float8 ? 2 * kOctet : kOctet;
   return args.qkv.type != DType::kFloat32 && args.out.type == args.qkv.type &&
-         dim % per_pack == 0 && dim <= kMaxTileDim;
+         dim % per_pack == 0 && value_dim % per_pack == 0 && value_dim <= kWideSlices * kSliceDim &&
+         dim - value_dim <= kMostBeforeLatent;
+}
+
+TileKind KindOf(const AttendArgs& args) {
+  const int64_t dim = args.kv.shape.head_dim;
+  if (args.kv.shape.latent > 0) return TileKind::kLatent;
+  // Models with sinks have small heads and no cap, so others are not worth more kernels.
+  if (args.sinks != nullptr) {
+    return dim <= kMaxSinksDim && args.softcap <= 0 ? TileKind::kSinks : TileKind::kWide;
+  }
+  if (dim > kMaxWarpDim) return TileKind::kWide;
+  return dim > 128 || args.softcap > 0 ? TileKind::kCapped : TileKind::kPlain;
 }
 
 struct TilePlan {
+  TileKind kind;
   int warps;
   Dim grid;
   AttentionTileArgs args;
@@ -89,38 +112,49 @@ struct TilePlan {
 TilePlan PlanTiles(const AttendArgs& args) {
   const HeadShape& shape = args.kv.shape;
   const int queries = args.longest_run * static_cast<int>(Min(shape.group, shape.heads));
-  const int warps = queries <= kWarpQueries ? 1 : kPrefillWarps;
-  Dim grid{Pieces(queries, warps * kWarpQueries) * static_cast<int>(shape.kv_heads), args.num_runs};
+  const TileKind kind = KindOf(args);
+  const int warps = IsWide(kind) ? kWideSlices : queries <= kWarpQueries ? 1 : kPrefillWarps;
+  const int tile_queries = TileQueries(kind, warps);
+  Dim grid{Pieces(queries, tile_queries) * static_cast<int>(shape.kv_heads), args.num_runs};
   const int64_t tiles = Max<int64_t>(1, int64_t{grid.x} * grid.y);
   const int wanted = warps == 1 ? tuning::kDecodeAttentionBlocks : tuning::kPrefillAttentionBlocks;
   if (tiles <= kCounters) {
     grid.z = static_cast<int>(Min<int64_t>(tuning::kMostAttentionSplits, CeilDiv(wanted, tiles)));
   }
   const int64_t least = Min<int64_t>(tuning::kMostSplitKvBlocks, tiles / tuning::kTilesPerKvBlock);
-  return {warps,
+  return {kind,
+          warps,
           grid,
           {.attend = args,
            .least_split_blocks = Max(tuning::kLeastSplitKvBlocks, static_cast<int>(least)),
-           .partial_queries = Min(queries, warps * kWarpQueries)}};
+           .partial_queries = Min(queries, tile_queries)}};
 }
 
-template <typename T, int kDim, bool kMayCap>
+template <typename T, int kDim, TileKind kKind>
 LaunchStatus LaunchWarps(const TilePlan& plan, Stream stream) {
   return plan.warps == 1
-             ? Launch<AttentionKernel<T, kDim, 1, kMayCap>>(plan.grid, plan.args, stream)
-             : Launch<AttentionKernel<T, kDim, kPrefillWarps, kMayCap>>(plan.grid, plan.args,
-                                                                        stream);
+             ? Launch<AttentionKernel<T, kDim, 1, kKind>>(plan.grid, plan.args, stream)
+             : Launch<AttentionKernel<T, kDim, kPrefillWarps, kKind>>(plan.grid, plan.args, stream);
+}
+
+template <typename T, TileKind kKind>
+LaunchStatus LaunchWide(const TilePlan& plan, Stream stream) {
+  return Launch<AttentionKernel<T, kSliceDim, kWideSlices, kKind>>(plan.grid, plan.args, stream);
 }
 
 template <typename T>
 LaunchStatus LaunchTiles(const AttendArgs& args, Stream stream) {
   const TilePlan plan = PlanTiles(args);
   const int64_t dim = args.kv.shape.head_dim;
-  if (dim > 128) return LaunchWarps<T, kMaxTileDim, /*kMayCap=*/true>(plan, stream);
+  using enum TileKind;
+  if (plan.kind == kLatent) return LaunchWide<T, kLatent>(plan, stream);
+  if (plan.kind == kWide) return LaunchWide<T, kWide>(plan, stream);
+  if (plan.kind == kSinks) return LaunchWarps<T, kMaxSinksDim, kSinks>(plan, stream);
+  if (dim > 128) return LaunchWarps<T, kMaxWarpDim, kCapped>(plan, stream);
   // Models with a cap have heads of 128 or more, so smaller ones are not worth more kernels.
-  if (args.softcap > 0) return LaunchWarps<T, 128, /*kMayCap=*/true>(plan, stream);
-  return dim > 64 ? LaunchWarps<T, 128, /*kMayCap=*/false>(plan, stream)
-                  : LaunchWarps<T, 64, /*kMayCap=*/false>(plan, stream);
+  if (plan.kind == kCapped) return LaunchWarps<T, 128, kCapped>(plan, stream);
+  return dim > 64 ? LaunchWarps<T, 128, kPlain>(plan, stream)
+                  : LaunchWarps<T, 64, kPlain>(plan, stream);
 }
 
 }  // namespace
@@ -130,7 +164,7 @@ int64_t ScratchBytes(const AttendArgs& args) {
   const TilePlan plan = PlanTiles(args);
   if (plan.grid.z == 1) return 0;
   return int64_t{plan.grid.x} * plan.grid.y * plan.grid.z * plan.args.partial_queries *
-         (args.kv.shape.head_dim + kPartialTail) * sizeof(float);
+         (args.kv.shape.value_dim() + kPartialTail) * sizeof(float);
 }
 
 LaunchStatus Attend(const AttendArgs& args, Stream stream) {
@@ -139,9 +173,12 @@ LaunchStatus Attend(const AttendArgs& args, Stream stream) {
     return args.qkv.type == DType::kBFloat16 ? LaunchTiles<BFloat16>(args, stream)
                                              : LaunchTiles<Float16>(args, stream);
   }
-  if (args.kv.shape.head_dim > GeneralKernel::kMaxDim) return {"Attend: head_dim is above 4096"};
-  return Launch<GeneralKernel>(
-      {args.longest_run * static_cast<int>(args.kv.shape.heads), args.num_runs}, args, stream);
+  const HeadShape& shape = args.kv.shape;
+  if (shape.head_dim > kMaxGeneralDim) return {"Attend: head_dim is above 4096"};
+  const Dim grid{args.longest_run * static_cast<int>(shape.heads), args.num_runs};
+  return args.sinks == nullptr && shape.latent == 0
+             ? Launch<GeneralKernel<true>>(grid, args, stream)
+             : Launch<GeneralKernel<false>>(grid, args, stream);
 }
 
 }  // namespace loraplex::cuda

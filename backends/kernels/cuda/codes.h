@@ -60,6 +60,28 @@ LORAPLEX_DEVICE RawOctet CodesAs(const Codes<kBits>& codes, uint32_t zero, bool 
   }
 }
 
+// Returns 4-bit floats as elements of type T. A code's exponent and fraction become the last bits
+// of T's exponent and the first of its fraction, and a power of two then corrects the bias.
+template <typename T>
+LORAPLEX_DEVICE RawOctet Float4As(const Codes<4>& codes) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Encode(Decode(Float4As<BFloat16>(codes), DType::kBFloat16), DType::kFloat32);
+  } else {
+    constexpr bool kBFloat16 = std::is_same_v<T, BFloat16>;
+    constexpr int kShift = kBFloat16 ? 6 : 9;
+    // Twice 2^126 or 2^14.
+    constexpr uint32_t kFactors = kBFloat16 ? 0x7e807e80 : 0x74007400;
+    RawOctet out = {};
+    LORAPLEX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t pair = codes.word[0] >> NibbleShift(2 * i);
+      const uint32_t bits = MaskAndSet(pair << 12, 0x80008000, (pair & 0x00070007) << kShift);
+      out.low.word[i] = MultiplyPairs<T>(bits, kFactors);
+    }
+    return out;
+  }
+}
+
 }  // namespace loraplex::cuda
 
 #endif  // LORAPLEX_BACKENDS_KERNELS_CUDA_CODES_H_

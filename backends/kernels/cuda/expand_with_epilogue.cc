@@ -1,18 +1,17 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "backends/kernels/cuda/activations.h"
 #include "backends/kernels/cuda/cooperate.h"
 #include "backends/kernels/cuda/expand.h"
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/rowwise.h"
 #include "backends/kernels/cuda/weight_layout.h"
-#include "backends/kernels/gelu.h"
 
 namespace loraplex::cuda {
 namespace {
 
 constexpr int kExpandWarps = tuning::kExpandWarps;
-constexpr int kMostGridRows = 65535;
 
 struct ExpandWithEpilogueArgs {
   LinearArgs linear;
@@ -36,6 +35,15 @@ enum class Form {
   kLean,
   // There are no adapters.
   kBase,
+};
+
+// What a kernel has code for, besides what its form needs.
+enum class Extra {
+  kNone,
+  // The lean forms do not ask which gated activation they have. With this it is GeGLU.
+  kLeanGelu,
+  // The other forms get a bias for each expert, and kClampedSwiGlu.
+  kExpertBiasAndClamp,
 };
 
 // Adds the product's other splits to its first.
@@ -89,7 +97,7 @@ template <typename Count>
 LORAPLEX_DEVICE Octet ScaleFloat8(const LinearArgs& args, int row, int part, int column,
                                   Count count, const RawOctet& sums) {
   const int first = column - args.weight.shape.FirstOutput(part);
-  const GroupTile& group = args.weight.groups[FirstGroupTile(args.weight, 0, part, first)];
+  const GroupTile& group = *GroupsOf(args.weight, 0, part, first);
   Octet y = Read(group.scales + first % GroupTile::kOutputs, count);
   Scale(y, args.product.input_scales[row]);
   Scale(y, Decode(sums, args.product.values.type));
@@ -106,19 +114,25 @@ LORAPLEX_DEVICE void Adjust(const LoraRecord* record, int first, Count count, Oc
   }
 }
 
-LORAPLEX_DEVICE float Sigmoid(float x) { return QuickInverse(1 + QuickExp2(-kLog2E * x)); }
+// Unlike fminf and fmaxf, Min and Max keep a first argument that is NaN.
+LORAPLEX_DEVICE float ClampedSwiGlu(float gate, float up) {
+  gate = Min(gate, kClampedGluLimit);
+  up = Max(Min(up, kClampedGluLimit), -kClampedGluLimit);
+  return gate * Sigmoid(kClampedGluSlope * gate) * (up + 1);
+}
 
 // A lane takes an octet of two rows, in registers from the product to the result. With two slices,
 // they are the same outputs of a merged gate and up projection.
 //
 // A warp moves a few kilobytes, which leaves it some 600 instructions at the speed of memory: hence
-// the forms. The lean ones do not even ask which gated activation they have: `kLeanGelu` says.
-template <typename T, Form kForm, int kSlices, bool kLeanGelu = false>
+// the forms.
+template <typename T, Form kForm, int kSlices, Extra kExtra = Extra::kNone>
 struct ExpandWithEpilogueKernel : Kernel {
   using Args = ExpandWithEpilogueArgs;
   using Count = std::conditional_t<kForm == Form::kAny, int, Whole>;
   using Shared = BlockExchange;
   static constexpr bool kLean = kForm >= Form::kLean;
+  static constexpr bool kExtended = kExtra == Extra::kExpertBiasAndClamp;
   static constexpr int kThreads = kExpandWarps * kWarp;
   static constexpr int kResidentWarps = kForm == Form::kBase    ? 32
                                         : kForm == Form::kAny   ? 8
@@ -182,17 +196,24 @@ struct ExpandWithEpilogueKernel : Kernel {
     return Decode(raw, Typed(linear.product.values).type);
   }
 
+  static LORAPLEX_DEVICE void AddBias(const LinearArgs& linear, int row, int column, Count count,
+                                      Octet& y) {
+    const WeightShape& shape = linear.weight.shape;
+    const int64_t expert = kExtended ? HeldExpert(linear.pairs, shape.experts, row) : 0;
+    if (expert >= 0) Add(y, Read(linear.bias + expert * shape.outputs() + column, count));
+  }
+
   static LORAPLEX_DEVICE void Activate(const LinearArgs& linear, int row, int column, Count count,
                                        Octet gate, Octet& y) {
     if (kSlices == 2 || (!kLean && IsGated(linear.activation))) {
       if (kSlices == 1) gate = Read(linear.gate, row, column, count);
-      Octet logits = gate;
-      if (kLean ? kLeanGelu : linear.activation == Activation::kGeGlu) {
+      if (kExtended && linear.activation == Activation::kClampedSwiGlu) {
         LORAPLEX_UNROLL
-        for (float& x : logits.at) x *= kGeluLinear + kGeluCubic * x * x;
+        for (int j = 0; j < kOctet; ++j) y.at[j] = ClampedSwiGlu(gate.at[j], y.at[j]);
+      } else {
+        ApplyGate(gate,
+                  kLean ? kExtra == Extra::kLeanGelu : linear.activation == Activation::kGeGlu, y);
       }
-      LORAPLEX_UNROLL
-      for (int j = 0; j < kOctet; ++j) y.at[j] *= gate.at[j] * Sigmoid(logits.at[j]);
     } else if (!kLean && linear.activation == Activation::kSigmoid) {
       LORAPLEX_UNROLL
       for (float& value : y.at) value = Sigmoid(value);
@@ -226,7 +247,7 @@ struct ExpandWithEpilogueKernel : Kernel {
           Add(sums, BaseProduct(linear, row, part, own, count, shares[i].product[slice]));
         if ((adjusted >> OwnRow(i) & 1) != 0)
           Adjust(FindRecord(linear, row, part), tile.first, count, sums);
-        if (!kLean && linear.bias != nullptr) Add(sums, Read(linear.bias + own, count));
+        if (!kLean && linear.bias != nullptr) AddBias(linear, row, own, count, sums);
       }
       Octet& out = y[kSlices - 1][i];
       Activate(linear, row, column, count, y[0][i], out);
@@ -272,9 +293,11 @@ Form FormOf(const LinearArgs& args) {
       reinterpret_cast<uintptr_t>(args.bias) % sizeof(Pack) != 0) {
     return Form::kAny;
   }
-  const bool plain_epilogue = args.bias == nullptr && args.gate.data == nullptr &&
-                              (args.activation == Activation::kNone ||
-                               (IsGated(args.activation) && args.residual.data == nullptr));
+  const bool plain_epilogue =
+      args.bias == nullptr && args.gate.data == nullptr &&
+      (args.activation == Activation::kNone ||
+       (IsGated(args.activation) && args.activation != Activation::kClampedSwiGlu &&
+        args.residual.data == nullptr));
   if (!std::ranges::all_of(all, typed) || args.product.splits > 1 ||
       args.product.input_scales != nullptr || !plain_epilogue) {
     return Form::kWhole;
@@ -286,8 +309,19 @@ template <typename T, Form kForm, int kSlices>
 LaunchStatus LaunchLean(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
   if constexpr (kSlices == 2) {
     if (args.linear.activation == Activation::kGeGlu)
-      return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices, /*kLeanGelu=*/true>>(grid, args,
-                                                                                     stream);
+      return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices, Extra::kLeanGelu>>(grid, args,
+                                                                                   stream);
+  }
+  return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices>>(grid, args, stream);
+}
+
+template <typename T, Form kForm, int kSlices>
+LaunchStatus LaunchGeneral(Dim grid, const ExpandWithEpilogueArgs& args, Stream stream) {
+  const LinearArgs& linear = args.linear;
+  if (linear.activation == Activation::kClampedSwiGlu ||
+      (linear.bias != nullptr && linear.pairs.experts != nullptr)) {
+    return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices, Extra::kExpertBiasAndClamp>>(
+        grid, args, stream);
   }
   return Launch<ExpandWithEpilogueKernel<T, kForm, kSlices>>(grid, args, stream);
 }
@@ -299,10 +333,9 @@ LaunchStatus LaunchForm(Dim grid, const ExpandWithEpilogueArgs& args, Stream str
     const Form form = FormOf(args.linear);
     if (form == Form::kBase) return LaunchLean<T, Form::kBase, kSlices>(grid, args, stream);
     if (form == Form::kLean) return LaunchLean<T, Form::kLean, kSlices>(grid, args, stream);
-    if (form == Form::kWhole)
-      return Launch<ExpandWithEpilogueKernel<T, Form::kWhole, kSlices>>(grid, args, stream);
+    if (form == Form::kWhole) return LaunchGeneral<T, Form::kWhole, kSlices>(grid, args, stream);
   }
-  return Launch<ExpandWithEpilogueKernel<T, Form::kAny, kSlices>>(grid, args, stream);
+  return LaunchGeneral<T, Form::kAny, kSlices>(grid, args, stream);
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ LORAPLEX_DEVICE void PutInCache(const PagedKv& kv, DType type, int64_t row, int 
 
 // Returns the row of a block's first slot. The heads of values follow those of keys.
 LORAPLEX_DEVICE int64_t FirstCacheRow(const PagedKv& kv, int block, int head) {
-  return (block * 2 * kv.shape.kv_heads + head) * kKeys;
+  return (int64_t{block} * kv.block_heads + head) * kKeys;
 }
 
 // Returns the row of a position in the sequence that has the step's row `row`.

@@ -1,5 +1,7 @@
 // Reads rows of a weight as floats: all of them to dequantize it, or a token's for an embedding.
 
+#include <type_traits>
+
 #include "backends/kernels/cuda/codes.h"
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/lora_window.h"
@@ -10,33 +12,42 @@ namespace {
 constexpr int kLookUpThreads = 128;
 
 // Eight places of one of a weight's rows.
+template <bool kFloat4>
 LORAPLEX_DEVICE Octet ReadPlaces(const DeviceWeight& weight, OutputTile output, int place) {
   const int64_t row = weight.shape.FirstOutput(output.part) + output.first;
   if (weight.coding == Coding::kPlain) {
     return Read({const_cast<void*>(weight.values), weight.depth, weight.type}, row, place,
                 weight.shape.inputs - place);
   }
-  const GroupTile& group = weight.groups[FirstGroupTile(weight, 0, output.part, output.first) +
-                                         (place >> weight.group_shift)];
+  using Group = std::conditional_t<kFloat4, Float4Tile, GroupTile>;
+  const Group& group =
+      GroupsOf<Group>(weight, 0, output.part, output.first)[place >> weight.group_shift];
   const int in_tile = output.first % GroupTile::kOutputs;
   const std::byte* const codes = static_cast<const std::byte*>(weight.values) +
                                  row * RowBytes(weight) + place * CodeBits(weight) / 8;
-  Octet values = weight.coding == Coding::kUInt4
-                     ? CodesAsFloats<4>(Load<Codes<4>>(codes), group.zeros[in_tile], false)
-                     : CodesAsFloats<8>(Load<Codes<8>>(codes), group.zeros[in_tile],
-                                        weight.coding == Coding::kFloat8);
-  Scale(values, group.scales[in_tile]);
+  Octet values;
+  if constexpr (kFloat4) {
+    values = Decode(Float4As<BFloat16>(Load<Codes<4>>(codes)), DType::kBFloat16);
+    Scale(values, FloatOf(uint32_t{group.scales[in_tile]} << 16));
+  } else {
+    values = weight.coding == Coding::kUInt4
+                 ? CodesAsFloats<4>(Load<Codes<4>>(codes), group.zeros[in_tile], false)
+                 : CodesAsFloats<8>(Load<Codes<8>>(codes), group.zeros[in_tile],
+                                    weight.coding == Coding::kFloat8);
+    Scale(values, group.scales[in_tile]);
+  }
   return values;
 }
 
 // This thread's share of: out[row] = scale * weight[output], or zeros if `output` is -1.
+template <bool kFloat4>
 LORAPLEX_DEVICE void CopyRow(const DeviceWeight& weight, int output, float scale, const Rows& out,
                              int row) {
   const int place = (BlockIndex().y * kLookUpThreads + ThreadIndex()) * kOctet;
   if (place >= weight.depth) return;
   const OutputTile found = FindTile(weight.shape, Max(output, 0), 1);
   Octet values = {};
-  if (output >= 0) values = ReadPlaces(weight, found, place);
+  if (output >= 0) values = ReadPlaces<kFloat4>(weight, found, place);
   Scale(values, scale);
   if (weight.input_order == nullptr) {
     Write(out, row, place, weight.shape.inputs - place, values);
@@ -49,35 +60,44 @@ LORAPLEX_DEVICE void CopyRow(const DeviceWeight& weight, int output, float scale
   }
 }
 
-Dim GridFor(const DeviceWeight& weight, int rows) {
-  return {rows, Pieces(weight.depth, kLookUpThreads * kOctet)};
+// Launches the form of a kernel that suits the weight, for `rows` of its rows.
+template <template <bool> typename Typed>
+LaunchStatus LaunchFor(const DeviceWeight& weight, int rows,
+                       const typename Typed<false>::Args& args, Stream stream) {
+  const Dim grid{rows, Pieces(weight.depth, kLookUpThreads * kOctet)};
+  return weight.coding == Coding::kFloat4 ? Launch<Typed<true>>(grid, args, stream)
+                                          : Launch<Typed<false>>(grid, args, stream);
 }
 
+struct DequantizeArgs {
+  DeviceWeight weight;
+  Rows out;
+};
+
+template <bool kFloat4>
 struct DequantizeKernel : Kernel {
+  using Args = DequantizeArgs;
   static constexpr int kThreads = kLookUpThreads;
   static constexpr int kMinBlocks = 12;
 
-  struct Args {
-    DeviceWeight weight;
-    Rows out;
-  };
-
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
-    CopyRow(args.weight, BlockIndex().x, 1, args.out, BlockIndex().x);
+    CopyRow<kFloat4>(args.weight, BlockIndex().x, 1, args.out, BlockIndex().x);
   }
+};
+
+struct EmbedKernelArgs {
+  EmbedArgs embed;
+  LinearArgs linear;
+  ShrinkPlan plan;
+  float* row_scale;
 };
 
 // With adapters, it prepares what ExpandWithEpilogue takes: the table's rows as the product, the
 // tokens' rows of A as t, and a row scale of 0 for tokens outside the table.
+template <bool kFloat4>
 struct EmbedKernel : Kernel {
+  using Args = EmbedKernelArgs;
   static constexpr int kThreads = kLookUpThreads;
-
-  struct Args {
-    EmbedArgs embed;
-    LinearArgs linear;
-    ShrinkPlan plan;
-    float* row_scale;
-  };
 
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
     const EmbedArgs& embed = args.embed;
@@ -85,8 +105,8 @@ struct EmbedKernel : Kernel {
     int token = embed.tokens[row] - embed.first_token;
     if (token < 0 || token >= embed.table.shape.outputs()) token = -1;
     const bool plain = embed.lora.table == nullptr;
-    CopyRow(embed.table, token, plain ? embed.scale : 1,
-            plain ? embed.out : args.linear.product.values, row);
+    CopyRow<kFloat4>(embed.table, token, plain ? embed.scale : 1,
+                     plain ? embed.out : args.linear.product.values, row);
     if (plain || BlockIndex().y > 0) return;
 
     if (ThreadIndex() == 0) args.row_scale[row] = token >= 0 ? 1 : 0;
@@ -123,7 +143,7 @@ LaunchStatus Dequantize(const DeviceWeight& weight, const Rows& out, Stream stre
   if (!IsWeightOnly(weight.coding) || weight.shape.experts != 1) {
     return {"Dequantize: the weight is not a dense weight-only one"};
   }
-  return Launch<DequantizeKernel>(GridFor(weight, weight.shape.outputs()), {weight, out}, stream);
+  return LaunchFor<DequantizeKernel>(weight, weight.shape.outputs(), {weight, out}, stream);
 }
 
 int64_t ScratchBytes(const EmbedArgs& args) {
@@ -134,8 +154,8 @@ int64_t ScratchBytes(const EmbedArgs& args) {
 
 LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   if (args.table.coding == Coding::kInt8Inputs) return {"Embed: the table takes int8"};
-  const Dim grid = GridFor(args.table, args.rows);
-  if (args.lora.table == nullptr) return Launch<EmbedKernel>(grid, {args}, stream);
+  if (args.lora.table == nullptr)
+    return LaunchFor<EmbedKernel>(args.table, args.rows, {args}, stream);
 
   LinearArgs linear = AsLinear(args);
   auto* const product = static_cast<float*>(args.scratch);
@@ -145,8 +165,8 @@ LaunchStatus Embed(const EmbedArgs& args, Stream stream) {
   linear.product.values.data = product;
   linear.lora.scratch = of_lora;
   linear.row_scale = row_scale;
-  const LaunchStatus status =
-      Launch<EmbedKernel>(grid, {args, linear, PlanShrink(linear), row_scale}, stream);
+  const LaunchStatus status = LaunchFor<EmbedKernel>(
+      args.table, args.rows, {args, linear, PlanShrink(linear), row_scale}, stream);
   return status.ok() ? ExpandWithEpilogue(linear, stream) : status;
 }
 

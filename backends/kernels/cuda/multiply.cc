@@ -78,11 +78,11 @@ T* InScratch(const MultiplyArgs& args, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(args.scratch) + offset);
 }
 
-template <typename T, int kBits>
+template <typename T, int kBits, bool kFloat4 = false>
 LaunchStatus LaunchTiles(const Plan& plan, const TileArgs& args, Stream stream) {
   return plan.tile_rows == kShortTile
-             ? Launch<TileKernel<T, kBits, kShortTile>>(plan.grid, args, stream)
-             : Launch<TileKernel<T, kBits, kTallTile>>(plan.grid, args, stream);
+             ? Launch<TileKernel<T, kBits, kShortTile, kFloat4>>(plan.grid, args, stream)
+             : Launch<TileKernel<T, kBits, kTallTile, kFloat4>>(plan.grid, args, stream);
 }
 
 }  // namespace
@@ -113,6 +113,7 @@ LaunchStatus Multiply(const MultiplyArgs& args, Stream stream) {
     return {"Multiply: the weight's rows do not start at multiples of 16 bytes"};
   }
   const Plan plan = PlanMultiply(args);
+  if (plan.grid.y > kMostGridRows) return {"Multiply: a step has too many rows or pairs"};
   TileArgs tile{.weight = weight,
                 .rows = args.rows,
                 .pairs = args.pairs,
@@ -135,6 +136,8 @@ LaunchStatus Multiply(const MultiplyArgs& args, Stream stream) {
     using T = decltype(element);
     if (weight.coding == Coding::kPlain) return LaunchTiles<T, 0>(plan, tile, stream);
     if (weight.coding == Coding::kUInt4) return LaunchTiles<T, 4>(plan, tile, stream);
+    if (weight.coding == Coding::kFloat4)
+      return LaunchTiles<T, 4, /*kFloat4=*/true>(plan, tile, stream);
     return LaunchTiles<T, 8>(plan, tile, stream);
   });
 }

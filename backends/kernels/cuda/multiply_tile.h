@@ -33,10 +33,11 @@ struct TileArgs {
 // A block multiplies `kRows` rows by 128 outputs, over one split of the inputs. The weight is the
 // tensor cores' 16-row operand, so that few rows waste little. T is the type of the inputs, and
 // `kBits` is the size of a weight-only code, or 0 if the weight is of type T as well.
-template <typename T, int kBits, int kRows>
+template <typename T, int kBits, int kRows, bool kFloat4 = false>
 struct TileKernel : Kernel {
   using Args = TileArgs;
   using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
+  using Group = std::conditional_t<kFloat4, Float4Tile, GroupTile>;
 
   static constexpr int kThreads = 128;
   static constexpr int kMinBlocks = kRows == kShortTile ? 4 : kBits == 0 && sizeof(T) < 4 ? 3 : 2;
@@ -54,7 +55,7 @@ struct TileKernel : Kernel {
     alignas(Pack) std::byte inputs[kRows][kInputStride];
   };
   struct CodedStage : PlainStage {
-    alignas(Pack) GroupTile groups[kChunks];
+    alignas(Pack) Group groups[kChunks];
   };
   using Stage = std::conditional_t<kBits == 0, PlainStage, CodedStage>;
   static constexpr int kStages =
@@ -69,7 +70,7 @@ struct TileKernel : Kernel {
   // The block's share of the weight.
   struct Source {
     const std::byte* weights;
-    const GroupTile* groups;
+    const Group* groups;
     int row_bytes;
     int outputs;
     int rows;
@@ -103,7 +104,7 @@ struct TileKernel : Kernel {
         CopyAsync(&stage.inputs[row][at], shared.inputs[row] + (valid ? from : 0), valid);
     }
     if constexpr (kBits > 0) {
-      constexpr int kPacksInGroup = sizeof(GroupTile) / 16;
+      constexpr int kPacksInGroup = sizeof(Group) / 16;
       const int shift = args.weight.group_shift, first = index * kStageInputs >> shift;
       const int count = Min(Max(1, kStageInputs >> shift), GroupsInRow(args.weight) - first);
       LORAPLEX_UNROLL
@@ -138,19 +139,39 @@ struct TileKernel : Kernel {
     }
   }
 
+  // Decodes eight places of the lane's four outputs, which start at `output`. Returns their scales.
+  static LORAPLEX_DEVICE Pack DecodeWeights(const Args& args, const Stage& stage,
+                                            const Group& group, int output, int place,
+                                            RawOctet (&weights)[4]) {
+    const auto codes = [&](int j) {
+      return Load<Codes<kBits>>(OwnWeights(stage, j) + place * kBits / 8);
+    };
+    Pack scales;
+    if constexpr (kFloat4) {
+      const auto narrow = Load<Words<2>>(&group.scales[output]);
+      LORAPLEX_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        scales.word[j] = BitsOf(Widen<BFloat16>(narrow, j));
+        weights[j] = Float4As<T>(codes(j));
+      }
+    } else {
+      scales = Load<Pack>(&group.scales[output]);
+      const auto zeros = Load<uint32_t>(&group.zeros[output]);
+      LORAPLEX_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        weights[j] = CodesAs<T, kBits>(codes(j), zeros >> (8 * j) & 0xff,
+                                       args.weight.coding == Coding::kFloat8);
+      }
+    }
+    return scales;
+  }
+
   static LORAPLEX_DEVICE void MultiplyChunk(const Args& args, const Stage& stage, int chunk,
                                             int rows, Sums& sums) {
-    const GroupTile& group = stage.groups[chunk * kChunk >> args.weight.group_shift];
+    const Group& group = stage.groups[chunk * kChunk >> args.weight.group_shift];
     const int output = WarpIndex() * 32 + 4 * Quad(), place = chunk * kChunk + kOctet * InQuad();
-    const Pack scales = Load<Pack>(&group.scales[output]);
-    const auto zeros = Load<uint32_t>(&group.zeros[output]);
     RawOctet weights[4];
-    LORAPLEX_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      weights[j] =
-          CodesAs<T, kBits>(Load<Codes<kBits>>(OwnWeights(stage, j) + place * kBits / 8),
-                            zeros >> (8 * j) & 0xff, args.weight.coding == Coding::kFloat8);
-    }
+    const Pack scales = DecodeWeights(args, stage, group, output, place, weights);
     LORAPLEX_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
       if (n == kRowTiles / 2 && 8 * n >= rows) break;
@@ -242,9 +263,7 @@ struct TileKernel : Kernel {
     const Source source{
         .weights = static_cast<const std::byte*>(weight.values) +
                    (int64_t{rows.expert} * shape.outputs() + first_column) * RowBytes(weight),
-        .groups = kBits > 0
-                      ? weight.groups + FirstGroupTile(weight, rows.expert, tile.part, tile.first)
-                      : nullptr,
+        .groups = kBits > 0 ? GroupsOf<Group>(weight, rows.expert, tile.part, tile.first) : nullptr,
         .row_bytes = static_cast<int>(RowBytes(weight)),
         .outputs = shape.part_outputs[tile.part] - tile.first,
         .rows = rows.count};

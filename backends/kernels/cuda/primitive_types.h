@@ -10,6 +10,8 @@ namespace loraplex::cuda {
 inline constexpr int kWarp = 32;
 // What one block may have on sm_89, which allows the least.
 inline constexpr int kMaxSharedBytes = 99 * 1024;
+// A grid's second and third dimensions end here.
+inline constexpr int kMostGridRows = 65535;
 
 struct Dim {
   int x = 1;

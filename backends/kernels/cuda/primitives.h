@@ -189,6 +189,19 @@ LORAPLEX_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
   return pair;
 }
 
+// Subnormal operands count as they are.
+template <typename T>
+LORAPLEX_DEVICE uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // a * b + -0, as sm_80 has no multiplication for this type.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
+  } else {
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
 // Returns the value before.
 LORAPLEX_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t amount) { return atomicAdd(to, amount); }
 // Orders memory accesses as other blocks see them.

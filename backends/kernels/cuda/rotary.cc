@@ -27,7 +27,7 @@ struct RotateKernel : Kernel {
     const int in_half = (turns ? octet : octet - Pieces(pairs, kOctet)) * kOctet;
     const int first = (turns ? 0 : 2 * pairs) + in_half, count = apart - in_half;
     const int cached_head = head - static_cast<int>(shape.heads);
-    if (cached_head >= 2 * shape.kv_heads) return;
+    if (cached_head >= args.stored_heads) return;
     const int column = 2 * half * head + first;
 
     const RawOctet raw[] = {Fetch(args.qkv, row, column, count),
@@ -73,7 +73,7 @@ LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream) {
   if (shape.head_dim % 2 != 0) return {"RotateAndStore: head_dim is odd"};
   if (args.pairs > half) return {"RotateAndStore: there are more angles than a head has pairs"};
   const int items =
-      static_cast<int>(shape.heads + 2 * shape.kv_heads) * ThreadsInHead(half, args.pairs);
+      static_cast<int>(shape.heads + args.stored_heads) * ThreadsInHead(half, args.pairs);
   const Dim grid{args.rows, Pieces(items, RotateKernel<true>::kThreads)};
   return args.pairs == half && args.query_scales == nullptr
              ? Launch<RotateKernel<true>>(grid, args, stream)

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/kernels/cuda/launch.h"
+#include "backends/kernels/records.h"
 
 namespace loraplex::cuda {
 
@@ -55,18 +56,34 @@ struct SoftCapArgs {
 
 LaunchStatus SoftCap(const SoftCapArgs& args, Stream stream);
 
-// Among equal logits, the lowest expert comes first.
+struct GateArgs {
+  int32_t rows = 0;
+  int32_t width = 0;
+  Rows gates;
+  Activation activation = Activation::kSigmoid;
+  Rows x;
+};
+
+LaunchStatus Gate(const GateArgs& args, Stream stream);
+
+// Sigmoid scores, a scale or a vector limit a router to this many experts.
+inline constexpr int kMaxRankedExperts = 2048;
+
+// Among equal scores, the lowest expert or group comes first.
 struct RouteArgs {
   int32_t rows = 0;
   int32_t num_experts = 0;
   int32_t top_k = 0;
-  bool renormalize = false;
+  RouteRule rule;
   const float* logits = nullptr;
   int64_t logits_stride = 0;
   int32_t* experts = nullptr;
   int64_t experts_stride = 0;
   float* weights = nullptr;
   int64_t weights_stride = 0;
+  // These are the RouteVectors, or null.
+  const float* choice_bias = nullptr;
+  const float* scales = nullptr;
 };
 
 LaunchStatus Route(const RouteArgs& args, Stream stream);

@@ -1,6 +1,7 @@
 #include "backends/kernels/cuda/weight.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <numeric>
 
@@ -64,7 +65,8 @@ WeightPacker::WeightPacker(std::span<const HostMatrix> matrices, int32_t parts, 
   const int64_t rows = int64_t{shape.experts} * shape.outputs();
   reserve(rows * RowBytes(weight_));
   if (IsWeightOnly(coding)) {
-    offsets_.groups = reserve(FirstGroupTile(weight_, shape.experts, 0, 0) * sizeof(GroupTile));
+    const int64_t tile_bytes = coding == Coding::kFloat4 ? sizeof(Float4Tile) : sizeof(GroupTile);
+    offsets_.groups = reserve(FirstGroupTile(weight_, shape.experts, 0, 0) * tile_bytes);
     if (reordered_) offsets_.input_order = reserve(count * weight_.depth * sizeof(int32_t));
   } else if (coding == Coding::kInt8Inputs) {
     smoothed_ = std::ranges::any_of(
@@ -130,7 +132,7 @@ void WeightPacker::WriteWeightOnly(int64_t matrix, std::byte* packed) const {
       return order[place] >= 0 ? codes[order[place]] ^ flip : 0;
     };
     std::byte* const to = packed + (FirstRow(matrix) + row) * RowBytes(weight_);
-    if (weight_.coding == Coding::kUInt4) {
+    if (CodeBits(weight_) == 4) {
       for (int64_t place = 0; place < depth; place += 8) {
         uint32_t word = 0;
         for (int i = 0; i < 8; ++i) word |= code_at(place + i) << NibbleShift(i);
@@ -140,15 +142,21 @@ void WeightPacker::WriteWeightOnly(int64_t matrix, std::byte* packed) const {
       for (int64_t place = 0; place < depth; ++place) to[place] = std::byte(code_at(place));
     }
 
-    GroupTile* const tiles =
-        ArrayAt<GroupTile>(packed, offsets_.groups) +
+    const int64_t first_tile =
         FirstGroupTile(weight_, matrix / shape.parts, matrix % shape.parts, row);
+    const int in_tile = row % GroupTile::kOutputs;
     for (int group = 0; group < GroupsInRow(weight_); ++group) {
       const int32_t input = order[int64_t{group} << weight_.group_shift];
       if (input < 0) continue;
       const int64_t entry = int64_t{row} * source.num_groups + GroupOf(source, input);
-      tiles[group].scales[row % GroupTile::kOutputs] = source.scales[entry];
-      tiles[group].zeros[row % GroupTile::kOutputs] = (zeros != nullptr ? zeros[entry] : 0) ^ flip;
+      if (weight_.coding == Coding::kFloat4) {
+        Float4Tile& tile = ArrayAt<Float4Tile>(packed, offsets_.groups)[first_tile + group];
+        tile.scales[in_tile] = std::bit_cast<uint32_t>(source.scales[entry]) >> 16;
+      } else {
+        GroupTile& tile = ArrayAt<GroupTile>(packed, offsets_.groups)[first_tile + group];
+        tile.scales[in_tile] = source.scales[entry];
+        tile.zeros[in_tile] = (zeros != nullptr ? zeros[entry] : 0) ^ flip;
+      }
     }
   }
 }

@@ -32,7 +32,9 @@ struct WeightShape {
 // A Coding says how a weight's values are stored.
 enum class Coding : int32_t {
   kPlain,
-  // These three are weight-only: their codes are widened, and meet float inputs.
+  // These four are weight-only: their codes are widened, and meet float inputs. Those of 4 bits
+  // come first.
+  kFloat4,
   kUInt4,
   kInt8,
   kFloat8,
@@ -56,6 +58,12 @@ struct GroupTile {
   uint8_t zeros[kOutputs];
 };
 
+// A Float4Tile takes the place of a GroupTile in a kFloat4 weight. Such groups are small, so their
+// scales are kept as bfloat16.
+struct Float4Tile {
+  uint16_t scales[GroupTile::kOutputs];
+};
+
 struct DeviceWeight {
   WeightShape shape;
   Coding coding = Coding::kPlain;
@@ -69,9 +77,9 @@ struct DeviceWeight {
 
   // The next three are for weight-only codings. Inputs are sorted by group, and groups are padded
   // so that place k of a row is in group k >> group_shift. `groups` is [experts, tiles of all
-  // parts, groups].
+  // parts, groups], of the tiles that the coding has.
   int32_t group_shift = 0;
-  const GroupTile* groups = nullptr;
+  const void* groups = nullptr;
   // This is [matrices, depth], and names the input at each place, or -1. It is null if input k is
   // at place k.
   const int32_t* input_order = nullptr;
@@ -92,8 +100,9 @@ struct HostMatrix {
   // These are [outputs, inputs], in the model's dtype, or a byte for each code.
   const void* values = nullptr;
   int32_t num_groups = 1;
-  const float* scales = nullptr;  // [outputs, num_groups]
-  const void* zeros = nullptr;    // The same, a byte each.
+  // These are [outputs, num_groups]. For kFloat4, bfloat16 must hold them exactly.
+  const float* scales = nullptr;
+  const void* zeros = nullptr;  // The same, a byte each.
   const int32_t* groups = nullptr;
   InputForm input;
 };

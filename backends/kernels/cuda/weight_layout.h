@@ -25,7 +25,7 @@ constexpr bool IsWeightOnly(Coding coding) {
 
 constexpr int CodeBits(const DeviceWeight& weight) {
   if (weight.coding == Coding::kPlain) return 8 * ElementBytes(weight.type);
-  return weight.coding == Coding::kUInt4 ? 4 : 8;
+  return weight.coding <= Coding::kUInt4 ? 4 : 8;
 }
 
 constexpr int64_t RowBytes(const DeviceWeight& weight) {
@@ -64,6 +64,12 @@ constexpr int64_t FirstGroupTile(const DeviceWeight& weight, int64_t expert, int
   return (expert * TilesBefore(shape, shape.parts, GroupTile::kOutputs) +
           TilesBefore(shape, part, GroupTile::kOutputs) + output / GroupTile::kOutputs) *
          GroupsInRow(weight);
+}
+
+// Returns the groups of a part's output. `Tile` is the kind that the weight's coding has.
+template <typename Tile = GroupTile>
+constexpr const Tile* GroupsOf(const DeviceWeight& weight, int64_t expert, int part, int output) {
+  return static_cast<const Tile*>(weight.groups) + FirstGroupTile(weight, expert, part, output);
 }
 
 }  // namespace loraplex::cuda

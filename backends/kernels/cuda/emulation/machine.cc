@@ -17,8 +17,6 @@ namespace {
 
 constexpr size_t kStackBytes = size_t{64} * 1024;
 constexpr int kMaxThreads = 1024;
-// Of a grid's second and third dimensions.
-constexpr int kMaxGridSize = 65535;
 // As bytes, NaN in every float type.
 constexpr int kPoison = 0xff;
 
@@ -136,7 +134,7 @@ void RunBlock(int threads) {
 
 LaunchStatus RunGrid(Dim grid, int threads, size_t shared_bytes,
                      const std::function<void(void* shared)>& thread) {
-  if (std::min({grid.x, grid.y, grid.z}) < 0 || std::max(grid.y, grid.z) > kMaxGridSize ||
+  if (std::min({grid.x, grid.y, grid.z}) < 0 || std::max(grid.y, grid.z) > kMostGridRows ||
       threads > kMaxThreads || threads % kWarp != 0) {
     return {"invalid configuration argument"};
   }

@@ -236,6 +236,12 @@ uint32_t SubtractPairs(uint32_t a, uint32_t b) {
   return RoundPair<T>(Element<T>(a, 0) - Element<T>(b, 0), Element<T>(a, 1) - Element<T>(b, 1));
 }
 
+template <typename T>
+uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  using emulation::Element;
+  return RoundPair<T>(Element<T>(a, 0) * Element<T>(b, 0), Element<T>(a, 1) * Element<T>(b, 1));
+}
+
 inline uint32_t AtomicAdd(uint32_t* to, uint32_t amount) { return (*to += amount) - amount; }
 inline void FenceDevice() {}
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -25,11 +26,12 @@ struct Sequence {
   int fresh;
 };
 
-// Whole sequences as the rows of one step, in scattered blocks of a cache that is full of NaN.
+// Whole sequences as the rows of one step, in scattered blocks of a cache that is full of NaN. The
+// cache is the last of `layers` that lie side by side in a store.
 class Step {
  public:
   Step(DType type, const HeadShape& shape, const std::vector<Sequence>& sequences,
-       Table::Layout layout, bool float8 = false)
+       Table::Layout layout, bool float8 = false, int layers = 1)
       : shape_(shape), layout_(layout), qkv_(0, 0, type) {
     std::vector<int32_t> first_blocks, tables;
     for (const Sequence& sequence : sequences) {
@@ -43,29 +45,38 @@ class Step {
       }
     }
     blocks_ = std::ssize(tables);
-    qkv_ = Table(rows(), (shape.heads + 2 * shape.kv_heads) * shape.head_dim, type, layout);
-    const int64_t block_elements = 2 * shape.kv_heads * kKvBlockTokens * shape.head_dim;
+    qkv_ = Table(rows(), (shape.heads + CachedHeads(shape)) * shape.head_dim, type, layout);
+    block_bytes_ =
+        CachedHeads(shape) * kKvBlockTokens * shape.head_dim * (float8 ? 1 : ElementBytes(type));
+    store_bytes_ = layers * block_bytes_;
+    store_ = Poisoned<std::byte>(blocks_ * store_bytes_);
     kv_ = {shape,
-           Poisoned(blocks_ * block_elements * (float8 ? 1 : ElementBytes(type))),
+           store_ + (store_bytes_ - block_bytes_),
            Upload(positions_),
            Upload(first_blocks),
            Upload(tables),
-           float8};
+           float8,
+           layers * CachedHeads(shape)};
   }
 
   void CheckRotation() { CheckRotation(shape_.head_dim / 2, /*scaled=*/false); }
 
-  void CheckRotation(int pairs, bool scaled) {
-    const int dim = shape_.head_dim, width = (shape_.heads + 2 * shape_.kv_heads) * dim;
+  // With `queries_alone`, the queries turn once more, and the keys and values stay.
+  void CheckRotation(int pairs, bool scaled, bool queries_alone = false) {
+    const int dim = shape_.head_dim, width = (shape_.heads + CachedHeads(shape_)) * dim;
+    const int stored_heads = queries_alone ? 0 : CachedHeads(shape_);
+    const int turned_heads = shape_.heads + (queries_alone ? 0 : shape_.kv_heads);
     const float* const bias = NormalFloats(width, 0.2);
     // A row has its angles, and then its scale.
     const int stride = 2 * pairs + (scaled ? 1 : 0);
     const float* const angles = NormalFloats(rows() * stride, 0.7);
     const float* const scales = scaled ? angles + 2 * pairs : nullptr;
-    std::vector<double> expected = qkv_.Randomize().Values();
-    for (size_t i = 0; i < expected.size(); ++i) expected[i] += bias[i % width];
+    if (!queries_alone) qkv_.Randomize();
+    std::vector<double> expected = qkv_.Values();
     for (int row = 0; row < rows(); ++row) {
-      for (int i = 0; i < (shape_.heads + shape_.kv_heads) * pairs; ++i) {
+      for (int i = 0; i < (shape_.heads + stored_heads) * dim; ++i)
+        expected[row * width + i] += bias[i];
+      for (int i = 0; i < turned_heads * pairs; ++i) {
         double* const x = &expected[row * width + i / pairs * dim + i % pairs];
         const double cos = angles[row * stride + i % pairs],
                      sin = angles[row * stride + pairs + i % pairs];
@@ -75,21 +86,44 @@ class Step {
       for (int i = 0; scaled && i < shape_.heads * dim; ++i)
         expected[row * width + i] *= scales[row * stride];
     }
-    Run(RotateAndStore({kv_, rows(), qkv_.rows(), bias, angles, stride, pairs, scales, stride},
-                       ThreadStream()));
+    Run(RotateAndStore(
+        {kv_, rows(), qkv_.rows(), bias, angles, stride, pairs, scales, stride, stored_heads},
+        ThreadStream()));
     qkv_.ExpectClose(expected, qkv_.rows().type);
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const std::span others(store_ + block * store_bytes_, store_bytes_ - block_bytes_);
+      Check(std::ranges::count(others, std::byte{0xff}) == std::ssize(others),
+            "another layer's columns were written");
+    }
+  }
+
+  // Later attention has sinks. They are about as heavy as all keys together, but the second
+  // head's has no weight.
+  void AddSinks() {
+    float* const sinks = NormalFloats(shape_.heads, 3);
+    for (int head = 0; head < shape_.heads; ++head) sinks[head] += 5;
+    sinks[1] = -INFINITY;
+    sinks_ = sinks;
+  }
+
+  // Only the kernel on tensor cores splits contexts, and so needs scratch.
+  void ExpectTensorCores() const {
+    Check(ScratchBytes(
+              {.kv = kv_, .num_runs = 1, .qkv = qkv_.rows(), .out = qkv_.rows(), .sinks = sinks_}) >
+              0,
+          "the general kernel is chosen");
   }
 
   // With `every_row`, each row is a run of its own.
   void CheckAttention(int window, float softcap = 0, bool every_row = false) const {
-    const int width = shape_.heads * shape_.head_dim;
+    const int width = shape_.heads * shape_.value_dim();
     Table out(rows(), width, qkv_.rows().type, layout_);
     // Rows outside the runs must stay as they are.
     std::vector<double> expected = out.Randomize(0.1).Values();
     std::vector<double> values = qkv_.Values();
     for (size_t i = 0; kv_.float8 && i < values.size(); ++i) {
       const auto column = static_cast<int64_t>(i % (values.size() / rows()));
-      if (column >= width) values[i] = InFloat8(values[i]);
+      if (column >= shape_.heads * shape_.head_dim) values[i] = InFloat8(values[i]);
     }
     AttendArgs args{.kv = kv_,
                     .runs = every_row ? nullptr : Upload(runs_),
@@ -99,13 +133,15 @@ class Step {
                     .scale = kScale,
                     .out = out.rows(),
                     .counters = Counters(),
-                    .softcap = softcap};
+                    .softcap = softcap,
+                    .sinks = sinks_};
     if (window > 0 && !every_row) args.kv.block_tables = TablesWithin(window);
     for (const RowRun& run : every_row ? std::vector<RowRun>{{0, rows()}} : runs_) {
       if (!every_row) args.longest_run = std::max(args.longest_run, run.num_rows);
       for (int row = run.first_row; row < run.first_row + run.num_rows; ++row) {
         for (int head = 0; head < shape_.heads; ++head) {
-          AttendPlainly(values, row, head, args, &expected[row * width + head * shape_.head_dim]);
+          AttendPlainly(values, row, head, args,
+                        &expected[row * width + head * shape_.value_dim()]);
         }
       }
     }
@@ -130,22 +166,25 @@ class Step {
 
   void AttendPlainly(const std::vector<double>& values, int row, int head, const AttendArgs& args,
                      double* out) const {
-    const int dim = shape_.head_dim, heads = shape_.heads + 2 * shape_.kv_heads;
+    const int dim = shape_.head_dim, heads = shape_.heads + CachedHeads(shape_),
+              value_dim = shape_.value_dim();
     const int key = shape_.heads + (head + shape_.first_in_group) / shape_.group;
     const auto at = [&](int of_row, int64_t of_head) {
       return &values[(of_row * heads + of_head) * dim];
     };
-    std::fill_n(out, dim, 0);
-    double total = 0;
+    std::fill_n(out, value_dim, 0);
+    double total = sinks_ != nullptr ? std::exp(double{sinks_[head]}) : 0;
     for (int age = 0; age <= positions_[row] && (args.window == 0 || age < args.window); ++age) {
       const double* const query = at(row, head);
       const double score = kScale * std::inner_product(query, query + dim, at(row - age, key), 0.0);
       const double weight =
           std::exp(args.softcap > 0 ? args.softcap * std::tanh(score / args.softcap) : score);
       total += weight;
-      for (int i = 0; i < dim; ++i) out[i] += weight * at(row - age, key + shape_.kv_heads)[i];
+      const double* const value = shape_.latent > 0 ? at(row - age, key) + (dim - value_dim)
+                                                    : at(row - age, key + shape_.kv_heads);
+      for (int i = 0; i < value_dim; ++i) out[i] += weight * value[i];
     }
-    for (int i = 0; i < dim; ++i) out[i] /= total;
+    for (int i = 0; i < value_dim; ++i) out[i] /= total;
   }
 
   HeadShape shape_;
@@ -153,15 +192,20 @@ class Step {
   std::vector<int32_t> positions_;
   std::vector<RowRun> runs_;
   int64_t blocks_ = 0;
+  // A block id has `store_bytes_` in the store, of which the last `block_bytes_` are the cache's.
+  int64_t block_bytes_ = 0;
+  int64_t store_bytes_ = 0;
+  std::byte* store_ = nullptr;
   Table qkv_;
   PagedKv kv_;
+  const float* sinks_ = nullptr;
 };
 
 void CheckShapes(const std::vector<Sequence>& sequences, const std::vector<int>& windows) {
   // The first starts in the middle of a group, and the third has a group above one warp's queries.
   constexpr HeadShape kShapes[] = {{5, 2, 24, 3, 1}, {4, 1, 128, 4, 0}, {18, 1, 8, 18, 0},
                                    {2, 2, 80, 1, 0}, {3, 1, 22, 3, 0},  {1, 1, 136, 1, 0},
-                                   {1, 1, 264, 1, 0}};
+                                   {1, 1, 520, 1, 0}};
   for (int i = 0; i < std::ssize(kShapes); ++i) {
     for (const DType type : kFloatTypes) {
       // float32 has only the general kernel, and bfloat16 differs from float16 in little.
@@ -207,18 +251,85 @@ const Case kLargeHeads("HeadsOf96And256RunOnTensorCores", [] {
       for (const int fresh : {1, 19}) {
         const HeadShape shape{2, 1, dim, 2, 0};
         Describe("head_dim " + std::to_string(dim) + ", rows " + std::to_string(fresh));
-        // Only that kernel splits contexts, and so needs scratch.
-        Check(ScratchBytes({.kv = {.shape = shape, .float8 = float8},
-                            .num_runs = 2,
-                            .longest_run = fresh,
-                            .qkv = {.type = type},
-                            .out = {.type = type}}) > 0,
-              "the general kernel is chosen");
         Step step(type, shape, {{fresh, fresh}, {170, fresh}}, Table::Layout::kAligned, float8);
+        step.ExpectTensorCores();
         step.CheckRotation();
         step.CheckAttention(/*window=*/0);
         step.CheckAttention(/*window=*/70, /*softcap=*/5);
       }
+    }
+  }
+});
+
+// These pair a model's type with whether its cache is Float8.
+constexpr std::pair<DType, bool> kCaches[] = {{DType::kBFloat16, false},
+                                              {DType::kFloat16, false},
+                                              {DType::kBFloat16, true},
+                                              {DType::kFloat32, false}};
+
+const Case kWideHeads("HeadsOf512AndLatentKeysRunOnTensorCores", [] {
+  // The last has more heads than a tile has queries, and its values end within a slice.
+  constexpr HeadShape kShapes[] = {
+      {3, 2, 512, 2, 1}, {2, 1, 576, 2, 0, 512}, {2, 1, 640, 2, 0, 512}, {18, 1, 160, 18, 0, 144}};
+  for (const HeadShape& shape : kShapes) {
+    for (const auto& [type, float8] : kCaches) {
+      Describe("head_dim " + std::to_string(shape.head_dim) + ", type " +
+               std::to_string(static_cast<int>(type)) + (float8 ? ", float8" : ""));
+      Step step(type, shape, {{1, 1}, {100, shape.heads > 3 ? 2 : 9}}, Table::Layout::kAligned,
+                float8, /*layers=*/2);
+      if (type != DType::kFloat32) step.ExpectTensorCores();
+      step.CheckRotation(/*pairs=*/8, /*scaled=*/false);
+      step.CheckAttention(/*window=*/0);
+      step.AddSinks();
+      step.CheckAttention(/*window=*/40, /*softcap=*/5);
+    }
+  }
+});
+
+const Case kWidePipeline("WideHeadsRefillThePipeline", [] {
+  // With fewer tiles, no split would have more KV blocks than there are stages.
+  std::vector<Sequence> sequences(47, {1, 0});
+  sequences.push_back({130, 1});
+  for (const HeadShape& shape : {HeadShape{2, 1, 272, 2, 0}, {2, 1, 48, 2, 0, 32}}) {
+    Step step(DType::kFloat16, shape, sequences, Table::Layout::kOdd);
+    step.CheckRotation();
+    step.CheckAttention(/*window=*/0);
+  }
+});
+
+const Case kOddLatent("LatentKeysOfAnySize", [] {
+  for (const auto& [type, float8] : kCaches) {
+    for (const HeadShape& shape : {HeadShape{3, 1, 22, 3, 0, 17}, {2, 1, 176, 2, 0, 32}}) {
+      Step step(type, shape, {{140, 2}}, Table::Layout::kOdd, float8);
+      step.CheckRotation(/*pairs=*/2, /*scaled=*/true);
+      step.CheckAttention(/*window=*/0);
+    }
+  }
+});
+
+const Case kSinks("ASinkCountsOnceInASplitContext", [] {
+  for (const auto& [type, float8] : kCaches) {
+    for (const int fresh : {1, 9}) {
+      Describe("type " + std::to_string(static_cast<int>(type)) + ", rows " +
+               std::to_string(fresh));
+      Step step(type, {5, 2, 64, 3, 1}, {{fresh, fresh}, {200, fresh}}, Table::Layout::kAligned,
+                float8);
+      step.AddSinks();
+      if (type != DType::kFloat32) step.ExpectTensorCores();
+      step.CheckRotation();
+      for (const int window : {0, 128}) step.CheckAttention(window);
+    }
+  }
+});
+
+const Case kSharedKv("QueriesAloneTurnOverKvInAWiderStore", [] {
+  for (const auto& [type, float8] : kCaches) {
+    for (const int pairs : {5, 16}) {
+      Step step(type, {4, 2, 32, 2, 0}, {{3, 3}, {70, 2}}, Table::Layout::kAligned, float8,
+                /*layers=*/3);
+      step.CheckRotation();
+      step.CheckRotation(pairs, /*scaled=*/false, /*queries_alone=*/true);
+      step.CheckAttention(/*window=*/0);
     }
   }
 });

@@ -1,6 +1,7 @@
-// Times each kernel in bfloat16 at the shapes of Llama-3.1-8B and Qwen3-30B-A3B, as a graph of many
-// layers' launches, and prints the rate of the bytes that it must move. With the argument `tiny` it
-// takes a toy model, which the emulation can run.
+// Times each kernel in bfloat16 at the shapes of Llama-3.1-8B and Qwen3-30B-A3B, and at those of
+// gpt-oss, Gemma 4 and DeepSeek for the kernels that only they need. It runs a graph of many
+// layers' launches, and prints the rate of the bytes that a launch must move. With the argument
+// `tiny` it takes a toy model, which the emulation can run.
 
 #include <algorithm>
 #include <bit>
@@ -16,6 +17,7 @@
 
 #include "backends/kernels/cuda/attention.h"
 #include "backends/kernels/cuda/linear.h"
+#include "backends/kernels/cuda/recurrent.h"
 #include "backends/kernels/cuda/rowwise.h"
 #include "backends/kernels/cuda/sampling.h"
 #include "backends/kernels/cuda/testing/platform.h"
@@ -24,7 +26,7 @@ namespace loraplex::cuda::testing {
 namespace {
 
 constexpr DType kType = DType::kBFloat16;
-constexpr int kRank = 16, kHeadDim = 128, kGroupShift = 7;
+constexpr int kRank = 16, kHeadDim = 128, kLatent = 512;
 
 struct Model {
   int layers, hidden, width, heads, kv_heads, vocabulary;
@@ -32,11 +34,12 @@ struct Model {
   int batch, prompt, context, step_tokens;
   // Several times the device's cache, and at least the largest weight.
   int64_t arena_bytes;
+  int float4_width, latent_heads;
 };
 
-constexpr Model kFull{32, 4096, 14336, 32,  8,    128256,          2048, 768, 128,
-                      8,  64,   512,   640, 2048, int64_t{4} << 30};
-constexpr Model kTiny{1, 128, 128, 2, 1, 300, 128, 128, 4, 2, 8, 8, 40, 16, 1 << 22};
+constexpr Model kFull{32, 4096, 14336, 32,  8,    128256,           2048, 768, 128,
+                      8,  64,   512,   640, 2048, int64_t{4} << 30, 2880, 128};
+constexpr Model kTiny{1, 128, 128, 2, 1, 300, 128, 128, 4, 2, 8, 8, 40, 16, 1 << 22, 64, 2};
 
 template <typename T>
 T* Upload(const std::vector<T>& values) {
@@ -95,15 +98,40 @@ class Benchmark {
         {"experts down", {m.experts, m.expert_width, 1, {m.moe_hidden}}}};
     for (const auto& [name, shape] : routed) {
       for (const int tokens : {1, m.batch, m.step_tokens}) {
-        const Operation operation = Routed(shape, tokens);
+        const Operation operation = Routed(shape, tokens, m.top_k);
         TimeProduct(name, operation, Coding::kPlain);
         TimeLora(name, operation, std::min(tokens, 8));
       }
     }
-    TimeAttention(1, 1, m.context);
-    TimeAttention(1, 1, 32 * m.context);
-    TimeAttention(m.batch, 1, m.context);
-    TimeAttention(m.step_tokens / m.prompt, m.prompt, m.prompt);
+    for (const int tokens : {1, m.batch, m.step_tokens}) {
+      Operation clamped = Routed({m.experts, m.float4_width, 2, {m.float4_width, m.float4_width}},
+                                 tokens, m.top_k / 2);
+      clamped.clamped = true;
+      TimeProduct("float4 experts", clamped, Coding::kFloat4);
+      TimeLora("clamped experts", clamped, 0);
+      const Operation heads =
+          Routed({m.latent_heads, kHeadDim, 1, {kLatent}}, tokens, m.latent_heads);
+      TimeProduct("heads as experts", heads, Coding::kPlain);
+      TimeLora("heads as experts", heads, std::min(tokens, 8));
+    }
+    const int group = m.heads / m.kv_heads;
+    const Heads all_heads[] = {
+        {"", {m.heads, m.kv_heads, kHeadDim, group}},
+        {", sinks", {2 * m.heads, m.kv_heads, 64, 2 * group}, /*sinks=*/true},
+        {", heads of 512", {m.heads, CeilDiv(m.kv_heads, 2), 512, std::min(2 * group, m.heads)}},
+        {", latent", {m.latent_heads, 1, kLatent + 64, m.latent_heads, 0, kLatent}}};
+    for (const Heads& heads : all_heads) {
+      TimeAttention(heads, 1, 1, m.context);
+      TimeAttention(heads, 1, 1, 32 * m.context);
+      TimeAttention(heads, m.batch, 1, m.context);
+      TimeAttention(heads, m.step_tokens / m.prompt, m.prompt, m.prompt);
+    }
+    // Qwen3.5's recurrent layers have these numbers of value heads.
+    for (const int heads : {m.heads / 2, m.heads, 3 * m.heads / 2}) {
+      for (const auto& [sequences, fresh] : {std::pair(1, 1), {m.batch, 1}, {1, m.step_tokens}}) {
+        TimeRecurrent({m.heads / 2, heads, kHeadDim, kHeadDim, 4}, sequences, fresh);
+      }
+    }
     for (const int rows : {1, m.batch}) TimeRowwise(rows);
   }
 
@@ -114,6 +142,14 @@ class Benchmark {
     Pairs pairs;
     // Of each row, on the host.
     std::vector<int32_t> experts;
+    // Whether it has a bias for each expert and ends in kClampedSwiGlu.
+    bool clamped = false;
+  };
+
+  struct Heads {
+    std::string suffix;
+    HeadShape shape;
+    bool sinks = false;
   };
 
   // `launch` queues one layer's work.
@@ -128,7 +164,7 @@ class Benchmark {
       }
     });
     const double each = seconds / model_.layers;
-    std::printf("%-42s %6d rows %9.1f us %7.0f GB/s\n", name.c_str(), rows, each * 1e6,
+    std::printf("%-52s %6d rows %9.1f us %7.0f GB/s\n", name.c_str(), rows, each * 1e6,
                 bytes / each * 1e-9);
   }
 
@@ -136,15 +172,15 @@ class Benchmark {
     return {shape, rows, {}, std::vector<int32_t>(rows)};
   }
 
-  Operation Routed(const WeightShape& shape, int tokens) {
+  Operation Routed(const WeightShape& shape, int tokens, int slots) {
     Operation operation{shape, tokens};
     std::vector<int32_t> all(shape.experts);
     std::iota(all.begin(), all.end(), 0);
     for (int token = 0; token < tokens; ++token) {
-      std::ranges::sample(all, std::back_inserter(operation.experts), model_.top_k, random_);
+      std::ranges::sample(all, std::back_inserter(operation.experts), slots, random_);
     }
-    const int rows = tokens * model_.top_k;
-    operation.pairs = {Upload(operation.experts), model_.top_k, 0, shape.parts == 2,
+    const int rows = tokens * slots;
+    operation.pairs = {Upload(operation.experts), slots, 0, shape.parts == 2,
                        Upload(std::vector<std::byte>(SortedPairsBytes(rows, shape.experts)))};
     Time("sort pairs", rows, 8.0 * rows,
          [&](int) { return SortPairs(operation.pairs, rows, shape.experts, ThreadStream()); });
@@ -156,8 +192,10 @@ class Benchmark {
     const int rows = std::ssize(operation.experts);
     const int bits = coding == Coding::kPlain ? 16 : coding == Coding::kInt8 ? 8 : 4;
     const int64_t expert_bytes = int64_t{shape.outputs()} * shape.inputs * bits / 8;
-    const int64_t groups = shape.outputs() / GroupTile::kOutputs * (shape.inputs >> kGroupShift);
-    MultiplyArgs args{{shape, coding, kType, nullptr, shape.inputs, kGroupShift},
+    const int group_shift = coding == Coding::kFloat4 ? 5 : 7;
+    const int64_t tiles = shape.parts * CeilDiv(shape.part_outputs[0], GroupTile::kOutputs);
+    const int64_t groups = shape.experts * tiles * (shape.inputs >> group_shift);
+    MultiplyArgs args{{shape, coding, kType, nullptr, shape.inputs, group_shift},
                       rows,
                       weights_.TakeRows(rows, shape.inputs),
                       operation.pairs};
@@ -204,6 +242,10 @@ class Benchmark {
         .activation = shape.parts == 2 ? Activation::kSwiGlu : Activation::kNone,
         .out = outputs_.TakeRows(rows, width),
         .counters = counters_};
+    if (operation.clamped) {
+      args.bias = weights_.Take<float>(4 * shape.experts * shape.outputs());
+      args.activation = Activation::kClampedSwiGlu;
+    }
     if (shape.parts == 1 && shape.experts == 1) {
       args.residual = weights_.TakeRows(rows, width);
       args.norm = {weights_.Take<float>(4 * width), 1e-5, outputs_.TakeRows(rows, width)};
@@ -223,8 +265,9 @@ class Benchmark {
     time("expand and epilogue ", ExpandWithEpilogue, shape.outputs(), shape.outputs() + width);
   }
 
-  void TimeAttention(int sequences, int fresh, int length) {
-    const HeadShape shape{model_.heads, model_.kv_heads, kHeadDim, model_.heads / model_.kv_heads};
+  void TimeAttention(const Heads& heads, int sequences, int fresh, int length) {
+    const HeadShape& shape = heads.shape;
+    const auto dim = static_cast<int>(shape.head_dim);
     const int blocks = CeilDiv(length, kKvBlockTokens), rows = sequences * fresh;
     std::vector<int32_t> positions(rows), first_blocks(rows);
     std::vector<int32_t> tables(static_cast<size_t>(sequences) * blocks);
@@ -236,8 +279,8 @@ class Benchmark {
     }
     std::iota(tables.begin(), tables.end(), 0);
     std::ranges::shuffle(tables, random_);
-    const int64_t bytes = std::ssize(tables) * kKvBlockTokens * 4 * shape.kv_heads * kHeadDim;
-    const int width = (model_.heads + 2 * model_.kv_heads) * kHeadDim;
+    const int64_t bytes = std::ssize(tables) * kKvBlockTokens * 2 * CachedHeads(shape) * dim;
+    const int width = (shape.heads + CachedHeads(shape)) * dim;
     AttendArgs args{.kv = {shape, outputs_.Take(bytes), Upload(positions), Upload(first_blocks),
                            Upload(tables)},
                     .runs = fresh > 1 ? Upload(runs) : nullptr,
@@ -245,26 +288,64 @@ class Benchmark {
                     .longest_run = fresh,
                     .qkv = weights_.TakeRows(rows, width),
                     .scale = 0.1,
-                    .out = outputs_.TakeRows(rows, model_.heads * kHeadDim),
-                    .counters = counters_};
+                    .out = outputs_.TakeRows(rows, shape.heads * shape.value_dim()),
+                    .counters = counters_,
+                    .sinks = heads.sinks ? weights_.Take<float>(4 * shape.heads) : nullptr};
     args.scratch = outputs_.Take(ScratchBytes(args));
     const RotateArgs rotate{args.kv,
                             rows,
                             outputs_.TakeRows(rows, width),
                             nullptr,
-                            weights_.Take<float>(4 * rows * kHeadDim),
-                            kHeadDim,
-                            kHeadDim / 2};
-    Time("rotate and store", rows, 4.0 * rows * width,
+                            weights_.Take<float>(4 * rows * dim),
+                            dim,
+                            (dim - static_cast<int>(shape.latent)) / 2};
+    Time("rotate and store" + heads.suffix, rows, 4.0 * rows * width,
          [&](int) { return RotateAndStore(rotate, ThreadStream()); });
     for (const bool float8 : {false, true}) {
       args.kv.float8 = float8;
       const int64_t read = float8 ? bytes / 2 : bytes;
-      Time("attend over " + std::to_string(length) + (float8 ? ", fp8" : ""), rows, read, [&](int) {
-        args.kv.blocks = weights_.Take(read);
-        return Attend(args, ThreadStream());
-      });
+      Time("attend over " + std::to_string(length) + heads.suffix + (float8 ? ", fp8" : ""), rows,
+           read, [&](int) {
+             args.kv.blocks = weights_.Take(read);
+             return Attend(args, ThreadStream());
+           });
     }
+  }
+
+  // Each sequence moves its state on in place.
+  void TimeRecurrent(const DeltaShape& shape, int sequences, int fresh) {
+    constexpr int kBlockFloats = 128 * kHeadDim;
+    const int blocks = CeilDiv(shape.state_floats(), kBlockFloats), rows = sequences * fresh;
+    std::vector<int32_t> block_ids(static_cast<size_t>(sequences) * blocks);
+    std::vector<int32_t> read(rows), written(rows, kNoState);
+    std::vector<RowRun> runs(sequences);
+    for (int row = 0; row < rows; ++row) {
+      read[row] = row / fresh * blocks;
+      if (row % fresh == fresh - 1) written[row] = read[row];
+      runs[row / fresh] = {row / fresh * fresh, fresh};
+    }
+    std::iota(block_ids.begin(), block_ids.end(), 0);
+    std::ranges::shuffle(block_ids, random_);
+    const int channels = shape.channels(), heads = shape.value_heads, width = heads * kHeadDim;
+    const ConvolveArgs convolve{{shape, nullptr, kBlockFloats, kBlockFloats, Upload(block_ids),
+                                 Upload(read), Upload(written)},
+                                {fresh > 1 ? Upload(runs) : nullptr, sequences, fresh},
+                                weights_.TakeRows(rows, channels),
+                                weights_.Take<float>(4 * shape.taps * channels),
+                                outputs_.TakeRows(rows, channels)};
+    const float* const ones = Upload(std::vector<float>(heads, 1));
+    const DeltaRuleArgs rule{
+        convolve.states, convolve.runs, convolve.x, weights_.Take<float>(8 * rows * heads),
+        2 * heads,       ones,          ones,       outputs_.TakeRows(rows, width)};
+    const auto time = [&](const char* step, auto launch, auto args, int64_t of_state, int of_row) {
+      Time(step + std::to_string(heads) + " heads", rows,
+           8 * sequences * of_state + 2 * rows * of_row, [&](int) {
+             args.states.blocks = outputs_.Take<float>(4 * std::ssize(block_ids) * kBlockFloats);
+             return launch(args, ThreadStream());
+           });
+    };
+    time("convolve, ", Convolve, convolve, (shape.taps - 1) * channels, 2 * channels);
+    time("delta rule, ", DeltaRule, rule, shape.matrix_floats(), channels + width);
   }
 
   void TimeRowwise(int rows) {
@@ -276,17 +357,24 @@ class Benchmark {
         weights_.TakeRows(rows, m.hidden),
         {weights_.Take<float>(4 * m.hidden), 1e-5, outputs_.TakeRows(rows, m.hidden)}};
     Time("norm", rows, 4.0 * rows * m.hidden, [&](int) { return RmsNorm(norm, ThreadStream()); });
-    const RouteArgs route{rows,
-                          m.experts,
-                          m.top_k,
-                          true,
-                          weights_.Take<float>(4 * rows * m.experts),
-                          m.experts,
-                          outputs_.Take<int32_t>(4 * rows * m.top_k),
-                          m.top_k,
-                          outputs_.Take<float>(4 * rows * m.top_k),
-                          m.top_k};
-    Time("route", rows, 4.0 * rows * m.experts, [&](int) { return Route(route, ThreadStream()); });
+    const GateArgs gate{rows, m.hidden, weights_.TakeRows(rows, m.hidden), Activation::kSigmoid,
+                        outputs_.TakeRows(rows, m.hidden)};
+    Time("gate", rows, 6.0 * rows * m.hidden, [&](int) { return Gate(gate, ThreadStream()); });
+    RouteArgs route{rows,
+                    m.experts,
+                    m.top_k,
+                    RouteRule(),
+                    weights_.Take<float>(4 * rows * m.experts),
+                    m.experts,
+                    outputs_.Take<int32_t>(4 * rows * m.top_k),
+                    m.top_k,
+                    outputs_.Take<float>(4 * rows * m.top_k),
+                    m.top_k};
+    for (const auto& [name, rule] : {std::pair("route", RouteRule()),
+                                     {"route, sigmoids in groups", {true, m.top_k, m.top_k / 2}}}) {
+      route.rule = rule;
+      Time(name, rows, 4.0 * rows * m.experts, [&](int) { return Route(route, ThreadStream()); });
+    }
     for (const auto& [name, params] : {std::pair("sample, greedy", SamplingParams{}),
                                        {"sample, no filter", {0.01}},
                                        {"sample, top-p", {0.003, 0, 0.9}},

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <map>
+#include <numbers>
 #include <random>
 #include <span>
 #include <string_view>
@@ -136,6 +137,11 @@ void Table::ExpectClose(const std::vector<double>& expected, DType precision,
                       [](std::byte byte) { return byte == std::byte{0xff}; }),
           "written past the end of a row", where);
   }
+}
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double Gelu(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
 std::vector<double> Normalized(std::vector<double> values, int width, const RowNorm& norm) {

@@ -86,6 +86,10 @@ class Table {
   Rows rows_;
 };
 
+double Sigmoid(double x);
+// This is the tanh approximation.
+double Gelu(double x);
+
 // The RMSNorm of each run of `width` values.
 std::vector<double> Normalized(std::vector<double> values, int width, const RowNorm& norm);
 

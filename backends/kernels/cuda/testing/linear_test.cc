@@ -1,9 +1,9 @@
 #include "backends/kernels/cuda/linear.h"
 
 #include <cmath>
-#include <numbers>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "backends/kernels/cuda/testing/harness.h"
 #include "backends/kernels/cuda/testing/random_layer.h"
@@ -13,7 +13,7 @@ namespace {
 
 using Layout = Table::Layout;
 
-constexpr Coding kWeightOnly[] = {Coding::kUInt4, Coding::kInt8, Coding::kFloat8};
+constexpr Coding kWeightOnly[] = {Coding::kUInt4, Coding::kInt8, Coding::kFloat8, Coding::kFloat4};
 
 struct Call {
   int tokens = 0;
@@ -28,6 +28,9 @@ struct Call {
   // Bias, row scale, scale, a residual in place, and a norm.
   bool whole_epilogue = false;
   bool without_bias = false;
+  double input_deviation = 1;
+  // Each token picks all experts in order, as latent attention picks its heads.
+  bool all_experts = false;
 };
 
 std::vector<int32_t> RunsOfAdapters(int tokens, int adapters) {
@@ -40,23 +43,22 @@ std::vector<int32_t> RunsOfAdapters(int tokens, int adapters) {
   return indices;
 }
 
-double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-double Gelu(double x) {
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+double Gated(Activation activation, double gate, double up) {
+  if (activation == Activation::kGeGlu) return Gelu(gate) * up;
+  if (activation == Activation::kSwiGlu) return gate * Sigmoid(gate) * up;
+  gate = std::min(gate, 7.0);
+  return gate * Sigmoid(1.702 * gate) * (std::clamp(up, -7.0, 7.0) + 1);
 }
 
-// `y` is a row of x W^T + LoRA.
+// `y` is a row of x W^T + LoRA + bias.
 std::vector<double> AfterEpilogue(const LinearArgs& args, int row, std::vector<double> y,
                                   const Table& gate, const Table& residual) {
   const bool merged = IsGated(args.activation) && args.gate.data == nullptr;
-  for (size_t i = 0; args.bias != nullptr && i < y.size(); ++i) y[i] += args.bias[i];
   std::vector<double> out(y.begin() + (merged ? std::ssize(y) / 2 : 0), y.end());
   for (int i = 0; i < std::ssize(out); ++i) {
     if (args.activation == Activation::kSigmoid) out[i] = Sigmoid(out[i]);
-    if (IsGated(args.activation)) {
-      const double of_gate = merged ? y[i] : gate.At(row, i);
-      out[i] *= args.activation == Activation::kGeGlu ? Gelu(of_gate) : of_gate * Sigmoid(of_gate);
-    }
+    if (IsGated(args.activation))
+      out[i] = Gated(args.activation, merged ? y[i] : gate.At(row, i), out[i]);
     if (args.row_scale != nullptr) out[i] *= args.scale * args.row_scale[row];
     if (args.residual.data != nullptr) out[i] += residual.At(row, i);
   }
@@ -95,8 +97,9 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
   const bool merged = IsGated(call.activation) && !call.give_gate;
   const int width = merged ? outputs / 2 : outputs;
   const int input_rows = call.input_by_token ? call.tokens : rows;
-  const Table x = Table(input_rows, spec.inputs, spec.type, call.layout).Randomize();
-  const Table gate = Table(rows, width, spec.type, call.layout).Randomize();
+  const Table x =
+      Table(input_rows, spec.inputs, spec.type, call.layout).Randomize(call.input_deviation);
+  const Table gate = Table(rows, width, spec.type, call.layout).Randomize(call.input_deviation);
   Table out(rows, width, spec.type, call.layout);
   const Table normalized(rows, width, spec.type, call.layout);
   const std::vector<int32_t> adapters = RunsOfAdapters(call.tokens, std::ssize(spec.ranks));
@@ -111,11 +114,12 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
                   .counters = Counters()};
   std::vector<int32_t> experts(rows, 1);
   if (call.slots > 0) {
-    for (int32_t& expert : experts) expert = Uniform(0, spec.experts + 1);
+    for (int row = 0; row < rows; ++row)
+      experts[row] = call.all_experts ? 1 + row % slots : Uniform(0, spec.experts + 1);
     args.pairs = {Upload(experts), slots, /*first_expert=*/1, call.input_by_token};
   }
   if (call.whole_epilogue) {
-    if (!call.without_bias) args.bias = NormalFloats(outputs);
+    if (!call.without_bias) args.bias = NormalFloats(spec.experts * outputs);
     args.row_scale = NormalFloats(rows);
     args.scale = 0.5;
     args.residual = out.Randomize().rows();
@@ -133,6 +137,8 @@ void CheckLinear(const LayerSpec& spec, const Call& call) {
           layer.Project({first, first + spec.inputs}, expert * parts + part, adapters[row / slots]),
           std::back_inserter(y));
     }
+    for (size_t i = 0; args.bias != nullptr && i < y.size(); ++i)
+      y[i] += args.bias[expert * outputs + i];
     y.resize(outputs);
     std::ranges::copy(AfterEpilogue(args, row, y, gate, out), std::back_inserter(expected));
   }
@@ -252,6 +258,83 @@ const Case kExperts("ExpertsInShortAndTallTiles", [] {
               {.tokens = 1100, .slots = 8, .input_by_token = true});
 });
 
+const Case kClamped("ExpertBiasesAndClampedSwiGluInEveryForm", [] {
+  using Ranks = std::vector<std::vector<int>>;
+  // Both limits cut off some values.
+  Call call{.tokens = 5, .activation = Activation::kClampedSwiGlu, .input_deviation = 5};
+  for (const DType type : kFloatTypes) {
+    for (const int width : {21, 64}) {
+      for (const Ranks& ranks : {Ranks{}, Ranks{{2, 9}, {4, 0}, {0, 4}}}) {
+        LayerSpec spec{.type = type, .inputs = 40, .widths = {width, width}, .ranks = ranks};
+        for (const bool give_gate : {false, true}) {
+          call.give_gate = give_gate;
+          CheckLinear(spec, call);
+        }
+        spec.experts = 3;
+        for (const Activation activation :
+             {Activation::kClampedSwiGlu, Activation::kSwiGlu, Activation::kNone}) {
+          CheckLinear(spec, {.tokens = 5,
+                             .slots = 2,
+                             .activation = activation,
+                             .whole_epilogue = true,
+                             .input_deviation = 5});
+        }
+      }
+    }
+  }
+});
+
+const Case kClampedNan("ClampedSwiGluKeepsNan", [] {
+  Table product(1, 4, DType::kFloat32);
+  product.Set(0, 1, 1);
+  product.Set(0, 2, 1);
+  const Table out = Table(1, 2, DType::kFloat32).Randomize();
+  Run(ExpandWithEpilogue({.weight = {.shape = {1, 8, 2, {2, 2}}},
+                          .rows = 1,
+                          .product = {product.rows()},
+                          .activation = Activation::kClampedSwiGlu,
+                          .out = out.rows()},
+                         ThreadStream()));
+  Check(std::isnan(out.At(0, 0)), "a gate of NaN is lost");
+  Check(std::isnan(out.At(0, 1)), "an up projection of NaN is lost");
+});
+
+const Case kFloat4("Float4ExpertsInSlicesOfGptOss", [] {
+  for (const auto& [inputs, first_in_group] :
+       {std::pair(2880, 0), {1440, 0}, {720, 0}, {720, 16}}) {
+    const LayerSpec spec{.type = DType::kBFloat16,
+                         .coding = Coding::kFloat4,
+                         .experts = 2,
+                         .inputs = inputs,
+                         .widths = {12, 12},
+                         .group = 32,
+                         .ranks = {{4}},
+                         .first_in_group = first_in_group};
+    CheckLinear(spec, {.tokens = inputs == 720 ? 25 : 2,
+                       .slots = 2,
+                       .input_by_token = true,
+                       .activation = Activation::kClampedSwiGlu,
+                       .whole_epilogue = true});
+  }
+});
+
+const Case kFloat4Bytes("Float4TakesFourAndAHalfBitsAWeight", [] {
+  constexpr int kOutputs = 128, kInputs = 2880;
+  std::vector<int32_t> groups(kInputs);
+  for (int i = 0; i < kInputs; ++i) groups[i] = i / 32;
+  const HostMatrix matrix{.outputs = kOutputs, .num_groups = kInputs / 32, .groups = groups.data()};
+  const WeightPacker packer({&matrix, 1}, 1, kInputs, Coding::kFloat4, DType::kBFloat16);
+  Check(packer.bytes() == kOutputs * kInputs * 9 / 16, "the wrong size");
+});
+
+const Case kManySlots("HeadsAsExpertsAndTenOf512", [] {
+  LayerSpec spec{
+      .type = DType::kBFloat16, .experts = 128, .inputs = 8, .widths = {8}, .ranks = {{4}}};
+  CheckLinear(spec, {.tokens = 3, .slots = 128, .all_experts = true});
+  spec.experts = 512;
+  CheckLinear(spec, {.tokens = 4, .slots = 10, .input_by_token = true});
+});
+
 const Case kCoded("WeightOnlyCodesInEveryGrouping", [] {
   for (const DType type : kFloatTypes) {
     for (const Coding coding : kWeightOnly) {
@@ -355,6 +438,7 @@ const Case kEmbed("EmbeddingOnAShardOfTheTable", [] {
   for (const DType type : kFloatTypes) {
     CheckEmbedding({.type = type, .inputs = 1100, .widths = {21}});
     CheckEmbedding({type, Coding::kInt8, 1, 77, {21}, 32, false, {{1}, {130}, {7}, {}}, true});
+    CheckEmbedding({type, Coding::kFloat4, 1, 77, {21}, 32});
   }
 });
 

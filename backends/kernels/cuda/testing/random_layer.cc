@@ -11,6 +11,7 @@ constexpr int kWithGains = 1, kMixed = 2;
 
 double CodeValue(Coding coding, uint8_t code) {
   if (coding == Coding::kUInt4) return code;
+  if (coding == Coding::kFloat4) return kFloat4Values[code];
   if (coding != Coding::kFloat8) return static_cast<int8_t>(code);
   const int exponent = code >> 3 & 15, fraction = code & 7;
   const double size =
@@ -18,10 +19,12 @@ double CodeValue(Coding coding, uint8_t code) {
   return code >= 128 ? -size : size;
 }
 
+bool HasNibbles(Coding coding) { return coding == Coding::kUInt4 || coding == Coding::kFloat4; }
+
 uint8_t* RandomCodes(Coding coding, int count) {
   auto* const codes = Poisoned<uint8_t>(count);
   for (int i = 0; i < count; ++i) {
-    codes[i] = Uniform(0, coding == Coding::kUInt4 ? 15 : 255);
+    codes[i] = Uniform(0, HasNibbles(coding) ? 15 : 255);
     // NaN.
     if (coding == Coding::kFloat8 && codes[i] % 128 == 127) --codes[i];
   }
@@ -78,13 +81,17 @@ HostMatrix RandomLayer::NewMatrix(int outputs, int index) {
     if (form == 0 && matrix.input.smooth == nullptr) matrix.input.smooth = NormalFloats(inputs);
     if (form == 1) matrix.input = {.static_scale = 0.02f, .static_zero = Uniform(-100, 100)};
   } else if (spec_.group != 0) {
-    matrix.num_groups = spec_.group < 0 ? 5 : CeilDiv(inputs, spec_.group);
-    for (int i = 0; i < inputs; ++i) groups[i] = spec_.group < 0 ? Uniform(0, 4) : i / spec_.group;
+    matrix.num_groups = spec_.group < 0 ? 5 : CeilDiv(spec_.first_in_group + inputs, spec_.group);
+    for (int i = 0; i < inputs; ++i)
+      groups[i] = spec_.group < 0 ? Uniform(0, 4) : (spec_.first_in_group + i) / spec_.group;
     matrix.groups = Upload(groups);
   }
   const int entries = outputs * matrix.num_groups;
-  matrix.scales =
-      NormalFloats(entries, (coding == Coding::kUInt4 ? 0.15 : 0.01) / std::sqrt(inputs));
+  float* const scales =
+      NormalFloats(entries, (HasNibbles(coding) ? 0.15 : 0.01) / std::sqrt(inputs));
+  for (int i = 0; coding == Coding::kFloat4 && i < entries; ++i)
+    scales[i] = std::exp2(std::logb(scales[i]));
+  matrix.scales = scales;
   const bool has_zeros = (coding == Coding::kUInt4 || coding == Coding::kInt8) && index % 3 != 1;
   const uint8_t* const zeros = has_zeros ? RandomCodes(coding, entries) : nullptr;
   matrix.zeros = zeros;

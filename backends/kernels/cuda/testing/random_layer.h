@@ -24,6 +24,8 @@ struct LayerSpec {
   // adapter has gains, and the third has offsets and is mixed with the first.
   std::vector<std::vector<int>> ranks;
   bool embedding = false;
+  // The first input has this place in its group, as in a rank's slice of a matrix.
+  int first_in_group = 0;
 };
 
 class RandomLayer {

@@ -3,7 +3,9 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <set>
 #include <string>
+#include <utility>
 
 #include "backends/kernels/cuda/sampling.h"
 #include "backends/kernels/cuda/testing/harness.h"
@@ -91,6 +93,118 @@ const Case kSoftCap("SoftCapIsExactAtEverySizeAndKeepsFailures", [] {
   }
 });
 
+const Case kGate("GateMultipliesInPlace", [] {
+  constexpr int kRows = 2, kWidth = 1031;
+  for (const DType type : kFloatTypes) {
+    for (const Activation activation :
+         {Activation::kSigmoid, Activation::kSwiGlu, Activation::kGeGlu}) {
+      const Table gates = Table(kRows, kWidth, type, Table::Layout::kOdd).Randomize(2);
+      const Table x = Table(kRows, kWidth, type, Table::Layout::kAligned).Randomize();
+      std::vector<double> expected = x.Values();
+      for (int i = 0; i < kRows * kWidth; ++i) {
+        const double gate = gates.At(i / kWidth, i % kWidth);
+        expected[i] *= activation == Activation::kSigmoid  ? Sigmoid(gate)
+                       : activation == Activation::kSwiGlu ? gate * Sigmoid(gate)
+                                                           : Gelu(gate);
+      }
+      Run(Gate({kRows, kWidth, gates.rows(), activation, x.rows()}, ThreadStream()));
+      x.ExpectClose(expected, type);
+    }
+  }
+});
+
+// Returns the experts that a row picks, with their weights.
+std::vector<std::pair<int, double>> RoutePlainly(const RouteArgs& args, const float* logits) {
+  const RouteRule& rule = args.rule;
+  const int size = args.num_experts / rule.groups;
+  const double log_total = LogTotal(logits, args.num_experts);
+  std::vector<double> scores(args.num_experts);
+  std::vector<float> choices(args.num_experts), sums(rule.groups);
+  for (int i = 0; i < args.num_experts; ++i) {
+    scores[i] = rule.sigmoid ? Sigmoid(logits[i]) : std::exp(logits[i] - log_total);
+    choices[i] = scores[i] + (args.choice_bias != nullptr ? args.choice_bias[i] : 0);
+  }
+  for (int group = 0; group < rule.groups; ++group) {
+    const float* const own = &choices[group * size];
+    const std::vector<int> order = Ranked(own, size);
+    sums[group] = own[order[0]] + own[order[1]];
+  }
+  const std::vector<int> groups = Ranked(sums.data(), rule.groups);
+  for (int i = rule.top_groups; i < rule.groups; ++i)
+    std::fill_n(&choices[groups[i] * size], size, -INFINITY);
+  std::vector<int> order = Ranked(choices.data(), args.num_experts);
+  order.resize(args.top_k);
+  double total = 0;
+  for (const int expert : order) total += scores[expert];
+  std::vector<std::pair<int, double>> picks;
+  picks.reserve(order.size());
+  for (const int expert : order) {
+    picks.emplace_back(expert, scores[expert] / (rule.renormalize ? total : 1) * rule.scale *
+                                   (args.scales != nullptr ? args.scales[expert] : 1));
+  }
+  return picks;
+}
+
+void CheckRoute(int experts, int top_k, const RouteRule& rule, bool with_vectors) {
+  Describe(std::to_string(experts) + " experts in " + std::to_string(rule.groups) + " groups");
+  // The last two rows have NaN of both signs, in some places and in all.
+  constexpr int kSoundRows = 4, kRows = kSoundRows + 2;
+  float* const logits = NormalFloats(kRows * experts, 2);
+  for (int i = kSoundRows * experts; i < kRows * experts; ++i) {
+    if (i % 5 == 0 || i >= (kRows - 1) * experts) logits[i] = i % 2 == 0 ? NAN : -NAN;
+  }
+  // Some choices are negative, and must still beat the experts of other groups.
+  float* const bias = NormalFloats(experts, 0.3);
+  for (int i = 0; i < experts; ++i) bias[i] -= 1;
+  const RouteArgs args{kRows,
+                       experts,
+                       top_k,
+                       rule,
+                       logits,
+                       experts,
+                       Poisoned<int32_t>(kRows * top_k),
+                       top_k,
+                       Poisoned<float>(kRows * top_k),
+                       top_k,
+                       with_vectors && rule.sigmoid ? bias : nullptr,
+                       with_vectors ? NormalFloats(experts) : nullptr};
+  Run(Route(args, ThreadStream()));
+  for (int row = 0; row < kRows; ++row) {
+    const std::set<int> ids(args.experts + row * top_k, args.experts + (row + 1) * top_k);
+    Check(std::ssize(ids) == top_k && *ids.begin() >= 0 && *ids.rbegin() < experts,
+          "the ids are not valid and distinct");
+    if (row >= kSoundRows) continue;
+    int place = row * top_k;
+    for (const auto& [expert, weight] : RoutePlainly(args, logits + row * experts)) {
+      Check(args.experts[place] == expert, "the wrong expert");
+      Check(std::abs(args.weights[place++] - weight) <= 1e-5 * std::abs(weight),
+            "the wrong weight");
+    }
+  }
+}
+
+const Case kRouteRules("RouteWithSigmoidsGroupsAndScales", [] {
+  for (const bool renormalize : {false, true}) {
+    for (const bool with_vectors : {false, true}) {
+      CheckRoute(512, 10, {.renormalize = renormalize}, with_vectors);
+      CheckRoute(70, 40, {.renormalize = renormalize, .scale = 16}, with_vectors);
+      CheckRoute(384, 8, {true, 1, 1, renormalize, 2.8f}, with_vectors);
+      CheckRoute(256, 8, {true, 8, 4, renormalize, 2.5f}, with_vectors);
+      // There are more groups than lanes, and the picked ones hold just enough experts.
+      CheckRoute(80, 6, {true, 40, 3, renormalize, 1}, with_vectors);
+    }
+  }
+});
+
+const Case kRouteRefusals("RouteRefusesWhatItCannotRank", [] {
+  for (const RouteArgs& args : {RouteArgs{1, kMaxRankedExperts + 1, 2, {.sigmoid = true}},
+                                {1, 8, 2, {false, 2, 1}},
+                                {1, 8, 2, {true, 3, 2}},
+                                {1, 8, 3, {true, 4, 1}}}) {
+    Check(!Route(args, ThreadStream()).ok(), "the launch went ahead");
+  }
+});
+
 const Case kRoute("RouteBreaksTiesAndSurvivesNan", [] {
   constexpr int kRows = 4, kExperts = 70;
   for (const int top_k : {3, 40}) {
@@ -100,9 +214,17 @@ const Case kRoute("RouteBreaksTiesAndSurvivesNan", [] {
     for (const bool renormalize : {false, true}) {
       auto* const experts = Poisoned<int32_t>(kRows * top_k);
       auto* const weights = Poisoned<float>(kRows * top_k);
-      Run(Route(
-          {kRows, kExperts, top_k, renormalize, logits, kExperts, experts, top_k, weights, top_k},
-          ThreadStream()));
+      Run(Route({kRows,
+                 kExperts,
+                 top_k,
+                 {.renormalize = renormalize},
+                 logits,
+                 kExperts,
+                 experts,
+                 top_k,
+                 weights,
+                 top_k},
+                ThreadStream()));
       for (int i = 0; i < top_k; ++i) {
         Check(experts[(kRows - 1) * top_k + i] == i, "NaN logits gave a bad expert");
       }

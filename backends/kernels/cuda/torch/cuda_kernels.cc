@@ -12,7 +12,12 @@
 namespace loraplex {
 namespace {
 
-cuda::PagedKv KvOf(const KvCache& cache, const DevicePlan& plan) {
+// Returns the bytes that a block has for one head of its keys or values.
+int64_t HeadBytes(const HeadShape& shape, at::ScalarType kv_dtype) {
+  return kKvBlockTokens * shape.head_dim * static_cast<int64_t>(c10::elementSize(kv_dtype));
+}
+
+cuda::PagedKv KvOf(const KvCache& cache, at::ScalarType kv_dtype, const DevicePlan& plan) {
   TORCH_CHECK(cache.group < plan.first_blocks.size(0), "The plan has no table for cache group ",
               cache.group);
   return {
@@ -21,7 +26,9 @@ cuda::PagedKv KvOf(const KvCache& cache, const DevicePlan& plan) {
       .positions = DataOf<int32_t>(plan.positions),
       .first_blocks = DataOf<int32_t>(plan.first_blocks) + cache.group * plan.first_blocks.size(1),
       .block_tables = DataOf<int32_t>(plan.block_tables),
-      .float8 = cache.blocks.scalar_type() == at::kFloat8_e4m3fn};
+      .float8 = kv_dtype == at::kFloat8_e4m3fn,
+      .block_heads =
+          static_cast<int32_t>(cache.blocks.stride(0) / HeadBytes(cache.shape, kv_dtype))};
 }
 
 }  // namespace
@@ -56,9 +63,12 @@ PackedLora CudaKernels::PackLora(std::span<const LoraMatrices> modules) const {
       modules);
 }
 
-KvCache CudaKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
-  return {shape,
-          gpu_.Empty({blocks, 2, shape.kv_heads, kKvBlockTokens, shape.head_dim}, kv_dtype_)};
+int64_t CudaKernels::KvBlockBytes(const HeadShape& shape) const {
+  return cuda::CachedHeads(shape) * HeadBytes(shape, kv_dtype_);
+}
+
+at::Tensor CudaKernels::NewCacheStore(int64_t blocks, int64_t block_bytes) const {
+  return gpu_.Empty({blocks, block_bytes}, at::kByte);
 }
 
 void CudaKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
@@ -99,13 +109,23 @@ void CudaKernels::SoftCap(const at::Tensor& logits, float cap) {
          {.rows = Size(logits, 0), .width = Size(logits, 1), .logits = RowsOf(logits), .cap = cap});
 }
 
+void CudaKernels::Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) {
+  Launch(gpu_, cuda::Gate,
+         {.rows = Size(x, 0),
+          .width = Size(x, 1),
+          .gates = RowsOf(gates),
+          .activation = activation,
+          .x = RowsOf(x)});
+}
+
 void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
                                  const Rotation& rotation, const StepPlan& plan,
                                  const KvCache& cache) {
   const DevicePlan staged = Staged(plan);
   const auto& [angles, query_scales] = rotation;
+  const bool stores = qkv.size(1) > cache.shape.heads * cache.shape.head_dim;
   Launch(gpu_, cuda::RotateAndStore,
-         {.kv = KvOf(cache, staged),
+         {.kv = KvOf(cache, kv_dtype_, staged),
           .rows = Size(qkv, 0),
           .qkv = RowsOf(qkv),
           .bias = DataOf<float>(bias),
@@ -113,16 +133,17 @@ void CudaKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
           .angles_stride = angles.stride(0),
           .pairs = Size(angles, 1) / 2,
           .query_scales = DataOf<float>(query_scales),
-          .query_scales_stride = query_scales.defined() ? query_scales.stride(0) : 0});
+          .query_scales_stride = query_scales.defined() ? query_scales.stride(0) : 0,
+          .stored_heads = stores ? cuda::CachedHeads(cache.shape) : 0});
 }
 
 void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-                         const ScoreRule& rule, const at::Tensor& out) {
+                         const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) {
   const DevicePlan staged = Staged(plan);
   const auto attend = [&](int32_t first_run, int32_t count, int32_t longest) {
     if (count == 0) return;
     cuda::AttendArgs args{
-        .kv = KvOf(cache, staged),
+        .kv = KvOf(cache, kv_dtype_, staged),
         .runs = staged.runs.defined() ? DataOf<cuda::RowRun>(staged.runs) + first_run : nullptr,
         .num_runs = count,
         .longest_run = longest,
@@ -131,7 +152,8 @@ void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCa
         .scale = rule.scale,
         .out = RowsOf(out),
         .counters = DataOf<int32_t>(counters_),
-        .softcap = rule.softcap};
+        .softcap = rule.softcap,
+        .sinks = DataOf<float>(sinks)};
     Held held;
     args.scratch = NewScratch(cuda::ScratchBytes(args), held);
     Launch(gpu_, cuda::Attend, args);
@@ -140,19 +162,22 @@ void CudaKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCa
   attend(staged.single_runs, staged.long_runs, staged.longest_run);
 }
 
-void CudaKernels::Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+void CudaKernels::Route(const at::Tensor& logits, const RouteRule& rule,
+                        const RouteVectors& vectors, const at::Tensor& experts,
                         const at::Tensor& weights) {
   Launch(gpu_, cuda::Route,
          {.rows = Size(logits, 0),
           .num_experts = Size(logits, 1),
           .top_k = Size(experts, 1),
-          .renormalize = renormalize,
+          .rule = rule,
           .logits = DataOf<float>(logits),
           .logits_stride = logits.stride(0),
           .experts = DataOf<int32_t>(experts),
           .experts_stride = experts.stride(0),
           .weights = DataOf<float>(weights),
-          .weights_stride = weights.stride(0)});
+          .weights_stride = weights.stride(0),
+          .choice_bias = DataOf<float>(vectors.choice_bias),
+          .scales = DataOf<float>(vectors.scales)});
 }
 
 void CudaKernels::SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) {
@@ -179,8 +204,9 @@ void* CudaKernels::NewScratch(int64_t bytes, Held& held) const {
   return bytes == 0 ? nullptr : held.emplace_back(gpu_.Empty({bytes}, at::kByte)).data_ptr();
 }
 
-DevicePlan CudaKernels::Staged(const StepPlan& plan) const {
-  return plan_ != nullptr ? *plan_ : DevicePlan(gpu_, plan);
+DevicePlan CudaKernels::Staged(const StepPlan& plan) {
+  if (plans_.empty()) return {gpu_, plan};
+  return plans_.try_emplace(&plan, gpu_, plan).first->second;
 }
 
 }  // namespace loraplex

@@ -10,8 +10,14 @@
 namespace loraplex {
 namespace {
 
-cuda::Coding CodingOf(const Matrix& matrix) {
+cuda::Coding CodingOf(std::span<const Matrix> matrices) {
+  const Matrix& matrix = matrices[0];
   if (matrix.input.enabled) return cuda::Coding::kInt8Inputs;
+  if (matrix.float4) {
+    // kFloat4 has MXFP4's narrow scales. With others, float8 holds the codes' values exactly.
+    const auto narrow = [](const Matrix& one) { return one.scales.scalar_type() == at::kBFloat16; };
+    return std::ranges::all_of(matrices, narrow) ? cuda::Coding::kFloat4 : cuda::Coding::kFloat8;
+  }
   if (matrix.values.scalar_type() == at::kByte) return cuda::Coding::kUInt4;
   return matrix.values.scalar_type() == at::kChar ? cuda::Coding::kInt8 : cuda::Coding::kFloat8;
 }
@@ -63,14 +69,19 @@ void CudaWeight::UseFloats(at::Tensor storage) {
 
 void CudaWeight::PackCodes(std::span<const Matrix> matrices, at::ScalarType dtype,
                            Allocate allocate) {
+  const cuda::Coding coding = CodingOf(matrices);
   std::vector<at::Tensor> kept;
   const auto on_host = [&](const at::Tensor& tensor) {
     return DataOf(kept.emplace_back(tensor.defined() ? tensor.cpu().contiguous() : tensor));
   };
   std::vector<cuda::HostMatrix> sources;
   for (const Matrix& matrix : matrices) {
+    const at::Tensor values =
+        matrix.float4 && coding == cuda::Coding::kFloat8
+            ? Dequantize({.values = matrix.values, .float4 = true}).to(at::kFloat8_e4m3fn)
+            : matrix.values;
     sources.push_back({.outputs = Size(matrix.values, 0),
-                       .values = on_host(matrix.values),
+                       .values = on_host(values),
                        .num_groups = Size(matrix.scales, 1),
                        .scales = static_cast<float*>(on_host(matrix.scales.to(at::kFloat))),
                        .zeros = on_host(matrix.zeros),
@@ -79,8 +90,7 @@ void CudaWeight::PackCodes(std::span<const Matrix> matrices, at::ScalarType dtyp
                                  matrix.input.static_scale, matrix.input.static_zero}});
   }
   const cuda::WeightPacker packer(sources, static_cast<int32_t>(parts()),
-                                  static_cast<int32_t>(shape().inputs), CodingOf(matrices[0]),
-                                  CudaType(dtype));
+                                  static_cast<int32_t>(shape().inputs), coding, CudaType(dtype));
   const at::Tensor packed = at::zeros({packer.bytes()}, at::kChar);
   for (int64_t i = 0; i < std::ssize(sources); ++i) packer.Write(i, packed.data_ptr());
   storage_ = allocate(packed.sizes(), at::kChar).copy_(packed);
