@@ -51,6 +51,11 @@ inline constexpr int kLeastSplitKvBlocks = 2;
 inline constexpr int kMostSplitKvBlocks = 32;
 inline constexpr int kAttentionStages = 2;
 
+// A thread of Convolve takes this many rows in turn, and finds most of their inputs in L1.
+inline constexpr int kConvolveRows = 8;
+// While DeltaRule works on this many rows, as many more are on their way. It is at most 16.
+inline constexpr int kDeltaRuleRows = 16;
+
 // Few enough that eight ranks' blocks fit on one device together.
 inline constexpr int kPeerBlocks = 32;
 

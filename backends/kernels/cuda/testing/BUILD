@@ -21,6 +21,7 @@ cc_library(
         "peer_exchange_test.cc",
         "random_layer.cc",
         "random_layer.h",
+        "recurrent_test.cc",
         "rowwise_test.cc",
     ],
     deps = [

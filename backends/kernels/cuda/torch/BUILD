@@ -20,6 +20,7 @@ cc_library(
         "cuda_weight.cc",
         "device_samples.cc",
         "linear.cc",
+        "recurrent.cc",
         "staging.cc",
     ],
     hdrs = [

@@ -1,6 +1,8 @@
 #ifndef LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_CUDA_KERNELS_H_
 #define LORAPLEX_BACKENDS_KERNELS_CUDA_TORCH_CUDA_KERNELS_H_
 
+#include <map>
+
 #include "backends/kernels/cuda/linear.h"
 #include "backends/kernels/cuda/torch/cuda_weight.h"
 #include "backends/kernels/cuda/torch/gpu.h"
@@ -17,14 +19,16 @@ namespace loraplex {
 // call can be captured if its adapters come as a DeviceTable and its plan has been staged.
 class CudaKernels final : public Kernels {
  public:
-  // While a PlanScope lives, `staged` stands for the plan of every call.
+  // While a PlanScope lives, `staged` stands for `plan`, and any other plan is staged only by its
+  // first call. Plans are known by their addresses, so no two may have the same one meanwhile.
   class PlanScope {
    public:
-    PlanScope(CudaKernels& kernels, const DevicePlan& staged) : kernels_(kernels) {
-      kernels.plan_ = &staged;
+    PlanScope(CudaKernels& kernels, const StepPlan& plan, const DevicePlan& staged)
+        : kernels_(kernels) {
+      kernels.plans_.emplace(&plan, staged);
     }
     PlanScope(const PlanScope&) = delete;
-    ~PlanScope() { kernels_.plan_ = nullptr; }
+    ~PlanScope() { kernels_.plans_.clear(); }
 
    private:
     CudaKernels& kernels_;
@@ -86,14 +90,15 @@ class CudaKernels final : public Kernels {
   cuda::Product Multiply(const LinearInput& input, const CudaWeight& weight,
                          const cuda::LinearArgs& args, const at::Tensor& spare, Held& held);
   cuda::Product MultiplyCodes(LinearInput input, const CudaWeight& weight, Held& held);
-  DevicePlan Staged(const StepPlan& plan) const;
+  DevicePlan Staged(const StepPlan& plan);
 
   Gpu& gpu_;
   const at::ScalarType dtype_;
   const bool side_stream_;
   const at::ScalarType kv_dtype_;
   const at::Tensor counters_;
-  const DevicePlan* plan_ = nullptr;
+  // This is empty outside a PlanScope.
+  std::map<const StepPlan*, DevicePlan> plans_;
   // This is what SortPairs made for the last operation on experts.
   at::Tensor sorted_pairs_;
 };

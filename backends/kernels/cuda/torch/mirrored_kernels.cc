@@ -39,6 +39,10 @@ class Mirror {
     return {cache.shape, (*this)(cache.blocks), cache.group};
   }
 
+  StateCache operator()(const StateCache& cache) {
+    return {cache.shape, (*this)(cache.blocks), cache.first_block};
+  }
+
  private:
   const Gpu& gpu_;
   std::map<const c10::StorageImpl*, std::pair<at::Tensor, at::Tensor>> copies_;
@@ -67,8 +71,11 @@ class MirroredKernels final : public Kernels {
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override {
     return inner_->PackLora(modules);
   }
-  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override {
-    return {shape, inner_->NewKvCache(shape, blocks).blocks.cpu()};
+  int64_t KvBlockBytes(const HeadShape& shape) const override {
+    return inner_->KvBlockBytes(shape);
+  }
+  at::Tensor NewCacheStore(int64_t blocks, int64_t block_bytes) const override {
+    return inner_->NewCacheStore(blocks, block_bytes).cpu();
   }
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
@@ -122,6 +129,11 @@ class MirroredKernels final : public Kernels {
     inner_->SoftCap(on(logits), cap);
   }
 
+  void Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) override {
+    Mirror on(*gpu_);
+    inner_->Gate(on(gates), activation, on(x));
+  }
+
   void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override {
     Mirror on(*gpu_);
@@ -130,15 +142,29 @@ class MirroredKernels final : public Kernels {
   }
 
   void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-              const ScoreRule& rule, const at::Tensor& out) override {
+              const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) override {
     Mirror on(*gpu_);
-    inner_->Attend(on(qkv), plan, on(cache), rule, on(out));
+    inner_->Attend(on(qkv), plan, on(cache), rule, on(sinks), on(out));
   }
 
-  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
-             const at::Tensor& weights) override {
+  void Convolve(const at::Tensor& x, const at::Tensor& taps, const StepPlan& plan,
+                const StateCache& cache, const at::Tensor& out) override {
     Mirror on(*gpu_);
-    inner_->Route(on(logits), renormalize, on(experts), on(weights));
+    inner_->Convolve(on(x), on(taps), plan, on(cache), on(out));
+  }
+
+  void DeltaRule(const at::Tensor& qkv, const at::Tensor& controls, const DeltaWeights& weights,
+                 const StepPlan& plan, const StateCache& cache, const at::Tensor& out) override {
+    Mirror on(*gpu_);
+    inner_->DeltaRule(on(qkv), on(controls), {on(weights.rates), on(weights.step_biases)}, plan,
+                      on(cache), on(out));
+  }
+
+  void Route(const at::Tensor& logits, const RouteRule& rule, const RouteVectors& vectors,
+             const at::Tensor& experts, const at::Tensor& weights) override {
+    Mirror on(*gpu_);
+    inner_->Route(on(logits), rule, {on(vectors.choice_bias), on(vectors.scales)}, on(experts),
+                  on(weights));
   }
 
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override {

@@ -7,15 +7,32 @@
 #include "backends/kernels/cuda/linear.h"
 
 namespace loraplex {
+namespace {
 
-DevicePlan::DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group)
+// Returns the contents of DevicePlan::states, with room for `rows` rows.
+std::vector<int32_t> StatesOf(const StepPlan& plan, int64_t rows) {
+  std::vector<int32_t> states(2 * rows, kNoState);
+  for (const SequenceRows& sequence : plan.sequences) {
+    std::fill_n(states.begin() + sequence.first_row, sequence.num_rows, sequence.read_state);
+  }
+  std::ranges::copy(plan.written_states, states.begin() + rows);
+  states.insert(states.end(), plan.state_blocks.begin(), plan.state_blocks.end());
+  return states;
+}
+
+}  // namespace
+
+DevicePlan::DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group,
+                       int64_t state_blocks)
     : positions(gpu.Empty({rows}, at::kInt)),
       first_blocks(gpu.Empty({groups, rows}, at::kInt)),
-      block_tables(gpu.Empty({groups * blocks_per_group}, at::kInt)) {}
+      block_tables(gpu.Empty({groups * blocks_per_group}, at::kInt)),
+      states(state_blocks > 0 ? gpu.Empty({2 * rows + state_blocks}, at::kInt) : at::Tensor()) {}
 
 DevicePlan::DevicePlan(const Gpu& gpu, const StepPlan& plan)
     : DevicePlan(gpu, std::ssize(plan.positions), std::ssize(plan.block_tables),
-                 plan.block_tables.empty() ? 0 : std::ssize(plan.block_tables[0])) {
+                 plan.block_tables.empty() ? 0 : std::ssize(plan.block_tables[0]),
+                 std::ssize(plan.state_blocks)) {
   Fill(gpu, plan);
 }
 
@@ -41,6 +58,7 @@ void DevicePlan::Fill(const Gpu& gpu, const StepPlan& plan) {
   gpu.Upload<int32_t>(plan.positions, positions);
   gpu.Upload<int32_t>(firsts, first_blocks);
   gpu.Upload<int32_t>(tables, block_tables);
+  if (states.defined()) gpu.Upload<int32_t>(StatesOf(plan, positions.size(0)), states);
   runs = long_runs > 0 ? gpu.Upload<cuda::RowRun>(all_runs) : at::Tensor();
 }
 

@@ -14,12 +14,15 @@
 
 namespace loraplex {
 
-// A DevicePlan tells the attention kernels where a plan's rows lie in the KV cache. One that is
-// filled again for each step can serve a graph, since a graph keeps the addresses that it captured.
+// A DevicePlan tells kernels where a plan's rows lie in the KV cache, and which recurrent states
+// they read and write. One that is filled again for each step can serve a graph, since a graph
+// keeps the addresses that it captured.
 struct DevicePlan {
-  // Makes room for plans of up to `rows` rows and `groups` block tables, each of up to
-  // `blocks_per_group` entries. The result holds nothing until it is filled.
-  DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group);
+  // Makes room for plans of up to `rows` rows, `groups` block tables of up to `blocks_per_group`
+  // entries each, and `state_blocks` entries of StepPlan::state_blocks. The result holds nothing
+  // until it is filled.
+  DevicePlan(const Gpu& gpu, int64_t rows, int64_t groups, int64_t blocks_per_group,
+             int64_t state_blocks = 0);
   // Makes just enough room for `plan`, and fills it.
   DevicePlan(const Gpu& gpu, const StepPlan& plan);
 
@@ -34,6 +37,10 @@ struct DevicePlan {
   at::Tensor first_blocks;
   // The plan's tables lie here one after another, with no gaps.
   at::Tensor block_tables;
+  // This has the state that each row's sequence reads, then the one that each row writes, and then
+  // the plan's state_blocks. The first two are as long as `positions`. It is undefined if there is
+  // no room for states.
+  at::Tensor states;
   // This has a cuda::RowRun for each sequence: first the `single_runs` of one row, and then the
   // `long_runs`. It is undefined if there are no long ones.
   at::Tensor runs;
