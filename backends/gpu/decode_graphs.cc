@@ -19,10 +19,23 @@ int32_t NextSize(int32_t rows) {
   return rows < 8 ? 2 * rows : rows + std::max(8, power / 4);
 }
 
+// Gives `to`, which has the sequences of `plan`, its states with only the first `blocks` blocks of
+// each. Another rank may need more of them, but a graph's room is fixed by this rank's.
+void CopyStates(const StepPlan& plan, int32_t blocks, StepPlan& to) {
+  const auto copy = [&](int32_t state) {
+    if (state == kNoState) return kNoState;
+    const auto first = plan.state_blocks.begin() + state;
+    to.state_blocks.insert(to.state_blocks.end(), first, first + blocks);
+    return static_cast<int32_t>(to.state_blocks.size()) - blocks;
+  };
+  for (SequenceRows& sequence : to.sequences) sequence.read_state = copy(sequence.read_state);
+  for (const int32_t state : plan.written_states) to.written_states.push_back(copy(state));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<DecodeGraphs>> DecodeGraphs::Capture(const GpuShard& shard,
-                                                                    std::span<const KvCache> caches,
+                                                                    const Caches& caches,
                                                                     int32_t max_batch) {
   std::unique_ptr<DecodeGraphs> graphs(new DecodeGraphs(shard, caches, max_batch));
   // The largest first, so that the others fit in the memory that it leaves.
@@ -33,12 +46,13 @@ absl::StatusOr<std::unique_ptr<DecodeGraphs>> DecodeGraphs::Capture(const GpuSha
   return graphs;
 }
 
-DecodeGraphs::DecodeGraphs(const GpuShard& shard, std::span<const KvCache> caches,
-                           int32_t max_batch)
+DecodeGraphs::DecodeGraphs(const GpuShard& shard, const Caches& caches, int32_t max_batch)
     : shard_(shard),
-      spare_block_(static_cast<int32_t>(caches[0].blocks.size(0) - 1)),
-      groups_(std::ranges::max_element(caches, {}, &KvCache::group)->group + 1),
-      plan_(shard.gpu, max_batch, groups_, kMaxBlocks) {
+      spare_block_(static_cast<int32_t>(caches.blocks - 1)),
+      groups_(caches.groups),
+      state_blocks_(caches.state_blocks),
+      // Each row may read one state and write another.
+      plan_(shard.gpu, max_batch, groups_, kMaxBlocks, int64_t{2} * max_batch * state_blocks_) {
   const Gpu& gpu = shard.gpu;
   tokens_ = gpu.Empty({max_batch}, at::kInt);
   angles_ = gpu.Empty({max_batch, shard.decoder.rotary().width()}, at::kFloat);
@@ -76,12 +90,14 @@ Gpu::Graph& DecodeGraphs::Stage(const StepPlan& plan, const StepAdapters& adapte
 StepPlan DecodeGraphs::StageRows(const StepPlan& plan, int32_t rows) {
   StepPlan padded{plan.tokens, plan.positions, plan.sequences, plan.block_tables};
   padded.block_tables.resize(groups_);
-  // Each padding row is token 0 at the start of the spare block.
+  CopyStates(plan, state_blocks_, padded);
+  // Each padding row is token 0 at the start of the spare block, and keeps no state.
   for (auto row = static_cast<int32_t>(plan.tokens.size()); row < rows; ++row) {
     padded.sequences.push_back({row, 1, static_cast<int32_t>(padded.block_tables[0].size())});
   }
   padded.tokens.resize(rows);
   padded.positions.resize(rows);
+  if (!padded.written_states.empty()) padded.written_states.resize(rows, kNoState);
   for (std::vector<int32_t>& table : padded.block_tables) table.push_back(spare_block_);
 
   const Gpu& gpu = shard_.gpu;
@@ -97,8 +113,8 @@ void DecodeGraphs::StageAdapters(std::vector<int32_t> of_rows, int32_t rows) {
   shard_.gpu.Upload<int32_t>(of_rows, indices_);
 }
 
-absl::StatusOr<std::unique_ptr<Gpu::Graph>> DecodeGraphs::CaptureOne(
-    std::span<const KvCache> caches, int32_t rows, bool adapted) {
+absl::StatusOr<std::unique_ptr<Gpu::Graph>> DecodeGraphs::CaptureOne(const Caches& caches,
+                                                                     int32_t rows, bool adapted) {
   const StepPlan padding = StageRows({}, rows);
   StageAdapters({}, rows);
   std::vector<DeviceTable> tables(adapted ? shard_.sites.sites().size() : 0);
@@ -108,7 +124,7 @@ absl::StatusOr<std::unique_ptr<Gpu::Graph>> DecodeGraphs::CaptureOne(
 
   absl::Status status;
   const auto run = [&] {
-    const CudaKernels::PlanScope staged(shard_.kernels, plan_);
+    const CudaKernels::PlanScope staged(shard_.kernels, padding, plan_);
     // Its own, so that a graph's memory is never a step's that runs without one.
     Scratch scratch(shard_.kernels.activations());
     ExpertUse expert_use;

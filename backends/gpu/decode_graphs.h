@@ -2,7 +2,6 @@
 #define LORAPLEX_BACKENDS_GPU_DECODE_GRAPHS_H_
 
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "backends/gpu/gpu_group.h"
@@ -31,9 +30,10 @@ class DecodeGraphs {
   // The LoRA scratch of a graph has room for this rank, summed over a mix.
   static constexpr int32_t kMaxRank = 64;
 
-  // Captures them all. Every rank calls it. Padding rows use the caches' last block.
+  // Captures them all. Every rank calls it. Padding rows use the caches' last block for KV, and
+  // have no recurrent state.
   static absl::StatusOr<std::unique_ptr<DecodeGraphs>> Capture(const GpuShard& shard,
-                                                               std::span<const KvCache> caches,
+                                                               const Caches& caches,
                                                                int32_t max_batch);
 
   // Whether a graph can run the step.
@@ -57,17 +57,18 @@ class DecodeGraphs {
     std::unique_ptr<Gpu::Graph> adapted;
   };
 
-  DecodeGraphs(const GpuShard& shard, std::span<const KvCache> caches, int32_t max_batch);
+  DecodeGraphs(const GpuShard& shard, const Caches& caches, int32_t max_batch);
 
   // Returns the padded plan.
   StepPlan StageRows(const StepPlan& plan, int32_t rows);
   void StageAdapters(std::vector<int32_t> of_rows, int32_t rows);
-  absl::StatusOr<std::unique_ptr<Gpu::Graph>> CaptureOne(std::span<const KvCache> caches,
-                                                         int32_t rows, bool adapted);
+  absl::StatusOr<std::unique_ptr<Gpu::Graph>> CaptureOne(const Caches& caches, int32_t rows,
+                                                         bool adapted);
 
   const GpuShard shard_;
   const int32_t spare_block_;
   const int32_t groups_;
+  const int32_t state_blocks_;
   DevicePlan plan_;
   at::Tensor tokens_;
   at::Tensor angles_;

@@ -32,7 +32,7 @@ class GpuRunner final : public StepRunner {
 
   bool asynchronous() const override { return true; }
 
-  absl::Status Prepare(std::span<const KvCache> caches, int64_t adapter_bytes) override {
+  absl::Status Prepare(const Caches& caches, int64_t adapter_bytes) override {
     adapters_.Reserve(adapter_bytes);
     if (max_graph_batch_ > 0) {
       ASSIGN_OR_RETURN(graphs_, DecodeGraphs::Capture(shard_, caches, max_graph_batch_));
@@ -47,7 +47,7 @@ class GpuRunner final : public StepRunner {
   }
 
   absl::StatusOr<PendingStep> Start(const StepPlan& plan, std::span<const Adapter* const>,
-                                    std::span<const KvCache> caches) override {
+                                    const Caches& caches) override {
     ASSIGN_OR_RETURN(const std::vector<const Adapter*> copies, adapters_.Use(plan.segments));
     StepAdapters adapters(plan, copies);
     StepTables tables(shard_.gpu, adapters_, shard_.sites, adapters.distinct);
@@ -97,10 +97,10 @@ class GpuRunner final : public StepRunner {
   }
 
   absl::StatusOr<Queued> Run(const StepPlan& plan, StepAdapters& adapters, StepTables& tables,
-                             std::span<const KvCache> caches) {
+                             const Caches& caches) {
     const Scratch::Scope scope(scratch_);
     const DevicePlan staged(shard_.gpu, plan);
-    const CudaKernels::PlanScope plan_scope(shard_.kernels, staged);
+    const CudaKernels::PlanScope plan_scope(shard_.kernels, plan, staged);
     const at::Tensor tokens = scratch_.Upload(plan.tokens);
     ResolveStandIns(plan, tokens);
     ExpertUse expert_use;
