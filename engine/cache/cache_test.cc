@@ -476,6 +476,16 @@ TEST_P(States, TheLongestSequenceHitsAndFinishesAloneInRoomForOneState) {
   EXPECT_EQ(driver.stats().preemptions, 0);
 }
 
+TEST_P(States, NoSnapshotTakesThePlaceOfOneThatItsStepReads) {
+  Driver driver(Options(3, 9, /*step_tokens=*/64));
+  driver.Run(Text(9, 1), 1);
+  driver.Add({.prompt = Text(10, 1), .max_tokens = 1});
+  driver.Add({.prompt = Text(9, 2), .max_tokens = 1});
+  driver.Finish();
+  EXPECT_EQ(driver.stats().cached_tokens, 8);
+  EXPECT_EQ(driver.stats().steps, 2);
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, States, testing::Values(Groups{{0}}, Groups{{0}, {7}}));
 
 TEST(CacheManager, TakesBackRevocableRowsOfOneChunkAndNoOthers) {
@@ -528,6 +538,14 @@ TEST(LongContext, ShortAndLongSequencesShareNoBlock) {
   const int64_t before = driver.stats().computed_tokens;
   EXPECT_EQ(driver.Run(Text(18, 1), 4)->cached_tokens, 16);
   EXPECT_EQ(driver.stats().computed_tokens - before, (20 - 16) + (21 - 16));
+}
+
+TEST(LongContext, ShortAndLongSequencesShareNoSnapshot) {
+  Driver driver({.kv_blocks = 200, .state_blocks = 2, .short_context_tokens = 20});
+  for (const bool again : {false, true}) {
+    EXPECT_EQ(driver.Run(Text(21, 1), 1)->cached_tokens, again ? 20 : 0);
+    EXPECT_EQ(driver.Run(Text(18, 1), 1)->cached_tokens, again ? 16 : 0);
+  }
 }
 
 TEST(LongContext, ShortLogitsDoNotVouchForLongKv) {
