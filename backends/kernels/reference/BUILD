@@ -5,6 +5,7 @@ cc_library(
     srcs = [
         "attention.cc",
         "linear.cc",
+        "recurrent.cc",
         "rowwise.cc",
     ],
     hdrs = ["reference_kernels.h"],

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
@@ -13,10 +14,15 @@
 namespace loraplex {
 namespace {
 
-// The cache as [slots, 2 (k, v), kv_heads, head_dim].
-at::Tensor Slots(const KvCache& cache) { return cache.blocks.flatten(0, 1); }
+// A token keeps its keys and then its values, unless its key holds its value.
+int64_t StoredHeads(const HeadShape& shape) { return shape.kv_heads * (shape.latent > 0 ? 1 : 2); }
 
-// A cache keeps 8-bit floats as bytes, since few operators take them as they are.
+// The cache as [blocks, kKvBlockTokens, stored heads, head_dim].
+at::Tensor Slots(const KvCache& cache, at::ScalarType dtype) {
+  return cache.blocks.view(dtype).unflatten(
+      1, {kKvBlockTokens, StoredHeads(cache.shape), cache.shape.head_dim});
+}
+
 at::Tensor ToCodes(const at::Tensor& values) {
   return values.clamp(-kLargestFloat8, kLargestFloat8).to(at::kFloat8_e4m3fn).view(at::kByte);
 }
@@ -24,23 +30,35 @@ at::Tensor FromCodes(const at::Tensor& codes) {
   return codes.view(at::kFloat8_e4m3fn).to(at::kFloat);
 }
 
-// The slots of a sequence's positions [begin, end).
-at::Tensor SlotsOf(const StepPlan& plan, const KvCache& cache, const SequenceRows& sequence,
-                   int64_t begin, int64_t end) {
+// The indices into Slots of a sequence's positions [begin, end).
+c10::List<std::optional<at::Tensor>> SlotsOf(const StepPlan& plan, const KvCache& cache,
+                                             const SequenceRows& sequence, int64_t begin,
+                                             int64_t end) {
   const std::vector<int32_t>& table = plan.block_tables[cache.group];
-  std::vector<int64_t> slots;
+  std::vector<int64_t> blocks, tokens;
   for (int64_t position = begin; position < end; ++position) {
-    const int64_t block = table[sequence.first_block + position / kKvBlockTokens];
-    slots.push_back(block * kKvBlockTokens + position % kKvBlockTokens);
+    blocks.push_back(table[sequence.first_block + position / kKvBlockTokens]);
+    tokens.push_back(position % kKvBlockTokens);
   }
-  return at::tensor(slots, at::TensorOptions(cache.blocks.device()).dtype(at::kLong));
+  const at::TensorOptions index = cache.blocks.options().dtype(at::kLong);
+  return {at::tensor(blocks, index), at::tensor(tokens, index)};
+}
+
+// The softmax of [heads, queries, keys], in which each head's sink takes a share.
+at::Tensor SharesOf(const at::Tensor& scores, const at::Tensor& sinks) {
+  if (!sinks.defined()) return scores.softmax(2);
+  const at::Tensor sink_scores = sinks.view({-1, 1, 1}).expand({-1, scores.size(1), 1});
+  return at::cat({scores, sink_scores}, 2).softmax(2).narrow(2, 0, scores.size(2));
 }
 
 }  // namespace
 
-KvCache ReferenceKernels::NewKvCache(const HeadShape& shape, int64_t blocks) const {
-  return {shape, at::empty({blocks, kKvBlockTokens, 2, shape.kv_heads, shape.head_dim},
-                           options_.dtype(float8_kv_ ? at::kByte : dtype()))};
+int64_t ReferenceKernels::KvBlockBytes(const HeadShape& shape) const {
+  return kKvBlockTokens * StoredHeads(shape) * shape.head_dim * at::elementSize(kv_dtype());
+}
+
+at::Tensor ReferenceKernels::NewCacheStore(int64_t blocks, int64_t block_bytes) const {
+  return at::empty({blocks, block_bytes}, options_.dtype(at::kByte));
 }
 
 void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias,
@@ -53,7 +71,7 @@ void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& b
 
   if (const int64_t turning = rotation.angles.size(1); turning > 0) {
     const at::Tensor rotated =
-        heads.narrow(1, 0, shape.heads + shape.kv_heads).narrow(2, 0, turning);
+        heads.slice(1, 0, shape.heads + shape.kv_heads).narrow(2, 0, turning);
     const std::vector<at::Tensor> half = rotated.chunk(2, 2);
     const std::vector<at::Tensor> cos_sin = rotation.angles.unsqueeze(1).chunk(2, 2);
     rotated.copy_(at::cat({half[0].mul(cos_sin[0]).sub(half[1].mul(cos_sin[1])),
@@ -64,18 +82,21 @@ void ReferenceKernels::RotateAndStore(const at::Tensor& qkv, const at::Tensor& b
     heads.narrow(1, 0, shape.heads).mul_(rotation.query_scales.unsqueeze(1));
   }
   qkv.copy_(heads.flatten(1));
+  if (heads.size(1) == shape.heads) return;
 
-  at::Tensor kv = heads.slice(1, shape.heads).unflatten(1, {2, -1}).to(dtype());
+  at::Tensor kv = heads.slice(1, shape.heads).to(dtype());
   if (float8_kv_) kv = ToCodes(kv);
   for (const SequenceRows& sequence : plan.sequences) {
     const int64_t first = plan.positions[sequence.first_row];
-    Slots(cache).index_copy_(0, SlotsOf(plan, cache, sequence, first, first + sequence.num_rows),
-                             kv.narrow(0, sequence.first_row, sequence.num_rows));
+    Slots(cache, kv_dtype())
+        .index_put_(SlotsOf(plan, cache, sequence, first, first + sequence.num_rows),
+                    kv.narrow(0, sequence.first_row, sequence.num_rows));
   }
 }
 
 void ReferenceKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-                              const ScoreRule& rule, const at::Tensor& out) {
+                              const ScoreRule& rule, const at::Tensor& sinks,
+                              const at::Tensor& out) {
   const int64_t window = rule.window;
   const HeadShape& shape = cache.shape;
   const at::TensorOptions index = options_.dtype(at::kLong);
@@ -86,25 +107,25 @@ void ReferenceKernels::Attend(const at::Tensor& qkv, const StepPlan& plan, const
     const int64_t end = first + sequence.num_rows;
     const int64_t begin = window > 0 ? std::max<int64_t>(0, first - window + 1) : 0;
     const at::Tensor stored =
-        Slots(cache).index_select(0, SlotsOf(plan, cache, sequence, begin, end));
-    // [2, heads, keys, head_dim]
-    const at::Tensor kv = (float8_kv_ ? FromCodes(stored) : stored)
-                              .index_select(2, kv_head_of)
-                              .permute({1, 2, 0, 3})
-                              .to(at::kFloat);
+        Slots(cache, kv_dtype()).index(SlotsOf(plan, cache, sequence, begin, end));
+    // These four are [heads, tokens, elements].
+    const at::Tensor kv = (float8_kv_ ? FromCodes(stored) : stored).transpose(0, 1).to(at::kFloat);
+    const at::Tensor k = kv.index_select(0, kv_head_of);
+    const at::Tensor v = shape.latent > 0 ? k.slice(2, -shape.latent)
+                                          : kv.index_select(0, kv_head_of.add(shape.kv_heads));
     const at::Tensor q = qkv.narrow(0, sequence.first_row, sequence.num_rows)
-                             .unflatten(1, {-1, shape.head_dim})
-                             .narrow(1, 0, shape.heads)
+                             .narrow(1, 0, shape.heads * shape.head_dim)
+                             .unflatten(1, {shape.heads, shape.head_dim})
                              .transpose(0, 1)
                              .to(at::kFloat);
     const at::Tensor age =
         at::arange(first, end, index).unsqueeze(1).sub(at::arange(begin, end, index));
     const at::Tensor unseen = age.lt(0).logical_or(age.ge(window > 0 ? window : end));
-    const at::Tensor scores = q.bmm(kv[0].mT()).mul(rule.scale);
+    const at::Tensor scores = q.bmm(k.mT()).mul(rule.scale);
     if (rule.softcap > 0) scores.div_(rule.softcap).tanh_().mul_(rule.softcap);
     scores.masked_fill_(unseen, -INFINITY);
     out.narrow(0, sequence.first_row, sequence.num_rows)
-        .copy_(scores.softmax(2).bmm(kv[1]).transpose(0, 1).flatten(1));
+        .copy_(SharesOf(scores, sinks).bmm(v).transpose(0, 1).flatten(1));
   }
 }
 

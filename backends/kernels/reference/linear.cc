@@ -1,4 +1,4 @@
-// The reference kernels that read weights and adapters.
+// The reference kernels that read weights and adapters, and Gate, which shares their activations.
 
 #include "ATen/ops/linear.h"
 
@@ -116,9 +116,9 @@ void Change(const LoraRecord& record, const at::Tensor& like, const at::Tensor& 
   y.index_copy_(0, rows, changed);
 }
 
-// x W^T + LoRA for all parts of one expert, as float32.
+// x W^T + LoRA + bias for all parts of one expert, as float32.
 at::Tensor Project(const LinearInput& input, const Weight& weight, int64_t expert,
-                   const Adapters& adapters) {
+                   const Adapters& adapters, const at::Tensor& bias) {
   const at::Tensor& x = input.x;
   std::vector<at::Tensor> parts;
   for (int64_t part = 0; part < weight.parts(); ++part) {
@@ -133,10 +133,13 @@ at::Tensor Project(const LinearInput& input, const Weight& weight, int64_t exper
     });
     parts.push_back(y);
   }
-  return at::cat(parts, 1);
+  at::Tensor all = at::cat(parts, 1);
+  if (bias.defined()) all.add_(bias.view({weight.shape().experts, all.size(1)})[expert]);
+  return all;
 }
 
-at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Adapters& adapters) {
+at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Adapters& adapters,
+                        const at::Tensor& bias) {
   const at::Tensor experts = input.experts.flatten();
   int64_t width = 0;
   for (const int64_t outputs : weight.shape().part_outputs) width += outputs;
@@ -153,20 +156,27 @@ at::Tensor ProjectPairs(const LinearInput& input, const Weight& weight, const Ad
         .x = select(input.x), .codes = select(input.codes), .scales = select(input.scales)};
     Adapters of_pairs{.table = adapters.table};
     if (!adapters.table.empty()) of_pairs.indices = adapters.indices.index_select(0, tokens);
-    y.index_copy_(0, pairs, Project(own, weight, expert, of_pairs));
+    y.index_copy_(0, pairs, Project(own, weight, expert, of_pairs, bias));
   }
   return y;
+}
+
+// What the float32 `gate` makes of the float32 `up`.
+at::Tensor Gated(const at::Tensor& gate, Activation activation, const at::Tensor& up) {
+  if (activation == Activation::kSigmoid) return gate.sigmoid().mul(up);
+  if (activation == Activation::kSwiGlu) return at::silu(gate).mul(up);
+  if (activation == Activation::kGeGlu) return at::gelu(gate, "tanh").mul(up);
+  const at::Tensor g = gate.clamp_max(kClampedGluLimit);
+  const at::Tensor u = up.clamp(-kClampedGluLimit, kClampedGluLimit);
+  return g.mul(g.mul(kClampedGluSlope).sigmoid()).mul(u.add(1));
 }
 
 at::Tensor Activate(const at::Tensor& y, const Epilogue& epilogue) {
   if (epilogue.activation == Activation::kNone) return y;
   if (epilogue.activation == Activation::kSigmoid) return y.sigmoid();
-  const auto activated = [&](const at::Tensor& gate) {
-    return epilogue.activation == Activation::kGeGlu ? at::gelu(gate, "tanh") : at::silu(gate);
-  };
-  if (epilogue.gate.defined()) return activated(epilogue.gate.to(at::kFloat)).mul(y);
+  if (epilogue.gate.defined()) return Gated(epilogue.gate.to(at::kFloat), epilogue.activation, y);
   const std::vector<at::Tensor> halves = y.chunk(2, 1);
-  return activated(halves[0]).mul(halves[1]);
+  return Gated(halves[0], epilogue.activation, halves[1]);
 }
 
 }  // namespace
@@ -193,14 +203,17 @@ PackedLora ReferenceKernels::PackLora(std::span<const LoraMatrices> modules) con
 void ReferenceKernels::Linear(const LinearInput& input, const Weight& weight,
                               const Adapters& adapters, const Epilogue& epilogue,
                               const at::Tensor& out) {
-  at::Tensor y = input.experts.defined() ? ProjectPairs(input, weight, adapters)
-                                         : Project(input, weight, 0, adapters);
-  if (epilogue.bias.defined()) y.add_(epilogue.bias);
+  at::Tensor y = input.experts.defined() ? ProjectPairs(input, weight, adapters, epilogue.bias)
+                                         : Project(input, weight, 0, adapters, epilogue.bias);
   y = Activate(y, epilogue).mul(epilogue.scale);
   if (epilogue.row_scale.defined()) y.mul_(epilogue.row_scale.view({y.size(0), 1}));
   if (epilogue.residual.defined()) y.add_(epilogue.residual);
   out.copy_(y);
   if (epilogue.columns_done != nullptr) (*epilogue.columns_done)(0, out.size(1));
+}
+
+void ReferenceKernels::Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) {
+  x.copy_(Gated(gates.to(at::kFloat), activation, x.to(at::kFloat)));
 }
 
 void ReferenceKernels::Quantize(const at::Tensor& x, const Weight& weight, const at::Tensor& codes,
@@ -213,14 +226,11 @@ void ReferenceKernels::Quantize(const at::Tensor& x, const Weight& weight, const
 
 void ReferenceKernels::Embed(const at::Tensor& tokens, const Weight& table, int64_t first_token,
                              const Adapters& adapters, float scale, const at::Tensor& out) {
-  Matrix matrix = PlainWeight::At(table, 0);
+  const Matrix& matrix = PlainWeight::At(table, 0);
   const int64_t count = matrix.values.size(0);
   const at::Tensor wanted = tokens.sub(first_token);
   const at::Tensor held = wanted.clamp(0, count - 1);
-  for (at::Tensor* by_token : {&matrix.values, &matrix.scales, &matrix.zeros}) {
-    if (by_token->defined()) *by_token = by_token->index_select(0, held);
-  }
-  at::Tensor y = Dequantize(matrix);
+  at::Tensor y = Dequantize(SelectRows(matrix, held.to(at::kLong)));
   ForEachRecord(adapters, 0, y.device(), [&](const LoraRecord& record, const at::Tensor& rows) {
     const auto shrink = [&] {
       const at::Tensor a = View(record.a, {count, record.rank}, out);

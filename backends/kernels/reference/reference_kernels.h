@@ -21,7 +21,8 @@ class ReferenceKernels : public Kernels {
   std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override;
   std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override;
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override;
-  KvCache NewKvCache(const HeadShape& shape, int64_t blocks) const override;
+  int64_t KvBlockBytes(const HeadShape& shape) const override;
+  at::Tensor NewCacheStore(int64_t blocks, int64_t block_bytes) const override;
 
   void Linear(const LinearInput& input, const Weight& weight, const Adapters& adapters,
               const Epilogue& epilogue, const at::Tensor& out) override;
@@ -35,17 +36,25 @@ class ReferenceKernels : public Kernels {
   void RmsNormOfShare(const at::Tensor& x, const at::Tensor& squares, int64_t whole_width,
                       const at::Tensor& weight, float epsilon) override;
   void SoftCap(const at::Tensor& logits, float cap) override;
+  void Gate(const at::Tensor& gates, Activation activation, const at::Tensor& x) override;
   void RotateAndStore(const at::Tensor& qkv, const at::Tensor& bias, const Rotation& rotation,
                       const StepPlan& plan, const KvCache& cache) override;
   void Attend(const at::Tensor& qkv, const StepPlan& plan, const KvCache& cache,
-              const ScoreRule& rule, const at::Tensor& out) override;
-  void Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
-             const at::Tensor& weights) override;
+              const ScoreRule& rule, const at::Tensor& sinks, const at::Tensor& out) override;
+  void Convolve(const at::Tensor& x, const at::Tensor& taps, const StepPlan& plan,
+                const StateCache& cache, const at::Tensor& out) override;
+  void DeltaRule(const at::Tensor& qkv, const at::Tensor& controls, const DeltaWeights& weights,
+                 const StepPlan& plan, const StateCache& cache, const at::Tensor& out) override;
+  void Route(const at::Tensor& logits, const RouteRule& rule, const RouteVectors& vectors,
+             const at::Tensor& experts, const at::Tensor& weights) override;
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override;
   std::vector<HeadResult> Sample(const at::Tensor& logits, std::span<const HeadRow> rows,
                                  const StepPlan& plan, const at::Tensor& tokens) override;
 
  private:
+  // A cache keeps 8-bit floats as bytes, since few operators take them as they are.
+  at::ScalarType kv_dtype() const { return float8_kv_ ? at::kByte : dtype(); }
+
   at::TensorOptions options_;
   bool float8_kv_;
 };

@@ -79,6 +79,20 @@ HeadResult SampleRow(const at::Tensor& logits, const HeadRow& row, const StepPla
   return result;
 }
 
+// The columns of each row's `count` largest entries, in order. Ties go to the lowest column.
+at::Tensor Best(const at::Tensor& rows, int64_t count) {
+  return rows.argsort(/*stable=*/true, 1, /*descending=*/true).narrow(1, 0, count);
+}
+
+// Returns `merits` with minus infinity for the experts outside each row's best groups.
+at::Tensor KeepBestGroups(const at::Tensor& merits, const RouteRule& rule) {
+  const at::Tensor grouped = merits.unflatten(1, {rule.groups, -1});
+  const at::Tensor sums = std::get<0>(grouped.topk(2, 2)).sum(2);
+  const at::Tensor dropped = sums.new_ones(sums.sizes(), sums.options().dtype(at::kBool))
+                                 .scatter(1, Best(sums, rule.top_groups), false);
+  return grouped.masked_fill(dropped.unsqueeze(2), -INFINITY).flatten(1);
+}
+
 }  // namespace
 
 void ReferenceKernels::RmsNorm(const at::Tensor& x, const at::Tensor& weight, float epsilon,
@@ -105,12 +119,23 @@ void ReferenceKernels::SoftCap(const at::Tensor& logits, float cap) {
   logits.masked_fill_(logits.isinf(), NAN).div_(cap).tanh_().mul_(cap);
 }
 
-void ReferenceKernels::Route(const at::Tensor& logits, bool renormalize, const at::Tensor& experts,
+void ReferenceKernels::Route(const at::Tensor& logits, const RouteRule& rule,
+                             const RouteVectors& vectors, const at::Tensor& experts,
                              const at::Tensor& weights) {
-  const at::Tensor picked = std::get<1>(logits.topk(experts.size(1), 1));
+  const at::Tensor scores = rule.sigmoid ? logits.sigmoid() : logits.softmax(1);
+  // Logits keep the order of shares that underflow.
+  at::Tensor merits = rule.sigmoid ? scores : logits;
+  if (vectors.choice_bias.defined()) merits = merits.add(vectors.choice_bias);
+  if (rule.groups > 1) merits = KeepBestGroups(merits, rule);
+  const at::Tensor picked = Best(merits, experts.size(1));
   experts.copy_(picked);
-  weights.copy_(renormalize ? logits.gather(1, picked).softmax(1)
-                            : logits.softmax(1).gather(1, picked));
+
+  weights.copy_(scores.gather(1, picked));
+  if (rule.renormalize) {
+    weights.div_(weights.sum(1, /*keepdim=*/true).add(rule.sigmoid ? 1e-20 : 0));
+  }
+  weights.mul_(rule.scale);
+  if (vectors.scales.defined()) weights.mul_(vectors.scales.take(picked));
 }
 
 void ReferenceKernels::SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) {
