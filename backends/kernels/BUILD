@@ -50,18 +50,9 @@ cc_library(
         name = name,
         size = "small",
         timeout = "moderate",
-        srcs = ["kernels_test.cc"],
         deps = [
-            ":kernels",
-            "//backends/kernels/cpu",
-            "//backends/kernels/cpu:instruction_sets",
             "//backends/gpu/device:" + gpu,
-            "//backends/kernels/cuda/torch:cuda_kernels",
-            "//backends/kernels/cuda/torch:gpu",
-            "//backends/kernels/cuda/torch:mirrored_kernels",
-            "//backends/kernels/reference",
-            "@env//:gtest_main",
-            "@env//:torch",
+            "//backends/kernels/testing:cases",
         ],
     )
     for name, gpu in [
