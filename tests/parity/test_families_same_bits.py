@@ -1,4 +1,6 @@
-"""Windows, cache groups and LongRoPE's switch change no bit of an answer on the tuned back end."""
+"""Windows, recurrent states and LongRoPE's switch change no bit on the tuned back end."""
+
+import itertools
 
 import pytest
 from support import same_bits
@@ -22,6 +24,17 @@ MODELS = [
     "phi4_mini",
     "smollm3",
 ]
+MODELS_ON_TWO_RANKS_TOO = [
+    "deepseek_v3",
+    "gemma4",
+    "gemma4_experts",
+    "gemma4_layer_inputs",
+    "glm4_moe",
+    "gpt_oss",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+]
 
 
 def numbers(output):
@@ -33,10 +46,13 @@ def asked(tokens):
     return prompt(tokens, "everything", max_tokens=9, logprobs=True)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_alone_batched_chunked_preempted_and_cached(model):
+@pytest.mark.parametrize(
+    ("model", "ranks"),
+    [*itertools.product(MODELS, [1]), *itertools.product(MODELS_ON_TWO_RANKS_TOO, [1, 2])],
+)
+def test_alone_batched_chunked_preempted_and_cached(model, ranks):
     case = family_case(model)
-    flags = {"adapter_dir": case.adapter_dir, "dtype": "bfloat16"}
+    flags = {"adapter_dir": case.adapter_dir, "dtype": "bfloat16", "tensor_parallel": ranks}
     start = random_tokens(130)
     questions = [start + random_tokens(9, seed) for seed in (1, 2)]
     with serve(case.model, threads=1, **flags) as server:
