@@ -67,6 +67,7 @@ cc_library(
         "convolution.cc",
         "delta_rule.cc",
         "flush_subnormals.h",
+        "kv_store.cc",
         "linear.cc",
         "linear_plan.cc",
         "packing.cc",
@@ -93,6 +94,7 @@ cc_library(
         "sampling.h",
     ],
     textual_hdrs = [
+        "kv_pages-inl.h",
         "panels-inl.h",
         "shrink-inl.h",
         "vector-inl.h",
