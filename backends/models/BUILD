@@ -102,6 +102,7 @@ cc_library(
     srcs = ["lora_targets.cc"],
     hdrs = ["lora_targets.h"],
     visibility = [
+        "//backends/gpu:__pkg__",
         "//cli:__pkg__",
         "//loadtest:__pkg__",
     ],
@@ -118,11 +119,20 @@ cc_test(
     size = "small",
     srcs = ["description_test.cc"],
     deps = [
-        ":cache_layout",
         ":description",
         ":read_description",
         "//common:status_testing",
         "@env//:absl",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "cache_layout_test",
+    size = "small",
+    srcs = ["cache_layout_test.cc"],
+    deps = [
+        ":cache_layout",
         "@env//:gtest_main",
     ],
 )

@@ -1,11 +1,12 @@
 """The families that are not shaped like Llama give the answers of transformers and PEFT."""
 
 import shutil
+import subprocess
 
 import pytest
 import torch
 from support.api import prompt, random_tokens, scored_prompt
-from support.checkpoints import edit_json, save_checkpoint
+from support.checkpoints import edit_json, edit_tensors, save_checkpoint
 from support.family_models import FAMILIES, SHORT_CONTEXT, family_case
 from support.parity import (
     LEAST_EFFECT,
@@ -16,7 +17,17 @@ from support.parity import (
     assert_parity,
 )
 from support.same_bits import as_promised
-from support.server import refusal, scratch_folder, serve
+from support.server import binary, refusal, scratch_folder, serve
+
+# These differ from another case only in what does not depend on the number of ranks.
+VARIANTS = [
+    "qwen3_5_multimodal",
+    "qwen3_5_moe_multimodal",
+    "gemma4_multimodal",
+    "gemma4_unified",
+    "deepseek_v3_plain_queries",
+    "glm4_moe_lite",
+]
 
 
 def serve_case(case, **flags):
@@ -26,7 +37,11 @@ def serve_case(case, **flags):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        *((model, {"tensor_parallel": ranks}) for model in FAMILIES for ranks in (1, 2)),
+        *(
+            (model, {"tensor_parallel": ranks})
+            for model in FAMILIES
+            for ranks in ((2,) if model in VARIANTS else (1, 2))
+        ),
         *((model, {"backend": "reference"}) for model in ["gemma2", "phi4_mini", "ministral3"]),
         ("olmo3", {"backend": "reference", "tensor_parallel": 2}),
         # Some ranks hold only a KV head that an earlier rank holds too.
@@ -34,6 +49,19 @@ def serve_case(case, **flags):
         (
             "granite_hybrid_experts",
             {"tensor_parallel": 2, "expert_parallel": True, "expert_dispatch": "all_to_all"},
+        ),
+        *((model, {"tensor_parallel": 3}) for model in ["qwen3_next", "gemma4_layer_inputs"]),
+        *((model, {"backend": "reference"}) for model in ["qwen3_5_moe", "deepseek_v3"]),
+        *(
+            (
+                model,
+                {"tensor_parallel": ranks, "expert_parallel": True, "expert_dispatch": dispatch},
+            )
+            for model, ranks, dispatch in [
+                ("gemma4_experts", 2, "all_to_all"),
+                ("gpt_oss", 2, "replicated"),
+                ("deepseek_v3", 3, "all_to_all"),
+            ]
         ),
     ],
     ids=str,
@@ -45,7 +73,20 @@ def test_float32(model, flags):
         assert_parity(server, case)
 
 
-@pytest.mark.parametrize("model", ["gemma3_aligned", "olmo3", "phi4_mini"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "gemma3_aligned",
+        "olmo3",
+        "phi4_mini",
+        "qwen3_5",
+        "qwen3_next",
+        "gemma4_layer_inputs",
+        "gpt_oss",
+        "glm4_moe",
+        "deepseek_v3",
+    ],
+)
 def test_bfloat16(model):
     case = family_case(model)
     with serve_case(case, dtype="bfloat16") as server:
@@ -154,3 +195,51 @@ def test_configs_of_transformers_4_that_list_no_layer_types(model_type, older):
         config.update(older)
     with serve_case(case) as server:
         assert_parity(server, case)
+
+
+def test_gemma_4_as_published():
+    """Two fields size its full layers, and layers that share KV still store their k."""
+    config = FAMILIES["gemma4_multimodal"]
+    sizes = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 22}
+    case = Case(
+        save_checkpoint(scratch_folder(), **config | {"text_config": config["text_config"] | sizes})
+    )
+    with edit_json(case.model / "config.json") as saved:
+        del saved["text_config"]["per_layer_config"]
+        saved["text_config"] |= sizes | {"use_bidirectional_attention": "vision"}
+    with edit_tensors(case.model / "model.safetensors") as tensors:
+        for name in [name for name in tensors if "language_model.layers.1.self_attn.k_" in name]:
+            tensors[name.replace("layers.1", "layers.3")] = tensors[name]
+    with serve_case(case) as server:
+        assert_parity(server, case)
+
+
+@pytest.mark.parametrize(
+    ("model", "last", "draft"),
+    [
+        ("deepseek_v3", "model.layers.1.", "model.layers.2."),
+        ("qwen3_next", "model.layers.1.", "mtp.layers.0."),
+    ],
+)
+def test_layers_that_draft_later_tokens_are_passed_over(model, last, draft):
+    case = family_case(model)
+    folder = shutil.copytree(case.model, scratch_folder() / "model")
+    with edit_tensors(folder / "model.safetensors") as tensors:
+        for name in [name for name in tensors if name.startswith(last)]:
+            tensors[name.replace(last, draft)] = tensors[name]
+    with serve(folder, adapter_dir=case.adapter_dir, dtype="float32") as server:
+        assert_parity(server, case)
+
+
+@pytest.mark.parametrize(
+    "model", ["qwen3_5_moe_multimodal", "qwen3_next", "gemma4_multimodal", "gpt_oss", "deepseek_v3"]
+)
+def test_the_load_testers_adapters_load(model):
+    model_flag, folder = f"--model={family_case(model).model}", scratch_folder()
+    for command in [
+        ["bench", model_flag, f"--write_adapters={folder}", "--num_adapters=1"],
+        ["check", model_flag, folder / "synthetic-0"],
+    ]:
+        result = subprocess.run([binary(), *command], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert "passed over" not in result.stdout

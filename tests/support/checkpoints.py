@@ -46,7 +46,9 @@ def _randomize_special(family: str, name: str, tensor: torch.Tensor) -> bool:
         tensor.uniform_(math.log(0.005), math.log(0.5))
     elif name.endswith("sinks"):
         tensor.uniform_(1, 5)
-    elif name.endswith(("layer_scalar", "per_expert_scale")):
+    elif name.endswith("layer_scalar"):
+        tensor.uniform_(0.4, 0.7)
+    elif name.endswith("per_expert_scale"):
         tensor.uniform_(0.5, 1.5)
     elif name.endswith("e_score_correction_bias"):
         tensor.normal_(0, 0.15)
