@@ -52,6 +52,11 @@ HWY_INLINE Vector LoadFloats(const T* from, int64_t count = kLanes) {
   const auto raw = count >= kLanes ? hn::LoadU(stored, from) : hn::LoadN(stored, from, count);
   if constexpr (hwy::IsSame<T, float>()) {
     return raw;
+  } else if constexpr (hwy::IsSame<T, hwy::float16_t>() && HWY_TARGET == HWY_SSE2) {
+    // Without F16C, Highway turns infinity and NaN into numbers from 65536 on.
+    const Vector values = hn::PromoteTo(Floats(), raw);
+    const auto lost = hn::Ge(hn::Abs(values), Splat(65536));
+    return hn::Or(values, hn::IfThenElseZero(lost, hn::Inf(Floats())));
   } else {
     return hn::PromoteTo(Floats(), raw);
   }
