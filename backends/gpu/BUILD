@@ -57,12 +57,13 @@ cc_library(
 [
     cc_test(
         name = name,
-        size = "small",
+        size = "medium",
         srcs = ["executor_test.cc"],
         deps = [
             ":gpu",
             "//backends/gpu/device:" + gpu,
             "//backends/kernels/cuda/torch:gpu",
+            "//backends/models:lora_targets",
             "//backends/parallel:create_executor",
             "//common:status_testing",
             "@env//:absl",

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/notification.h"
 #include "backends/kernels/cuda/torch/gpu.h"
+#include "backends/models/lora_targets.h"
 #include "backends/parallel/create_executor.h"
 #include "common/status_testing.h"
 #include "spdlog/sinks/ostream_sink.h"
@@ -22,22 +23,58 @@ namespace fs = std::filesystem;
 using testing::HasSubstr;
 using testing::Not;
 
-constexpr int kHidden = 32, kWidth = 48, kTokens = 80, kExperts = 3;
+constexpr int kHidden = 32, kTokens = 80;
 constexpr char kShape[] = R"("vocab_size": 80, "hidden_size": 32, "intermediate_size": 48,
-    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-    "max_position_embeddings": 128, "rms_norm_eps": 1e-6)";
-constexpr char kDense[] = R"("model_type": "llama", "architectures": ["LlamaForCausalLM"])";
-constexpr char kMoe[] = R"("model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"],
+    "num_attention_heads": 4, "max_position_embeddings": 128, "rms_norm_eps": 1e-6)";
+
+// A Family is the rest of a config.
+struct Family {
+  std::string fields;
+  int layers = 2;
+  int kv_heads = 2;
+};
+
+const Family kDense{R"("model_type": "llama", "architectures": ["LlamaForCausalLM"])"};
+const Family kMoe{R"("model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"],
     "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48,
-    "shared_expert_intermediate_size": 48)";
-// Between them, these have each thing that Llama lacks.
-constexpr char kGemma[] = R"("model_type": "gemma2", "head_dim": 8, "sliding_window": 5,
-    "query_pre_attn_scalar": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2)";
-constexpr char kOlmo[] = R"("model_type": "olmo3", "sliding_window": 5,
+    "shared_expert_intermediate_size": 48)"};
+// Between them, the families from here on have each thing that Llama lacks.
+const Family kGemma{R"("model_type": "gemma2", "head_dim": 8, "sliding_window": 5,
+    "query_pre_attn_scalar": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2)"};
+const Family kOlmo{R"("model_type": "olmo3", "sliding_window": 5,
     "layer_types": ["sliding_attention", "full_attention"],
-    "rope_scaling": {"rope_type": "linear", "factor": 4})";
-constexpr char kMinistral[] = R"("model_type": "ministral3", "head_dim": 8,
-    "rope_parameters": {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5})";
+    "rope_scaling": {"rope_type": "linear", "factor": 4})"};
+const Family kMinistral{R"("model_type": "ministral3", "head_dim": 8,
+    "rope_parameters": {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5})"};
+
+// Three key heads give two ranks states of different sizes, and each is several blocks.
+constexpr char kDeltaRule[] = R"("layer_types": ["linear_attention", "full_attention",
+    "linear_attention"], "head_dim": 8, "linear_num_key_heads": 3, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24, "linear_value_head_dim": 16, )";
+constexpr char kGroupedExperts[] = R"("n_routed_experts": 6, "n_group": 3, "topk_group": 2,
+    "num_experts_per_tok": 2, "moe_intermediate_size": 16, "routed_scaling_factor": 2, )";
+const Family kQwen35{.fields = absl::StrCat(kDeltaRule, R"("model_type": "qwen3_5_text")"),
+                     .layers = 3};
+const Family kQwen35Moe{.fields = absl::StrCat(kDeltaRule, R"("model_type": "qwen3_5_moe_text",
+    "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16)"),
+                        .layers = 3};
+// The last two layers keep no KV, so they run on a prompt's head rows alone.
+const Family kGemma4{.fields = R"("model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 5, "num_kv_shared_layers": 2, "attention_k_eq_v": true,
+    "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 80, "enable_moe_block": true, "num_experts": 3,
+    "top_k_experts": 2, "moe_intermediate_size": 16)",
+                     .layers = 4};
+const Family kGptOss{R"("model_type": "gpt_oss", "head_dim": 8, "sliding_window": 5,
+    "num_local_experts": 3, "num_experts_per_tok": 2)"};
+const Family kGlm{absl::StrCat(kGroupedExperts, R"("model_type": "glm4_moe", "head_dim": 8,
+    "use_qk_norm": true)")};
+const Family kDeepseek{.fields = absl::StrCat(kGroupedExperts, R"("model_type": "deepseek_v3",
+    "first_k_dense_replace": 1, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8, "v_head_dim": 12)"),
+                       .kv_heads = 4};
 
 fs::path NewFolder() {
   std::string name = testing::TempDir() + "/XXXXXX";
@@ -52,20 +89,16 @@ class AdapterWriter {
   void AddLora(const std::string& module, int outputs, int inputs) {
     targets_.push_back(absl::StrCat("\"", module, "\""));
     Add(module + ".lora_A.weight", {rank_, inputs}, 1 / std::sqrt(inputs));
-    const bool sharp = module.ends_with("q_proj") || module.ends_with("k_proj");
+    const bool sharp = module.ends_with("q_proj") || module.ends_with("k_proj") ||
+                       module.ends_with("q_b_proj") || module.ends_with("in_proj_qkv");
     Add(module + ".lora_B.weight", {outputs, rank_}, (sharp ? 1.5f : 0.1f) / std::sqrt(rank_));
   }
 
-  void AddProjections(bool moe) {
-    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
-      AddLora(layer + "self_attn.q_proj", kHidden, kHidden);
-      AddLora(layer + "self_attn.k_proj", kHidden / 2, kHidden);
-      AddLora(layer + "self_attn.o_proj", kHidden, kHidden);
-      for (int expert = 0; expert < (moe ? kExperts : 1); ++expert) {
-        const std::string mlp = layer + (moe ? absl::StrCat("mlp.experts.", expert, ".") : "mlp.");
-        AddLora(mlp + "up_proj", kWidth, kHidden);
-        AddLora(mlp + "down_proj", kHidden, kWidth);
-      }
+  // It leaves out one part of each of Llama's merged products.
+  void AddProjections(const std::vector<LoraTarget>& targets) {
+    for (const auto& [module, inputs, outputs] : targets) {
+      if (module.ends_with(".v_proj") || module.ends_with(".gate_proj")) continue;
+      AddLora(module, outputs, inputs);
     }
   }
 
@@ -109,13 +142,15 @@ class AdapterWriter {
 enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched };
 
 struct Model {
-  explicit Model(const char* family) {
-    const bool moe = family == kMoe;
-    std::ofstream(folder / "config.json") << "{" << family << "," << kShape << "}";
+  explicit Model(const Family& family) {
+    std::ofstream(folder / "config.json")
+        << "{" << family.fields << "," << kShape << R"(, "num_hidden_layers": )" << family.layers
+        << R"(, "num_key_value_heads": )" << family.kv_heads << "}";
+    const std::vector<LoraTarget> targets = ProjectionsOf(folder).value();
     for (const auto& [handle, rank] :
          {std::pair(kSmall, 3), {kOther, 16}, {kLarge, 65}, {kPatched, 2}}) {
       AdapterWriter writer(rank);
-      writer.AddProjections(moe);
+      writer.AddProjections(targets);
       if (handle == kOther) writer.AddLora("lm_head", kTokens, kHidden);
       if (handle == kPatched) {
         writer.Replace("model.layers.0.post_attention_layernorm", {kHidden}, 1);
@@ -140,6 +175,8 @@ class Driver {
     int32_t length = 0;
     // Of the step before, or -1.
     int32_t head_row = -1;
+    // It has room for two recurrent states, and this one is up to date.
+    int32_t state = 0;
   };
 
   Driver(Executor& executor, std::vector<Sequence> sequences)
@@ -170,6 +207,7 @@ class Driver {
                                            : (7 * sequence.length + number) % kTokens);
         plan.positions.push_back(sequence.length);
       }
+      if (executor_.info().state_blocks > 0) PlanStates(number, plan);
       if (rows > 1)
         plan.head_rows.push_back({.row = first + rows - 2, .token = 5, .logprob = true});
       sequence.head_row = static_cast<int32_t>(plan.head_rows.size());
@@ -179,16 +217,43 @@ class Driver {
                                 .tally_own_token = sampled >= 0,
                                 .top_logprobs = number % 3});
     }
+    ++steps_;
     in_flight_.push_back(executor_.Submit(std::move(plan)));
     if (in_flight_.size() == 2) Collect();
   }
 
-  std::vector<HeadResult> Finish() {
+  std::vector<HeadResult> Finish(size_t head_rows) {
     while (!in_flight_.empty()) Collect();
+    EXPECT_EQ(results_.size(), head_rows);
     return results_;
   }
 
  private:
+  // In every other step a decode leaves the state that it read behind, as for a snapshot. A prompt
+  // takes one after its first row.
+  void PlanStates(int32_t number, StepPlan& plan) {
+    const ModelInfo& info = executor_.info();
+    const auto name = [&](int32_t state) {
+      const auto index = static_cast<int32_t>(plan.state_blocks.size());
+      const auto end = static_cast<int32_t>(2 * sequences_.size() * info.cache_groups.size() +
+                                            (2 * number + state + 1) * info.state_blocks);
+      for (int32_t i = 1; i <= info.state_blocks; ++i) plan.state_blocks.push_back(end - i);
+      return index;
+    };
+    int32_t& state = sequences_[number].state;
+    SequenceRows& rows = plan.sequences.back();
+    plan.written_states.resize(plan.tokens.size(), kNoState);
+    if (plan.positions[rows.first_row] == 0) {
+      plan.written_states[rows.first_row] = name(1 - state);
+      plan.written_states.back() = name(state);
+      return;
+    }
+    rows.read_state = name(state);
+    const bool moves = steps_ % 2 == 0;
+    if (moves) state = 1 - state;
+    plan.written_states.back() = moves ? name(state) : rows.read_state;
+  }
+
   void Collect() {
     const absl::StatusOr<StepResult> result = in_flight_.front().get();
     in_flight_.pop_front();
@@ -198,6 +263,7 @@ class Driver {
 
   Executor& executor_;
   std::vector<Sequence> sequences_;
+  int steps_ = 0;
   std::deque<std::future<absl::StatusOr<StepResult>>> in_flight_;
   std::vector<HeadResult> results_;
 };
@@ -221,8 +287,7 @@ class ExecutorTest : public testing::Test {
             .gpu = {.adapter_bytes = 1 << 20, .max_graph_batch = 4}};
   }
 
-  // Six of these steps can replay a graph.
-  static std::vector<HeadResult> Run(const Model& model, const ExecutorOptions& options) {
+  std::vector<HeadResult> Run(const Model& model, const ExecutorOptions& options) const {
     const absl::StatusOr<std::unique_ptr<Executor>> created = CreateExecutor(options);
     EXPECT_OK(created.status());
     if (!created.ok()) return {};
@@ -230,6 +295,11 @@ class ExecutorTest : public testing::Test {
     for (const auto& [handle, folder] : model.adapters) {
       EXPECT_OK(executor.LoadAdapter(handle, {folder}).status());
     }
+    return Drive(executor);
+  }
+
+  // Six of these steps can replay a graph.
+  virtual std::vector<HeadResult> Drive(Executor& executor) const {
     Driver driver(executor, {{{}, 30},
                              {{{kSmall, 1}}, 31, {.presence_penalty = 2}},
                              {{{kOther, 1}}, 9, {.temperature = 0.5, .top_k = 5, .seed = 1}},
@@ -250,7 +320,7 @@ class ExecutorTest : public testing::Test {
     driver.Step({2, 0});
     executor.MoveAdapters({kLarge, kPatched}, {kSmall}, [] {});
     driver.Step({1});
-    return driver.Finish();
+    return driver.Finish(33);
   }
 
   // Returns the log of the run on the GPU.
@@ -262,7 +332,6 @@ class ExecutorTest : public testing::Test {
     options.device = DeviceChoice::kCpu;
     options.backend = Backend::kReference;
     const std::vector<HeadResult> expected = Run(model, options);
-    EXPECT_EQ(expected.size(), 33);
     EXPECT_EQ(actual.size(), expected.size());
     for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
       SCOPED_TRACE(i);
@@ -290,14 +359,10 @@ TEST_F(ExecutorTest, MixtureOfExperts) {
 }
 
 TEST_F(ExecutorTest, OtherFamiliesReplayGraphs) {
-  for (const auto& [family, ranks] :
-       {std::pair<const char*, int>(kGemma, 1), {kMinistral, 1}, {kOlmo, 2}}) {
-    SCOPED_TRACE(family);
+  for (const Family& family : {kGemma, kMinistral}) {
+    SCOPED_TRACE(family.fields);
     const Model model(family);
-    ExecutorOptions options = Options(model);
-    options.tensor_parallel = ranks;
-    if (ranks > 1) options.reduce = ReducePath::kFused;
-    EXPECT_THAT(ExpectAsOnTheCpu(model, options), HasSubstr("] 6 steps replayed a graph"));
+    EXPECT_THAT(ExpectAsOnTheCpu(model, Options(model)), HasSubstr("] 6 steps replayed a graph"));
   }
 }
 
@@ -423,6 +488,50 @@ TEST_F(ExecutorTest, MemoryIsSharedOutOrRefused) {
   EXPECT_THAT(CreateExecutor(options),
               FailsWith(absl::StatusCode::kInvalidArgument, "--adapter_device_bytes"));
 }
+
+// The emulation is slow, so larger families run only a few rows.
+class FamilyTest : public ExecutorTest {
+ protected:
+  // Four of these steps can replay a graph.
+  std::vector<HeadResult> Drive(Executor& executor) const override {
+    Driver driver(
+        executor,
+        {{{}, 7}, {{{kSmall, 1}}, 3}, {{{kOther, 1}}, 2}, {{{kSmall, 0.5}, {kOther, -1}}, 2}});
+    executor.MoveAdapters({}, {kSmall, kOther}, [] {});
+    driver.Step({0, 1, 2});
+    driver.Step({2, 1, 0});     // Padded to four rows.
+    driver.Step({3, 2, 1, 0});  // Decodes behind a prompt.
+    driver.Step({0});
+    driver.Step({0, 1, 2, 3});  // Each row reads one state and writes another.
+    driver.Step({1, 0, 3});
+    return driver.Finish(22);
+  }
+
+  void ExpectWithAndWithoutGraphs(const Family& family) {
+    const Model model(family);
+    ExecutorOptions options = Options(model);
+    EXPECT_THAT(ExpectAsOnTheCpu(model, options), HasSubstr("] 4 steps replayed a graph"));
+    options.gpu.max_graph_batch = 0;
+    EXPECT_THAT(ExpectAsOnTheCpu(model, options), Not(HasSubstr("replayed")));
+  }
+
+  void ExpectOnTwoRanks(const Family& family) {
+    const Model model(family);
+    ExecutorOptions options = Options(model);
+    options.tensor_parallel = 2;
+    options.reduce = ReducePath::kFused;
+    EXPECT_THAT(ExpectAsOnTheCpu(model, options), HasSubstr("] 4 steps replayed a graph"));
+  }
+};
+
+TEST_F(FamilyTest, Qwen35) { ExpectWithAndWithoutGraphs(kQwen35); }
+TEST_F(FamilyTest, Qwen35Moe) { ExpectWithAndWithoutGraphs(kQwen35Moe); }
+TEST_F(FamilyTest, Gemma4) { ExpectWithAndWithoutGraphs(kGemma4); }
+TEST_F(FamilyTest, GptOss) { ExpectWithAndWithoutGraphs(kGptOss); }
+TEST_F(FamilyTest, Glm) { ExpectWithAndWithoutGraphs(kGlm); }
+TEST_F(FamilyTest, Deepseek) { ExpectWithAndWithoutGraphs(kDeepseek); }
+TEST_F(FamilyTest, PeersShareOlmosNorms) { ExpectOnTwoRanks(kOlmo); }
+TEST_F(FamilyTest, PeersKeepStatesOfDifferentSizes) { ExpectOnTwoRanks(kQwen35); }
 
 }  // namespace
 }  // namespace loraplex
