@@ -112,7 +112,7 @@ absl::Status PrepareModel(ServedModel& model, const ServerOptions& options) {
   // Each rank checks its own share of a state, but all set aside blocks for the largest share.
   if (const ModelInfo& info = model.executor->info(); model.engine.max_context_tokens() == 0) {
     return Invalid("--kv_cache_bytes holds ", info.kv_blocks, " blocks, and one sequence needs ",
-                   info.state_blocks + info.cache_groups.size());
+                   info.state_blocks + std::ssize(info.cache_groups));
   }
   if (const int32_t context = model.engine.max_context_tokens(); model.max_model_len > context) {
     const int32_t positions = model.executor->info().max_positions;

@@ -321,8 +321,20 @@ class NodesTest : public testing::Test {
     environment_.create_rank =
         [this](const ExecutorOptions&,
                const std::shared_ptr<Group>& group) -> absl::StatusOr<std::unique_ptr<Executor>> {
-      ModelInfo info = {"Fake", "float32",  "fake", 11, 12, {2, 3}, 13, 100 - group->rank(),
-                        16,     {{0}, {4}}, 6,      5,  7};
+      ModelInfo info = {.architecture = "Fake",
+                        .dtype = "float32",
+                        .backend = "fake",
+                        .vocab_size = 11,
+                        .max_positions = 12,
+                        .eos_token_ids = {2, 3},
+                        .max_step_tokens = 13,
+                        .kv_blocks = 100 - group->rank(),
+                        .kv_block_tokens = 16,
+                        .cache_groups = {{0}, {4}},
+                        .state_blocks = 20 + group->rank(),
+                        .short_context_tokens = 6,
+                        .weight_bytes = 5,
+                        .kv_cache_bytes = 7};
       RETURN_IF_ERROR(world_.on_create(group->rank(), info));
       return std::make_unique<FakeRank>(world_, info, group);
     };
@@ -568,6 +580,7 @@ TEST_P(FourRanksTest, ActAsOneExecutorAndShutDownCleanly) {
   ASSERT_OK(Start());
   EXPECT_TRUE(fs::is_empty(environment_.shared_memory_folder));
   EXPECT_EQ(executor_->info().kv_blocks, 97);
+  EXPECT_EQ(executor_->info().state_blocks, 23);
   EXPECT_EQ(executor_->info().weight_bytes, 4 * 5);
   EXPECT_EQ(executor_->info().kv_cache_bytes, 4 * 7);
   ExpectStepsWork();
