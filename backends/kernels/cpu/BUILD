@@ -119,19 +119,14 @@ cc_test(
     ],
 )
 
-cc_library(
-    name = "thread_time",
-    hdrs = ["thread_time.h"],
-)
-
 [
     cc_binary(
         name = name,
         srcs = [name + ".cc"],
         deps = [
             ":pages",
-            ":thread_time",
             ":vector_kernels",
+            "//common:thread_time",
         ],
     )
     for name in [

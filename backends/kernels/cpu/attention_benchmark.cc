@@ -10,7 +10,7 @@
 #include "backends/kernels/cpu/attention.h"
 #include "backends/kernels/cpu/packing.h"
 #include "backends/kernels/cpu/pages.h"
-#include "backends/kernels/cpu/thread_time.h"
+#include "common/thread_time.h"
 
 namespace loraplex::cpu {
 namespace {
@@ -65,10 +65,9 @@ void Time(const HeadShape& shape, int32_t sequences, int32_t rows, float softcap
   const StepPlan plan = LastRows(sequences, rows);
   double least = INFINITY;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
-    least =
-        std::min(least, ThreadSeconds([&] {
-                   Attend(qkv, plan, cache, {.scale = 0.1, .softcap = softcap}, nullptr, out, pool);
-                 }));
+    const absl::Duration start = ThreadTime();
+    Attend(qkv, plan, cache, {.scale = 0.1, .softcap = softcap}, nullptr, out, pool);
+    least = std::min(least, absl::ToDoubleSeconds(ThreadTime() - start));
   }
   const double operations = 2.0 * out.count * shape.heads * (shape.head_dim + shape.value_dim()) *
                             (kContext - (rows - 1) / 2.0);

@@ -13,7 +13,7 @@
 #include "backends/kernels/cpu/delta_rule.h"
 #include "backends/kernels/cpu/packing.h"
 #include "backends/kernels/cpu/pages.h"
-#include "backends/kernels/cpu/thread_time.h"
+#include "common/thread_time.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/kernels/cpu/recurrent_benchmark.cc"
@@ -106,13 +106,12 @@ void Time(const DeltaShape& shape, int32_t sequences, int32_t rows, float rate) 
 
   // Returns the microseconds of one row in one layer.
   const auto time = [&](const auto& work) {
-    const double seconds = ThreadSeconds([&] {
-      for (int32_t layer = 0; layer < kLayers; ++layer) {
-        cache.first_block = layer * layer_blocks;
-        work();
-      }
-    });
-    return seconds * 1e6 / (kLayers * count);
+    const absl::Duration start = ThreadTime();
+    for (int32_t layer = 0; layer < kLayers; ++layer) {
+      cache.first_block = layer * layer_blocks;
+      work();
+    }
+    return absl::ToDoubleMicroseconds(ThreadTime() - start) / (kLayers * count);
   };
   const auto convolution_floor = [&] {
     std::ranges::copy(x, qkv.begin());
