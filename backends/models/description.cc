@@ -13,6 +13,8 @@ MlpSpec MoeSpec::Expert(int64_t index) const {
   MlpSpec named = expert;
   for (LinearSpec* linear : {&named.gate, &named.up, &named.down}) {
     linear->module = ExpertModule(experts_module, index, linear->module);
+    std::string& part = linear->name_as_part;
+    if (!part.empty()) part = ExpertModule(experts_module, index, part);
   }
   return named;
 }

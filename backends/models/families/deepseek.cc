@@ -116,7 +116,8 @@ FeedForwardSpec DeepseekFeedForward(const LayerParts& layer, bool dense) {
   return moe;
 }
 
-void SkipDraftLayers(const ConfigFields& fields, ModelDescription& model) {
+void AmendDeepseek(const ConfigFields& fields, ModelDescription& model) {
+  model.habits.unsloth_groups_by_expert = true;
   // transformers saves the published field under the second name.
   const int64_t drafts = fields.Count(
       "num_nextn_predict_layers", fields.Count("num_mtp_layers", 1, 0, kMaxLayers), 0, kMaxLayers);
@@ -135,6 +136,6 @@ extern const Family kDeepseekV3{
         "topk_group": 4, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5})",
     .describe_block = Block,
-    .amend_model = SkipDraftLayers};
+    .amend_model = AmendDeepseek};
 
 }  // namespace loraplex

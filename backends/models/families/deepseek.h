@@ -16,8 +16,8 @@ bool IsAmongFirstDense(const LayerParts& layer);
 // from groups, and shared experts that have no gate.
 FeedForwardSpec DeepseekFeedForward(const LayerParts& layer, bool dense);
 
-// Makes towers of the layers after the last, which only draft later tokens.
-void SkipDraftLayers(const ConfigFields& fields, ModelDescription& model);
+// Notes the trainers' habits, and makes towers of the layers after the last, which draft tokens.
+void AmendDeepseek(const ConfigFields& fields, ModelDescription& model);
 
 }  // namespace loraplex
 

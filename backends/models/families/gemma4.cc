@@ -154,6 +154,7 @@ void Amend(const ConfigFields& fields, ModelDescription& model) {
   // Unlike Gemma 3's, the outer model's head applies this too.
   model.vocabulary.logits_softcap = Softcap(fields, "final_logit_softcapping");
   model.names.renames = {{".router.scale.", ".router.norm.weight."}};
+  model.habits.unsloth_groups_by_expert = true;
   ShareKv(fields, model);
   if (LayerInputWidth(fields) > 0) model.layer_embedding = LayerEmbedding(fields, model);
 }
@@ -176,6 +177,7 @@ extern const Family kGemma4Text{
             {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})",
     .describe_block = Block,
     .amend_model = Amend,
+    .towers = kTowers,
     .reads_per_layer_config = true};
 
 extern const Family kGemma4UnifiedText{
@@ -190,18 +192,17 @@ extern const Family kGemma4UnifiedText{
             {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})",
     .describe_block = Block,
     .amend_model = Amend,
+    .towers = kTowers,
     .reads_per_layer_config = true};
 
 extern const Family kGemma4{.model_type = "gemma4",
                             .architecture = "Gemma4ForConditionalGeneration",
                             .defaults = R"({"tie_word_embeddings": true})",
-                            .text_model_type = "gemma4_text",
-                            .towers = kTowers};
+                            .text_model_type = "gemma4_text"};
 
 extern const Family kGemma4Unified{.model_type = "gemma4_unified",
                                    .architecture = "Gemma4UnifiedForConditionalGeneration",
                                    .defaults = R"({"tie_word_embeddings": true})",
-                                   .text_model_type = "gemma4_unified_text",
-                                   .towers = kTowers};
+                                   .text_model_type = "gemma4_unified_text"};
 
 }  // namespace loraplex

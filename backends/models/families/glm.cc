@@ -47,7 +47,7 @@ extern const Family kGlm4Moe{
         "n_shared_experts": 1, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 8,
         "norm_topk_prob": true, "routed_scaling_factor": 1})",
     .describe_block = Block,
-    .amend_model = SkipDraftLayers};
+    .amend_model = AmendDeepseek};
 
 extern const Family kGlm4MoeLite{
     .model_type = "glm4_moe_lite",
@@ -57,6 +57,6 @@ extern const Family kGlm4MoeLite{
         "rope_interleave": true, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
         "num_experts_per_tok": 4, "norm_topk_prob": true, "routed_scaling_factor": 1.8})",
     .describe_block = LiteBlock,
-    .amend_model = SkipDraftLayers};
+    .amend_model = AmendDeepseek};
 
 }  // namespace loraplex

@@ -25,6 +25,8 @@ MoeSpec Mixture(const LayerParts& layer) {
   expert.up = halves[1];
   // An expert's modules are named from within the expert.
   expert.gate.module = expert.up.module = kGateUp;
+  expert.gate.name_as_part = "gate_proj";
+  expert.up.name_as_part = "up_proj";
   expert.down.bias = true;
   expert.activation = Activation::kClampedSwiGlu;
   return moe;
@@ -41,6 +43,9 @@ void Amend(const ConfigFields&, ModelDescription& model) {
   ModuleNames::Experts& experts = model.names.experts;
   experts.gate = experts.up = kGateUp;
   experts.transposed_stacks = true;
+  // Unsloth keeps the router's weight in a module of its own.
+  model.names.renames = {{".router.linear.", ".router."}};
+  model.habits.unsloth_groups_by_expert = true;
 }
 
 }  // namespace

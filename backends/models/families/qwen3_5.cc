@@ -143,6 +143,7 @@ BlockSpec NextBlock(const LayerParts& layer) {
 
 void Amend(const ConfigFields&, ModelDescription& model) {
   model.final_norm = FromOne(model.final_norm);
+  model.habits.unsloth_groups_by_expert = true;
 }
 
 // The text model passes over both too, so that it can load the multimodal one's files.
