@@ -25,17 +25,28 @@ LoraMatrices PickRows(LoraMatrices lora, ModuleRole role, const Pick& pick) {
   return lora;
 }
 
-LoraMatrices Cut(const LoraMatrices& whole, const MatrixSlice& slice) {
+LoraMatrices CutPlain(const LoraMatrices& whole, const MatrixSlice& slice) {
   LoraMatrices share = PickRows(whole, slice.role, [&](const at::Tensor& rows) {
     // An adapter's vocabulary may be smaller than the base's. The rows past its end are never used.
     const int64_t missing = slice.rows.end - rows.size(0);
-    if (missing <= 0) return Rows(rows, slice.rows);
-    return Rows(at::constant_pad_nd(rows.t(), {0, missing}).t(), slice.rows);
+    return HeldRows(missing <= 0 ? rows : at::constant_pad_nd(rows.t(), {0, missing}).t(), slice);
   });
   if (slice.role != ModuleRole::kEmbedding) share.a = Columns(share.a, slice.columns);
   // Slices by input are summed, so only the first adds the offset.
   if (slice.columns.begin > 0) share.offset.reset();
   return share;
+}
+
+// Returns the slice as one of the part's own matrix, if it lies within the part.
+std::optional<MatrixSlice> Within(const MatrixSlice& part, MatrixSlice slice) {
+  if (slice.rows.begin < part.rows.begin || slice.rows.end > part.rows.end ||
+      slice.pattern.picks != part.pattern.picks) {
+    return std::nullopt;
+  }
+  slice.rows = {part.pattern.CountIn(slice.rows.begin - part.rows.begin),
+                part.pattern.CountIn(slice.rows.end - part.rows.begin)};
+  slice.pattern = {};
+  return slice;
 }
 
 // The rows of `weight` that `base` lacks or holds differently.
@@ -49,7 +60,7 @@ at::Tensor DifferingRows(const at::Tensor& weight, const at::Tensor& base) {
 // magnitude / |W + scale B A|, over each output's inputs. An embedding's inputs are its tokens.
 at::Tensor DoraGain(const ModuleChange& change, const at::Tensor& weight, bool embedding) {
   const at::Tensor tuned =
-      (embedding ? weight.t() : weight)
+      (embedding ? Rows(weight, {0, change.a.size(1)}).t() : weight)
           .to(at::kFloat)
           .addmm(change.b.to(at::kFloat), change.a.to(at::kFloat), 1, change.scale);
   return change.magnitude.div(tuned.square_().sum(1).sqrt());
@@ -77,6 +88,7 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
                 false);
   }
   for (const auto& [name, change] : source.modules) RETURN_IF_ERROR(binder.AddModule(name, change));
+  RETURN_IF_ERROR(binder.AddTransposes(/*activated=*/!source.invocation_tokens.empty()));
   if (!source.invocation_tokens.empty()) {
     // PEFT would apply such a change before the invocation too, where the KV is the base's.
     if (!info.not_mixable.empty()) {
@@ -103,22 +115,21 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
 }
 
 absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChange& change) {
-  const ModuleRole role = base_.modules.at(name).role;
+  const Module& module = base_.modules.at(change.part ? change.part->module : name);
   const at::Tensor base_vector = base_.VectorOf(name);
   const bool new_vector = change.vector.defined() && !change.vector.equal(base_vector);
-  if (role == ModuleRole::kNorm) {
-    if (!new_vector) return absl::OkStatus();
-    adapter_.norms_[name] = kernels_.PackAdapterTensor(change.vector);
-    Note(name, "a replaced weight (modules_to_save)", false);
-    return absl::OkStatus();
-  }
+  if (module.inputs == 0) return new_vector ? AddVector(name, change.vector) : absl::OkStatus();
 
   LoraMatrices whole{change.a, change.b, change.scale};
   if (change.a.defined()) {
     const bool dora = change.magnitude.defined();
     Note(name, absl::StrCat(dora ? "DoRA" : "LoRA", " of rank ", change.a.size(0)), !dora);
     info_.max_rank = std::max(info_.max_rank, static_cast<int32_t>(change.a.size(0)));
-    if (role == ModuleRole::kEmbedding) whole.a = change.a.t();
+    if (module.role == ModuleRole::kEmbedding) whole.a = change.a.t();
+  }
+  if (change.part) {
+    whole_[change.part->module].parts.emplace_back(*change.part, std::move(whole));
+    return absl::OkStatus();
   }
   if (change.lora_bias.defined()) {
     Note(name, "lora_bias", true);
@@ -132,7 +143,36 @@ absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChang
   }
   if (!sites_.Holds(name)) return absl::OkStatus();
   RETURN_IF_ERROR(AddWeight(name, change, whole));
-  if (whole.a.defined() || whole.offset.defined()) whole_[name] = std::move(whole);
+  if (whole.a.defined() || whole.offset.defined()) whole_[name].lora = std::move(whole);
+  return absl::OkStatus();
+}
+
+absl::Status AdapterBinder::AddVector(const std::string& name, const at::Tensor& vector) {
+  if (base_.modules.at(name).role == ModuleRole::kConstant) {
+    return Invalid("the adapter's ", name, " differs from the base's, and cannot be replaced; ",
+                   "train without it, or merge the adapter");
+  }
+  adapter_.vectors_[name] = kernels_.PackAdapterTensor(vector);
+  Note(name, "a replaced weight (modules_to_save)", false);
+  return absl::OkStatus();
+}
+
+absl::Status AdapterBinder::AddTransposes(bool activated) {
+  for (const std::vector<MatrixSlice>& slices : sites_.sites()) {
+    for (const MatrixSlice& slice : slices) {
+      if (!slice.transposed || !whole_.contains(slice.module)) continue;
+      Whole& whole = whole_[slice.module];
+      if (whole.transposed_a.defined()) continue;
+      if (activated) {
+        return Invalid("alora_invocation_tokens cannot go with LoRA on ", slice.module,
+                       ", which would reach the tokens before the invocation too");
+      }
+      whole.transposed_a = whole.lora.a.t();
+      if (whole.lora.gain.defined()) {
+        adapter_.vectors_[slice.module] = kernels_.PackAdapterTensor(whole.lora.gain);
+      }
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -184,6 +224,19 @@ void AdapterBinder::AddPatch(const std::string& name, const at::Tensor& rows,
                              .weight = kernels_.PackAdapterWeight(values)};
 }
 
+std::optional<LoraMatrices> AdapterBinder::Cut(const Whole& whole, const MatrixSlice& slice) {
+  if (slice.transposed) {
+    // The layer applies the gain. An offset adds the same to all of a query's scores.
+    return LoraMatrices{HeldRows(whole.lora.b, slice).t(), Rows(whole.transposed_a, slice.columns),
+                        whole.lora.scale};
+  }
+  if (whole.parts.empty()) return CutPlain(whole.lora, slice);
+  for (const auto& [part, lora] : whole.parts) {
+    if (const std::optional<MatrixSlice> own = Within(part, slice)) return CutPlain(lora, *own);
+  }
+  return std::nullopt;
+}
+
 void AdapterBinder::Pack() {
   std::vector<LoraMatrices> shares;
   std::vector<size_t> record_of_share;
@@ -194,7 +247,9 @@ void AdapterBinder::Pack() {
     for (size_t matrix = 0; matrix < slices.size(); ++matrix) {
       const auto found = whole_.find(slices[matrix].module);
       if (found == whole_.end()) continue;
-      shares.push_back(Cut(found->second, slices[matrix]));
+      std::optional<LoraMatrices> share = Cut(found->second, slices[matrix]);
+      if (!share) continue;
+      shares.push_back(*std::move(share));
       record_of_share.push_back(first + matrix);
       records.resize(first + slices.size());
     }
@@ -202,7 +257,7 @@ void AdapterBinder::Pack() {
   }
   for (const auto& [name, patch] : adapter_.patches_) {
     shares.push_back(
-        PickRows(whole_[name], base_.modules.at(name).role,
+        PickRows(whole_[name].lora, base_.modules.at(name).role,
                  [&](const at::Tensor& rows) { return rows.index_select(0, patch.rows.cpu()); }));
   }
 

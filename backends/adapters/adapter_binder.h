@@ -2,6 +2,7 @@
 #define LORAPLEX_BACKENDS_ADAPTERS_ADAPTER_BINDER_H_
 
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,17 +27,31 @@ class AdapterBinder {
                                                               const Kernels& kernels);
 
  private:
+  // A Whole is a change that has not been cut. An embedding's A has a row for each token.
+  struct Whole {
+    LoraMatrices lora;
+    // This is the B of every slice that is held transposed, and so is packed once.
+    at::Tensor transposed_a;
+    // These stand in the place of `lora` if the adapter has a pair for each part of the module.
+    std::vector<std::pair<MatrixSlice, LoraMatrices>> parts;
+  };
+
   AdapterBinder(const BaseModules& base, const AdapterSites& sites, Checkpoint& checkpoint,
                 const Kernels& kernels)
       : base_(base), sites_(sites), checkpoint_(checkpoint), kernels_(kernels) {}
 
   absl::Status AddModule(const std::string& name, const ModuleChange& change);
+  absl::Status AddVector(const std::string& name, const at::Tensor& vector);
+  // Prepares the modules that are held transposed, once all have been added.
+  absl::Status AddTransposes(bool activated);
   // Finds the rows that replace the base's, and DoRA's gain over the weight that results.
   absl::Status AddWeight(const std::string& name, const ModuleChange& change, LoraMatrices& whole);
   // Returns a module's whole weight, dequantized. It comes from the checkpoint, since a rank holds
   // only a slice and loading an adapter may not use the step's group.
   absl::StatusOr<at::Tensor> WholeWeight(const std::string& name) const;
   void AddPatch(const std::string& name, const at::Tensor& rows, const at::Tensor& values);
+  // Returns the slice's share of the change, or nothing if the change leaves its rows alone.
+  static std::optional<LoraMatrices> Cut(const Whole& whole, const MatrixSlice& slice);
   void Pack();
   // Records a change for AdapterInfo::changes. One that is not `mixable` makes the adapter not so.
   void Note(const std::string& name, const std::string& what, bool mixable);
@@ -47,8 +62,8 @@ class AdapterBinder {
   const Kernels& kernels_;
   Adapter adapter_;
   AdapterInfo info_;
-  // Not yet cut, by module. An embedding's A has a row for each token.
-  std::map<std::string, LoraMatrices> whole_;
+  // By module.
+  std::map<std::string, Whole> whole_;
   // How many modules each line of AdapterInfo::changes stands for.
   std::map<std::string, int> notes_;
 };

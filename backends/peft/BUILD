@@ -20,6 +20,8 @@ cc_library(
     srcs = [
         "fused_experts.cc",
         "fused_experts.h",
+        "module_reader.cc",
+        "module_reader.h",
         "peft_adapter.cc",
         "peft_tables.cc",
         "peft_tables.h",
@@ -37,6 +39,7 @@ cc_library(
         "//backends/models:config_fields",
         "//backends/models:description",
         "//backends/models:module_names",
+        "//backends/models:slices",
         "//backends/weights:safetensors",
         "//common:printable",
         "//common:sha256",

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ATen/core/Tensor.h"
+#include "backends/models/slices.h"
 
 namespace loraplex {
 
@@ -27,6 +29,9 @@ struct ModuleChange {
   // After that, `token_rows` take the place of these rows of the matrix.
   std::vector<int32_t> trained_tokens;
   at::Tensor token_rows;
+  // If this is set, the change is a plain LoRA pair on these rows of a module, under the name of
+  // one of its Module::parts.
+  std::optional<MatrixSlice> part;
 };
 // ModuleChanges holds changes by canonical name, with each expert on its own.
 using ModuleChanges = std::map<std::string, ModuleChange>;

@@ -3,7 +3,9 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "backends/peft/fused_experts.h"
+#include "backends/peft/module_reader.h"
 #include "backends/peft/peft_config.h"
 #include "backends/peft/peft_tables.h"
 #include "backends/peft/peft_tensors.h"
@@ -11,10 +13,6 @@
 
 namespace loraplex {
 namespace {
-
-bool IsTable(const Module& module) {
-  return module.role == ModuleRole::kEmbedding || module.role == ModuleRole::kHead;
-}
 
 // Saved tables do not count yet: they may equal the base's, and then take no memory.
 absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
@@ -26,6 +24,31 @@ absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
              at::elementSize(dtype);
   }
   return bytes <= source.max_bytes ? absl::OkStatus() : OverBudget(bytes, source);
+}
+
+// Returns where a module lies in the adapter's own model. A norm that is only another name for a
+// bare tensor lies where that tensor does.
+std::string PathOf(const std::string& module, const ModuleNames& names,
+                   const ModuleNames::Wrapping* wrapping) {
+  std::string path = names.Rewrap(module, wrapping);
+  for (const auto& [spelled, canonical] : names.renames) {
+    std::string_view holder = path;
+    const std::string_view norm = absl::StripSuffix(canonical, ".weight.");
+    if (norm != canonical && absl::ConsumeSuffix(&holder, norm)) {
+      return absl::StrCat(holder, absl::StripSuffix(spelled, "."));
+    }
+  }
+  return path;
+}
+
+// A record covers either a whole module or each of its parts.
+absl::Status CheckParts(const ModuleChanges& changes) {
+  for (const auto& [name, change] : changes) {
+    if (!change.part || !changes.contains(change.part->module)) continue;
+    return Invalid("the adapter changes both ", change.part->module, " and its part ", name,
+                   "; keep one of the two forms");
+  }
+  return absl::OkStatus();
 }
 
 // What the config says was trained must be in the file, or the base's would stand in for it.
@@ -42,7 +65,7 @@ absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& 
     saved.insert(names.head);
   if (base.tied) with_rows.insert(names.head);
   for (const auto& [name, module] : base.modules) {
-    const std::string path = names.Rewrap(name, tensors.wrapping);
+    const std::string path = PathOf(name, names, tensors.wrapping);
     if (config.PromisesModule(path) && !saved.contains(name)) {
       return Invalid("modules_to_save names ", path, ", but the file has no weight for it; save ",
                      "the adapter again, or remove the name if the module was not trained");
@@ -55,140 +78,10 @@ absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& 
   return absl::OkStatus();
 }
 
-// Turns the tensors of ordinary modules into changes to the base's.
-class ModuleReader {
- public:
-  ModuleReader(const PeftConfig& config, const BaseModules& base, int64_t tokens,
-               DigestingReader& reader)
-      : config_(config), base_(base), names_(base.names), tokens_(tokens), reader_(reader) {}
-
-  // The table that the file holds in place of a tied base's one, if any.
-  const at::Tensor& shared_table() const { return shared_table_; }
-
-  absl::StatusOr<ModuleChanges> Read(const std::string& path, const ModuleTensors& tensors) {
-    const std::string name = names_.Canonical(path);
-    const auto found = base_.modules.find(name);
-    if (found == base_.modules.end()) return tensors.all()[0]->Error(kNoModule);
-    Module module = found->second;
-    if (IsTable(module)) module.outputs = tokens_;
-
-    ModuleChange change;
-    if (module.role == ModuleRole::kNorm) {
-      // A state dict also holds the norm that the adapter's copy has replaced.
-      if (!tensors.weight || tensors.all().size() > (tensors.base_weight ? 2u : 1u)) {
-        return tensors.all()[0]->Error(kNoModule);
-      }
-      ASSIGN_OR_RETURN(const at::Tensor weight, reader_.ReadVector(tensors.weight, module.outputs));
-      change.vector = weight.add(module.weight_offset);
-      return ModuleChanges{{name, change}};
-    }
-    if (tensors.a) RETURN_IF_ERROR(ReadPair(path, module, tensors, change));
-    if (tensors.bias && !base_.vectors.contains(name)) {
-      return tensors.bias->Error("replaces a bias that this base model does not have");
-    }
-    ASSIGN_OR_RETURN(change.vector, reader_.ReadVector(tensors.bias, module.outputs));
-    RETURN_IF_ERROR(ReadWeight(path, module, tensors, change));
-    if (tensors.token_rows) RETURN_IF_ERROR(ReadTokens(path, module, *tensors.token_rows, change));
-    return ModuleChanges{{name, change}};
-  }
-
- private:
-  // Scripts that respell an adapter's keys for another server leave its config as it was.
-  absl::StatusOr<bool> IsTargeted(const std::string& path) const {
-    ASSIGN_OR_RETURN(bool targeted, config_.TargetsModule(path));
-    if (targeted) return true;
-    ASSIGN_OR_RETURN(targeted, config_.TargetsModule(names_.Rewrap(path, nullptr)));
-    for (const ModuleNames::Wrapping& wrapping : names_.wrappings) {
-      if (targeted) break;
-      ASSIGN_OR_RETURN(targeted, config_.TargetsModule(names_.Rewrap(path, &wrapping)));
-    }
-    return targeted;
-  }
-
-  absl::Status ReadPair(const std::string& path, const Module& module, const ModuleTensors& tensors,
-                        ModuleChange& change) {
-    // A router of transformers 5 is a bare parameter, which patterns name in full.
-    const bool is_parameter = config_.TargetsParameter(path + ".weight");
-    const bool is_tied = module.role == ModuleRole::kHead && base_.tied && config_.ties_weights();
-    ASSIGN_OR_RETURN(const bool is_module, IsTargeted(path));
-    if (!is_parameter && !is_module && !is_tied) {
-      return tensors.a->Error(
-          "is on a module that target_modules, exclude_modules or layers_to_transform leave out");
-    }
-    if (config_.dora() != tensors.magnitude.has_value()) {
-      return tensors.magnitude ? tensors.magnitude->Error("is there though use_dora is not set")
-                               : tensors.a->Error("has no lora_magnitude_vector for use_dora");
-    }
-    if (config_.lora_bias() != tensors.lora_bias.has_value()) {
-      return tensors.lora_bias ? tensors.lora_bias->Error("is there though lora_bias is not set")
-                               : tensors.a->Error("has no lora_B.bias for lora_bias");
-    }
-    const bool embedding = module.role == ModuleRole::kEmbedding;
-    if (embedding && tensors.lora_bias) return tensors.lora_bias->Error(kNoModule);
-    if (embedding && !config_.invocation_tokens().empty()) {
-      return tensors.a->Error("alora_invocation_tokens is not defined for the embedding");
-    }
-    ASSIGN_OR_RETURN(const auto scaling, config_.ScalingOf(is_parameter ? path + ".weight" : path));
-    RETURN_IF_ERROR(CheckRank(*tensors.a, scaling.rank, scaling.rank));
-    const int64_t inputs = embedding ? module.outputs : module.inputs;
-    const int64_t outputs = embedding ? module.inputs : module.outputs;
-    change.scale = scaling.scale;
-    ASSIGN_OR_RETURN(change.a, reader_.Read(*tensors.a, {scaling.rank, inputs}));
-    ASSIGN_OR_RETURN(change.b, reader_.Read(*tensors.b, {outputs, scaling.rank}));
-    ASSIGN_OR_RETURN(change.lora_bias, reader_.ReadVector(tensors.lora_bias, outputs));
-    ASSIGN_OR_RETURN(change.magnitude, reader_.ReadVector(tensors.magnitude, outputs));
-    return absl::OkStatus();
-  }
-
-  absl::Status ReadWeight(const std::string& path, const Module& module,
-                          const ModuleTensors& tensors, ModuleChange& change) {
-    const auto read = [&](const std::optional<StoredTensor>& tensor) -> absl::StatusOr<at::Tensor> {
-      if (!tensor) return at::Tensor();
-      return reader_.Read(*tensor, {module.outputs, module.inputs});
-    };
-    ASSIGN_OR_RETURN(const at::Tensor weight, read(tensors.weight));
-    ASSIGN_OR_RETURN(const at::Tensor base_weight, read(tensors.base_weight));
-    ASSIGN_OR_RETURN(const at::Tensor copy, read(tensors.copied_weight));
-    if (copy.defined() && !(weight.defined() && copy.equal(weight))) {
-      return tensors.copied_weight->Error("differs from the module's weight beside it");
-    }
-    change.weight = weight.defined() ? weight : base_weight;
-    // A module of modules_to_save is the adapter's own copy. Any other is written over the base's.
-    const bool own =
-        config_.SavesModule(path) || (module.role == ModuleRole::kHead && config_.ties_weights());
-    const at::Tensor& over_base = own ? base_weight : change.weight;
-    if (IsTable(module) && over_base.defined()) shared_table_ = over_base;
-    return absl::OkStatus();
-  }
-
-  absl::Status ReadTokens(const std::string& path, const Module& module, const StoredTensor& rows,
-                          ModuleChange& change) {
-    std::vector<int32_t> tokens = config_.TrainedTokens(path);
-    if (tokens.empty() && base_.tied)
-      tokens = config_.TrainedTokens(names_.Rewrap(names_.embedding, names_.WrappingOf(path)));
-    const std::set<int32_t> distinct(tokens.begin(), tokens.end());
-    if (!IsTable(module) || tokens.empty() || distinct.size() != tokens.size() ||
-        *distinct.rbegin() >= module.outputs) {
-      return rows.Error(
-          "trainable_token_indices must name distinct tokens of the vocabulary for it");
-    }
-    ASSIGN_OR_RETURN(change.token_rows, reader_.Read(rows, {std::ssize(tokens), module.inputs}));
-    change.trained_tokens = std::move(tokens);
-    return absl::OkStatus();
-  }
-
-  const PeftConfig& config_;
-  const BaseModules& base_;
-  const ModuleNames& names_;
-  int64_t tokens_;
-  DigestingReader& reader_;
-  at::Tensor shared_table_;
-};
-
 absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules& base,
                                  at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder, base.names));
-  ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder, base.names));
+  ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder, base));
   RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
 
   PeftAdapter adapter{.tokens = CountTokens(tensors, base),
@@ -203,7 +96,7 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
   DigestingReader reader(dtype);
   reader.Mix(config.text());
   ModuleReader modules(config, base, adapter.tokens, reader);
-  FusedExpertsReader experts(config, base, source.expert_layout, reader);
+  FusedExpertsReader experts(config, tensors, base, source.expert_layout, reader);
   for (const auto& [path, module] : tensors.modules) {
     ASSIGN_OR_RETURN(ModuleChanges changes, experts.Handles(path) ? experts.Read(path, module)
                                                                   : modules.Read(path, module));
@@ -213,9 +106,14 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
           absl::StrCat("changes ", changes.begin()->first, " a second time"));
     }
   }
+  for (const auto& [name, stack] : tensors.expert_biases) {
+    RETURN_IF_ERROR(experts.ReadBiases(name, stack, adapter.modules));
+  }
+  RETURN_IF_ERROR(CheckParts(adapter.modules));
   RETURN_IF_ERROR(CheckNothingIsMissing(config, tensors, base));
   RETURN_IF_ERROR(TieTables(config, base, base.names.Rewrap(base.names.head, tensors.wrapping),
-                            modules.shared_table(), adapter.tokens, adapter.modules));
+                            modules.shared_table(), adapter.modules));
+  RETURN_IF_ERROR(CheckAddedTokens(base, adapter.tokens, adapter.modules));
   RETURN_IF_ERROR(UndoMissedScale(config, base, adapter.modules));
   adapter.digest = reader.Finish();
   return adapter;

@@ -202,8 +202,9 @@ PeftConfig::ModuleSet PeftConfig::ModuleSet::Read(const ConfigFields& fields,
   if (!fields.IsText(key)) return {.endings = fields.Texts(key)};
   const std::string text = fields.Text(key);
   const bool all_linear = absl::AsciiStrToLower(text) == "all-linear";
-  const std::string in_blocks = absl::StrCat(R"(.*\.)", names.blocks, R"(\..*)");
-  return {.pattern = CompileField(fields, key, all_linear ? in_blocks : text)};
+  const std::string all_but_tables =
+      absl::StrCat("(?!.*(", LastComponent(names.embedding), "|", names.head, ")).*");
+  return {.pattern = CompileField(fields, key, all_linear ? all_but_tables : text)};
 }
 
 absl::StatusOr<bool> PeftConfig::ModuleSet::Contains(std::string_view path) const {
@@ -253,7 +254,10 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder,
   config.down_layout_ = ReadLayoutOf(fields, names.experts.down_stack);
   config.scales_embedding_ = !IsBefore(fields.Text("peft_version"), {0, 18, 0});
   config.from_unsloth_ = fields.Object("auto_mapping").IsOn("unsloth_fixed");
-  config.may_transpose_experts_ = IsBefore(fields.Text("peft_version"), {0, 19, 1});
+  // PEFT took every stack for a transposed one before 0.19.0, and that release mixed the two up.
+  config.may_transpose_experts_ =
+      IsBefore(fields.Text("peft_version"), {0, 19, 1}) &&
+      !(names.experts.transposed_stacks && IsBefore(fields.Text("peft_version"), {0, 19, 0}));
   config.ties_weights_ = fields.Flag("ensure_weight_tying");
   config.saved_modules_ = fields.Texts("modules_to_save");
   config.trained_tokens_ = ReadTrainedTokens(fields, names);

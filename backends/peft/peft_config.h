@@ -57,7 +57,7 @@ class PeftConfig {
     return gate_up ? gate_up_layout_ : down_layout_;
   }
   bool from_unsloth() const { return from_unsloth_; }
-  // Whether PEFT of this version swapped the inputs and outputs of fused experts.
+  // Whether PEFT of this version swapped the inputs and outputs of this family's fused experts.
   bool may_transpose_experts() const { return may_transpose_experts_; }
   // Whether PEFT of this version applied an embedding module's own scale to the adapter's change.
   bool scales_embedding() const { return scales_embedding_; }

@@ -20,7 +20,7 @@ int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base) {
 }
 
 absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
-                       std::string_view head_path, const at::Tensor& shared, int64_t tokens,
+                       std::string_view head_path, const at::Tensor& shared,
                        ModuleChanges& changes) {
   ModuleChange& embedding = changes[base.names.embedding];
   ModuleChange& head = changes[base.names.head];
@@ -45,14 +45,23 @@ absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
   }
   for (const std::string& module : {base.names.embedding, base.names.head}) {
     const ModuleChange& table = changes[module];
-    if (tokens > base.modules.at(module).outputs && !table.weight.defined()) {
-      return Invalid("the adapter enlarges the vocabulary to ", tokens,
-                     " tokens but has no weight for ", module,
-                     "; save it with save_embedding_layers=True or modules_to_save");
-    }
     if (!table.a.defined() && !table.weight.defined() && !table.token_rows.defined()) {
       changes.erase(module);
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens,
+                              const ModuleChanges& changes) {
+  if (tokens <= base.modules.at(base.names.embedding).outputs) return absl::OkStatus();
+  for (const auto& [name, module] : base.modules) {
+    if (!IsTable(module) || tokens <= module.outputs) continue;
+    if (changes.contains(name) && changes.at(name).weight.defined()) continue;
+    const bool second = name != base.names.embedding && name != base.names.head;
+    return Invalid("the adapter enlarges the vocabulary to ", tokens,
+                   " tokens but has no weight for ", name, "; save it with ",
+                   second ? "" : "save_embedding_layers=True or ", "modules_to_save");
   }
   return absl::OkStatus();
 }

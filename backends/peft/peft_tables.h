@@ -1,5 +1,5 @@
 // The two tables are the embedding and the head, which an adapter may resize, and which may be one
-// tied weight.
+// tied weight. Some models have a second embedding, which is resized with them and never tied.
 
 #ifndef LORAPLEX_BACKENDS_PEFT_PEFT_TABLES_H_
 #define LORAPLEX_BACKENDS_PEFT_PEFT_TABLES_H_
@@ -13,6 +13,10 @@
 
 namespace loraplex {
 
+inline bool IsTable(const Module& module) {
+  return module.role == ModuleRole::kEmbedding || module.role == ModuleRole::kHead;
+}
+
 // Returns the rows of the first table that the adapter saved, or else of the base's.
 int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base);
 
@@ -20,8 +24,13 @@ int64_t CountTokens(const PeftTensors& tensors, const BaseModules& base);
 // spells it, `changes` holds what the file says of each, and `shared` the table that it saved in
 // the base's place, if any.
 absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
-                       std::string_view head_path, const at::Tensor& shared, int64_t tokens,
+                       std::string_view head_path, const at::Tensor& shared,
                        ModuleChanges& changes);
+
+// Fails unless the adapter has a weight for each table, a second embedding too, that its vocabulary
+// outgrows. It comes after TieTables.
+absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens,
+                              const ModuleChanges& changes);
 
 // Makes the embedding's change mean what it did in training under a PEFT that left the embedding's
 // scale off it. It comes after TieTables, since the head's share was never scaled.

@@ -72,9 +72,52 @@ absl::StatusOr<std::string> PlainKey(const StoredTensor& tensor, std::string& ad
   return std::string(absl::StripPrefix(absl::StrJoin(kept, "."), "base_model.model."));
 }
 
-absl::Status Sort(const StoredTensor& tensor, std::string_view key, const ModuleNames& names,
+// PEFT's wrappers have these names for the module inside them.
+constexpr std::string_view kInnerNames[] = {".base_layer", ".original_module", ".modules_to_save"};
+
+// Respells the key of a bare tensor as that of a module's weight. Any other stays as it is.
+std::string AsWeightOfModule(const std::string& key, const BaseModules& base) {
+  std::string_view holder = std::string_view(key).substr(0, key.rfind('.'));
+  std::string_view inner;
+  for (const std::string_view name : kInnerNames) {
+    if (absl::ConsumeSuffix(&holder, name)) inner = name;
+  }
+  const std::string path = absl::StrCat(holder, ".", LastComponent(key));
+  const std::string canonical = base.names.Canonical(path);
+  // Some families rename a bare tensor to a norm's weight.
+  std::string name = canonical;
+  if (LastComponent(key) != "weight") name = absl::StripSuffix(canonical, ".weight");
+  const auto found = base.modules.find(name);
+  if (found == base.modules.end() || found->second.inputs > 0) return key;
+  return absl::StrCat(base.names.Rewrap(name, base.names.WrappingOf(path)), inner, ".weight");
+}
+
+// Returns the name of a stack of experts' biases, or an empty one for any other key.
+std::string AsExpertBiases(const std::string& key, const ModuleNames::Experts& names) {
+  std::string_view experts = std::string_view(key).substr(0, key.rfind('.'));
+  while (absl::ConsumeSuffix(&experts, ".base_layer")) continue;
+  std::string_view stack = LastComponent(key);
+  if (LastComponent(experts) != names.module || !absl::ConsumeSuffix(&stack, "_bias") ||
+      (stack != names.gate_up_stack && stack != names.down_stack)) {
+    return {};
+  }
+  return absl::StrCat(experts, ".", LastComponent(key));
+}
+
+// An embedding's pair has other names than a linear layer's. Tinker's export gives the pair of a
+// tied head the embedding's path.
+bool TakesPair(std::string_view path, bool of_embedding, const BaseModules& base) {
+  const std::string name = base.names.Canonical(path);
+  const auto found = base.modules.find(name);
+  const bool embedding =
+      found != base.modules.end() && found->second.role == ModuleRole::kEmbedding;
+  return of_embedding == embedding || (base.tied && name == base.names.embedding);
+}
+
+absl::Status Sort(const StoredTensor& tensor, const std::string& plain_key, const BaseModules& base,
                   PeftTensors& sorted) {
-  if (const std::string_view tower = names.TowerOf(key); !tower.empty()) {
+  const ModuleNames& names = base.names;
+  if (const std::string_view tower = names.TowerOf(plain_key); !tower.empty()) {
     ++sorted.on_towers[std::string(tower)];
     return absl::OkStatus();
   }
@@ -83,12 +126,16 @@ absl::Status Sort(const StoredTensor& tensor, std::string_view key, const Module
         "is empty, as DeepSpeed ZeRO-3 and FSDP leave a parameter that was not gathered; save "
         "again with stage3_gather_16bit_weights_on_model_save or a full state dict");
   }
+  if (const std::string stack = AsExpertBiases(plain_key, names.experts); !stack.empty()) {
+    const bool added = sorted.expert_biases.emplace(stack, tensor).second;
+    return added ? absl::OkStatus() : tensor.Error("is stored twice");
+  }
+  const std::string key = AsWeightOfModule(plain_key, base);
   for (const Suffix& suffix : kSuffixes) {
     std::string_view path = key;
     if (!absl::ConsumeSuffix(&path, suffix.text)) continue;
     const bool of_pair = suffix.slot == &ModuleTensors::a || suffix.slot == &ModuleTensors::b;
-    const bool embedding = names.Rewrap(path, nullptr) == names.embedding;
-    if (of_pair && suffix.text.starts_with(".lora_embedding") != embedding) break;
+    if (of_pair && !TakesPair(path, suffix.text.starts_with(".lora_embedding"), base)) break;
     if (sorted.wrapping == nullptr) sorted.wrapping = names.WrappingOf(path);
     std::optional<StoredTensor>& slot = sorted.modules[std::string(path)].*suffix.slot;
     if (slot) return tensor.Error("is stored twice");
@@ -110,7 +157,7 @@ std::vector<const StoredTensor*> ModuleTensors::all() const {
 }
 
 absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
-                                            const ModuleNames& names) {
+                                            const BaseModules& base) {
   const absl::StatusOr<StoredTensors> tensors = OpenSafetensors(folder / kFile);
   if (std::error_code ignored;
       absl::IsNotFound(tensors.status()) && exists(folder / "adapter_model.bin", ignored)) {
@@ -125,7 +172,7 @@ absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
   std::string adapter;
   for (const auto& [name, tensor] : *tensors) {
     ASSIGN_OR_RETURN(const std::string key, PlainKey(tensor, adapter));
-    RETURN_IF_ERROR(Sort(tensor, key, names, sorted));
+    RETURN_IF_ERROR(Sort(tensor, key, base, sorted));
   }
   for (auto& [path, module] : sorted.modules) {
     if (!module.weight) std::swap(module.weight, module.copied_weight);
@@ -153,10 +200,15 @@ absl::StatusOr<at::Tensor> DigestingReader::Read(const StoredTensor& tensor,
   return ReadAs(tensor, shape, dtype_);
 }
 
+absl::StatusOr<at::Tensor> DigestingReader::ReadFloats(const StoredTensor& tensor,
+                                                       at::IntArrayRef shape) {
+  return ReadAs(tensor, shape, at::kFloat);
+}
+
 absl::StatusOr<at::Tensor> DigestingReader::ReadVector(const std::optional<StoredTensor>& tensor,
                                                        int64_t size) {
   if (!tensor) return at::Tensor();
-  return ReadAs(*tensor, {size}, at::kFloat);
+  return ReadFloats(*tensor, {size});
 }
 
 absl::StatusOr<at::Tensor> DigestingReader::ReadAs(const StoredTensor& tensor,

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/models/module_names.h"
+#include "backends/peft/base_modules.h"
 #include "backends/weights/safetensors.h"
 #include "common/sha256.h"
 
@@ -34,8 +34,11 @@ struct ModuleTensors {
 };
 // PeftTensors is all of adapter_model.safetensors.
 struct PeftTensors {
-  // These are the language model's, by path as the adapter spells it.
+  // These are the language model's, by path as the adapter spells it. A vector or a constant is the
+  // weight of a module with the tensor's name.
   std::map<std::string, ModuleTensors> modules;
+  // These are the stacks of experts' biases, by the tensor's name.
+  std::map<std::string, StoredTensor> expert_biases;
   // This is what was around the language model in training, or null. It points into the names.
   const ModuleNames::Wrapping* wrapping = nullptr;
   // This counts the tensors on each tower that is not served.
@@ -45,9 +48,10 @@ struct PeftTensors {
 // Sorts the file's tensors by module, and refuses any of a kind that Loraplex does not apply. Keys
 // may be spelled as save_pretrained spells them, or as a model's own state dict does.
 absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
-                                            const ModuleNames& names);
+                                            const BaseModules& base);
 
 inline constexpr char kNoModule[] = "binds to no module of this base model";
+inline constexpr char kNoBias[] = "replaces a bias that this base model does not have";
 
 // Tells an A whose rank disagrees with the config from one whose width disagrees with the base.
 absl::Status CheckRank(const StoredTensor& a, int64_t expected_rows, int64_t rank);
@@ -61,7 +65,8 @@ class DigestingReader {
   void Mix(std::string_view text);
   // Returns the tensor in `dtype`, if it has that shape and is finite.
   absl::StatusOr<at::Tensor> Read(const StoredTensor& tensor, at::IntArrayRef shape);
-  // Returns the same as float32, or an undefined tensor if there is none.
+  // These return the same as float32. The second gives an undefined tensor if there is none.
+  absl::StatusOr<at::Tensor> ReadFloats(const StoredTensor& tensor, at::IntArrayRef shape);
   absl::StatusOr<at::Tensor> ReadVector(const std::optional<StoredTensor>& tensor, int64_t size);
   // Returns the SHA-256 in hex. The reader cannot be used after that.
   std::string Finish() { return digest_.FinishHex(); }

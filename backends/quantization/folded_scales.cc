@@ -89,8 +89,10 @@ absl::StatusOr<FoldedScales> FoldedScales::Find(Checkpoint& original, Checkpoint
 absl::StatusOr<bool> FoldedScales::Correct(ModuleChanges& changes) const {
   bool corrected = false;
   for (auto& [name, change] : changes) {
-    const at::Tensor rows = Lookup(rows_, name);
-    const at::Tensor columns = Lookup(columns_, name);
+    const std::string& module = change.part ? change.part->module : name;
+    const at::Tensor all_rows = Lookup(rows_, module);
+    const at::Tensor rows = change.part ? HeldRows(all_rows, *change.part) : all_rows;
+    const at::Tensor columns = Lookup(columns_, module);
     if (!rows.defined() && !columns.defined()) continue;
     if (change.magnitude.defined()) {
       return Invalid("use_dora: ", name, " has folded scales, which change the norms that DoRA ",

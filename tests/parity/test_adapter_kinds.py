@@ -18,8 +18,10 @@ from support.adapter_kinds import (
     INVOCATION,
     Kinds,
     kinds_case,
+    merged,
+    mix,
 )
-from support.api import fails_with, pb, prompt, random_tokens, scored_prompt
+from support.api import fails_with, prompt, random_tokens, scored_prompt
 from support.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, edit_json, edit_tensors
 from support.dense_models import VOCABULARY
 from support.moe_models import DOWN, GATE_UP
@@ -148,12 +150,6 @@ def test_activated_lora_starts_at_the_last_invocation(server_of, flags):
         assert moved(case, twice, name, "") > LEAST_EFFECT
 
 
-def mix(tokens, **weights):
-    request = scored_prompt(tokens)
-    request.adapters.extend(pb.WeightedAdapter(adapter_id=k, weight=v) for k, v in weights.items())
-    return request
-
-
 def assert_mixes_match(server, case, mixes, combine):
     """All in one batch, with one of the adapters alone. `combine` makes the oracle's model."""
     tokens = random_tokens(40)
@@ -177,16 +173,6 @@ def concatenated(case, weights):
         model.load_adapter(case.adapter_dir / name, name)
     model.add_weighted_adapter(list(weights), list(weights.values()), "sum", "cat")
     model.set_adapter("sum")
-    return model
-
-
-def merged(case, weights):
-    """For what PEFT cannot concatenate: the base plus each merged model's difference from it."""
-    model, base = case.fresh_base(), case.oracle.model().state_dict()
-    for name, weight in weights.items():
-        one = PeftModel.from_pretrained(case.fresh_base(), case.adapter_dir / name)
-        for key, tensor in one.merge_and_unload().state_dict().items():
-            model.state_dict()[key].add_(tensor - base[key], alpha=weight)
     return model
 
 

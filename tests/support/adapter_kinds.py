@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 
-from support.api import random_tokens, scored_prompt
+from support.api import pb, random_tokens, scored_prompt
 from support.checkpoints import ATTENTION, MLP, TINY, randomize_adapter, save_checkpoint
 from support.dense_models import MODELS, VOCABULARY
 from support.family_models import FAMILIES as OTHER_FAMILIES
@@ -54,6 +54,9 @@ class _SeparateExperts(torch.nn.ModuleList):  # type: ignore[misc]
 
 
 def _train_all_but_the_pairs(model: Any) -> None:
+    for name, buffer in model.named_buffers():
+        if "modules_to_save" in name and name.endswith("bias"):
+            buffer.add_(torch.randn_like(buffer), alpha=0.3)
     for name, weight in model.named_parameters():
         if "magnitude" in name:
             weight.mul_(torch.empty_like(weight).uniform_(0.6, 1.4))
@@ -124,6 +127,22 @@ class Kinds(Case):
 
     def mixed_batch(self) -> list[Any]:
         return [scored_prompt(self.tokens(name), name) for name in ["", *self.adapters]]
+
+
+def mix(tokens: list[int], **weights: float) -> Any:
+    request = scored_prompt(tokens)
+    request.adapters.extend(pb.WeightedAdapter(adapter_id=k, weight=v) for k, v in weights.items())
+    return request
+
+
+def merged(case: Kinds, weights: dict[str, float]) -> Any:
+    """For what PEFT cannot concatenate: the base plus each merged model's difference from it."""
+    model, base = case.fresh_base(), case.oracle.model().state_dict()
+    for name, weight in weights.items():
+        one = PeftModel.from_pretrained(case.fresh_base(), case.adapter_dir / name)
+        for key, tensor in one.merge_and_unload().state_dict().items():
+            model.state_dict()[key].add_(tensor - base[key], alpha=weight)
+    return model
 
 
 def _dense_kinds(tied: bool) -> dict[str, dict[str, Any]]:
