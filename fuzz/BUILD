@@ -74,7 +74,10 @@ fuzz_target(
 fuzz_target(
     name = "safetensors",
     mutator = ":json_mutator",
-    deps = ["//backends/weights:safetensors"],
+    deps = [
+        "//backends/weights:checkpoint",
+        "//backends/weights:safetensors",
+    ],
 )
 
 fuzz_target(

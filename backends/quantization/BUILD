@@ -23,10 +23,12 @@ cc_library(
     name = "quantized_matrix",
     srcs = [
         "packed_tensor.cc",
-        "packed_tensor.h",
         "quantized_matrix.cc",
     ],
-    hdrs = ["quantized_matrix.h"],
+    hdrs = [
+        "packed_tensor.h",
+        "quantized_matrix.h",
+    ],
     visibility = ["//backends/weights:__pkg__"],
     deps = [
         ":quantization_config",

@@ -1,5 +1,6 @@
 #include "backends/quantization/packed_tensor.h"
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -9,20 +10,35 @@
 namespace loraplex {
 namespace {
 
+// Moves each of the four lowest nibbles to the bottom of 16 bits of its own.
+uint64_t SpreadNibbles(uint64_t bits) {
+  bits = (bits & 0xff) | (bits & 0xff00) << 24;
+  return (bits | bits << 12) & 0x000f000f000f000f;
+}
+
+// Returns the word's fields of 4 bits as bytes, in the order of the values.
+uint64_t NibblesAsBytes(uint64_t word, bool interleaved) {
+  if (interleaved) return SpreadNibbles(word) | SpreadNibbles(word >> 16) << 8;
+  word = (word | word << 16) & 0x0000ffff0000ffff;
+  word = (word | word << 8) & 0x00ff00ff00ff00ff;
+  return (word | word << 4) & 0x0f0f0f0f0f0f0f0f;
+}
+
 // Each row of `words` becomes a row of its fields.
-at::Tensor Unpack(const at::Tensor& words, const Packing& packing) {
+at::Tensor Unpack(const at::Tensor& words, Packing packing) {
   const int per_word = 32 / packing.bits;
-  const uint32_t mask = (1u << packing.bits) - 1;
-  int shifts[8];
-  for (int i = 0; i < per_word; ++i) {
-    shifts[i] = packing.bits * (packing.interleaved ? i / 2 + i % 2 * 4 : i);
-  }
   at::Tensor fields = at::empty({words.size(0), words.size(1) * per_word}, at::kByte);
   uint8_t* next = fields.data_ptr<uint8_t>();
   const int32_t* first = words.const_data_ptr<int32_t>();
   for (const int32_t *stored = first, *end = first + words.numel(); stored < end; ++stored) {
     const uint32_t word = static_cast<uint32_t>(*stored) + packing.addend;
-    for (int i = 0; i < per_word; ++i) *next++ = word >> shifts[i] & mask;
+    if (packing.bits == 8) {
+      std::memcpy(next, &word, sizeof(word));
+    } else {
+      const uint64_t bytes = NibblesAsBytes(word, packing.interleaved);
+      std::memcpy(next, &bytes, sizeof(bytes));
+    }
+    next += per_word;
   }
   return fields;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <map>
+#include <span>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -146,6 +147,15 @@ Scheme ReadGroupedIntegers(const ConfigFields& fields, Scheme scheme) {
   return scheme;
 }
 
+std::optional<ConfigFields> FindSettings(const ConfigFields& model) {
+  // The second is where early releases of compressed-tensors wrote them.
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (model.IsOn(key)) return model.Object(key);
+  }
+  if (!model.IsObject("text_config")) return std::nullopt;
+  return FindSettings(model.Object("text_config"));
+}
+
 }  // namespace
 
 absl::StatusOr<QuantizationConfig> QuantizationConfig::Read(const std::filesystem::path& folder,
@@ -153,16 +163,19 @@ absl::StatusOr<QuantizationConfig> QuantizationConfig::Read(const std::filesyste
   ASSIGN_OR_RETURN(const ConfigFields model, ConfigFields::Read(folder / "config.json"));
   QuantizationConfig config;
   config.names_ = names;
-  // The second is where early releases of compressed-tensors wrote it.
-  const char* key =
-      model.IsOn("quantization_config") ? "quantization_config" : "compression_config";
-  if (!model.IsOn(key)) return config;
-  const ConfigFields fields = model.Object(key);
-  const std::string method = Choice(fields, "quant_method", "",
-                                    {"compressed-tensors", "gptq", "awq", "fp8", "smoothquant"});
+  const std::optional<ConfigFields> found = FindSettings(model);
+  if (!found) return config;
+  const ConfigFields& fields = *found;
+  const std::string method =
+      Choice(fields, "quant_method", "",
+             {"compressed-tensors", "gptq", "awq", "fp8", "mxfp4", "smoothquant"});
   if (method == "compressed-tensors") config.ReadCompressedTensors(fields);
   if (method == "gptq" || method == "awq") config.ReadGptqOrAwq(fields, method == "awq");
   if (method == "fp8") config.ReadFp8(fields);
+  if (method == "mxfp4") {
+    RefuseOthers(fields, "dequantize modules_to_not_convert quant_method");
+    config.otherwise_ = {.format = Format::kMxfp4, .values = Values::kFloat4, .block_columns = 32};
+  }
   if (method == "smoothquant") RefuseOthers(fields, "quant_method");
   RETURN_IF_ERROR(model.status());
   return config;
@@ -224,8 +237,8 @@ void QuantizationConfig::ReadGptqOrAwq(const ConfigFields& fields, bool awq) {
 
 void QuantizationConfig::ReadFp8(const ConfigFields& fields) {
   RefuseOthers(fields,
-               "activation_scheme dequantize fmt ignored_layers modules_to_convert "
-               "modules_to_not_convert quant_method scale_fmt weight_block_size");
+               "act_per_tensor activation_scheme dequantize fmt ignored_layers modules_to_convert "
+               "modules_to_not_convert quant_method scale_fmt weight_block_size weight_per_tensor");
   Choice(fields, "fmt", "e4m3", {"e4m3"});
   Scheme scheme{.values = Values::kFloat8, .block_rows = 0};
   if (fields.Has("weight_block_size")) ReadBlock(fields, "weight_block_size", scheme);
@@ -235,10 +248,10 @@ void QuantizationConfig::ReadFp8(const ConfigFields& fields) {
 void QuantizationConfig::AddRule(const ConfigFields& fields, const std::string& key,
                                  std::string_view target, std::optional<Scheme> scheme) {
   if (!absl::ConsumePrefix(&target, "re:")) {
-    rules_.push_back({.name = names_.Canonical(target), .scheme = scheme});
+    by_name_.emplace(names_.Canonical(target), NameRule{patterns_.size(), scheme});
   } else if (auto pattern = ModulePattern::Compile(absl::StrCat("(?:", target, ").*"));
              pattern.ok()) {
-    rules_.push_back({.pattern = *std::move(pattern), .scheme = scheme});
+    patterns_.push_back({*std::move(pattern), scheme});
   } else {
     fields.Fail(key, absl::StrCat(Printable(target), " is ", pattern.status().message()));
   }
@@ -252,15 +265,16 @@ absl::StatusOr<std::optional<Scheme>> QuantizationConfig::SchemeOf(std::string_v
     for (const auto& wrapping : names_.wrappings)
       spellings.push_back(names_.Rewrap(module, &wrapping));
   }
-  for (const Rule& rule : rules_) {
-    if (rule.name == canonical) return rule.scheme;
-    if (!rule.pattern) continue;
+  const auto named = by_name_.find(canonical);
+  const NameRule last =
+      named == by_name_.end() ? NameRule{patterns_.size(), otherwise_} : named->second;
+  for (const PatternRule& rule : std::span(patterns_).first(last.patterns_before)) {
     for (const std::string& name : spellings) {
-      ASSIGN_OR_RETURN(const bool matches, rule.pattern->Matches(name));
+      ASSIGN_OR_RETURN(const bool matches, rule.pattern.Matches(name));
       if (matches) return rule.scheme;
     }
   }
-  return otherwise_;
+  return last.scheme;
 }
 
 }  // namespace loraplex

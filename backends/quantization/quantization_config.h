@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,8 +19,8 @@ class ConfigFields;
 
 // A Scheme says how one module is quantized. docs/quantization.md lists each format's tensors.
 struct Scheme {
-  enum class Format { kUnpacked, kPacked, kGptqV1, kGptqV2, kAwq, kSmoothQuant };
-  enum class Values { kInt4, kInt8, kFloat8 };
+  enum class Format { kUnpacked, kPacked, kGptqV1, kGptqV2, kAwq, kSmoothQuant, kMxfp4 };
+  enum class Values { kInt4, kInt8, kFloat8, kFloat4 };
   enum class Input { kPlain, kPerToken, kStatic };
 
   Format format = Format::kUnpacked;
@@ -51,10 +52,14 @@ class QuantizationConfig {
   bool may_fold_scales() const { return may_fold_scales_; }
 
  private:
-  // Applies to one name, or to the names whose start matches a pattern.
-  struct Rule {
-    std::string name;
-    std::optional<ModulePattern> pattern;
+  // A PatternRule applies to the names whose start matches.
+  struct PatternRule {
+    ModulePattern pattern;
+    std::optional<Scheme> scheme;
+  };
+  // A NameRule applies to one module, unless one of the patterns that came before it does.
+  struct NameRule {
+    size_t patterns_before = 0;
     std::optional<Scheme> scheme;
   };
 
@@ -66,8 +71,9 @@ class QuantizationConfig {
                std::optional<Scheme> scheme);
 
   ModuleNames names_;
-  // The first that applies wins.
-  std::vector<Rule> rules_;
+  // The rule that was added first wins. A config may name each of many thousands of experts.
+  std::vector<PatternRule> patterns_;
+  std::map<std::string, NameRule> by_name_;
   std::optional<Scheme> otherwise_;
   bool may_fold_scales_ = false;
 };

@@ -1,6 +1,8 @@
 #include "backends/quantization/quantized_matrix.h"
 
+#include <algorithm>
 #include <optional>
+#include <string_view>
 
 #include "ATen/ops/arange.h"
 #include "ATen/ops/searchsorted.h"
@@ -31,6 +33,9 @@ Layout LayoutOf(const Scheme& scheme) {
   if (scheme.format == Format::kSmoothQuant) {
     return {.values = "qweight", .scales = "per_channel_scale"};
   }
+  if (scheme.format == Format::kMxfp4) {
+    return {.values = "weight_blocks", .value_packing = {.bits = 4}, .scales = "weight_scales"};
+  }
   if (scheme.format == Format::kUnpacked || scheme.format == Format::kPacked) {
     const bool packed = scheme.format == Format::kPacked;
     return {.values = packed ? "weight_packed" : "weight",
@@ -58,6 +63,26 @@ Layout LayoutOf(const Scheme& scheme) {
 
 bool Any(const at::Tensor& values) { return values.any().item<bool>(); }
 
+// MXFP4 has [outputs, groups, 16] bytes with the lower nibble first, which is how words are packed.
+absl::StatusOr<StoredTensor> BlocksAsWords(StoredTensor blocks, const MatrixSlice& slice) {
+  RETURN_IF_ERROR(blocks.ExpectType(at::kByte));
+  RETURN_IF_ERROR(blocks.ExpectShape({slice.outputs, CountBlocks(slice.inputs, 32), 16}));
+  blocks.dtype = at::kInt;
+  blocks.shape = {slice.outputs, blocks.shape[1] * 4};
+  return blocks;
+}
+
+// A byte e stands for 2^(e - 127). bfloat16 holds each exactly, and has the same exponent's bias.
+absl::StatusOr<at::Tensor> PowersOfTwo(const StoredTensor& tensor, const at::Tensor& exponents) {
+  constexpr int kFractionBits = 7;
+  constexpr int kSmallest = 1 << (kFractionBits - 1);
+  if (Any(exponents.eq(0xff))) return tensor.Error("holds NaN values");
+  return exponents.to(at::kShort)
+      .mul_(1 << kFractionBits)
+      .clamp_min_(kSmallest)
+      .view(at::kBFloat16);
+}
+
 class SliceReader {
  public:
   SliceReader(TensorIndex& tensors, const Scheme& scheme, const MatrixSlice& slice)
@@ -70,7 +95,7 @@ class SliceReader {
         all_groups_(CountBlocks(slice.inputs, block_columns_)) {}
 
   absl::StatusOr<Matrix> Read() {
-    Matrix matrix;
+    Matrix matrix{.float4 = scheme_.values == Values::kFloat4};
     ASSIGN_OR_RETURN(matrix.values, ReadValues());
     ASSIGN_OR_RETURN(const at::Tensor groups, ReadGroups());
     used_groups_ = std::get<0>(at::unique_consecutive(std::get<0>(groups.sort())));
@@ -91,11 +116,14 @@ class SliceReader {
 
   // Fields of 8 bits count from -128. Those of 4 stay as they are, and so do their zero points.
   at::Tensor FromFields(const at::Tensor& fields) const {
-    return scheme_.values == Values::kInt4 ? fields : fields.bitwise_xor(0x80).view(at::kChar);
+    return scheme_.values == Values::kInt8 ? fields.bitwise_xor(0x80).view(at::kChar) : fields;
   }
 
   absl::StatusOr<at::Tensor> ReadValues() {
-    ASSIGN_OR_RETURN(const StoredTensor tensor, Use(layout_.values));
+    ASSIGN_OR_RETURN(StoredTensor tensor, Use(layout_.values));
+    if (scheme_.format == Format::kMxfp4) {
+      ASSIGN_OR_RETURN(tensor, BlocksAsWords(tensor, slice_));
+    }
     ASSIGN_OR_RETURN(at::Tensor values, ReadBlock(tensor, layout_.value_packing, slice_.outputs,
                                                   slice_.inputs, slice_.rows, slice_.columns));
     if (layout_.value_packing.bits > 0) return FromFields(values);
@@ -137,15 +165,24 @@ class SliceReader {
                                all_groups_, rows, groups));
     const at::Tensor row_blocks =
         at::arange(slice_.rows.begin, slice_.rows.end).floor_divide(block_rows_).sub(rows.begin);
-    return blocks.index_select(1, used_groups_.sub(groups.begin)).index_select(0, row_blocks);
+    const bool all_used = used_groups_.numel() == groups.size();
+    return (all_used ? blocks : blocks.index_select(1, used_groups_.sub(groups.begin)))
+        .index_select(0, row_blocks);
   }
 
   absl::StatusOr<at::Tensor> ReadScales() {
-    // Block FP8 multiplies by it, despite the name.
-    constexpr char kInverse[] = "weight_scale_inv";
-    const bool inverse = scheme_.values == Values::kFloat8 && Has(kInverse);
-    ASSIGN_OR_RETURN(const StoredTensor tensor, Use(inverse ? kInverse : layout_.scales));
+    // Block FP8 multiplies by the first, despite its name. transformers may save it as the second.
+    const char* name = layout_.scales;
+    for (const char* other : {"weight_scale_inv", "scale"}) {
+      if (scheme_.values == Values::kFloat8 && Has(other)) name = other;
+    }
+    ASSIGN_OR_RETURN(StoredTensor tensor, Use(name));
+    if (tensor.dtype == at::kFloat8_e8m0fnu) tensor.dtype = at::kByte;
+    const bool mxfp4 = scheme_.format == Format::kMxfp4;
+    if (mxfp4) RETURN_IF_ERROR(tensor.ExpectType(at::kByte));
     ASSIGN_OR_RETURN(const at::Tensor scales, ReadForGroups(tensor, layout_.scale_packing));
+    if (tensor.dtype == at::kByte && (mxfp4 || name != layout_.scales))
+      return PowersOfTwo(tensor, scales);
     return tensor.ToFinite(scales, tensor.dtype == at::kDouble ? at::kFloat : tensor.dtype);
   }
 
@@ -238,13 +275,14 @@ absl::StatusOr<QuantizedModules> FindQuantizedModules(const TensorIndex& tensors
                                                       const QuantizationConfig& config,
                                                       const ModuleNames& names) {
   const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
+  constexpr std::string_view kScales[] = {"scale", "scales", "weight_scale", "weight_scale_inv",
+                                          "weight_scales"};
   QuantizedModules modules;
   for (const auto& [name, tensor] : tensors.all()) {
     // No tool has a config for this one, and its tensors say everything.
     std::optional<Scheme> scheme =
         Scheme{.format = Format::kSmoothQuant, .input = Scheme::Input::kPerToken};
-    if (name.ends_with(".weight_scale") || name.ends_with(".weight_scale_inv") ||
-        name.ends_with(".scales")) {
+    if (std::ranges::count(kScales, LastComponent(name)) > 0) {
       ASSIGN_OR_RETURN(scheme, config.SchemeOf(module_of(tensor.name)));
     } else if (!name.ends_with(".per_channel_scale")) {
       continue;

@@ -31,6 +31,7 @@ cc_library(
         "//common:json_file",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:torch",
     ],
 )
 
@@ -43,7 +44,10 @@ cc_library(
     hdrs = [
         "checkpoint.h",
     ],
-    visibility = ["//backends:__subpackages__"],
+    visibility = [
+        "//backends:__subpackages__",
+        "//fuzz:__pkg__",
+    ],
     deps = [
         ":safetensors",
         ":tensor_index",

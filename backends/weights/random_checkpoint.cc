@@ -4,6 +4,7 @@
 #include "ATen/ops/empty.h"
 #include "backends/kernels/records.h"
 #include "backends/weights/checkpoint.h"
+#include "c10/util/accumulate.h"
 
 namespace loraplex {
 namespace {
@@ -82,6 +83,12 @@ class DrawnCheckpoint final : public Checkpoint {
 
   absl::StatusOr<at::Tensor> ReadNorm(const std::string& module, int64_t size, float) override {
     return DrawVector(module + ".weight", size).add(1);
+  }
+
+  // Values near one suit scales, and leave rates, biases and taps ordinary too.
+  absl::StatusOr<at::Tensor> ReadParameter(const std::string& name,
+                                           const std::vector<int64_t>& shape) override {
+    return DrawVector(name, c10::multiply_integers(shape)).add(1).view(shape);
   }
 
   void Skip(const std::string&) override {}

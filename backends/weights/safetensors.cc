@@ -33,6 +33,7 @@ constexpr std::pair<std::string_view, at::ScalarType> kTypes[] = {
     {"BOOL", at::kBool},
     {"F8_E4M3", at::kFloat8_e4m3fn},
     {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
 };
 
 // Reads entry[key] as a list of sizes. False if it is anything else.

@@ -1,6 +1,9 @@
 #include "backends/weights/tensor_index.h"
 
+#include <utility>
+
 #include "absl/algorithm/container.h"
+#include "c10/util/accumulate.h"
 #include "common/json_file.h"
 #include "common/status_macros.h"
 
@@ -8,6 +11,16 @@ namespace loraplex {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Each is what may follow a stack's name, and what an expert's share of that tensor is called.
+constexpr std::pair<std::string_view, std::string_view> kStackEndings[] = {
+    {"", "weight"},
+    {"_bias", "bias"},
+    {"_scale_inv", "weight_scale_inv"},
+    {"_activation_scale", "activation_scale"},
+    {"_blocks", "weight_blocks"},
+    {"_scales", "weight_scales"},
+};
 
 absl::StatusOr<std::set<std::string>> WeightFiles(const fs::path& folder) {
   constexpr char kSingle[] = "model.safetensors";
@@ -48,34 +61,43 @@ absl::Status TensorIndex::Add(const StoredTensor& tensor, const ModuleNames& nam
   if (!names.TowerOf(name).empty() || absl::c_any_of(names.derived_buffers, ends)) {
     return absl::OkStatus();
   }
-  const ModuleNames::Experts& experts = names.experts;
-  if (ends(absl::StrCat(".", experts.module, ".", experts.gate_up_stack))) {
-    return AddExperts(name, tensor, {experts.gate, experts.up});
-  }
-  if (ends(absl::StrCat(".", experts.module, ".", experts.down_stack))) {
-    return AddExperts(name, tensor, {experts.down});
+  const std::string_view experts = std::string_view(name).substr(0, name.rfind('.'));
+  if (LastComponent(experts) != names.experts.module) return Insert(name, tensor);
+  for (const bool gate_up : {true, false}) {
+    const std::string& stack = gate_up ? names.experts.gate_up_stack : names.experts.down_stack;
+    for (const auto& [ending, leaf] : kStackEndings) {
+      if (LastComponent(name) != absl::StrCat(stack, ending)) continue;
+      return AddStack(tensor, experts, gate_up, leaf, names.experts);
+    }
   }
   return Insert(name, tensor);
 }
 
-// A stack [experts, projections * outputs, inputs] holds its matrices one after another.
-absl::Status TensorIndex::AddExperts(std::string_view name, const StoredTensor& stack,
-                                     const std::vector<std::string_view>& projections) {
-  const int64_t count = std::ssize(projections);
-  if (stack.shape.size() != 3 || stack.shape[1] * stack.shape[2] == 0 ||
-      stack.shape[1] % count != 0) {
+absl::Status TensorIndex::AddStack(const StoredTensor& stack, std::string_view experts,
+                                   bool gate_up, std::string_view leaf,
+                                   const ModuleNames::Experts& names) {
+  const bool weight = leaf == "weight";
+  if (stack.shape.empty() || c10::multiply_integers(stack.shape) == 0 ||
+      (weight && stack.shape.size() != 3)) {
     return stack.Error(absl::StrCat("shape ", ShapeText(stack.shape), " is no stack of experts"));
   }
-  if (at::elementSize(stack.dtype) == 1) {
-    return stack.Error("quantized experts must be stored one by one, not stacked");
+  const bool transposed = weight && names.transposed_stacks;
+  if (transposed && at::elementSize(stack.dtype) == 1) {
+    return stack.Error("a stack of this family's experts must hold MXFP4 blocks, F32, F16 or BF16");
   }
-  StoredTensor matrix = stack;
-  matrix.shape = {stack.shape[1] / count, stack.shape[2]};
-  const std::string_view experts = name.substr(0, name.rfind('.'));
+  const bool halves = gate_up && names.gate != names.up;
+  const std::string& projection = halves ? names.gate_up_stack : gate_up ? names.gate : names.down;
+  StoredTensor share = stack;
+  share.shape.erase(share.shape.begin());
   for (int64_t expert = 0; expert < stack.shape[0]; ++expert) {
-    for (const std::string_view projection : projections) {
-      RETURN_IF_ERROR(Insert(ExpertModule(experts, expert, projection) + ".weight", matrix));
-      matrix.offset += matrix.shape[0] * matrix.shape[1] * at::elementSize(matrix.dtype);
+    const std::string module = ExpertModule(experts, expert, projection);
+    RETURN_IF_ERROR(Insert(absl::StrCat(module, ".", leaf), share));
+    share.offset += c10::multiply_integers(share.shape) * at::elementSize(share.dtype);
+    if (halves && (weight || leaf == "weight_blocks")) {
+      places_[ExpertModule(experts, expert, names.gate)] = {module, 2, 0, transposed};
+      places_[ExpertModule(experts, expert, names.up)] = {module, 2, 1, transposed};
+    } else if (transposed) {
+      places_[module] = {.module = module, .transposed = true};
     }
   }
   return absl::OkStatus();
@@ -85,6 +107,11 @@ absl::Status TensorIndex::Insert(const std::string& name, const StoredTensor& te
   if (!tensors_.emplace(name, tensor).second) return tensor.Error("is stored twice");
   unused_.insert(name);
   return absl::OkStatus();
+}
+
+TensorIndex::Place TensorIndex::PlaceOf(const std::string& module) const {
+  const auto found = places_.find(module);
+  return found == places_.end() ? Place{module} : found->second;
 }
 
 const StoredTensor* TensorIndex::Find(const std::string& name) const {
