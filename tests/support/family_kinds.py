@@ -77,8 +77,8 @@ def add_other_biases(case: FamilyKinds, name: str) -> None:
 def add_tinker_export(case: Case, name: str, places: dict[str, tuple[str, Any]]) -> None:
     """Writes pairs as tinker-cookbook's build_lora_adapter does, which PEFT cannot read.
 
-    `places` maps each pair's path to a parameter, and to a function that views the pair's share of
-    it as [outputs, inputs]. The oracle is the base with the pairs merged into those views.
+    `places` maps each pair's path to a parameter and to the index of the pair's rows in it, with a
+    stack taken as [experts, outputs, inputs]. The oracle is the base with the pairs merged in.
     """
     rank, alpha = 3, 5
     model = Case(case.model).oracle.model()
@@ -86,8 +86,9 @@ def add_tinker_export(case: Case, name: str, places: dict[str, tuple[str, Any]])
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     torch.manual_seed(0)
     tensors = {}
-    for path, (parameter, view) in places.items():
-        share = view(model.get_parameter(parameter).data)
+    for path, (parameter, index) in places.items():
+        weight = model.get_parameter(parameter).data
+        share = (weight.mT if weight.dim() == 3 else weight)[index]
         a = torch.randn(rank, share.shape[1]) / math.sqrt(share.shape[1])
         b = torch.randn(len(share), rank) * 0.15
         share += alpha / rank * b @ a
@@ -105,28 +106,23 @@ def add_tinker_export(case: Case, name: str, places: dict[str, tuple[str, Any]])
 
 def _add_tinker_qwen3_5(case: Case) -> None:
     body = "model.language_model"
-    places = {f"{body}.embed_tokens": ("lm_head.weight", lambda weight: weight)}
+    places = {f"{body}.embed_tokens": ("lm_head.weight", slice(None))}
     rows = {"q": slice(0, 30), "k": slice(30, 60), "v": slice(60, None)}
     for layer, parts in [(0, "qkv"), (2, "k")]:
         mixer = f"{body}.layers.{layer}.linear_attn"
         for part in parts:
-            places[f"{mixer}.in_proj_{part}"] = (
-                f"{mixer}.in_proj_qkv.weight",
-                lambda weight, part=part: weight[rows[part]],
-            )
+            places[f"{mixer}.in_proj_{part}"] = (f"{mixer}.in_proj_qkv.weight", rows[part])
     add_tinker_export(case, "tinker", places)
 
 
 def _add_tinker_gpt_oss(case: Case) -> None:
-    places = {"lm_head": ("lm_head.weight", lambda weight: weight)}
+    places: dict[str, tuple[str, Any]] = {"lm_head": ("lm_head.weight", slice(None))}
     experts = "model.layers.1.mlp.experts"
     shares = {"gate": ("gate_up", 0, 2), "up": ("gate_up", 1, 2), "down": ("down", 0, 1)}
     for expert in range(5):
         for part, (stack, first, step) in shares.items():
-            places[f"{experts}.{expert}.{part}_proj"] = (
-                f"{experts}.{stack}_proj",
-                lambda weight, e=expert, first=first, step=step: weight[e].T[first::step],
-            )
+            index = (expert, slice(first, None, step))
+            places[f"{experts}.{expert}.{part}_proj"] = (f"{experts}.{stack}_proj", index)
     add_tinker_export(case, "tinker", places)
 
 
