@@ -32,7 +32,7 @@ struct PagedKv {
   int32_t block_heads = CachedHeads(shape);
 };
 
-// RotateAndStore implements the method of Kernels with that name, for heads of an even size.
+// RotateAndStore implements the method of Kernels with that name.
 struct RotateArgs {
   PagedKv kv;
   int32_t rows = 0;

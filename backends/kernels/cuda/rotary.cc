@@ -4,7 +4,8 @@
 namespace loraplex::cuda {
 namespace {
 
-// A head is two halves of `pairs` columns that turn together, and then two halves that stay.
+// A head is two halves of `pairs` columns that turn together, and then two halves that stay. In
+// a head of an odd size, the last of them is a column short.
 constexpr int ThreadsInHead(int half, int pairs) {
   return Pieces(pairs, kOctet) + Pieces(half - pairs, kOctet);
 }
@@ -20,18 +21,20 @@ struct RotateKernel : Kernel {
   static LORAPLEX_DEVICE void Run(const Args& args, Shared&) {
     const HeadShape& shape = args.kv.shape;
     const int row = BlockIndex().x, item = BlockIndex().y * kThreads + ThreadIndex();
-    const int half = static_cast<int>(shape.head_dim / 2), pairs = kPlain ? half : args.pairs;
+    const int dim = static_cast<int>(shape.head_dim), half = Pieces(dim, 2);
+    const int pairs = kPlain ? half : args.pairs;
     const int head = item / ThreadsInHead(half, pairs), octet = item % ThreadsInHead(half, pairs);
     const bool turns = kPlain || octet < Pieces(pairs, kOctet);
     const int apart = turns ? pairs : half - pairs;
     const int in_half = (turns ? octet : octet - Pieces(pairs, kOctet)) * kOctet;
     const int first = (turns ? 0 : 2 * pairs) + in_half, count = apart - in_half;
+    const int counts[] = {count, kPlain ? count : Min(count, dim - first - apart)};
     const int cached_head = head - static_cast<int>(shape.heads);
     if (cached_head >= args.stored_heads) return;
-    const int column = 2 * half * head + first;
+    const int column = dim * head + first;
 
     const RawOctet raw[] = {Fetch(args.qkv, row, column, count),
-                            Fetch(args.qkv, row, column + apart, count)};
+                            Fetch(args.qkv, row, column + apart, counts[1])};
     Octet cos = {}, sin = {};
     if (turns) {
       const float* const angles = args.angles + row * args.angles_stride + first;
@@ -43,7 +46,7 @@ struct RotateKernel : Kernel {
     Octet x[] = {Decode(raw[0], args.qkv.type), Decode(raw[1], args.qkv.type)};
     if (args.bias != nullptr) {
       Add(x[0], Read(args.bias + column, count));
-      Add(x[1], Read(args.bias + column + apart, count));
+      Add(x[1], Read(args.bias + column + apart, counts[1]));
     }
     if (turns && cached_head < shape.kv_heads) {
       LORAPLEX_UNROLL
@@ -59,8 +62,9 @@ struct RotateKernel : Kernel {
         Scale(x[i], args.query_scales[row * args.query_scales_stride]);
       }
       const RawOctet out = Encode(x[i], args.qkv.type);
-      Put(args.qkv, row, column + i * apart, count, out);
-      if (cached_head >= 0) PutInCache(args.kv, args.qkv.type, slot, first + i * apart, count, out);
+      Put(args.qkv, row, column + i * apart, counts[i], out);
+      if (cached_head >= 0)
+        PutInCache(args.kv, args.qkv.type, slot, first + i * apart, counts[i], out);
     }
   }
 };
@@ -69,9 +73,10 @@ struct RotateKernel : Kernel {
 
 LaunchStatus RotateAndStore(const RotateArgs& args, Stream stream) {
   const HeadShape& shape = args.kv.shape;
-  const auto half = static_cast<int>(shape.head_dim / 2);
-  if (shape.head_dim % 2 != 0) return {"RotateAndStore: head_dim is odd"};
-  if (args.pairs > half) return {"RotateAndStore: there are more angles than a head has pairs"};
+  const int half = Pieces(static_cast<int>(shape.head_dim), 2);
+  if (args.pairs > shape.head_dim / 2) {
+    return {"RotateAndStore: there are more angles than a head has pairs"};
+  }
   const int items =
       static_cast<int>(shape.heads + args.stored_heads) * ThreadsInHead(half, args.pairs);
   const Dim grid{args.rows, Pieces(items, RotateKernel<true>::kThreads)};

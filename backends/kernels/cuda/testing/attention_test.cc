@@ -299,7 +299,8 @@ const Case kWidePipeline("WideHeadsRefillThePipeline", [] {
 
 const Case kOddLatent("LatentKeysOfAnySize", [] {
   for (const auto& [type, float8] : kCaches) {
-    for (const HeadShape& shape : {HeadShape{3, 1, 22, 3, 0, 17}, {2, 1, 176, 2, 0, 32}}) {
+    for (const HeadShape& shape :
+         {HeadShape{3, 1, 22, 3, 0, 17}, {2, 1, 21, 2, 0, 17}, {2, 1, 176, 2, 0, 32}}) {
       Step step(type, shape, {{140, 2}}, Table::Layout::kOdd, float8);
       step.CheckRotation(/*pairs=*/2, /*scaled=*/true);
       step.CheckAttention(/*window=*/0);
