@@ -31,9 +31,9 @@ def set_quantization(model, settings):
 
 
 @functools.cache
-def mxfp4(width):
+def mxfp4(width, hidden=64):
     """Random codes, and the model that transformers makes of them."""
-    sizes = {"hidden_size": 64, "intermediate_size": width}
+    sizes = {"hidden_size": hidden, "intermediate_size": width}
     meant = Case(save_checkpoint(scratch_folder(), **FAMILIES["gpt_oss"] | sizes))
     stored = copy_of(meant.model)
     with edit_tensors(stored / WEIGHTS) as codes, edit_tensors(meant.model / WEIGHTS) as values:
@@ -60,12 +60,15 @@ def test_mxfp4(flags):
 
 
 def test_mxfp4_experts_stay_at_four_bits():
+    # A GPU keeps scales for whole tiles of this many outputs.
+    hidden = 128
+
     def weight_bytes(width):
-        with serve_on(*mxfp4(width)) as server:
+        with serve_on(*mxfp4(width, hidden)) as server:
             return server.info().weight_bytes
 
-    values = 2 * 5 * 3 * 64 * (352 - 96)
-    # A group of 32 has a scale of 16 bits, and a row of 64 a bias of 32.
+    values = 2 * 5 * 3 * hidden * (352 - 96)
+    # A group of 32 has a scale of 16 bits, and a row a bias of 32.
     bits = 8 * (weight_bytes(352) - weight_bytes(96)) / values
     assert 4 < bits < 5
 
