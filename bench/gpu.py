@@ -36,6 +36,7 @@ CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "kernels": gpu_checks.kernels,
     "parity": gpu_checks.parity,
     "features": gpu_checks.features,
+    "families": gpu_checks.families,
     "sanitizer": gpu_checks.sanitizer,
     "memory": gpu_checks.memory,
     "benchmarks": gpu_checks.benchmarks,
@@ -60,7 +61,7 @@ STAGES = [*CHECKS, *MEASUREMENTS]
 SIDE_BY_SIDE = ["kernels", "parity", "features", "sanitizer"]
 QUANTIZED = ["fp8", "fp8-kv", "w8a16", "w4a16"]
 GROUPS = {
-    "checks": [*SIDE_BY_SIDE, "memory"],
+    "checks": [*SIDE_BY_SIDE, "families", "memory"],
     "quantized": QUANTIZED,
     "targets": ["ceilings", "gpu-1", "gpu-64", "high-ranks", "long", *QUANTIZED, "gpu-moe"],
 }

@@ -132,3 +132,8 @@ def features(options: argparse.Namespace) -> Iterator[Figure]:
     # Only the CPU's kernels give the same bits alone and batched, and the examples need a download.
     files, selection = "adapter_kinds quantized", "not same_bits and not example_adapters"
     yield from python_tests(options, "adapter kinds, quantized bases", files, selection)
+
+
+def families(options: argparse.Namespace) -> Iterator[Figure]:
+    files = "recurrent_states cache_bytes family_adapters published_quantization"
+    yield from python_tests(options, "states, families' adapters and formats", files, "")
