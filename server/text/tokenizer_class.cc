@@ -22,6 +22,21 @@ constexpr char kTekkenPattern[] =
     R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
     R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+constexpr char kQwen2Pattern[] = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                 R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// This one keeps a combining mark with its word.
+constexpr char kQwen35Pattern[] =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+json SplitBy(const char* pattern) {
+  return {{"type", "Split"},
+          {"pattern", {{"Regex", pattern}}},
+          {"behavior", "Isolated"},
+          {"invert", false}};
+}
+
 json SentencePieceDecoder() {
   return json::parse(R"({"type": "Sequence", "decoders": [
       {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
@@ -57,6 +72,16 @@ void UseGpt2Steps(const json& settings, json& document) {
       {"add_prefix_space", MemberOrNull(settings, "add_prefix_space") == true}};
 }
 
+void UseQwenSteps(const json& settings, const char* pattern, json& document) {
+  const json to_bytes = {{"type", "ByteLevel"},
+                         {"add_prefix_space", MemberOrNull(settings, "add_prefix_space") == true},
+                         {"use_regex", false}};
+  if (json& model = document["model"]; model.is_object()) model.erase("ignore_merges");
+  document["normalizer"] = {{"type", "NFC"}};
+  document["pre_tokenizer"] = {{"type", "Sequence"},
+                               {"pretokenizers", json::array({SplitBy(pattern), to_bytes})}};
+}
+
 // Returns whether the class has steps of its own. One that does not fit the vocabulary is a slip of
 // the publisher, which transformers makes up for by the repository's name.
 bool UseStepsOfClass(const TokenizerConfig& config, json& document) {
@@ -67,6 +92,10 @@ bool UseStepsOfClass(const TokenizerConfig& config, json& document) {
     UseGemmaSteps(document);
   } else if (is_byte_level && config.class_name == "GPT2Tokenizer") {
     UseGpt2Steps(config.settings, document);
+  } else if (is_byte_level && config.class_name == "Qwen2Tokenizer") {
+    UseQwenSteps(config.settings, kQwen2Pattern, document);
+  } else if (is_byte_level && config.class_name == "Qwen3_5Tokenizer") {
+    UseQwenSteps(config.settings, kQwen35Pattern, document);
   } else {
     return false;
   }
@@ -102,10 +131,7 @@ absl::Status UseTekkenPattern(json& document) {
         "tokenizer_config.json: fix_mistral_regex is not supported unless the "
         "pre_tokenizer is a Sequence");
   }
-  document["pre_tokenizer"]["pretokenizers"][0] = {{"type", "Split"},
-                                                   {"pattern", {{"Regex", kTekkenPattern}}},
-                                                   {"behavior", "Isolated"},
-                                                   {"invert", false}};
+  document["pre_tokenizer"]["pretokenizers"][0] = SplitBy(kTekkenPattern);
   return absl::OkStatus();
 }
 

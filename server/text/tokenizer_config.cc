@@ -1,6 +1,7 @@
 #include "server/text/tokenizer_config.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/strip.h"
 #include "common/json_file.h"
@@ -13,13 +14,18 @@ namespace {
 using nlohmann::json;
 
 // For these model types, AutoTokenizer pays no heed to the class that the files name.
-constexpr const char* kTypesWithoutClass[] = {"granite",   "granitemoe", "granitemoehybrid",
-                                              "ministral", "ministral3", "mistral",
-                                              "mistral3",  "mixtral",    "olmo2",
-                                              "olmo3",     "phi3"};
+constexpr const char* kTypesWithoutClass[] = {
+    "deepseek_v3",      "glm4_moe",  "glm4_moe_lite", "granite", "granitemoe",
+    "granitemoehybrid", "ministral", "ministral3",    "mistral", "mistral3",
+    "mixtral",          "olmo2",     "olmo3",         "phi3"};
 
-// These get GemmaTokenizer if the files name no class.
-constexpr const char* kGemmaTypes[] = {"gemma2", "gemma3", "gemma3_text"};
+// These model types get a class of their own if the files name none.
+constexpr std::pair<const char*, const char*> kDefaultClasses[] = {
+    {"gemma2", "GemmaTokenizer"},        {"gemma3", "GemmaTokenizer"},
+    {"gemma3_text", "GemmaTokenizer"},   {"qwen3_5", "Qwen3_5Tokenizer"},
+    {"qwen3_5_moe", "Qwen3_5Tokenizer"}, {"qwen3_5_text", "Qwen3_5Tokenizer"},
+    {"qwen3_next", "Qwen2Tokenizer"},
+};
 
 // Null if the file is missing.
 absl::StatusOr<json> ReadOptional(const std::filesystem::path& path) {
@@ -36,7 +42,10 @@ std::string ClassOf(const json& settings, const json& model) {
   if (const json& name = MemberOrNull(settings, "tokenizer_class"); name.is_string()) {
     return std::string(absl::StripSuffix(name.get_ref<const std::string&>(), "Fast"));
   }
-  return std::ranges::any_of(kGemmaTypes, is_type) ? "GemmaTokenizer" : "";
+  for (const auto& [name, class_name] : kDefaultClasses) {
+    if (is_type(name)) return class_name;
+  }
+  return "";
 }
 
 // A token is its text, or an object that holds it. Settings such as add_bos_token are neither.
@@ -92,6 +101,9 @@ void AddDefaultTokens(std::string_view class_name, SpecialTokens& tokens) {
       {"Qwen2Tokenizer", "eos_token", "<|endoftext|>"},
       {"Qwen2Tokenizer", "pad_token", "<|endoftext|>"},
       {"Qwen2Tokenizer", "unk_token", "<|endoftext|>"},
+      {"Qwen3_5Tokenizer", "eos_token", "<|endoftext|>"},
+      {"Qwen3_5Tokenizer", "pad_token", "<|endoftext|>"},
+      {"Qwen3_5Tokenizer", "unk_token", "<|endoftext|>"},
   };
   for (const Default& token : kDefaults) {
     if (token.class_name == class_name) tokens.try_emplace(token.name, token.text);

@@ -47,6 +47,24 @@ FOLDERS = {
         {"tokenizer_class": "LlamaTokenizer", "legacy": True},
     ),
     "mistral3": ("llama3", "mistral3", FIXED),
+    # The class that it is published with has the regex of Qwen 2, and overrides the file's.
+    "qwen3_5": ("qwen3_5", "qwen3_5", NAMED | {"tokenizer_class": "Qwen2Tokenizer"}),
+    "qwen3_5_class": ("llama3", "qwen3_5_moe", NAMED | {"tokenizer_class": "Qwen3_5Tokenizer"}),
+    "qwen3_5_without_a_class": ("qwen", "qwen3_5", NAMED),
+    "qwen3_next_without_a_class": ("qwen3_5", "qwen3_next", NAMED),
+    "gemma4": (
+        "gemma3",
+        "gemma4",
+        GEMMA | {"extra_special_tokens": ["<|video|>"], "soc_token": "<c"},
+    ),
+    "gpt_oss": ("gpt_oss", "gpt_oss", NAMED | {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    "glm4_moe": ("llama3", "glm4_moe", NAMED | {"tokenizer_class": "PreTrainedTokenizer"}),
+    "glm4_moe_lite": ("llama3", "glm4_moe_lite", GPT2),
+    "deepseek_v3": (
+        "deepseek_v3",
+        "deepseek_v3",
+        NAMED | {"tokenizer_class": "LlamaTokenizerFast"},
+    ),
 }
 
 

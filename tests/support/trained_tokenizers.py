@@ -42,6 +42,16 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+QWEN35_PATTERN = QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
+)
+# Numbers, then Chinese and Japanese, then words and punctuation.
+DEEPSEEK_PATTERNS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
 TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -108,6 +118,12 @@ SHAPES = {
         "model": {"continuing_subword_prefix": "", "end_of_word_suffix": ""},
         "normalizer": normalizers.NFC(),
     },
+    "qwen3_5": byte_level(pre.Split(Regex(QWEN35_PATTERN), "isolated"))
+    | {"normalizer": normalizers.NFC()},
+    "gpt_oss": byte_level(pre.Split(Regex(O200K_PATTERN), "isolated"))
+    | {"model": {"ignore_merges": True}},
+    "deepseek_v3": byte_level(*(pre.Split(Regex(each), "isolated") for each in DEEPSEEK_PATTERNS))
+    | {"normalizer": normalizers.Sequence([])},
     "granite3": byte_level(pre.Digits(individual_digits=True), use_regex=True),
     "granite4": byte_level(pre.Split(Regex(LLAMA3_PATTERN), "removed", invert=True)),
     "gemma2": GEMMA,
