@@ -30,10 +30,12 @@ cc_library(
     srcs = [
         "chat_files.cc",
         "chat_template.cc",
+        "fitted_chat.cc",
     ],
     hdrs = [
         "chat_files.h",
         "chat_template.h",
+        "fitted_chat.h",
     ],
     visibility = [
         "//cli:__pkg__",

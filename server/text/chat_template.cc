@@ -52,7 +52,7 @@ bool HasLongInteger(const OrderedJson* value) {
 jinja::Limits LimitsFor(std::span<const ChatMessage> messages, const ChatOptions& options) {
   int64_t count = std::ssize(messages);
   int64_t bytes = SizeOf(options.tools);
-  for (const auto& [role, content, name, parts, reasoning, call_id, calls] : messages) {
+  for (const auto& [role, content, name, parts, reasoning, call_id, calls, is_null] : messages) {
     bytes += std::ssize(reasoning) + std::ssize(call_id) + SizeOf(calls);
     bytes += std::ssize(role) + std::ssize(content) + (name ? std::ssize(*name) : 0);
     count += std::ssize(parts);
@@ -74,7 +74,7 @@ absl::Status CheckConversation(std::span<const ChatMessage> messages, const Chat
   if (HasLongInteger(options.tools))
     return Invalid("an integer in the tools does not fit in 64 bits");
   for (size_t i = 0; i < messages.size(); ++i) {
-    const auto& [role, content, name, parts, reasoning, call_id, calls] = messages[i];
+    const auto& [role, content, name, parts, reasoning, call_id, calls, is_null] = messages[i];
     if (HasLongInteger(calls)) {
       return Invalid("messages[", i, "]: an integer in its calls does not fit in 64 bits");
     }
@@ -115,6 +115,7 @@ class MessageValues {
       last = as_list ? message.parts.back() : Keep(absl::StrJoin(message.parts, "\n"));
     }
     jinja::Value content = Text{suffix.empty() ? last : Keep(absl::StrCat(last, suffix))};
+    if (message.has_null_content && last.empty() && suffix.empty()) content.emplace<jinja::None>();
     if (as_list) {
       std::vector<jinja::Value>& list = lists_.emplace_back();
       for (const std::string& part : message.parts) {

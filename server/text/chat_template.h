@@ -32,6 +32,8 @@ struct ChatMessage {
   std::string reasoning;
   std::string tool_call_id;
   const nlohmann::ordered_json* tool_calls = nullptr;
+  // If this is set, the template gets an empty content as None.
+  bool has_null_content = false;
 };
 
 // The value of a template variable. std::monostate stands for Python's None.

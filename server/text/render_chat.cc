@@ -1,7 +1,8 @@
 // For tests/parity/test_chat_template.py: answers each line of JSON on standard input with one
 // line.
 //   {"folder": ..., "base_folder": ...} or {"file": ..., "folder": ...} loads a template
-//   {"messages": [...], "variables": {...}, "add_generation_prompt": ..., ...} renders it
+//   {"messages": [...], "variables": {...}, "add_generation_prompt": ..., ...} renders it, and
+//       with "fit" does so as the server does
 // The answer has "error", or else "text" for a rendering and "found" for a load.
 
 #include <iostream>
@@ -12,6 +13,7 @@
 #include "common/ordered_json.h"
 #include "common/status_macros.h"
 #include "server/text/chat_template.h"
+#include "server/text/fitted_chat.h"
 
 namespace loraplex {
 namespace {
@@ -58,7 +60,9 @@ absl::StatusOr<json> Answer(const std::string& line, std::shared_ptr<const ChatT
       options.variables[name] = ToVariable(value);
     }
   }
-  ASSIGN_OR_RETURN(const std::string text, loaded->Render(messages, options));
+  ASSIGN_OR_RETURN(const std::string text, request.value("fit", false)
+                                               ? RenderFitted(*loaded, messages, options)
+                                               : loaded->Render(messages, options));
   return json{{"text", text}};
 }
 

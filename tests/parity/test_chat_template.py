@@ -69,11 +69,19 @@ class Pair:
         (self.folder / "given.jinja").write_bytes(source.encode())
         return self.ask(file=self.folder / "given.jinja", folder=self.folder)
 
-    def ours(self, messages=CHAT, add_generation_prompt=True, continue_final_message=False, **rest):
+    def ours(
+        self,
+        messages=CHAT,
+        add_generation_prompt=True,
+        continue_final_message=False,
+        fit=False,
+        **rest,
+    ):
         return self.ask(
             messages=messages,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            fit=fit,
             variables=rest,
         )
 
@@ -186,6 +194,9 @@ def conversation_with_tools(rng):
             function = {"name": "f", "arguments": members(lambda: rng.choice(values))}
             said["tool_calls"].append({"id": call_id, "type": "function", "function": function})
             messages.append({"role": "tool", "content": "17", "tool_call_id": call_id})
+        if rng.random() < 0.3:
+            thought = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "So.")
+            messages += [{"role": "assistant", "content": "17."} | thought, CHAT[0]]
     return messages, tools
 
 
@@ -197,8 +208,55 @@ def test_conversations_with_tools(pair, path):
     rng = random.Random(0)
     for _ in range(50 * ROUNDS):
         messages, tools = conversation_with_tools(rng)
-        options = rng.choice([{}, {"reasoning_effort": "high"}])
+        options = rng.choice(
+            [
+                {},
+                {"reasoning_effort": "high"},
+                {"enable_thinking": False},
+                {"enable_thinking": True, "thinking": True, "preserve_thinking": True},
+                {"clear_thinking": False},
+            ]
+        )
         assert pair.check(messages, tools=tools, **options) or path in MORE_TEMPLATES
+
+
+CALLS = "{% for m in messages %}{% for c in m.tool_calls CONDITION %}"
+CALLS += "{{ c.function.name }}BODY{% endfor %}{% endfor %}"
+BOTH = "{{ raise_exception('no') if m.content and m.thinking else m.thinking ~ '|' ~ m.content }}"
+
+
+@pytest.mark.parametrize(
+    ("condition", "body", "said", "expected"),
+    [
+        (
+            "",
+            "{{ [c.function.arguments, m.content, tools[0].function] }}",
+            "",
+            "f[{'é': 1}, '', {'name': 'f'}]",
+        ),
+        ("", "{{ m.thinking }}|{{ m.content }}", "Ok", "fHm|Ok"),
+        ("", "{{ ':' + c.function.arguments + m.content }}", "", 'f:{"é": 1}'),
+        ("if m.content is none", "{{ c.function.arguments }}", "", "f{'é': 1}"),
+        ("if m.content is none", "{{ ':' + c.function.arguments }}", "", 'f:{"é": 1}'),
+        ("", BOTH, "Ok", "fHm\nOk|"),
+        ("", BOTH, [{"type": "text", "text": "Ok"}], "fHm\nOk|"),
+        ("", "{{ '(' + tools[0].function.description + ')' }}", "", "f()"),
+    ],
+    ids=range(8),
+)
+def test_calls_and_tools_are_changed_only_as_a_template_needs(
+    pair, condition, body, said, expected
+):
+    pair.load(CALLS.replace("CONDITION", condition).replace("BODY", body))
+    call = {"type": "function", "function": {"name": "f", "arguments": {"é": 1}}}
+    message = {
+        "role": "assistant",
+        "content": said,
+        "reasoning_content": "Hm",
+        "tool_calls": [call],
+    }
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert pair.ours([CHAT[0], message], fit=True, tools=tools) == expected
 
 
 def parts(*texts):

@@ -12,6 +12,7 @@ cc_library(
         "//common:status_macros",
         "//engine/adapters:adapter_version",
         "//proto:inference",
+        "//server/text:chat_template",
         "//server/text:model_text",
         "@env//:absl",
     ],

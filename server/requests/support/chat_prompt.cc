@@ -6,6 +6,7 @@
 #include "common/status_macros.h"
 #include "engine/adapters/adapter_names.h"
 #include "server/requests/support/tool_checks.h"
+#include "server/text/fitted_chat.h"
 
 namespace loraplex {
 namespace {
@@ -67,9 +68,9 @@ absl::StatusOr<std::string> Render(const v1::Prompt& prompt, const OrderedJson& 
       .tools = tools.is_null() ? nullptr : &tools,
   };
   for (const auto& [name, value] : chat.variables()) options.variables[name] = VariableOf(value);
-  ASSIGN_OR_RETURN(std::string text, templates.front()->Render(messages, options));
+  ASSIGN_OR_RETURN(std::string text, RenderFitted(*templates.front(), messages, options));
   for (size_t i = 1; i < templates.size(); ++i) {
-    ASSIGN_OR_RETURN(const std::string other, templates[i]->Render(messages, options));
+    ASSIGN_OR_RETURN(const std::string other, RenderFitted(*templates[i], messages, options));
     if (other != text)
       return Invalid("the chat templates of the mix's adapters give different texts");
   }
