@@ -94,8 +94,9 @@ std::string_view OutputDecoder::DroppedSpelling(int32_t id, bool is_stop_token) 
   return token != nullptr && token->is_special && !is_kept ? token->bytes : std::string_view();
 }
 
-size_t OutputDecoder::HeldBytes() const {
-  return held_.size() - std::ranges::count_if(held_, IsMarkByte) + joiner_.tentative_text().size();
+size_t OutputDecoder::SettleHeldBytes() {
+  joiner_.Flush(held_);
+  return held_.size() - std::ranges::count_if(held_, IsMarkByte);
 }
 
 bool OutputDecoder::HoldSpecial(int32_t id, const TokenText& token) {

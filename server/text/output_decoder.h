@@ -54,8 +54,9 @@ class OutputDecoder {
   // empty string.
   std::string_view DroppedSpelling(int32_t id, bool is_stop_token) const;
 
-  // Returns the size of the text that has been decoded and not yet returned.
-  size_t HeldBytes() const;
+  // Ends a character that is still incomplete, as if the output ended here. Then returns the size
+  // of the text that has been decoded and not yet returned.
+  size_t SettleHeldBytes();
 
  private:
   // If `held_` followed by `tentative` holds a stop string, stops and leaves in `held_` what comes

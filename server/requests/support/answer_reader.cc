@@ -31,10 +31,11 @@ void AddTo(v1::Output& output, AnswerParts news) {
 
 }  // namespace
 
-void AnswerReader::BeforeToken(int32_t id, bool is_stop_token, const OutputDecoder& decoder) {
+void AnswerReader::BeforeToken(int32_t id, bool is_stop_token, OutputDecoder& decoder) {
   if (is_stop_token && !reads_stop_token_) return;
   const std::string_view spelling = decoder.DroppedSpelling(id, is_stop_token);
-  if (!spelling.empty()) specials_.emplace_back(bytes_read_ + decoder.HeldBytes(), spelling);
+  // Half a character must not turn up behind the token, where it would be part of another region.
+  if (!spelling.empty()) specials_.emplace_back(bytes_read_ + decoder.SettleHeldBytes(), spelling);
 }
 
 void AnswerReader::Read(std::string_view text, v1::Output& output) {

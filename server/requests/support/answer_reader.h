@@ -32,7 +32,7 @@ class AnswerReader {
       : parser_(std::move(settings)), reads_stop_token_(reads_stop_token) {}
 
   // The decoder's tokenizer must outlive the reader.
-  void BeforeToken(int32_t id, bool is_stop_token, const OutputDecoder& decoder);
+  void BeforeToken(int32_t id, bool is_stop_token, OutputDecoder& decoder);
 
   // Takes the text that the decoder has released, and adds what is new of the answer to `output`.
   void Read(std::string_view text, v1::Output& output);
