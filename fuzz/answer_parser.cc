@@ -4,6 +4,7 @@
 #include "server/text/answers/answer_parser.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "common/ordered_json.h"
@@ -44,10 +45,13 @@ void Fuzz(std::string_view input) {
   if (!Accepted(format.status()) || !IsUtf8(text)) return;
   const auto types = std::make_shared<ArgumentTypes>(OrderedJson::parse(R"({"properties": {
     "n": {"type": ["number", "boolean", "null"]}, "o": {"type": ["object", "array", "integer"]}}})"));
-  for (const bool calls_are_valid_json : {false, true}) {
-    const ParserSettings settings{.response_template = (*format)->response_template,
-                                  .calls_are_valid_json = calls_are_valid_json,
-                                  .argument_types = {{"f", types}}};
+  const CallSyntax syntax = (*format)->call_syntax.value_or(CallSyntax());
+  for (const bool has_grammar : {false, true}) {
+    const ParserSettings settings{
+        .response_template = (*format)->response_template,
+        .quotes = has_grammar ? std::optional(syntax.style.quotes) : std::nullopt,
+        .text_is_last = has_grammar && !(*format)->text_syntax.open.empty(),
+        .argument_types = {{"f", types}}};
     const AnswerParts whole = Parse(settings, text, text.size());
     for (const size_t characters : {1, 5}) {
       const AnswerParts cut = Parse(settings, text, characters);

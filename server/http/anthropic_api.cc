@@ -2,6 +2,7 @@
 
 #include "server/http/block_writer.h"
 #include "server/http/openai_response.h"
+#include "server/http/tool_fields.h"
 
 namespace loraplex {
 namespace {
@@ -112,8 +113,8 @@ void ReadThinking(JsonFields& thinking, Json& chat) {
     thinking.Refuse("type", "must be enabled, adaptive or disabled");
   }
   Json& variables = chat["chat_template_kwargs"];
-  if (variables.is_null() || variables.is_object())
-    variables["enable_thinking"] = type != "disabled";
+  if (!variables.is_null() && !variables.is_object()) return;
+  for (const char* name : kReasoningSwitches) variables[name] = type != "disabled";
 }
 
 void ReadFormat(JsonFields& fields, std::string_view name, Json& chat) {

@@ -68,9 +68,8 @@ void ReadReasoningEffort(JsonFields& fields, v1::ChatSettings& chat) {
   if (!variables.contains("reasoning_effort")) {
     variables["reasoning_effort"].set_string_value(*effort);
   }
-  // Most templates know only this switch.
-  if (!variables.contains("enable_thinking")) {
-    variables["enable_thinking"].set_bool_value(*effort != "none");
+  for (const char* name : kReasoningSwitches) {
+    if (!variables.contains(name)) variables[name].set_bool_value(*effort != "none");
   }
 }
 

@@ -12,6 +12,9 @@ namespace loraplex {
 // Reads `tools`, `tool_choice` and `parallel_tool_calls`.
 void ReadTools(JsonFields& fields, v1::ChatSettings& chat);
 
+// Most templates know no effort, and only one of these variables to switch reasoning on and off.
+inline constexpr const char* kReasoningSwitches[] = {"enable_thinking", "thinking"};
+
 // Reads `reasoning_effort` into the template's variables, unless they have that setting already.
 void ReadReasoningEffort(JsonFields& fields, v1::ChatSettings& chat);
 

@@ -42,14 +42,19 @@ absl::StatusOr<std::string> DigestOfFiles(const std::filesystem::path& folder,
   return digest;
 }
 
-// Trainers such as TRL may name an end token only to the tokenizer.
-absl::Status AddEndToken(const std::filesystem::path& folder, const Tokenizer& tokenizer,
-                         std::vector<int32_t>& end_tokens) {
+// Trainers such as TRL may name an end token only to the tokenizer. And a generation_config.json
+// may lack the token that follows a call, after which the model would make up the tool's result.
+absl::Status AddEndTokens(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+                          const FoundFormat& format, std::vector<int32_t>& end_tokens) {
   SpecialTokens named;
   RETURN_IF_ERROR(ReadSpecialTokens(folder, named));
-  const std::optional<std::string>& text = named["eos_token"];
-  const std::optional<int32_t> id = text ? tokenizer.IdOf(*text) : std::nullopt;
-  if (id && std::ranges::count(end_tokens, *id) == 0) end_tokens.push_back(*id);
+  std::vector<std::string_view> spellings;
+  if (format.ok() && *format) spellings = (*format)->end_tokens;
+  if (const std::optional<std::string>& text = named["eos_token"]) spellings.push_back(*text);
+  for (const std::string_view spelling : spellings) {
+    const std::optional<int32_t> id = tokenizer.IdOf(spelling);
+    if (id && std::ranges::count(end_tokens, *id) == 0) end_tokens.push_back(*id);
+  }
   return absl::OkStatus();
 }
 
@@ -77,9 +82,6 @@ absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
                                         const TextOptions& options) {
   ModelText text{.tokenizer = std::move(tokenizer), .folder = folder, .options = options};
   ASSIGN_OR_RETURN(text.generation, ReadGenerationConfig(folder, options.sampling_defaults));
-  if (text.tokenizer) {
-    RETURN_IF_ERROR(AddEndToken(folder, *text.tokenizer, text.generation.end_tokens));
-  }
   if (!options.chat_template.empty()) {
     text.chat_template = ChatTemplate::FromFile(options.chat_template, folder);
     RETURN_IF_ERROR(WithContext(text.chat_template.status(), "--chat_template"));
@@ -90,6 +92,8 @@ absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
   if (text.tokenizer) {
     ASSIGN_OR_RETURN(text.response_template, ReadResponseTemplate(folder));
     text.answer_format = ChooseFormat(text.response_template, Usable(text.chat_template));
+    RETURN_IF_ERROR(
+        AddEndTokens(folder, *text.tokenizer, text.answer_format, text.generation.end_tokens));
   }
   return text;
 }
@@ -138,11 +142,11 @@ absl::StatusOr<AdapterAttachment> AdapterTexts::Parse(const std::filesystem::pat
     if (!digests.tokenizer.empty()) {
       ASSIGN_OR_RETURN(text.tokenizer, base_.tokenizer->ForAdapter(folder));
     }
-    const Tokenizer& tokenizer = text.tokenizer ? *text.tokenizer : *base_.tokenizer;
-    RETURN_IF_ERROR(AddEndToken(folder, tokenizer, end_tokens));
     text.chat_template = TemplateOf(folder);
     ASSIGN_OR_RETURN(const std::string response_template, ReadResponseTemplate(folder));
     text.answer_format = FormatOf(response_template, text.chat_template);
+    const Tokenizer& tokenizer = text.tokenizer ? *text.tokenizer : *base_.tokenizer;
+    RETURN_IF_ERROR(AddEndTokens(folder, tokenizer, text.answer_format, end_tokens));
   }
   std::erase_if(end_tokens, [this](int32_t token) {
     return std::ranges::count(base_.generation.end_tokens, token) > 0;

@@ -7,6 +7,7 @@ import copy
 import json
 import os
 import random
+import re
 import subprocess
 import time
 
@@ -33,9 +34,9 @@ def as_tags(arguments, shape):
     return "".join(shape.format(key, value) for key, value in bare.items())
 
 
-def as_dialect(arguments):
+def as_dialect(arguments, quote="<q>"):
     items = (
-        f"{k}:<q>{v}<q>" if isinstance(v, str) else f"{k}:{json.dumps(v)}"
+        f"{k}:{quote}{v}{quote}" if isinstance(v, str) else f"{k}:{json.dumps(v)}"
         for k, v in arguments.items()
     )
     return "{" + ",".join(items) + "}"
@@ -50,6 +51,41 @@ def qwen_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def glm(name, arguments, end=""):
+    shape = "<arg_key>{}</arg_key>" + end + "<arg_value>{}</arg_value>" + end
+    return f"<tool_call>{name}{end}{as_tags(arguments, shape)}</tool_call>"
+
+
+def gemma(name, arguments):
+    return f"<|tool_call>call:{name}{as_dialect(arguments, GEMMA_QUOTE)}<tool_call|>"
+
+
+def deepseek(head, tail):
+    call = f"<｜tool▁call▁begin｜>{head}<｜tool▁sep｜>{tail}<｜tool▁call▁end｜>"
+    return f"<｜tool▁calls▁begin｜>{call}<｜tool▁calls▁end｜>"
+
+
+def harmony(name, arguments):
+    header = CALL_HEADERS[len(arguments)].replace("NAME", name)
+    return f"{NEXT}{header}<|message|>{json.dumps(arguments)}<|call|>"
+
+
+GEMMA_QUOTE = '<|"|>'
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS, PREAMBLE, FINAL = (
+    f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final")
+)
+CALL_HEADERS = [
+    "<|channel|>commentary to=functions.NAME <|constrain|>json",
+    "<|channel|>commentary to=functions.NAME",
+    " to=functions.NAME<|channel|>commentary json",
+    " to=functions.NAME<|channel|>commentary <|constrain|>json",
+    "<|channel|>commentary to=functions.NAME<|constrain|>json",
+    "<|channel|>analysis to=functions.NAME code",
+    " to=NAME<|channel|>analysis",
+]
+GEMMA = "<|channel> <channel|> <|tool_call>call:"
+GLM = "<think></think> <tool_call> <arg_key>"
 THINK = ["<think>", "</think>"]
 NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 HERMES = '<think> <tool_call> \\"arguments\\":'
@@ -80,6 +116,22 @@ FORMS = {
         [*THINK, "<response>", "</response>"],
         lambda name, arguments: f"<|tool_call|>[{as_json(name, arguments)}]",
     ),
+    "glm 4.5": (GLM, THINK, lambda name, arguments: glm(name, arguments, "\n")),
+    "glm 4.7": ("<think> <tool_call> </arg_key><arg_value>", THINK, glm),
+    "gemma 4": (GEMMA, ["<|channel>thought\n", "<channel|>"], gemma),
+    "deepseek r1": (
+        "</think> <｜tool▁call▁begin｜> ```json",
+        THINK,
+        lambda name, arguments: deepseek(
+            "function", f"{name}\n```json\n{json.dumps(arguments)}\n```"
+        ),
+    ),
+    "deepseek v3.1": (
+        "<think> <｜tool▁call▁begin｜>",
+        THINK,
+        lambda name, arguments: deepseek(name, json.dumps(arguments)),
+    ),
+    "harmony": (FINAL, [ANALYSIS, NEXT + FINAL, NEXT + PREAMBLE, NEXT], harmony),
     "own dialect": (
         {
             "thinking": {"open": ["<t>", "<t>:"], "close": "</t>"},
@@ -292,6 +344,53 @@ def test_special_tokens_delimit_and_are_never_text(parser):
     pieces = [["[THINK]"], "a", ["<unk>"], "b", ["[/THINK]"], "c", ["[ARGS]"], "d"]
     pieces += [["[TOOL_CALLS]"], "f", ["[ARGS]"], "{}", ["[TOOL_CALLS]"], "g", ["[ARGS]"], "{"]
     assert parser.parse(pieces) == ("ab", "cd\ng{", [("f", {})])
+
+
+def tokens(text):
+    """Cuts a text of Harmony into its special tokens and its other characters."""
+    pieces = re.findall(r"<\|\w+\|>|.", text, re.DOTALL)
+    return [[piece] if len(piece) > 1 else piece for piece in pieces]
+
+
+@pytest.mark.parametrize("header", CALL_HEADERS)
+def test_a_harmony_message_with_a_recipient_is_a_call(parser, header):
+    parser.choose(FINAL)
+    call = header.replace("NAME", "get-it.v2") + '<|message|>{"n": 1}'
+    calls = [("get-it.v2", {"n": 1})]
+    assert parser.parse(tokens(call)) == ("", "", calls)
+    text = f"{ANALYSIS}Hm.{NEXT}{PREAMBLE}Wait.{NEXT}{ANALYSIS}So.{NEXT}{call}<|call|>"
+    assert parser.parse(tokens(text)) == ("Hm.\nSo.", "Wait.", calls)
+
+
+def test_no_part_of_a_harmony_header_is_text_wherever_the_answer_is_cut(parser):
+    parser.choose(FINAL)
+    start = f"{ANALYSIS}1{NEXT}{PREAMBLE}2{NEXT}"
+    for ending in ("<|channel|>final <|constrain|>json", CALL_HEADERS[0], CALL_HEADERS[2]):
+        # Each word of a header is a token.
+        words = re.findall(r"<\|\w+\|>| ?\w+|.", start + ending)
+        for count in range(len(words) + 1):
+            pieces = [[word] if word[0] == "<" else word for word in words[:count]]
+            expected = ("1" * ("1" in pieces), "2" * ("2" in pieces), [])
+            assert parser.parse(pieces, was_cut=True) == expected, pieces
+
+
+def test_harmony_text_is_not_held_back_and_needs_no_header(parser):
+    parser.choose(FINAL)
+    text = " Set to=functions.f first. "
+    assert parser.ask(pieces=tokens(FINAL + text))["bytes_before_end"] == len(text)
+    assert parser.parse(text) == ("", text, [])
+
+
+def test_a_response_template_does_not_replace_harmony(parser):
+    own = json.dumps({"start_anchor": "<turn>", "fields": {"content": {}}})
+    assert parser.ask(response_template=own, chat_template=FINAL) == parser.choose(FINAL)
+
+
+def test_gemmas_keys_need_not_be_words(parser):
+    parser.choose(GEMMA)
+    text = '<|tool_call>call:a-b{-i:true, file path :[{$x:"a,b:c"},<|"|>{d:"\\<|"|>]}<tool_call|>'
+    arguments = {"-i": True, "file path": [{"$x": "a,b:c"}, '{d:"\\']}
+    assert parser.parse(text) == ("", "", [("a-b", arguments)])
 
 
 def test_what_the_prompt_wrote_is_not_returned(parser):

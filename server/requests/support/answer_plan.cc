@@ -75,7 +75,7 @@ absl::StatusOr<OrderedJson> EnforcedSchema(const Tool& tool, const CallSyntax& s
       schema.emplace("additionalProperties", false);
   }
   RETURN_IF_ERROR(EnforceableSchema(schema).status());
-  if (!syntax.is_xml) return schema;
+  if (!syntax.style.has_bare_values) return schema;
   if (const std::optional<std::string> name = ArgumentTypes(schema).needs_exact_text()) {
     return Invalid("\"pattern\" and \"minLength\" cannot be enforced on ", InQuotes(*name),
                    ", since this model writes strings without quotes");
@@ -104,30 +104,31 @@ absl::StatusOr<OrderedJson> AllowedCalls(const v1::ChatSettings& chat,
     callable.back().schema = *std::move(schema);
     // JSON that matches its schema has its types already, and a cast could only spoil it.
     parser.argument_types.erase(tool.name);
-    if (syntax.is_xml) {
+    if (syntax.style.has_bare_values) {
       parser.argument_types[tool.name] =
           std::make_shared<ArgumentTypes>(tool.parameters(), /*may_be_padded=*/true);
     }
   }
-  parser.calls_are_valid_json = !syntax.is_xml;
+  parser.quotes = syntax.style.quotes;
   return CallsFormat(syntax, callable, !parser.one_call);
 }
 
-absl::StatusOr<OrderedJson> FormatOfForm(const v1::Constraint& form) {
+absl::StatusOr<OrderedJson> FormatOfForm(const v1::Constraint& form, const TextSyntax& headers) {
   absl::StatusOr<OrderedJson> format = FormatOf(form);
   if (!format.ok()) return Invalid("constraint.", format.status().message());
-  return format;
+  return TextFormat(headers, *std::move(format));
 }
 
 // Returns the format of what follows the reasoning, or null if the tools do not constrain it.
 absl::StatusOr<OrderedJson> FormatWithTools(const v1::ChatSettings& chat,
                                             const std::vector<Tool>& tools,
                                             const v1::Constraint& form, const AnswerFormat& format,
-                                            ParserSettings& parser) {
+                                            const TextSyntax& headers, ParserSettings& parser) {
   const bool has_form = form.kind_case() != v1::Constraint::KIND_NOT_SET;
   if (tools.empty()) return OrderedJson();
   if (chat.tool_choice() == v1::TOOL_CHOICE_NONE) {
-    return format.call_syntax && !has_form ? CallFreeFormat(*format.call_syntax) : OrderedJson();
+    return format.call_syntax && !has_form ? CallFreeFormat(headers, *format.call_syntax)
+                                           : OrderedJson();
   }
   if (!format.has_calls) {
     return Invalid(
@@ -144,8 +145,8 @@ absl::StatusOr<OrderedJson> FormatWithTools(const v1::ChatSettings& chat,
   }
   ASSIGN_OR_RETURN(OrderedJson calls, AllowedCalls(chat, tools, *format.call_syntax, parser));
   if (is_required) return calls;
-  if (!has_form) return TextThenCallsFormat(*format.call_syntax, std::move(calls));
-  ASSIGN_OR_RETURN(OrderedJson text, FormatOfForm(form));
+  if (!has_form) return TextThenCallsFormat(headers, *format.call_syntax, std::move(calls));
+  ASSIGN_OR_RETURN(OrderedJson text, FormatOfForm(form, headers));
   return EitherFormat(std::move(text), std::move(calls));
 }
 
@@ -168,21 +169,27 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const v1::Prompt& prompt, std::string_view
   const Reasoning reasoning = reasons && format.reasoning_syntax
                                   ? ReasoningAfter(*format.reasoning_syntax, text, continued)
                                   : Reasoning::kOver;
+  const bool may_reason_later =
+      !format.is_built_in || (format.reasoning_syntax && !format.reasoning_syntax->comes_first);
+  // The prompt has written the header of a message that is continued.
+  const TextSyntax headers = continued.empty() ? format.text_syntax : TextSyntax();
+  const bool has_form = form.kind_case() != v1::Constraint::KIND_NOT_SET;
   ParserSettings parser{
       .response_template = format.response_template,
-      .reads_reasoning = reasons && (!format.is_built_in || reasoning != Reasoning::kOver),
+      .reads_reasoning = reasons && (may_reason_later || reasoning != Reasoning::kOver),
       .reads_calls = reads_calls,
-      .one_call = chat.has_parallel_tool_calls() && !chat.parallel_tool_calls()};
+      .one_call = chat.has_parallel_tool_calls() && !chat.parallel_tool_calls(),
+      .text_is_last = has_form && !headers.open.empty()};
   ASSIGN_OR_RETURN(const std::vector<Tool> tools, CheckTools(chat));
   for (const Tool& tool : tools) {
     parser.argument_types[tool.name] = std::make_shared<ArgumentTypes>(tool.parameters());
   }
 
-  ASSIGN_OR_RETURN(OrderedJson answer, FormatWithTools(chat, tools, form, format, parser));
+  ASSIGN_OR_RETURN(OrderedJson answer, FormatWithTools(chat, tools, form, format, headers, parser));
   AnswerPlan plan{.constrains_calls = !answer.is_null()};
   if (reasoning != Reasoning::kOver && format.reasoning_syntax) {
-    if (answer.is_null() && form.kind_case() != v1::Constraint::KIND_NOT_SET) {
-      ASSIGN_OR_RETURN(answer, FormatOfForm(form));
+    if (answer.is_null() && has_form) {
+      ASSIGN_OR_RETURN(answer, FormatOfForm(form, headers));
     }
     if (!answer.is_null()) {
       answer = AfterReasoningFormat(*format.reasoning_syntax, reasoning == Reasoning::kOpen,

@@ -12,6 +12,8 @@ cc_library(
         "built_in_forms.h",
         "content_parser.cc",
         "content_parser.h",
+        "harmony.cc",
+        "harmony.h",
         "pattern.cc",
         "response_template.cc",
         "response_template.h",

@@ -41,11 +41,15 @@ absl::StatusOr<AnswerFormat> BuiltIn(const ReasoningForm* reasoning, const CallF
   OrderedJson fields;
   fields["content"] = {{"content_args", {{"strip", false}}}, {"repeats", true}, {"join", "\n"}};
   if (reasoning != nullptr) {
-    // Reasoning comes first or not at all, so a text may speak of its markers.
+    // As a rule reasoning comes first or not at all, so a text may speak of its markers.
     fields["reasoning"] = {{"open_pattern", "\\A\\s*+" + Pattern::Escape(reasoning->syntax.open)},
-                           {"close_pattern", absl::StrCat(Pattern::Escape(reasoning->syntax.close),
-                                                          "\\s*+", reasoning->text_open)}};
-    if (!reasoning->text_close.empty()) fields["content"]["close_pattern"] = reasoning->text_close;
+                           {"close_pattern", Pattern::Escape(reasoning->syntax.close) + "\\s*+"}};
+    const auto replace = [&](const char* field, const char* key, const std::string& pattern) {
+      if (!pattern.empty()) fields[field][key] = pattern;
+    };
+    replace("reasoning", "open_pattern", reasoning->open_pattern);
+    replace("reasoning", "close_pattern", reasoning->close_pattern);
+    replace("content", "close_pattern", reasoning->text_close_pattern);
   }
   if (calls != nullptr) {
     ASSIGN_OR_RETURN(fields["tool_calls"], ParseOrderedJson(calls->field));
@@ -55,6 +59,7 @@ absl::StatusOr<AnswerFormat> BuiltIn(const ReasoningForm* reasoning, const CallF
   if (reasoning != nullptr) {
     format.reasoning_syntax = reasoning->syntax;
     format.reasoning_switch = reasoning->variable;
+    format.text_syntax = reasoning->text_syntax;
   }
   if (calls != nullptr) format.call_syntax = calls->syntax;
   return format;
@@ -79,8 +84,10 @@ AnswerParts ParseSample(const AnswerFormat& format, std::string_view text,
 // A regex cannot be turned into the text that a model writes. So these two try each known syntax,
 // and one made of the field's plain delimiters, and take the first that the template reads rightly.
 std::optional<ReasoningSyntax> FindReasoningSyntax(const AnswerFormat& format,
-                                                   const OrderedJson& fields) {
+                                                   const OrderedJson& fields,
+                                                   const ReasoningForm* likeliest) {
   std::vector<ReasoningSyntax> candidates;
+  if (likeliest != nullptr) candidates.push_back(likeliest->syntax);
   for (const OrderedJson& field : fields) {
     candidates.push_back({PlainDelimiter(field, "open"), PlainDelimiter(field, "close")});
   }
@@ -112,27 +119,25 @@ std::optional<CallSyntax> FindCallSyntax(const AnswerFormat& format, const Order
                           .marks = {open}});
   }
   for (const CallSyntax& syntax : candidates) {
-    constexpr char kArguments[] = R"({"k": "v"})";
     const std::string sample =
         absl::StrCat(syntax.before_calls, syntax.before_name, "f", syntax.after_name,
-                     syntax.is_xml ? "<parameter=k>\nv\n</parameter>" : kArguments,
-                     syntax.after_arguments, syntax.after_calls);
-    if (ParseSample(format, sample, end_token) == AnswerParts{.calls = {{"f", kArguments}}})
+                     syntax.style.example, syntax.after_arguments, syntax.after_calls);
+    if (ParseSample(format, sample, end_token) == AnswerParts{.calls = {{"f", R"({"k": "v"})"}}})
       return syntax;
   }
   return std::nullopt;
 }
 
-absl::StatusOr<AnswerFormat> Own(std::string_view text, const CallForm* likeliest,
-                                 std::string_view end_token) {
+absl::StatusOr<AnswerFormat> Own(std::string_view text, const ReasoningForm* likeliest_reasoning,
+                                 const CallForm* likeliest_calls, std::string_view end_token) {
   if (text.size() > kMaxTemplateBytes) return Invalid("larger than ", kMaxTemplateBytes, " bytes");
   ASSIGN_OR_RETURN(const OrderedJson description, ParseOrderedJson(text));
   ASSIGN_OR_RETURN(AnswerFormat format, FormatOf(description));
   if (!format.response_template->anchor) return Invalid("start_anchor: is needed");
   format.is_built_in = false;
   const OrderedJson& fields = Member(description, "fields");
-  format.reasoning_syntax = FindReasoningSyntax(format, fields);
-  format.call_syntax = FindCallSyntax(format, fields, likeliest, end_token);
+  format.reasoning_syntax = FindReasoningSyntax(format, fields, likeliest_reasoning);
+  format.call_syntax = FindCallSyntax(format, fields, likeliest_calls, end_token);
   return format;
 }
 
@@ -143,9 +148,13 @@ absl::StatusOr<std::shared_ptr<const AnswerFormat>> ChooseAnswerFormat(
   const std::string plain = absl::StrReplaceAll(chat_template, {{"\\", ""}});
   const ReasoningForm* reasoning = FindForm(ReasoningForms(), plain);
   const CallForm* calls = FindForm(CallForms(), plain);
-  absl::StatusOr<AnswerFormat> format =
-      own_template.empty() ? BuiltIn(reasoning, calls) : Own(own_template, calls, end_token);
+  // The response template that TRL saves for Harmony drops preambles and most spellings of a call.
+  const bool has_headers = reasoning != nullptr && !reasoning->text_syntax.open.empty();
+  absl::StatusOr<AnswerFormat> format = own_template.empty() || has_headers
+                                            ? BuiltIn(reasoning, calls)
+                                            : Own(own_template, reasoning, calls, end_token);
   RETURN_IF_ERROR(WithContext(format.status(), "response_template"));
+  if (calls != nullptr) format->end_tokens = calls->end_tokens;
   if (!format->call_syntax) {
     const ReasoningForm own_reasoning{.syntax =
                                           format->reasoning_syntax.value_or(ReasoningSyntax{})};

@@ -1,5 +1,6 @@
 #include "server/text/answers/answer_grammar.h"
 
+#include <algorithm>
 #include <initializer_list>
 #include <utility>
 #include <vector>
@@ -11,7 +12,7 @@ namespace {
 
 using Json = OrderedJson;
 
-// Empty text is null, which Sequence() leaves out.
+// Empty text is null, which Optional() passes on and Sequence() leaves out.
 Json Text(const std::string& text) {
   return text.empty() ? Json() : Json{{"type", "const_string"}, {"value", text}};
 }
@@ -20,7 +21,9 @@ Json AnyTextWithout(const std::vector<std::string>& excluded) {
   return {{"type", "any_text"}, {"excludes", excluded}};
 }
 
-Json Optional(Json format) { return {{"type", "optional"}, {"content", std::move(format)}}; }
+Json Optional(Json format) {
+  return format.is_null() ? Json() : Json{{"type", "optional"}, {"content", std::move(format)}};
+}
 
 Json Sequence(std::initializer_list<Json> formats) {
   Json elements = Json::array();
@@ -35,8 +38,8 @@ Json Sequence(std::initializer_list<Json> formats) {
 Json CallsFormat(const CallSyntax& syntax, std::span<const CallableTool> tools, bool parallel) {
   Json tags = Json::array();
   for (const CallableTool& tool : tools) {
-    Json arguments = {{"type", "json_schema"}, {"json_schema", tool.schema}};
-    if (syntax.is_xml) arguments["style"] = "qwen_xml";
+    Json arguments = {
+        {"type", "json_schema"}, {"json_schema", tool.schema}, {"style", syntax.style.name}};
     tags.push_back({{"type", "tag"},
                     {"begin", absl::StrCat(syntax.before_name, tool.name, syntax.after_name)},
                     {"content", std::move(arguments)},
@@ -50,10 +53,20 @@ Json CallsFormat(const CallSyntax& syntax, std::span<const CallableTool> tools, 
   return Sequence({Text(syntax.before_calls), calls, Text(syntax.after_calls)});
 }
 
-Json CallFreeFormat(const CallSyntax& syntax) { return AnyTextWithout(syntax.marks); }
+Json TextFormat(const TextSyntax& headers, Json text) {
+  return headers.open.empty() ? std::move(text) : Sequence({Text(headers.open), std::move(text)});
+}
 
-Json TextThenCallsFormat(const CallSyntax& syntax, Json calls) {
-  return Sequence({CallFreeFormat(syntax), Optional(std::move(calls))});
+Json CallFreeFormat(const TextSyntax& headers, const CallSyntax& syntax) {
+  return TextFormat(headers, AnyTextWithout(syntax.marks));
+}
+
+Json TextThenCallsFormat(const TextSyntax& headers, const CallSyntax& syntax, Json calls) {
+  Json text = CallFreeFormat(headers, syntax);
+  if (headers.open.empty()) return Sequence({std::move(text), Optional(std::move(calls))});
+  Json preamble = Sequence(
+      {Text(headers.open_preamble), AnyTextWithout(syntax.marks), Text(headers.close_preamble)});
+  return EitherFormat(std::move(text), Sequence({Optional(std::move(preamble)), std::move(calls)}));
 }
 
 Json EitherFormat(Json first, Json second) {
@@ -61,9 +74,15 @@ Json EitherFormat(Json first, Json second) {
 }
 
 Json AfterReasoningFormat(const ReasoningSyntax& syntax, bool is_open, Json answer) {
-  Json reasoning = Sequence({is_open ? Json() : Text(syntax.open), AnyTextWithout({syntax.close}),
-                             Text(syntax.close), Optional(Text(syntax.space_after))});
-  return Sequence({is_open ? reasoning : Optional(reasoning), std::move(answer)});
+  std::vector<std::string> ends = syntax.marks;
+  if (std::ranges::count(ends, syntax.close) == 0) ends.push_back(syntax.close);
+  Json reasoning = Sequence({AnyTextWithout(ends), Text(syntax.close + syntax.after_close),
+                             Optional(Text(syntax.space_after))});
+  if (!is_open) {
+    reasoning =
+        Optional(Sequence({Optional(Text(syntax.space_before)), Text(syntax.open), reasoning}));
+  }
+  return Sequence({std::move(reasoning), std::move(answer)});
 }
 
 }  // namespace loraplex

@@ -23,11 +23,15 @@ struct CallableTool {
 OrderedJson CallsFormat(const CallSyntax& syntax, std::span<const CallableTool> tools,
                         bool parallel);
 
+// Returns the format of an answer whose text has the format `text`.
+OrderedJson TextFormat(const TextSyntax& headers, OrderedJson text);
+
 // Returns the format of any text that holds no call.
-OrderedJson CallFreeFormat(const CallSyntax& syntax);
+OrderedJson CallFreeFormat(const TextSyntax& headers, const CallSyntax& syntax);
 
 // Returns the format of such a text, which `calls` may follow.
-OrderedJson TextThenCallsFormat(const CallSyntax& syntax, OrderedJson calls);
+OrderedJson TextThenCallsFormat(const TextSyntax& headers, const CallSyntax& syntax,
+                                OrderedJson calls);
 
 OrderedJson EitherFormat(OrderedJson first, OrderedJson second);
 

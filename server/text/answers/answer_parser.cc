@@ -96,7 +96,13 @@ void AnswerParser::Advance(bool at_end, AnswerParts& news) {
       if (watch.match.kind == Kind::kFound && (!first || rank(watch) < rank(*first)))
         first = &watch;
     }
-    if (!first || (!at_end && first->match.begin >= undecided)) return ConsumeUpTo(undecided, news);
+    const bool is_certain = first && (at_end || first->match.begin < undecided);
+    const size_t plain_end = is_certain ? first->match.begin : undecided;
+    if (settings_.text_is_last && current_ == text_field_ && plain_end > position_) {
+      watches_.clear();
+      return ConsumeUpTo(answer_.size(), news);
+    }
+    if (!is_certain) return ConsumeUpTo(undecided, news);
     Cross(*first, news);
   }
 }
@@ -116,13 +122,12 @@ void AnswerParser::Search(Watch& watch, bool at_end) {
   }
   const Field& field = settings_.response_template->fields[watch.field];
   const Pattern& pattern = watch.opens ? *field.open : *field.close;
-  const bool skips_strings =
-      settings_.calls_are_valid_json && field.part == Part::kCalls && !watch.opens;
+  const bool skips_strings = field.part == Part::kCalls && !watch.opens;
   const int64_t allowed = Pattern::kFixedSteps + Pattern::kStepsPerByte * std::ssize(answer_);
   int64_t budget = allowed - watch.steps;
   match = pattern.Search(answer_, std::max(position_, match.begin), !at_end, budget);
   while (skips_strings && match.kind == Kind::kFound && match.begin < answer_.size() &&
-         IsInJsonString(match.begin)) {
+         IsInString(match.begin)) {
     const size_t step = FirstCharacter(std::string_view(answer_).substr(match.begin)).size;
     match = pattern.Search(answer_, match.begin + step, !at_end, budget);
   }
@@ -130,10 +135,18 @@ void AnswerParser::Search(Watch& watch, bool at_end) {
   watch.searched = answer_.size();
 }
 
-bool AnswerParser::IsInJsonString(size_t position) {
-  for (; scanned_ < position; ++scanned_) {
-    if (answer_[scanned_] == '"') in_string_ = !in_string_;
-    if (answer_[scanned_] == '\\') ++scanned_;
+bool AnswerParser::IsInString(size_t position) {
+  if (!settings_.quotes) return false;
+  const Quotes& quotes = *settings_.quotes;
+  while (scanned_ < position) {
+    const std::string_view rest = std::string_view(answer_).substr(scanned_);
+    if (const std::string_view mark = in_string_ ? quotes.close : quotes.open;
+        rest.starts_with(mark)) {
+      in_string_ = !in_string_;
+      scanned_ += mark.size();
+    } else {
+      scanned_ += quotes.has_escapes && rest.front() == '\\' ? 2 : 1;
+    }
   }
   return in_string_;
 }

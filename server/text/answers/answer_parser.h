@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -35,6 +36,14 @@ struct AnswerParts {
   bool operator==(const AnswerParts&) const = default;
 };
 
+// The marks that stand around a string among the arguments of a call.
+struct Quotes {
+  std::string_view open;
+  std::string_view close;
+  // Whether a backslash escapes the next character.
+  bool has_escapes = false;
+};
+
 // How one answer is to be parsed.
 struct ParserSettings {
   std::shared_ptr<const ResponseTemplate> response_template;
@@ -46,8 +55,10 @@ struct ParserSettings {
   bool reads_calls = true;
   // Whether the answer ends with its first call.
   bool one_call = false;
-  // Whether a grammar keeps calls valid JSON. A delimiter inside a string is then known to be data.
-  bool calls_are_valid_json = false;
+  // These are set if a grammar keeps calls well-formed. A delimiter between them is then data.
+  std::optional<Quotes> quotes;
+  // Whether a grammar lets nothing follow the text. A delimiter inside the text is then data.
+  bool text_is_last = false;
   // The types that arguments are cast to, by the name of their tool.
   std::map<std::string, std::shared_ptr<const ArgumentTypes>> argument_types;
 };
@@ -112,7 +123,7 @@ class AnswerParser {
   void Advance(bool at_end, AnswerParts& news);
   bool IsActive(const Watch& watch) const;
   void Search(Watch& watch, bool at_end);
-  bool IsInJsonString(size_t position);
+  bool IsInString(size_t position);
   void Cross(Watch& watch, AnswerParts& news);
   void ConsumeUpTo(size_t end, AnswerParts& news);
   void CloseRegion(size_t body_end, bool may_be_whole, AnswerParts& news);
@@ -138,7 +149,7 @@ class AnswerParser {
   // The field of the open region, and the delimiter that opened it unless it is implicit.
   int current_ = kNoField;
   Pattern::Match opening_{.begin = std::string::npos};
-  // IsInJsonString() has read the open call up to here.
+  // IsInString() has read the open call up to here.
   size_t scanned_ = 0;
   bool in_string_ = false;
 

@@ -2,6 +2,7 @@
 #define LORAPLEX_SERVER_TEXT_ANSWERS_BUILT_IN_FORMS_H_
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,8 +17,10 @@ namespace loraplex {
 struct CallForm {
   std::vector<std::string_view> signs;
   // The JSON of the field `tool_calls` of a response template.
-  std::string_view field;
+  std::string field;
   CallSyntax syntax;
+  // See AnswerFormat::end_tokens.
+  std::vector<std::string_view> end_tokens;
 };
 
 struct ReasoningForm {
@@ -25,9 +28,12 @@ struct ReasoningForm {
   ReasoningSyntax syntax;
   // See AnswerFormat::reasoning_switch.
   std::string_view variable;
-  // If the text after the reasoning has delimiters of its own, these are their regexes.
-  std::string_view text_open;
-  std::string_view text_close;
+  // If these regexes are given, they delimit the reasoning in place of the syntax's markers.
+  std::string open_pattern;
+  std::string close_pattern;
+  // The regex of the delimiters that stand in the text, if there are any.
+  std::string text_close_pattern;
+  TextSyntax text_syntax;
 };
 
 std::span<const CallForm> CallForms();

@@ -14,7 +14,6 @@
 #include "common/status_macros.h"
 #include "server/text/answers/pattern.h"
 #include "server/text/jinja/strings.h"
-#include "server/text/unicode.h"
 
 namespace loraplex {
 namespace {
@@ -36,19 +35,22 @@ std::string WithoutUnderscores(std::string_view text) {
   return kept;
 }
 
-// Quotes each word that stands between `{` or `,` and a colon.
+// Quotes each key that stands between `{` or `,` and a colon. transformers takes only a word with
+// no white space around it, but models write a key such as "file-path" in the same way.
 std::string QuoteKeys(std::string_view text) {
   std::string quoted;
-  while (!text.empty()) {
-    quoted += text.front();
-    text.remove_prefix(1);
-    if (quoted.back() != '{' && quoted.back() != ',') continue;
-    size_t size = 0;
-    while (size < text.size() && IsWordCharacter(FirstCharacter(text.substr(size)).code_point)) {
-      size += FirstCharacter(text.substr(size)).size;
-    }
-    if (size == 0 || !text.substr(size).starts_with(':')) continue;
-    absl::StrAppend(&quoted, "\"", text.substr(0, size), "\"");
+  for (bool in_string = false; !text.empty();) {
+    const char byte = text.front();
+    const std::string_view taken = text.substr(0, byte == '\\' ? 2 : 1);
+    quoted += taken;
+    text.remove_prefix(taken.size());
+    if (byte == '"') in_string = !in_string;
+    if (in_string || (byte != '{' && byte != ',')) continue;
+    const size_t size = text.find_first_of("{},:\"");
+    if (size == kNowhere || text[size] != ':') continue;
+    const std::string_view key = absl::StripAsciiWhitespace(text.substr(0, size));
+    if (key.empty()) continue;
+    quoted += DumpOrderedJson(key);
     text.remove_prefix(size);
   }
   return quoted;

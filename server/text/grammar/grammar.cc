@@ -50,6 +50,10 @@ absl::Status Prepare(Json& part, Mentions& mentions) {
     ASSIGN_OR_RETURN(Json schema, EnforceableSchema(part["json_schema"]));
     part["json_schema"] = std::move(schema);
     mentions.has_schema = true;
+    // These styles have markers of their own, which may be special tokens.
+    const Json style = part.value("style", Json());
+    if (style == "gemma") mentions.texts += R"(<|"|>)";
+    if (style == "glm_xml") mentions.texts += "<arg_key></arg_key><arg_value></arg_value>";
     return absl::OkStatus();
   }
   if (part.contains("token") && part["token"].is_number_integer()) {
@@ -78,14 +82,18 @@ std::string Explain(std::string_view error) {
     error.remove_prefix(end + kCheckEnd.size());
   }
   // These words are from warnings, which the build turns into errors.
-  return absl::StrReplaceAll(Printable(absl::StripAsciiWhitespace(error.substr(0, kMaxLength))),
-                             {{" and is ignored", ""},
-                              {" is ignored", " is not supported"},
-                              {"; ignoring multipleOf", ""},
-                              {"\\'", "'"},
-                              {"\\\"", "\""},
-                              {"; matching the character literally", ""},
-                              {"it repeats too much", "a \"pattern\" repeats too much"}});
+  return absl::StrReplaceAll(
+      Printable(absl::StripAsciiWhitespace(error.substr(0, kMaxLength))),
+      {{" and is ignored", ""},
+       {" is ignored", " is not supported"},
+       {"; ignoring multipleOf", ""},
+       {"\\'", "'"},
+       {"\\\"", "\""},
+       {"; matching the character literally", ""},
+       {"Ignoring the length constraints of",
+        "\"minLength\" and \"maxLength\" cannot be enforced on the"},
+       {"JSONSchemaFormat.excludes", "\"excludes\", or in the calls of Gemma 4"},
+       {"it repeats too much", "a \"pattern\" repeats too much"}});
 }
 
 bool IsEmpty(const TokenBits& tokens) {
