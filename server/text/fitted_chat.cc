@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <initializer_list>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -15,7 +16,8 @@ namespace loraplex {
 namespace {
 
 struct Changes {
-  bool adds_descriptions = false;
+  // A tool that lacks one of these gets an empty one.
+  std::vector<std::string_view> added_members;
   bool arguments_as_text = false;
   bool null_content = false;
   bool text_into_reasoning = false;
@@ -30,19 +32,25 @@ bool HasEveryPart(const ChatMessage& message) {
          (!message.content.empty() || !message.parts.empty());
 }
 
-bool LacksDescription(const OrderedJson& tool) {
+bool Lacks(const OrderedJson& tool, std::string_view member) {
   const OrderedJson& function = Member(tool, "function");
-  return function.is_object() && Member(function, "description").is_null();
+  return function.is_object() && Member(function, member).is_null();
 }
 
 absl::StatusOr<std::string> RenderWith(const Changes& changes, const ChatTemplate& chat,
                                        std::span<const ChatMessage> given, ChatOptions options) {
   if (changes == Changes()) return chat.Render(given, options);
   OrderedJson tools;
-  if (changes.adds_descriptions && options.tools) {
+  if (!changes.added_members.empty() && options.tools) {
     tools = *std::exchange(options.tools, &tools);
     for (OrderedJson& tool : tools) {
-      if (LacksDescription(tool)) tool["function"]["description"] = "";
+      for (const std::string_view member : changes.added_members) {
+        if (!Lacks(tool, member)) continue;
+        tool["function"][member] =
+            member == "description"
+                ? OrderedJson("")
+                : OrderedJson{{"type", "object"}, {"properties", OrderedJson::object()}};
+      }
     }
   }
   std::vector<ChatMessage> messages(given.begin(), given.end());
@@ -66,7 +74,7 @@ absl::StatusOr<std::string> RenderWith(const Changes& changes, const ChatTemplat
 
 // A short conversation, in which the assistant has made a call and got its result.
 struct Trial {
-  bool has_description = true;
+  std::string_view lacked_member;
   bool has_every_part = false;
 };
 
@@ -80,8 +88,9 @@ bool PrintsTheCall(const Trial& trial, const Changes& changes, const ChatTemplat
                            {"function", {{"name", kName}, {"arguments", {{"k", "v"}}}}}}}));
   const OrderedJson parameter = {{"type", "string"}, {"description", "K"}};
   OrderedJson function = {{"name", "f"},
+                          {"description", "F"},
                           {"parameters", {{"type", "object"}, {"properties", {{"k", parameter}}}}}};
-  if (trial.has_description) function["description"] = "F";
+  function.erase(std::string(trial.lacked_member));
   const OrderedJson tools = OrderedJson::array({{{"type", "function"}, {"function", function}}});
   const std::string said = trial.has_every_part ? "So" : "";
   const ChatMessage messages[] = {
@@ -119,11 +128,13 @@ absl::StatusOr<std::string> RenderFitted(const ChatTemplate& chat,
     joined.text_into_reasoning = true;
     mend({.has_every_part = true}, {joined});
   }
-  if (options.tools &&
-      std::any_of(options.tools->begin(), options.tools->end(), LacksDescription)) {
-    Changes described = changes;
-    described.adds_descriptions = true;
-    mend({.has_description = false}, {described});
+  for (const std::string_view member : {"description", "parameters"}) {
+    const auto lacks = [&](const OrderedJson& tool) { return Lacks(tool, member); };
+    if (!options.tools || std::none_of(options.tools->begin(), options.tools->end(), lacks))
+      continue;
+    Changes filled = changes;
+    filled.added_members.push_back(member);
+    mend({.lacked_member = member}, {filled});
   }
   return RenderWith(changes, chat, messages, options);
 }

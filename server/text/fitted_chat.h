@@ -13,7 +13,7 @@ namespace loraplex {
 // template needs. Some templates fail on what clients send, or lose calls in silence. Trials on a
 // short conversation show which of these changes mend that, and no other is made:
 //
-// - A tool without a description gets an empty one.
+// - A tool without a description gets an empty one, and likewise for its parameters.
 // - The arguments of a call become JSON text.
 // - The empty content of a message with calls becomes None.
 // - The text of a message with calls and reasoning is added to its reasoning.

@@ -241,8 +241,14 @@ BOTH = "{{ raise_exception('no') if m.content and m.thinking else m.thinking ~ '
         ("", BOTH, "Ok", "fHm\nOk|"),
         ("", BOTH, [{"type": "text", "text": "Ok"}], "fHm\nOk|"),
         ("", "{{ '(' + tools[0].function.description + ')' }}", "", "f()"),
+        (
+            "",
+            "{{ tools[0].function.parameters | tojson }}",
+            "",
+            'f{"type": "object", "properties": {}}',
+        ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_calls_and_tools_are_changed_only_as_a_template_needs(
     pair, condition, body, said, expected
