@@ -46,8 +46,9 @@ void HostTier::Update(Resident& resident, const Change& change) {
   residents_.erase(AdapterHandle{resident.version->handle});
 }
 
-void HostTier::Request(Ticket ticket, std::vector<Slot*> slots) {
-  waiters_[ticket].slots = std::move(slots);
+HostTier::Ticket HostTier::Request(std::vector<Slot*> slots, std::string_view tenant, double weight,
+                                   size_t lane) {
+  return waiters_.Push(tenant, weight, {std::move(slots)}, lane);
 }
 
 void HostTier::Release(Resident& resident) {
@@ -85,13 +86,12 @@ HostTier::Decisions HostTier::Advance(int max_reads) {
   Decisions decisions;
   Promises promises;
   Waiter* blocked = nullptr;
-  for (auto next = waiters_.begin(); next != waiters_.end();) {
-    const auto place = next++;
-    Waiter& waiter = place->second;
+  for (const auto& [ticket, next] : waiters_.InOrder()) {
+    Waiter& waiter = *next;
     const int64_t need = promises.Need(waiter.slots);
     if (!CanEverFit(waiter)) {
-      decisions.refused.push_back(place->first);
-      waiters_.erase(place);
+      decisions.refused.push_back(ticket);
+      waiters_.Erase(ticket);
     } else if (blocked && (need > 0 || IsRecalled(waiter))) {
       continue;
     } else if (need > 0 && need > budget_ - held_bytes_ - promises.bytes) {
@@ -101,8 +101,8 @@ HostTier::Decisions HostTier::Advance(int max_reads) {
       for (const Slot* slot : waiter.slots) promises.Remove(slot);
       Grant(waiter);
       if (blocked) ++blocked->overtaken;
-      decisions.granted.push_back(place->first);
-      waiters_.erase(place);
+      decisions.granted.push_back(ticket);
+      waiters_.Erase(ticket);
     } else {
       for (Slot* slot : waiter.slots) {
         promises.Add(slot);

@@ -1,18 +1,22 @@
 #ifndef LORAPLEX_ENGINE_ADAPTERS_HOST_TIER_H_
 #define LORAPLEX_ENGINE_ADAPTERS_HOST_TIER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
+#include <string_view>
 #include <vector>
 
+#include "common/fair_queue.h"
 #include "engine/adapters/adapter_version.h"
 
 namespace loraplex {
 
 // A HostTier decides which versions stay in host memory, and who gets to use them when. Requests
-// are served in the order of their arrival. When the oldest lacks room, the tier recalls versions
-// that are in use: it grants no new lease on them, so that they can be evicted once their leases
-// end. Later requests may still use whatever else is in use anyway. Not thread-safe.
+// are served in the order of a FairQueue, so tenants and their lanes take turns. When the first
+// lacks room, the tier recalls versions that are in use: it grants no new lease on them, so that
+// they can be evicted once their leases end. Later requests may still use whatever else is in use
+// anyway. Not thread-safe.
 //
 // It reads nothing itself. Advance() says what to read, and must follow every change.
 class HostTier {
@@ -49,7 +53,7 @@ class HostTier {
     bool reading = false;
   };
 
-  // A Ticket names a request. The caller picks it, and gives later requests larger tickets.
+  // A Ticket names a request.
   using Ticket = int64_t;
 
   struct Decisions {
@@ -63,8 +67,8 @@ class HostTier {
   explicit HostTier(int64_t budget) : budget_(budget) {}
 
   // Asks for all of `slots`, which differ, at once.
-  void Request(Ticket ticket, std::vector<Slot*> slots);
-  void Cancel(Ticket ticket) { waiters_.erase(ticket); }
+  Ticket Request(std::vector<Slot*> slots, std::string_view tenant, double weight, size_t lane = 0);
+  void Cancel(Ticket ticket) { waiters_.Erase(ticket); }
   void Release(Resident& resident);
 
   // Makes `version` the slot's, in place of any other.
@@ -102,7 +106,7 @@ class HostTier {
 
   const int64_t budget_;
   std::map<AdapterHandle, Resident> residents_;
-  std::map<Ticket, Waiter> waiters_;
+  FairQueue<Waiter> waiters_;
   // This is set while some version may be marked as recalled.
   bool recalling_ = false;
   int64_t loaded_bytes_ = 0;

@@ -10,14 +10,27 @@ constexpr size_t kMaxDeferredTasks = 32;
 
 }  // namespace
 
+Strand::Strand(WorkerPool& pool)
+    : post_to_pool_([&pool](WorkerPool::Task task) { pool.Post(std::move(task)); }) {}
+
+Strand::Strand(FairPool& pool, const Tenant& tenant, size_t lane)
+    : post_to_pool_([&pool, &tenant, lane](WorkerPool::Task task) {
+        pool.Post(tenant.name, tenant.weight, std::move(task), lane);
+      }) {}
+
 void Strand::Post(std::shared_ptr<void> owner, WorkerPool::Task task, bool urgent) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
   tasks_.push_back(std::move(task));
   if (running_ || (!urgent && tasks_.size() < kMaxDeferredTasks)) return;
   running_ = true;
-  pool_.Post([this, owner = std::move(owner)] {
-    while (WorkerPool::Task next = Next()) next();
+  QueueForTurn(std::move(owner));
+}
+
+void Strand::QueueForTurn(std::shared_ptr<void> owner) {
+  post_to_pool_([this, owner = std::move(owner)] {
+    const Turn turn;
+    while (WorkerPool::Task next = Next(turn, owner)) next();
   });
 }
 
@@ -29,10 +42,14 @@ void Strand::Close() {
   dropped.swap(tasks_);
 }
 
-WorkerPool::Task Strand::Next() {
+WorkerPool::Task Strand::Next(const Turn& turn, const std::shared_ptr<void>& owner) {
   const std::lock_guard lock(mutex_);
   running_ = !tasks_.empty();
   if (!running_) return nullptr;
+  if (turn.IsOver()) {
+    QueueForTurn(owner);
+    return nullptr;
+  }
   WorkerPool::Task task = std::move(tasks_.front());
   tasks_.pop_front();
   return task;

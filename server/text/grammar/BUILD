@@ -95,7 +95,7 @@ cc_library(
     visibility = ["//server:__subpackages__"],
     deps = [
         ":grammar",
-        "//common:worker_pool",
+        "//common:fair_queue",
         "//proto:inference",
         "//server/text",
         "@env//:absl",

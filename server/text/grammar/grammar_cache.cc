@@ -32,7 +32,9 @@ std::optional<GrammarCache::Result> GrammarCache::Get(const Request& request, Wa
   std::vector<Waiter>& waiters = waiters_[key];
   waiters.push_back(std::move(waiter));
   if (waiters.size() == 1) {
-    quick_workers_.Post([this, key = std::move(key), request] { Compile(key, request, false); });
+    quick_workers_.Post(
+        request.tenant, request.weight,
+        [this, key = std::move(key), request] { Compile(key, request, false); }, request.lane);
   }
   return std::nullopt;
 }
@@ -117,7 +119,11 @@ void GrammarCache::Compile(const std::string& key, const Request& request, bool 
                             is_slow ? options_.most_time : options_.quick_time, &closing_);
   }();
   if (absl::IsDeadlineExceeded(result.status())) {
-    if (!is_slow) return slow_worker_.Post([this, key, request] { Compile(key, request, true); });
+    if (!is_slow) {
+      return slow_worker_.Post(
+          request.tenant, request.weight, [this, key, request] { Compile(key, request, true); },
+          request.lane);
+    }
     result = Invalid(result.status().message());
   }
 

@@ -15,7 +15,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/worker_pool.h"
+#include "common/fair_pool.h"
 #include "loraplex/v1/inference.pb.h"
 #include "server/text/grammar/grammar.h"
 #include "server/text/tokenizer.h"
@@ -45,6 +45,10 @@ class GrammarCache {
     int32_t vocab_size = 0;
     // Requests share a grammar only within one scope, since its delay tells whether it was cached.
     std::string scope;
+    // These decide the request's turn on the cache's threads, as in a FairQueue.
+    std::string tenant;
+    double weight = 1;
+    size_t lane = 0;
   };
 
   // A Waiter wants a grammar. Both functions are called on the cache's threads, and must not block.
@@ -97,8 +101,8 @@ class GrammarCache {
   absl::flat_hash_map<std::string, std::vector<Waiter>> waiters_;
 
   // The quick workers hand work to the slow one, and so must end first.
-  WorkerPool slow_worker_{1, WorkerPool::Priority::kBackground};
-  WorkerPool quick_workers_{2};
+  FairPool slow_worker_{1, WorkerPool::Priority::kBackground};
+  FairPool quick_workers_{2};
 };
 
 }  // namespace loraplex
