@@ -81,6 +81,15 @@ fuzz_target(
 )
 
 fuzz_target(
+    name = "tenants",
+    mutator = ":json_mutator",
+    deps = [
+        "//server/ops:tenants",
+        "//server/ops:tenants_file",
+    ],
+)
+
+fuzz_target(
     name = "tokenizer",
     mutator = ":json_mutator",
     deps = [

@@ -1,7 +1,7 @@
 # What an operator sets and watches: keys, TLS, addresses, limits, the manifest, health, the log and
 # the metrics.
 
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "access",
@@ -12,10 +12,14 @@ cc_library(
         "//server/requests:__pkg__",
     ],
     deps = [
+        ":tenants",
+        ":tenants_file",
+        ":token_bucket",
         ":watched",
         "//common:key_file",
         "//common:sha256",
         "//common:status_macros",
+        "//common:whole_file",
         "@env//:absl",
     ],
 )
@@ -62,7 +66,7 @@ cc_library(
     hdrs = ["log.h"],
     visibility = [
         "//cli:__pkg__",
-        "//server/requests:__pkg__",
+        "//server/requests:__subpackages__",
     ],
     deps = [
         "//common:printable",
@@ -111,7 +115,12 @@ cc_library(
         "//server/http:__pkg__",
         "//server/requests:__pkg__",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        ":retry_time",
+        ":share_ledger",
+        ":tenants",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -122,6 +131,7 @@ cc_library(
     deps = [
         ":memory_budget",
         ":queue_limit",
+        ":tenant_metrics",
         "//common:standard_error",
         "//engine",
         "//engine:executor",
@@ -133,12 +143,18 @@ cc_library(
 
 cc_library(
     name = "queue_limit",
+    srcs = ["queue_limit.cc"],
     hdrs = ["queue_limit.h"],
     visibility = [
         "//server/requests:__pkg__",
         "//server/requests/support:__pkg__",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        ":retry_time",
+        ":share_ledger",
+        ":tenants",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -165,5 +181,111 @@ cc_library(
     deps = [
         "//engine/adapters:adapter_store",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tenants",
+    srcs = ["tenants.cc"],
+    hdrs = ["tenants.h"],
+    visibility = [
+        "//fuzz:__pkg__",
+        "//server:__subpackages__",
+    ],
+)
+
+cc_library(
+    name = "retry_time",
+    hdrs = ["retry_time.h"],
+    visibility = ["//server:__subpackages__"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "tenant_metrics",
+    srcs = ["tenant_metrics.cc"],
+    hdrs = ["tenant_metrics.h"],
+    visibility = ["//server/requests:__subpackages__"],
+    deps = [
+        "@env//:absl",
+        "@env//:prometheus",
+    ],
+)
+
+cc_library(
+    name = "tracer",
+    srcs = ["tracer.cc"],
+    hdrs = ["tracer.h"],
+    # The library's defines and headers reach no other file.
+    implementation_deps = ["@env//:opentelemetry"],
+    visibility = [
+        "//server:__pkg__",
+        "//server/requests:__subpackages__",
+    ],
+    deps = [
+        "//common:loopback",
+        "//common:packaged_authorities",
+        "//common:printable",
+        "//common:status_macros",
+        "//common:version",
+        "@env//:absl",
+        "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "tenants_file",
+    srcs = ["tenants_file.cc"],
+    hdrs = ["tenants_file.h"],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        ":tenants",
+        "//common:byte_units",
+        "//common:ordered_json",
+        "//common:printable",
+        "//common:sha256",
+        "//common:status_macros",
+        "//engine/adapters:adapter_version",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "token_bucket",
+    srcs = ["token_bucket.cc"],
+    hdrs = ["token_bucket.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        ":retry_time",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "share_ledger",
+    srcs = ["share_ledger.cc"],
+    hdrs = ["share_ledger.h"],
+    visibility = ["//server/http:__pkg__"],
+    deps = [
+        ":tenants",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "shares_test",
+    size = "small",
+    srcs = ["shares_test.cc"],
+    deps = [
+        ":memory_budget",
+        ":queue_limit",
+        ":retry_time",
+        ":tenants",
+        ":token_bucket",
+        "//common:fair_queue",
+        "//common:status_testing",
+        "//common:thread_sanitizer",
+        "@env//:absl",
+        "@env//:gtest_main",
     ],
 )
