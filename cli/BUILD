@@ -22,6 +22,7 @@ cc_library(
         "terminal.h",
     ],
     deps = [
+        "//common:byte_units",
         "//common:key_file",
         "//common:standard_error",
         "//common:status_macros",
@@ -116,10 +117,16 @@ cc_library(
 
 cc_library(
     name = "adapters",
-    srcs = ["adapters.cc"],
+    srcs = [
+        "adapters.cc",
+        "push.cc",
+        "push.h",
+    ],
     hdrs = ["adapters.h"],
     deps = [
         ":command_line",
+        "//common:adapter_files",
+        "//common:read_only_file",
         "//common:status_macros",
         "//loadtest:connection",
         "//proto:adapters",
@@ -182,6 +189,8 @@ cc_library(
     name = "bench",
     srcs = [
         "bench.cc",
+        "bench_tenants.cc",
+        "bench_tenants.h",
         "workload_flags.cc",
         "workload_flags.h",
     ],
@@ -214,6 +223,7 @@ cc_library(
         ":check",
         ":command_line",
         ":generate",
+        ":keys",
         ":serve",
         "//common:standard_error",
         "//common:version",
@@ -242,5 +252,18 @@ cc_test(
         "//common:status_testing",
         "@env//:absl",
         "@env//:gtest_main",
+    ],
+)
+
+cc_library(
+    name = "keys",
+    srcs = ["keys.cc"],
+    hdrs = ["keys.h"],
+    deps = [
+        ":command_line",
+        "//common:sha256",
+        "//common:standard_error",
+        "//common:status_macros",
+        "@env//:absl",
     ],
 )

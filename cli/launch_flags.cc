@@ -67,7 +67,8 @@ absl::Status ReadKeys(ServerOptions& options) {
   options.api_keys = absl::GetFlag(FLAGS_api_key).values;
   const char* variable = std::getenv(kVariable);
   const bool from_variable = options.api_keys.empty() && options.api_keys_file.empty() &&
-                             variable != nullptr && *variable != '\0';
+                             options.tenants_file.empty() && variable != nullptr &&
+                             *variable != '\0';
   if (from_variable) {
     options.api_keys = {variable};
     spdlog::info("every call needs the key in ${}", kVariable);

@@ -13,6 +13,7 @@
 #include "cli/check.h"
 #include "cli/exit.h"
 #include "cli/generate.h"
+#include "cli/keys.h"
 #include "cli/serve.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
@@ -54,7 +55,7 @@ std::string Overview(std::span<const Subcommand> subcommands) {
 
 int Main(std::span<const std::string_view> arguments) {
   const Subcommand subcommands[] = {ServeSubcommand(), GenerateSubcommand(), AdaptersSubcommand(),
-                                    CheckSubcommand(), BenchSubcommand()};
+                                    CheckSubcommand(), BenchSubcommand(),    KeysSubcommand()};
   if (arguments.empty()) return RefuseUsage("loraplex", "no command");
   const std::string_view name = arguments.front();
   if (name == "--help" || name == "-h" || name == "help") {

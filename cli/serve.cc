@@ -44,17 +44,24 @@ ABSL_FLAG(std::string, adapter_dir, "",
           "A folder of PEFT adapters: DIR/NAME is the adapter NAME, loaded on first use.");
 ABSL_FLAG(std::string, adapter_manifest, "",
           "A JSON file of adapter ids, paths, pins and settings, read again when it changes.");
+ABSL_FLAG(std::string, upload_dir, "",
+          "A folder that keeps uploaded adapters, which replicas may share. Without it, an upload "
+          "lasts as long as the process.");
+ABSL_FLAG(ByteSize, max_upload_bytes, {ServerOptions().max_upload_bytes},
+          "The most that the files of one uploaded adapter may have together.");
 ABSL_FLAG(bool, allow_hub_adapters, false,
           "Lets LoadAdapter and the manifest name adapters on the Hugging Face hub.");
 ABSL_FLAG(bool, prefix_cache, ServerOptions().cache_prefixes,
           "Reuses the KV of prompts that start alike. --noprefix_cache turns it off.");
 ABSL_FLAG(bool, share_prefix_cache, ServerOptions().share_prefix_cache,
-          "Lets different keys share cached prefixes, and so tell what another has sent.");
+          "Lets different tenants share cached prefixes, and so tell what another has sent.");
 ABSL_FLAG(std::optional<ByteSize>, request_memory_bytes, std::nullopt,
           "Memory for open requests and undelivered answers. Default: 1GiB, or a quarter of the "
           "available memory if that is less.");
-ABSL_FLAG(absl::Duration, unread_timeout, ServerOptions().unread_timeout,
-          "A client that takes nothing of its answer for so long loses its call.");
+ABSL_FLAG(
+    absl::Duration, unread_timeout, ServerOptions().unread_timeout,
+    "A client that takes nothing of its answer for so long, or whose upload stalls, loses its "
+    "call.");
 ABSL_FLAG(std::optional<ByteSize>, adapter_cache_bytes, std::nullopt,
           "Memory for loaded adapters. Idle ones are evicted to stay under it. Default: 4GiB, or "
           "more to fill a GPU's room for them.");
@@ -66,6 +73,8 @@ ABSL_FLAG(std::string, probe_address, "",
           "HOST:PORT of a plaintext gRPC port with only the health service.");
 ABSL_FLAG(std::string, metrics_address, "",
           "HOST:PORT of a plaintext port with only /metrics, which names adapters without a key.");
+ABSL_FLAG(std::string, otlp_endpoint, "",
+          "The URL of an OpenTelemetry collector for traces, such as http://HOST:4318.");
 ABSL_FLAG(std::string, served_model_name, "",
           "What HTTP requests call the base model. Default: the value of --model.");
 ABSL_FLAG(ByteSize, grammar_cache_bytes, {ServerOptions().model.grammar_cache_bytes},
@@ -79,6 +88,9 @@ ABSL_FLAG(std::string, tls_client_ca_file, "",
           "PEM certificates, one of which must have signed a client's certificate.");
 ABSL_FLAG(std::string, api_keys_file, "", "Keys, one a line. Every call then needs one.");
 ABSL_FLAG(std::string, admin_keys_file, "", "Keys, one a line, that may also change adapters.");
+ABSL_FLAG(
+    std::string, tenants_file, "",
+    "A JSON file of tenants with their keys, adapters and limits, read again when it changes.");
 ABSL_FLAG(int32_t, max_connections, ServerOptions().max_connections,
           "The most open connections of gRPC, and of HTTP.");
 ABSL_FLAG(absl::Duration, shutdown_delay, ServerOptions().shutdown_delay,
@@ -103,6 +115,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
   const std::optional<ByteSize> adapter_cache = absl::GetFlag(FLAGS_adapter_cache_bytes);
   const std::optional<ByteSize> request_memory = absl::GetFlag(FLAGS_request_memory_bytes);
   ServerOptions options{
+      .otlp_endpoint = absl::GetFlag(FLAGS_otlp_endpoint),
       .model =
           {
               .model_name = absl::GetFlag(FLAGS_model),
@@ -118,6 +131,8 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
               .grammar_cache_bytes = absl::GetFlag(FLAGS_grammar_cache_bytes).bytes,
           },
       .adapter_manifest = absl::GetFlag(FLAGS_adapter_manifest),
+      .upload_dir = absl::GetFlag(FLAGS_upload_dir),
+      .max_upload_bytes = absl::GetFlag(FLAGS_max_upload_bytes).bytes,
       .cache_prefixes = absl::GetFlag(FLAGS_prefix_cache),
       .share_prefix_cache = absl::GetFlag(FLAGS_share_prefix_cache),
       .request_memory_bytes = request_memory
@@ -132,6 +147,7 @@ absl::StatusOr<ServerOptions> ServerOptionsFromFlags() {
               .client_ca = absl::GetFlag(FLAGS_tls_client_ca_file)},
       .api_keys_file = absl::GetFlag(FLAGS_api_keys_file),
       .admin_keys_file = absl::GetFlag(FLAGS_admin_keys_file),
+      .tenants_file = absl::GetFlag(FLAGS_tenants_file),
       .shutdown_delay = absl::GetFlag(FLAGS_shutdown_delay),
       .shutdown_grace = absl::GetFlag(FLAGS_shutdown_grace),
       .stuck_step_timeout = absl::GetFlag(FLAGS_stuck_step_timeout),
@@ -273,21 +289,22 @@ Subcommand ServeSubcommand() {
       .usage = "MODEL [flags]",
       .summary = "Serves a model and its adapters over gRPC and the OpenAI API.",
       .flags = WithLaunchFlags(FlagList(
-          FLAGS_model, FLAGS_revision, FLAGS_adapter_dir, FLAGS_adapter_manifest,
-          FLAGS_allow_hub_adapters, FLAGS_grpc_address, FLAGS_random_weights, FLAGS_device,
-          FLAGS_backend, FLAGS_dtype, FLAGS_threads, FLAGS_max_step_tokens, FLAGS_kv_cache_bytes,
-          FLAGS_kv_cache_dtype, FLAGS_prefix_cache, FLAGS_adapter_cache_bytes,
-          FLAGS_max_queued_prompts, FLAGS_expert_lora_layout, FLAGS_tensor_parallel,
-          FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce, FLAGS_nodes, FLAGS_node_rank,
-          FLAGS_leader_address, FLAGS_quantize, FLAGS_calibration_text, FLAGS_original_model,
-          FLAGS_gpu_memory_utilization, FLAGS_adapter_device_bytes, FLAGS_cuda_graph_batch,
-          FLAGS_cuda_side_stream, FLAGS_http_address, FLAGS_probe_address, FLAGS_served_model_name,
-          FLAGS_chat_template, FLAGS_tls_cert_file, FLAGS_tls_key_file, FLAGS_tls_client_ca_file,
-          FLAGS_api_keys_file, FLAGS_admin_keys_file, FLAGS_max_connections, FLAGS_shutdown_delay,
+          FLAGS_model, FLAGS_revision, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_upload_dir,
+          FLAGS_max_upload_bytes, FLAGS_allow_hub_adapters, FLAGS_grpc_address,
+          FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype, FLAGS_threads,
+          FLAGS_max_step_tokens, FLAGS_kv_cache_bytes, FLAGS_kv_cache_dtype, FLAGS_prefix_cache,
+          FLAGS_adapter_cache_bytes, FLAGS_max_queued_prompts, FLAGS_expert_lora_layout,
+          FLAGS_tensor_parallel, FLAGS_expert_parallel, FLAGS_expert_dispatch, FLAGS_reduce,
+          FLAGS_nodes, FLAGS_node_rank, FLAGS_leader_address, FLAGS_quantize,
+          FLAGS_calibration_text, FLAGS_original_model, FLAGS_gpu_memory_utilization,
+          FLAGS_adapter_device_bytes, FLAGS_cuda_graph_batch, FLAGS_cuda_side_stream,
+          FLAGS_http_address, FLAGS_probe_address, FLAGS_served_model_name, FLAGS_chat_template,
+          FLAGS_tls_cert_file, FLAGS_tls_key_file, FLAGS_tls_client_ca_file, FLAGS_api_keys_file,
+          FLAGS_admin_keys_file, FLAGS_tenants_file, FLAGS_max_connections, FLAGS_shutdown_delay,
           FLAGS_shutdown_grace, FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level,
-          FLAGS_metrics_address, FLAGS_rank_secret_file, FLAGS_share_prefix_cache,
-          FLAGS_request_memory_bytes, FLAGS_grammar_cache_bytes, FLAGS_unread_timeout,
-          FLAGS_generation_config, FLAGS_allowed_origins)),
+          FLAGS_metrics_address, FLAGS_otlp_endpoint, FLAGS_rank_secret_file,
+          FLAGS_share_prefix_cache, FLAGS_request_memory_bytes, FLAGS_grammar_cache_bytes,
+          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins)),
       .max_operands = 1,
       .run = Serve,
       .foreign_flags = VllmFlags(),

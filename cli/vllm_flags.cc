@@ -53,6 +53,7 @@ constexpr ForeignFlag kFlags[] = {
     {kTranslated, kOne, "--allowed-origins", "", "allowed_origins", WithCommas},
     {kTranslated, kOne, "--log-level", "DEBUG INFO WARNING ERROR", "log_level", InLowerCase},
     {kTranslated, kOne, "--shutdown-timeout", "", "shutdown_grace", InSeconds},
+    {kTranslated, kOne, "--otlp-traces-endpoint", "", "otlp_endpoint"},
 
     // Adapters have no slots and no largest rank.
     {kUnneeded, kNothing, "--enable-lora --fully-sharded-loras --specialize-active-lora"},
@@ -80,13 +81,13 @@ constexpr ForeignFlag kFlags[] = {
     {kUnneeded, kSeveral, "--cudagraph-capture-sizes"},
     {kUnneeded, kOne, "--pipeline-parallel-size -pp --data-parallel-size -dp", "1"},
     {kUnneeded, kOne, "--cpu-offload-gb", "0"},
-    {kUnneeded, kOne, "--scheduling-policy", "fcfs"},
+    {kUnneeded, kOne, "--scheduling-policy", "fcfs priority"},
     // These are always so, or are about vLLM's log.
     {kUnneeded, kNothing,
      "--enable-prompt-tokens-details --enable-request-id-headers --enable-ssl-refresh "
      "--disable-fastapi-docs --disable-log-stats --disable-log-requests --enable-log-requests "
      "--disable-uvicorn-access-log"},
-    {kUnneeded, kOne, "--uvicorn-log-level --max-log-len"},
+    {kUnneeded, kOne, "--uvicorn-log-level --max-log-len --collect-detailed-traces"},
     // These only offer a route or a field that is not served.
     {kUnneeded, kNothing,
      "--enable-tokenizer-info-endpoint --enable-server-load-tracking --enable-prompt-token-ids "

@@ -25,9 +25,11 @@
 #include "server/ops/access.h"
 #include "server/ops/manifest.h"
 #include "server/ops/tls.h"
+#include "server/ops/tracer.h"
 #include "server/requests/adapter_operations.h"
 #include "server/requests/call_gate.h"
 #include "server/requests/support/served_model.h"
+#include "server/uploads/upload_operations.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -49,6 +51,7 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutt
 absl::Status CheckOptions(const ServerOptions& options) {
   if (options.model.max_queued_prompts < 1)
     return Invalid("--max_queued_prompts: must be 1 or more");
+  if (options.max_upload_bytes < 1) return Invalid("--max_upload_bytes: must be 1 or more");
   if (options.max_connections < 1) return Invalid("--max_connections: must be 1 or more");
   if (options.request_memory_bytes < kMaxRequestBytes) {
     return Invalid("--request_memory_bytes: must be 16MiB or more");
@@ -150,6 +153,8 @@ class RunningServer final : public Server {
   absl::Status Start() {
     RETURN_IF_ERROR(access_.Refresh().status());
     RETURN_IF_ERROR(tls_.Refresh().status());
+    RETURN_IF_ERROR(WithContext(StartTracer(), "--otlp_endpoint"));
+    RETURN_IF_ERROR(WithContext(uploads_.Open(options_.upload_dir), "--upload_dir"));
     RETURN_IF_ERROR(StartGrpc());
     RETURN_IF_ERROR(StartHttp());
     ASSIGN_OR_RETURN(metrics_port_, StartMetricsPort(options_.metrics_address, gate_));
@@ -172,6 +177,9 @@ class RunningServer final : public Server {
                       .max_running_sequences = options_.max_running_sequences,
                       .on_failure = [this](const absl::Status& cause) { LockAndStop(cause); }});
     lock.unlock();
+    if (const absl::Status status = uploads_.Start(*model_); !status.ok()) {
+      return LockAndStop(WithContext(status, "--upload_dir"));
+    }
     if (const absl::Status status = PrepareModel(*model_, options_); !status.ok()) {
       return LockAndStop(status);
     }
@@ -183,6 +191,8 @@ class RunningServer final : public Server {
     follower_.emplace(absl::Seconds(1), [this](const std::stop_token& stop) {
       model_->adapters.FollowFolders(stop);
     });
+    upload_follower_.emplace(UploadOperations::kFollowInterval,
+                             [this](const std::stop_token& stop) { uploads_.Follow(stop); });
     lock.lock();
     if (outcome_) return;
     gate_.Open(*model_);
@@ -211,6 +221,13 @@ class RunningServer final : public Server {
   }
 
  private:
+  absl::Status StartTracer() {
+    if (options_.otlp_endpoint.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(std::unique_ptr<Tracer> tracer, Tracer::Start(options_.otlp_endpoint));
+    gate_.set_tracer(std::move(tracer));
+    return absl::OkStatus();
+  }
+
   absl::Status StartGrpc() {
     GrpcListener::Options options{
         .address = options_.grpc_address,
@@ -235,8 +252,8 @@ class RunningServer final : public Server {
   absl::Status StartHttp() {
     if (!options_.http_address) return absl::OkStatus();
     const Address& address = *options_.http_address;
-    routes_.emplace(gate_, operations_, address.IsLoopback(), options_.model.adapter_dir,
-                    options_.allowed_origins);
+    routes_.emplace(gate_, operations_, uploads_, address.IsLoopback(), options_.model.adapter_dir,
+                    options_.max_connections, options_.allowed_origins);
     ASSIGN_OR_RETURN(
         http_, HttpServer::Start({
                    .address = address,
@@ -251,7 +268,8 @@ class RunningServer final : public Server {
   }
 
   void WarnIfOpen(const Address& address) const {
-    const bool has_keys = !options_.api_keys_file.empty() || !options_.api_keys.empty();
+    const bool has_keys = !options_.api_keys_file.empty() || !options_.api_keys.empty() ||
+                          !options_.tenants_file.empty();
     if (address.IsLoopback() || has_keys || !options_.tls.client_ca.empty()) return;
     spdlog::warn(
         "{} is not loopback, and without --api_keys_file anyone who reaches it may generate",
@@ -334,15 +352,18 @@ class RunningServer final : public Server {
   std::optional<absl::Status> outcome_;
 
   // Each uses only those above it, but for the calls, which the destructor ends first.
-  Access access_{options_.api_keys_file, options_.admin_keys_file, options_.api_keys};
+  Access access_{options_.api_keys_file, options_.admin_keys_file, options_.api_keys,
+                 options_.tenants_file};
   Watched<const Certificates> tls_{
       {options_.tls.certificate, options_.tls.private_key, options_.tls.client_ca},
       [this] { return ReadTlsFiles(options_.tls); }};
   CallGate gate_{access_, options_.share_prefix_cache, options_.request_memory_bytes};
   UnreadCalls unread_{options_.unread_timeout};
   AdapterOperations operations_;
+  UploadOperations uploads_{options_.max_upload_bytes};
   InferenceService inference_{{gate_, unread_, options_.grpc_address.IsLoopback()}};
-  AdaptersService adapters_{{gate_, unread_, options_.grpc_address.IsLoopback()}, operations_};
+  AdaptersService adapters_{
+      {gate_, unread_, options_.grpc_address.IsLoopback()}, operations_, uploads_};
   std::optional<Routes> routes_;
   std::unique_ptr<GrpcListener> grpc_;
   std::unique_ptr<GrpcListener> probes_;
@@ -351,6 +372,7 @@ class RunningServer final : public Server {
   std::optional<ServedModel> model_;
   std::optional<ManifestWatcher> watcher_;
   std::optional<Periodic> follower_;
+  std::optional<Periodic> upload_follower_;
   std::thread supervisor_;
 };
 

@@ -28,30 +28,39 @@ struct ServerOptions {
   std::optional<Address> probe_address;
   // An optional plaintext HTTP port that has only the metrics. There they name adapters to anyone.
   std::optional<Address> metrics_address;
+  // The URL of the collector that traces go to. Without one, nothing is traced.
+  std::string otlp_endpoint;
   ServedModelOptions model;
   // The manifest: a file of adapter ids, paths, pins and settings, which is read again when it
   // changes. The path is empty if there is none.
   std::filesystem::path adapter_manifest;
+  // The folder that keeps uploads, which replicas may share. If the path is empty, an upload lasts
+  // as long as the process.
+  std::filesystem::path upload_dir;
+  // The most that the files of one upload may have together.
+  int64_t max_upload_bytes = int64_t{4} << 30;
   // The absolute folder of each adapter that --lora_modules names. If one does not load, the server
   // stops before it is ready.
   std::map<std::string, std::filesystem::path> named_adapters;
   // Sequences beyond this many wait for a running one to end.
   int32_t max_running_sequences = INT32_MAX;
   bool cache_prefixes = true;
-  // Whether callers with different keys share cached prefixes, and so can tell what others sent.
+  // Whether different tenants share cached prefixes, and so can tell what others sent.
   bool share_prefix_cache = false;
   // The size of the MemoryBudget, which open requests and undelivered answers share.
   int64_t request_memory_bytes = int64_t{1} << 30;
-  // A client that reads nothing of its answer for this long loses its call.
+  // A client that reads nothing of its answer for this long, or whose upload stalls, loses its
+  // call.
   absl::Duration unread_timeout = absl::Seconds(30);
   // The origins whose web pages may use the HTTP API. "*" stands for all.
   std::vector<std::string> allowed_origins;
   // The most connections that may be open, counted for each front on its own.
   int32_t max_connections = kDefaultMaxConnections;
   TlsFiles tls;
-  // The files of keys. Either path may be empty. Access describes what each kind of key allows.
+  // The files of keys. Any path may be empty. Access describes what each kind of key allows.
   std::filesystem::path api_keys_file;
   std::filesystem::path admin_keys_file;
+  std::filesystem::path tenants_file;
   // API keys that count beside those of the file.
   std::vector<std::string> api_keys;
   // The two periods of a shutdown, which Server::Shutdown() describes.

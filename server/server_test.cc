@@ -257,8 +257,8 @@ TEST(AccessTest, AdaptersChangeWithoutAKeyOnlyOnLoopback) {
     ASSERT_OK_AND_ASSIGN(const Address address, Address::Parse("--flag", text));
     EXPECT_EQ(address.ToString(), text);
     const Caller caller{.authorization = "Bearer any", .on_loopback = address.IsLoopback()};
-    EXPECT_OK(access.CheckUse(caller));
-    EXPECT_EQ(access.CheckChange(caller).code(),
+    EXPECT_OK(access.Admit(caller, Access::Right::kUse).refusal);
+    EXPECT_EQ(access.Admit(caller, Access::Right::kChange).refusal.code(),
               is_loopback ? StatusCode::kOk : StatusCode::kPermissionDenied)
         << text;
   }

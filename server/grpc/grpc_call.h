@@ -12,6 +12,7 @@
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/server_callback.h"
 #include "server/grpc/unread_calls.h"
+#include "server/ops/retry_time.h"
 #include "server/requests/gated_call.h"
 
 // The services take their messages from gRPC as raw bytes and parse them here. That way nothing is
@@ -44,9 +45,11 @@ class GrpcCall : public Reactor {
  public:
   GrpcCall(const GrpcFront& front, Method method, grpc::CallbackServerContext& context)
       : unread_(front.unread),
+        context_(context),
         handle_(context.c_call()),
         call_(front.gate, method,
-              {Header(context, "authorization"), Header(context, kIdHeader), front.on_loopback}) {
+              {Header(context, "authorization"), Header(context, kIdHeader), front.on_loopback,
+               Header(context, "traceparent"), Header(context, "tracestate")}) {
     // The id goes in the trailers, because a client does not retry a call after it has received
     // initial metadata.
     context.AddTrailingMetadata(kIdHeader, call_.id());
@@ -72,6 +75,9 @@ class GrpcCall : public Reactor {
     // Clients drop a status whose header is over 8 KiB, and escaping can triple the message.
     constexpr size_t kMaxMessageBytes = 2000;
     call_.Record(status);
+    if (const auto milliseconds = RetryTimeOf(status, absl::Milliseconds(1))) {
+      context_.AddTrailingMetadata("grpc-retry-pushback-ms", *milliseconds);
+    }
     Watch(bytes);
     this->Finish({static_cast<grpc::StatusCode>(status.code()),
                   std::string(status.message().substr(0, kMaxMessageBytes))});
@@ -87,6 +93,7 @@ class GrpcCall : public Reactor {
   }
 
   UnreadCalls& unread_;
+  grpc::CallbackServerContext& context_;
   grpc_call* const handle_;
   GatedCall call_;
 };

@@ -30,7 +30,10 @@ void Describe(const ServedModel& model, v1::GetModelInfoResponse& response) {
   response.set_backend(info.backend);
   response.set_weight_bytes(info.weight_bytes);
   response.set_kv_cache_bytes(info.kv_cache_bytes);
+}
 
+void AddStats(const ServedModel& model, v1::GetModelInfoResponse& response) {
+  const ModelInfo& info = model.executor->info();
   const EngineStats engine = model.engine.stats();
   const AdapterRegistry::Stats adapters = model.adapters.stats();
   v1::EngineStats& stats = *response.mutable_stats();
@@ -174,7 +177,10 @@ grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerCon
   auto* reactor = new UnaryCall<v1::GetModelInfoRequest, v1::GetModelInfoResponse>(
       front_, {"GetModelInfo"}, *context, *response);
   const absl::Status parsed = reactor->Parse(*request);
-  if (parsed.ok()) Describe(reactor->call().model(), reactor->response());
+  if (const GatedCall& call = reactor->call(); parsed.ok()) {
+    Describe(call.model(), reactor->response());
+    if (call.tenant()->sees_server) AddStats(call.model(), reactor->response());
+  }
   reactor->Conclude(parsed);
   return reactor;
 }

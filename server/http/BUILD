@@ -61,6 +61,8 @@ cc_library(
         "tool_fields.h",
         "translated_api.cc",
         "translated_api.h",
+        "upload_routes.cc",
+        "upload_routes.h",
         "vllm_fields.cc",
         "vllm_fields.h",
     ],
@@ -68,8 +70,10 @@ cc_library(
     visibility = ["//server:__pkg__"],
     deps = [
         ":allowed_origins",
+        ":connection_shares",
         ":http_server",
         ":metrics_port",
+        "//common:descriptor",
         "//common:ordered_json",
         "//common:printable",
         "//common:status_macros",
@@ -79,6 +83,7 @@ cc_library(
         "//proto:inference",
         "//server/ops:front_limits",
         "//server/ops:memory_budget",
+        "//server/ops:retry_time",
         "//server/requests:adapter_operations",
         "//server/requests:admission",
         "//server/requests:delivery",
@@ -87,6 +92,8 @@ cc_library(
         "//server/requests/support:generate_options",
         "//server/requests/support:memory_costs",
         "//server/requests/support:truncation",
+        "//server/uploads:upload_catalog",
+        "//server/uploads:upload_operations",
         "@env//:absl",
         "@env//:json",
     ],
@@ -103,5 +110,18 @@ cc_library(
         "//server/requests:admission",
         "@env//:absl",
         "@env//:spdlog",
+    ],
+)
+
+cc_library(
+    name = "connection_shares",
+    srcs = ["connection_shares.cc"],
+    hdrs = ["connection_shares.h"],
+    deps = [
+        ":http_server",
+        "//server/ops:retry_time",
+        "//server/ops:share_ledger",
+        "//server/ops:tenants",
+        "@env//:absl",
     ],
 )

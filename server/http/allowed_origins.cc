@@ -43,7 +43,7 @@ HttpResponse PreflightResponse(const HttpRequest& request) {
 
 void ShareWithOrigin(const HttpRequest& request, HttpResponse& response) {
   response.headers.emplace_back("Access-Control-Allow-Origin", request.origin);
-  response.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id");
+  response.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Retry-After");
   response.headers.emplace_back("Vary", "Origin");
 }
 

@@ -130,7 +130,7 @@ absl::StatusOr<TranslatedApi::Request> Translate(const Json& body) {
   JsonFields fields(body);
   Json chat = Json::object();
   for (const char* name : {"model", "adapters", "max_tokens", "stream", "temperature", "top_p",
-                           "top_k", "seed", "cache_salt", "chat_template_kwargs"}) {
+                           "top_k", "seed", "cache_salt", "priority", "chat_template_kwargs"}) {
     CopyMember(fields, name, chat);
   }
   CopyMember(fields, "stop_sequences", chat, "stop");

@@ -26,9 +26,12 @@ namespace loraplex {
 namespace {
 
 using Clock = Socket::Clock;
+using Adopter = decltype(HttpRequest::adopt_connection);
 
 constexpr int kSpareConnections = 64;
 constexpr size_t kMaxHeadBytes = 32 << 10;
+// The library keeps whatever comes before or between the parts' contents, however much it is.
+constexpr size_t kMaxBytesBetweenParts = 64 << 10;
 // For a TLS handshake and the request line and headers.
 constexpr std::chrono::seconds kHeadTime(10);
 constexpr std::chrono::seconds kSpareHeadTime(2);
@@ -51,7 +54,8 @@ class Exchange final : public httplib::Stream {
   }
 
   // For when the head has been read.
-  void Begin(httplib::Request& parsed) {
+  void Begin(httplib::Request& parsed, const Adopter& adopt) {
+    request_.adopt_connection = adopt;
     in_head_ = false;
     deadline_ = Clock::now() + kBodyTime;
     request_.method = parsed.method == "HEAD" ? "GET" : parsed.method;
@@ -63,7 +67,11 @@ class Exchange final : public httplib::Stream {
       request_.authorization = "Bearer " + key;
     }
     request_.request_id = RawHeader("x-request-id:");
+    request_.traceparent = RawHeader("traceparent:");
+    request_.tracestate = RawHeader("tracestate:");
     request_.origin = RawHeader("origin:");
+    request_.if_match = RawHeader("if-match:");
+    request_.if_none_match = RawHeader("if-none-match:");
     request_.requested_headers = RawHeader("access-control-request-headers:");
     request_.content_type = absl::AsciiStrToLower(parsed.get_header_value("Content-Type"));
     length_ = parsed.get_header_value_u64("Content-Length");
@@ -72,15 +80,17 @@ class Exchange final : public httplib::Stream {
     chunks_allowed_ = parsed.version != "HTTP/1.0";
     closing_ = closing_ || !chunks_allowed_;
     // The library would take forms apart, serve ranges, and read a body that nobody wants.
-    parsed.headers.erase("Content-Type");
+    has_parts_ = parsed.method == "PUT" && body_unread_ && parsed.is_multipart_form_data();
+    if (!has_parts_) parsed.headers.erase("Content-Type");
     parsed.ranges.clear();
     parsed.body_consumed_ = true;
   }
 
-  // `reader` is null unless the request is a POST.
+  // `reader` is null unless the request is a POST or a PUT.
   void Answer(const HttpServer::Options& options, const httplib::ContentReader* reader,
               httplib::Response& out) {
     request_.read_body = [this, reader](MemoryCharge& memory) { return ReadBody(memory, reader); };
+    request_.read_parts = std::bind_front(&Exchange::ReadParts, this, reader);
     response_ = options.handler(request_);
     out.status = response_.status;
     for (const auto& [name, value] : response_.headers) out.set_header(name, value);
@@ -117,7 +127,9 @@ class Exchange final : public httplib::Stream {
 
   ssize_t read(char* data, size_t size) override {
     if (in_head_ && head_.size() >= kMaxHeadBytes) return -1;
+    if (bytes_since_content_ > kMaxBytesBetweenParts) return -1;
     const ssize_t count = socket_.Read(data, size, deadline_);
+    if (has_parts_ && count > 0) bytes_since_content_ += count;
     if (in_head_ && count > 0) head_.append(data, count);
     return count;
   }
@@ -145,7 +157,7 @@ class Exchange final : public httplib::Stream {
 
   absl::StatusOr<std::string> ReadBody(MemoryCharge& memory, const httplib::ContentReader* reader) {
     std::string body;
-    if (reader == nullptr || !body_unread_) return body;
+    if (request_.method != "POST" || reader == nullptr || !body_unread_) return body;
     if (length_ > size_t{kMaxRequestBytes}) return TooLarge();
     const auto append = [&](std::string_view piece) -> absl::Status {
       if (body.size() + piece.size() > size_t{kMaxRequestBytes}) return TooLarge();
@@ -167,6 +179,37 @@ class Exchange final : public httplib::Stream {
         absl::StrCat("the body did not arrive within ", kBodyTime.count(), " seconds"));
   }
 
+  absl::Status ReadParts(const httplib::ContentReader* reader,
+                         const HttpRequest::PartBeginner& begin_part,
+                         const HttpRequest::PartWriter& write_part) {
+    if (!has_parts_ || reader == nullptr) {
+      return Invalid("the body must be multipart/form-data, with each file as a part");
+    }
+    absl::Status status;
+    size_t progress = 0;
+    deadline_ = Clock::now() + write_time_;
+    body_unread_ = !(*reader)(
+        [&](const httplib::FormData& part) {
+          status = begin_part(part.name, part.filename);
+          return status.ok();
+        },
+        [&](const char* data, size_t size) {
+          status = write_part({data, size});
+          bytes_since_content_ = 0;
+          progress += size;
+          if (progress >= kLeastUploadProgress) {
+            progress = 0;
+            deadline_ = Clock::now() + write_time_;
+          }
+          return status.ok();
+        });
+    if (!status.ok() || !body_unread_) return status;
+    if (Clock::now() < deadline_) {
+      return Invalid("the body is cut short, compressed or badly framed");
+    }
+    return absl::DeadlineExceededError("the upload has stalled (--unread_timeout)");
+  }
+
   Socket& socket_;
   const Clock::duration write_time_;
   Clock::time_point deadline_;
@@ -175,6 +218,8 @@ class Exchange final : public httplib::Stream {
   size_t length_ = 0;
   // Until the head is known, the next request's start is not.
   bool body_unread_ = true;
+  bool has_parts_ = false;
+  size_t bytes_since_content_ = 0;
   bool chunks_allowed_ = true;
   bool closing_ = false;
   HttpRequest request_;
@@ -203,14 +248,19 @@ class Listener final : public HttpServer, private httplib::Server {
     set_socket_options(
         [](socket_t socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
     set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& out) {
-      if (request.method == "POST") return HandlerResponse::Unhandled;
+      if (request.method == "POST" || request.method == "PUT") return HandlerResponse::Unhandled;
       current_exchange->Answer(options_, nullptr, out);
       return HandlerResponse::Handled;
     });
-    Post("/", [this](const httplib::Request&, httplib::Response& out,
-                     const httplib::ContentReader& reader) {
+    const HandlerWithContentReader answer_with_body = [this](const httplib::Request&,
+                                                             httplib::Response& out,
+                                                             const httplib::ContentReader& reader) {
       current_exchange->Answer(options_, &reader, out);
-    });
+    };
+    Post("/", answer_with_body);
+    Put("/", answer_with_body);
+    // Whoever reads a body sets its limit.
+    set_payload_max_length(SIZE_MAX);
     set_error_handler([](const httplib::Request&, httplib::Response& out) {
       if (!out.body.empty() || out.status >= 500) return;
       out.set_content(
@@ -257,26 +307,33 @@ class Listener final : public HttpServer, private httplib::Server {
   bool process_and_close_socket(socket_t descriptor) override {
     auto socket = std::make_unique<Socket>(descriptor, stop_descriptor_);
     const std::lock_guard lock(mutex_);
-    const bool over_limit = connections_ == options_.max_connections;
+    const bool over_limit = connections_ >= options_.max_connections;
     if (over_limit && spare_connections_ == kSpareConnections) return false;
-    int& count = over_limit ? spare_connections_ : connections_;
     try {
-      std::thread([this, over_limit, &count, socket = std::move(socket)]() mutable {
-        Converse(*socket, over_limit);
+      std::thread([this, over_limit, socket = std::move(socket)]() mutable {
+        int* count = over_limit ? &spare_connections_ : &connections_;
+        std::shared_ptr<void> kept;
+        Converse(*socket, over_limit, [&](std::shared_ptr<void> object) {
+          kept = std::move(object);
+          const std::lock_guard moving(mutex_);
+          --*std::exchange(count, &connections_);
+          ++connections_;
+        });
+        kept.reset();
         socket->Linger(Clock::now() + kLingerTime);
         socket.reset();
         const std::lock_guard ending(mutex_);
-        --count;
+        --*count;
         connection_ended_.notify_all();
       }).detach();
     } catch (const std::system_error&) {
       return false;  // The process is at its limit of threads.
     }
-    ++count;
+    ++(over_limit ? spare_connections_ : connections_);
     return true;
   }
 
-  void Converse(Socket& socket, bool over_limit) {
+  void Converse(Socket& socket, bool over_limit, const Adopter& adopt) {
     Clock::time_point deadline = Clock::now() + (over_limit ? kSpareHeadTime : kHeadTime);
     if (const auto tls = options_.tls(); tls && !socket.StartTls(*tls, deadline)) return;
     while (true) {
@@ -286,7 +343,7 @@ class Listener final : public HttpServer, private httplib::Server {
         bool closed = false;
         const bool answered =
             process_request(exchange, "", 0, "", 0, /*close_connection=*/false, closed,
-                            [&exchange](httplib::Request& parsed) { exchange.Begin(parsed); });
+                            [&](httplib::Request& parsed) { exchange.Begin(parsed, adopt); });
         current_exchange = nullptr;
         if (!answered || closed || exchange.closing()) return;
       }

@@ -28,17 +28,31 @@ struct HttpRequest {
   // Authorization, the key in Anthropic's X-Api-Key stands here as "Bearer KEY".
   std::string authorization;
   std::string request_id;
+  std::string traceparent;
+  std::string tracestate;
   std::string content_type;
   std::string origin;
+  std::string if_match;
+  std::string if_none_match;
   // The value of the header Access-Control-Request-Headers.
   std::string requested_headers;
   // Whether the request came while all connections were taken. If so, the handler must answer
-  // quickly.
+  // quickly, or else adopt the connection.
   bool over_limit = false;
+  // Makes the connection count among those that are served normally, even if that exceeds their
+  // limit. The connection keeps the argument until it closes or this is called again.
+  std::function<void(std::shared_ptr<void>)> adopt_connection;
   // Reads the body of a POST, and adds its size to the given charge. Call it once at most. It fails
   // with OUT_OF_RANGE if the body is over kMaxRequestBytes, with DEADLINE_EXCEEDED if the body is
   // late, and with RESOURCE_EXHAUSTED if the charge refuses it.
   std::function<absl::StatusOr<std::string>(MemoryCharge&)> read_body;
+  // Reads the multipart body of a PUT, and holds only a little of it at a time. It calls `begin`
+  // for each part and then `write` for each piece of that part, and stops at their first error.
+  // Call it once at most. It fails with DEADLINE_EXCEEDED if the body stalls.
+  using PartBeginner =
+      std::function<absl::Status(std::string_view name, std::string_view file_name)>;
+  using PartWriter = std::function<absl::Status(std::string_view bytes)>;
+  std::function<absl::Status(const PartBeginner& begin, const PartWriter& write)> read_parts;
   // Returns whether the client has closed the connection. It does not wait.
   std::function<bool()> client_left;
 };
@@ -68,7 +82,8 @@ class HttpServer {
     // The most connections that are served normally. A few more are accepted, each for a single
     // request that is marked `over_limit`.
     int32_t max_connections = 1;
-    // How long a client may go without reading any more of its response.
+    // How long a client may go without reading any more of its response, or without sending
+    // kLeastUploadProgress of its parts.
     std::chrono::milliseconds write_time = std::chrono::seconds(30);
     // Returns the TLS context for each new connection, or null for plaintext.
     std::function<std::shared_ptr<ssl_ctx_st>()> tls;

@@ -27,7 +27,7 @@ constexpr int32_t kDefaultCompletionTokens = 16;
 constexpr char kHarmless[] = R"({
   "completion": {
     "user": true, "safety_identifier": true, "metadata": true, "store": true, "request_id": true,
-    "service_tier": true, "priority": true, "prompt_cache_key": true, "prediction": true,
+    "service_tier": true, "prompt_cache_key": true, "prediction": true,
     "prompt_cache_retention": true, "parallel_tool_calls": true, "spaces_between_special_tokens": [true],
     "suffix": [""], "tools": [[]], "tool_choice": ["none", "auto"],
     "functions": [[]], "function_call": ["none", "auto"], "documents": [[]],
@@ -285,6 +285,7 @@ absl::StatusOr<Completion> ReadCompletion(const json& object, bool chat, std::st
   Completion completion{.chat = chat, .model = ReadModel(fields, base_name, shared)};
   shared.set_cache_salt(fields.Get<std::string>("cache_salt").value_or(""));
   if (const auto add = fields.Get<bool>("add_special_tokens")) shared.set_add_special_tokens(*add);
+  completion.generate.set_priority(ReadPriority(fields));
   completion.constraint_field = ReadConstraint(fields, shared);
   ReadShape(fields, completion);
   ReadSampling(fields, *shared.mutable_sampling());

@@ -330,12 +330,12 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
     output.clear_text();
     output.set_finish_reason(v1::FINISH_REASON_LENGTH);
   }
-  counts_.output += output.token_ids_size();
+  output_tokens_ += output.token_ids_size();
   reasoning_tokens_ += output.usage().reasoning_tokens();
   // A prompt counts once, however many choices it has.
   if (index % completion_.choices == 0) {
-    counts_.prompt += first ? std::ssize(prompt.ids) : 0;
-    counts_.cached += output.usage().cached_tokens();
+    prompt_tokens_ += first ? std::ssize(prompt.ids) : 0;
+    cached_tokens_ += output.usage().cached_tokens();
   }
 
   Json object = {{"index", index}};
@@ -382,10 +382,10 @@ void CompletionWriter::TakeChoice(int32_t index, std::string& text) {
 std::string CompletionWriter::Tail(bool with_usage) {
   std::string text = "]" + std::exchange(prompt_members_, {});
   if (with_usage) {
-    Json usage = {{"prompt_tokens", counts_.prompt},
-                  {"completion_tokens", counts_.output},
-                  {"total_tokens", counts_.prompt + counts_.output},
-                  {"prompt_tokens_details", {{"cached_tokens", counts_.cached}}}};
+    Json usage = {{"prompt_tokens", prompt_tokens_},
+                  {"completion_tokens", output_tokens_},
+                  {"total_tokens", prompt_tokens_ + output_tokens_},
+                  {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}}};
     if (reasoning_tokens_ > 0) {
       usage["completion_tokens_details"] = {{"reasoning_tokens", reasoning_tokens_}};
     }

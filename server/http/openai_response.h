@@ -63,7 +63,9 @@ class CompletionWriter final : public AnswerWriter {
   // A chat tells of its prompt beside its choices. These members wait here for the next Tail().
   std::string prompt_members_;
   std::vector<Choice> choices_;
-  TokenCounts counts_;
+  int64_t prompt_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
+  int64_t output_tokens_ = 0;
   int64_t reasoning_tokens_ = 0;
 };
 

@@ -13,7 +13,7 @@ const Json& Harmless(std::string_view object) {
   static const Json* const table = new Json(Json::parse(R"({
     "request": {
       "user": true, "safety_identifier": true, "metadata": true, "store": true, "request_id": true,
-      "service_tier": true, "priority": true, "prompt_cache_key": true, "stream_options": true,
+      "service_tier": true, "prompt_cache_key": true, "stream_options": true,
       "prompt_cache_retention": true, "max_tool_calls": true, "background": [false],
       "truncation": ["disabled"], "top_logprobs": [0],
       "include": [[], ["reasoning.encrypted_content"]]
@@ -99,8 +99,9 @@ Json Nested(const Json& flat) {
 }
 
 void ReadSettings(JsonFields& fields, Json& chat) {
-  for (const char* name : {"model", "adapters", "stream", "temperature", "top_p", "top_k", "seed",
-                           "parallel_tool_calls", "cache_salt", "chat_template_kwargs"}) {
+  for (const char* name :
+       {"model", "adapters", "stream", "temperature", "top_p", "top_k", "seed",
+        "parallel_tool_calls", "cache_salt", "priority", "chat_template_kwargs"}) {
     CopyMember(fields, name, chat);
   }
   CopyMember(fields, "max_output_tokens", chat, "max_tokens");

@@ -22,6 +22,8 @@
 #include "server/http/openai_response.h"
 #include "server/http/responses_api.h"
 #include "server/http/tokenize_json.h"
+#include "server/http/upload_routes.h"
+#include "server/ops/retry_time.h"
 #include "server/requests/support/memory_costs.h"
 #include "server/requests/text_operations.h"
 
@@ -57,6 +59,9 @@ HttpResponse ErrorResponse(const HttpRequest& request, const absl::Status& statu
       .status = HttpStatusOf(status.code()),
       .body = request.path.starts_with(kMessages) ? AnthropicErrorBody(status) : ErrorBody(status)};
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (const auto seconds = RetryTimeOf(status, absl::Seconds(1))) {
+    response.headers.emplace_back("Retry-After", *seconds);
+  }
   return response;
 }
 
@@ -73,7 +78,7 @@ std::invoke_result_t<Parser, std::string_view> Parse(HttpRequest& request, const
   ASSIGN_OR_RETURN(const std::string body, request.read_body(call.memory()));
   std::invoke_result_t<Parser, std::string_view> parsed;
   absl::Notification done;
-  call.model().InputWorkers(body.size()).Post([&] {
+  call.model().InputWorkers(body.size()).Post(call.tenant()->name, call.tenant()->weight, [&] {
     const absl::Status refusal =
         request.client_left() ? absl::CancelledError("the client has left") : call.Check();
     const auto parse = [&] { return parser(body); };
@@ -162,19 +167,22 @@ struct OpenCompletion {
 
 }  // namespace
 
-Routes::Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
-               std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins)
+Routes::Routes(CallGate& gate, AdapterOperations& operations, UploadOperations& uploads,
+               bool on_loopback, std::filesystem::path adapter_dir, int32_t max_connections,
+               std::vector<std::string> allowed_origins)
     : gate_(gate),
       operations_(operations),
+      uploads_(uploads),
       on_loopback_(on_loopback),
       adapter_dir_(std::move(adapter_dir)),
       allowed_origins_(std::move(allowed_origins)),
-      started_(absl::ToUnixSeconds(absl::Now())) {}
+      started_(absl::ToUnixSeconds(absl::Now())),
+      connections_(max_connections) {}
 
 HttpResponse Routes::Answer(HttpRequest& request) {
   // On loopback these need no key, so a page may never have them.
-  const bool is_for_operators =
-      request.path == kLoad || request.path == kUnload || request.path == "/metrics";
+  const bool is_for_operators = request.path == kLoad || request.path == kUnload ||
+                                request.path == "/metrics" || request.path.starts_with(kOneAdapter);
   if (is_for_operators || !IsFromAllowedOrigin(request, allowed_origins_)) return Route(request);
   HttpResponse response = request.method == "OPTIONS" ? PreflightResponse(request) : Route(request);
   ShareWithOrigin(request, response);
@@ -194,26 +202,30 @@ HttpResponse Routes::Route(HttpRequest& request) {
       return MetricsResponse(gate_.Scrape(&caller));
     }
   }
-  const Method* method = std::ranges::find(kMethods, path, &Method::name);
+  const bool is_upload = path.starts_with(kOneAdapter);
+  const Method* method =
+      is_upload ? UploadMethodOf(request) : std::ranges::find(kMethods, path, &Method::name);
   if (method == std::end(kMethods)) {
     return ErrorResponse(
         request, absl::NotFoundError(
                      absl::StrCat("there is no ", Printable(request.method), " ", InQuotes(path))));
   }
-  if (const char* verb = path == kModels ? "GET" : "POST"; request.method != verb) {
-    HttpResponse refusal =
-        ErrorResponse(request, absl::UnimplementedError(absl::StrCat(path, " takes ", verb)));
+  const char* verb = is_upload ? "PUT, DELETE" : path == kModels ? "GET" : "POST";
+  if (is_upload ? method == nullptr : request.method != verb) {
+    HttpResponse refusal = ErrorResponse(
+        request, absl::UnimplementedError(absl::StrCat(Printable(path), " takes ", verb)));
     refusal.headers.emplace_back("Allow", verb);
     return refusal;
   }
 
-  const auto call = std::make_shared<GatedCall>(
-      gate_, *method, Caller{request.authorization, request.request_id, on_loopback_});
+  const auto call =
+      std::make_shared<GatedCall>(gate_, *method,
+                                  Caller{request.authorization, request.request_id, on_loopback_,
+                                         request.traceparent, request.tracestate});
   absl::StatusOr<HttpResponse> answer = [&]() -> absl::StatusOr<HttpResponse> {
     RETURN_IF_ERROR(call->Check());
-    if (request.over_limit) {
-      return absl::ResourceExhaustedError("all connections are taken (--max_connections)");
-    }
+    RETURN_IF_ERROR(connections_.Admit(request, call->tenant()));
+    if (is_upload) return AnswerUploadMethod(uploads_, request, *call, started_);
     if (path == kModels) return ListModels(request, *call);
     if (path == kLoad) return LoadAdapter(request, *call);
     if (path == kUnload) return UnloadAdapter(request, *call);
@@ -228,6 +240,7 @@ HttpResponse Routes::Route(HttpRequest& request) {
   if (!answer.ok() || method->kind != Method::Kind::kGenerate) call->Record(answer.status());
   HttpResponse response =
       answer.ok() ? *std::move(answer) : ErrorResponse(request, answer.status());
+  if (is_upload && !answer.ok()) response.status = HttpStatusOfUpload(answer.status());
   response.headers.emplace_back("X-Request-Id", call->id());
   response.keep = call;
   return response;

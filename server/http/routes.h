@@ -7,18 +7,21 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/http/connection_shares.h"
 #include "server/http/http_server.h"
 #include "server/requests/adapter_operations.h"
 #include "server/requests/gated_call.h"
+#include "server/uploads/upload_operations.h"
 
 namespace loraplex {
 
 // The handler of the HTTP front. It serves the APIs of OpenAI and Anthropic, vLLM's routes for
-// adapters and for tokenizing, health, metrics and the version. Thread-safe.
+// adapters and for tokenizing, uploads, health, metrics and the version. Thread-safe.
 class Routes {
  public:
-  Routes(CallGate& gate, AdapterOperations& operations, bool on_loopback,
-         std::filesystem::path adapter_dir, std::vector<std::string> allowed_origins);
+  Routes(CallGate& gate, AdapterOperations& operations, UploadOperations& uploads, bool on_loopback,
+         std::filesystem::path adapter_dir, int32_t max_connections,
+         std::vector<std::string> allowed_origins);
 
   // Answers one request. It blocks until the answer is complete, or until a stream has its first
   // event.
@@ -35,10 +38,12 @@ class Routes {
 
   CallGate& gate_;
   AdapterOperations& operations_;
+  UploadOperations& uploads_;
   const bool on_loopback_;
   const std::filesystem::path adapter_dir_;
   const std::vector<std::string> allowed_origins_;
   const int64_t started_;
+  ConnectionShares connections_;
 };
 
 }  // namespace loraplex

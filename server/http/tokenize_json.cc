@@ -98,7 +98,7 @@ absl::Status InJsonTermsOfText(const absl::Status& status) {
   for (const auto& [field, name] : kNames) {
     if (absl::ConsumePrefix(&rest, field)) return {status.code(), absl::StrCat(name, rest)};
   }
-  return {status.code(), rest};
+  return rest == status.message() ? status : absl::Status(status.code(), rest);
 }
 
 }  // namespace loraplex

@@ -1,5 +1,7 @@
 #include "server/http/vllm_fields.h"
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "engine/adapters/adapter_names.h"
@@ -51,6 +53,17 @@ void ReadTextOptions(JsonFields& fields, v1::Prompt& prompt) {
   v1::Sampling& sampling = *prompt.mutable_sampling();
   sampling.set_keep_special_tokens(!fields.Get<bool>("skip_special_tokens").value_or(true));
   sampling.set_include_stop(fields.Get<bool>("include_stop_str_in_output").value_or(false));
+}
+
+int64_t ReadPriority(JsonFields& fields) {
+  const json* priority = fields.Take("priority");
+  if (priority == nullptr || !priority->is_number()) return 0;
+  // A double would round a large one, such as a time in nanoseconds.
+  if (priority->is_number_unsigned()) {
+    return static_cast<int64_t>(std::min<uint64_t>(priority->get<uint64_t>(), INT64_MAX));
+  }
+  if (priority->is_number_integer()) return priority->get<int64_t>();
+  return std::llround(std::clamp(priority->get<double>(), -0x1p62, 0x1p62));
 }
 
 bool ReadPromptLogprobs(JsonFields& fields, bool stream, v1::Sampling& sampling) {

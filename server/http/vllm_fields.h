@@ -1,6 +1,7 @@
 #ifndef LORAPLEX_SERVER_HTTP_VLLM_FIELDS_H_
 #define LORAPLEX_SERVER_HTTP_VLLM_FIELDS_H_
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,10 @@ void ReadTextOptions(JsonFields& fields, v1::Prompt& prompt);
 
 // Reads `prompt_logprobs`, and returns whether the client asks for them.
 bool ReadPromptLogprobs(JsonFields& fields, bool stream, v1::Sampling& sampling);
+
+// Returns the member `priority`, rounded, or 0 if it is no number. It changes no answer, so no
+// value is refused.
+int64_t ReadPriority(JsonFields& fields);
 
 }  // namespace loraplex
 

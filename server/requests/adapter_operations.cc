@@ -20,23 +20,6 @@ static_assert(static_cast<int>(ExpertLayout::kRankMajor) == v1::EXPERT_LORA_LAYO
               static_cast<int>(ExpertLayout::kGroupedByExpert) ==
                   v1::EXPERT_LORA_LAYOUT_GROUPED_BY_EXPERT);
 
-void Describe(const AdapterStatus& status, v1::Adapter& adapter) {
-  adapter.set_adapter_id(status.id);
-  adapter.set_path(status.settings.path.string());
-  adapter.set_hub_id(status.settings.hub_id);
-  adapter.set_expert_layout(static_cast<v1::ExpertLoraLayout>(status.settings.expert_layout));
-  adapter.set_digest(status.digest);
-  adapter.set_rank(status.max_rank);
-  adapter.set_bytes(status.bytes);
-  adapter.set_tier(status.tier == AdapterTier::kDisk   ? v1::TIER_DISK
-                   : status.tier == AdapterTier::kHost ? v1::TIER_HOST
-                                                       : v1::TIER_DEVICE);
-  adapter.set_pinned(status.pinned);
-  adapter.set_open_calls(status.open_calls);
-  adapter.set_total_calls(status.total_calls);
-  adapter.set_other_base_model(status.other_base_model);
-}
-
 absl::StatusOr<AdapterSettings> SettingsOf(const v1::LoadAdapterRequest& request) {
   RETURN_IF_ERROR(WithContext(CheckClientPath(request.path()), "path"));
   if (!v1::ExpertLoraLayout_IsValid(request.expert_layout())) {
@@ -52,36 +35,37 @@ absl::StatusOr<AdapterSettings> SettingsOf(const v1::LoadAdapterRequest& request
   return settings;
 }
 
-absl::Status Answer(AdapterRegistry& registry, const v1::LoadAdapterRequest& request,
+absl::Status Answer(const GatedCall& call, const v1::LoadAdapterRequest& request,
                     v1::LoadAdapterResponse& response) {
   RETURN_IF_ERROR(WithContext(CheckAdapterId(request.adapter_id()), "adapter_id"));
   ASSIGN_OR_RETURN(const AdapterSettings settings, SettingsOf(request));
-  ASSIGN_OR_RETURN(const AdapterStatus status,
-                   registry.Load(request.adapter_id(), settings,
+  ASSIGN_OR_RETURN(
+      const AdapterStatus status,
+      call.model().adapters.Load(request.adapter_id(), settings,
                                  {.replace = request.replace(), .pin = request.pin()}));
   spdlog::info("loaded {} with digest {}", DescribeAdapter(status.id), status.digest);
-  Describe(status, *response.mutable_adapter());
+  Describe(status, *call.tenant(), *response.mutable_adapter());
   return absl::OkStatus();
 }
 
-absl::Status Answer(AdapterRegistry& registry, const v1::UnloadAdapterRequest& request,
+absl::Status Answer(const GatedCall& call, const v1::UnloadAdapterRequest& request,
                     v1::UnloadAdapterResponse&) {
   RETURN_IF_ERROR(WithContext(CheckAdapterId(request.adapter_id()), "adapter_id"));
-  RETURN_IF_ERROR(registry.Unload(request.adapter_id()));
+  RETURN_IF_ERROR(call.model().adapters.Unload(request.adapter_id()));
   spdlog::info("unloaded {}", DescribeAdapter(request.adapter_id()));
   return absl::OkStatus();
 }
 
-absl::Status Answer(AdapterRegistry& registry, const v1::PinAdapterRequest& request,
+absl::Status Answer(const GatedCall& call, const v1::PinAdapterRequest& request,
                     v1::PinAdapterResponse& response) {
   RETURN_IF_ERROR(WithContext(CheckAdapterId(request.adapter_id()), "adapter_id"));
   ASSIGN_OR_RETURN(const AdapterStatus status,
-                   registry.Pin(request.adapter_id(), !request.unpin()));
-  Describe(status, *response.mutable_adapter());
+                   call.model().adapters.Pin(request.adapter_id(), !request.unpin()));
+  Describe(status, *call.tenant(), *response.mutable_adapter());
   return absl::OkStatus();
 }
 
-absl::Status Answer(AdapterRegistry& registry, const v1::ListAdaptersRequest& request,
+absl::Status Answer(const GatedCall& call, const v1::ListAdaptersRequest& request,
                     v1::ListAdaptersResponse& response) {
   if (request.page_size() < 0) return Invalid("page_size: must be 0 or more");
   const int size =
@@ -90,9 +74,13 @@ absl::Status Answer(AdapterRegistry& registry, const v1::ListAdaptersRequest& re
   if (!absl::HexStringToBytes(request.page_token(), &after)) {
     return Invalid("page_token: is not from an earlier page");
   }
+  const AdapterRegistry& registry = call.model().adapters;
+  const Tenant& tenant = *call.tenant();
   std::vector<AdapterStatus> page;
   if (request.adapter_id().empty()) {
-    page = registry.List(after, size + 1);
+    page = registry.List(after, size + 1, [&](std::string_view id) { return tenant.MayUse(id); });
+  } else if (!tenant.MayUse(request.adapter_id())) {
+    return absl::OkStatus();
   } else if (std::optional<AdapterStatus> one = registry.Lookup(request.adapter_id())) {
     page.push_back(*std::move(one));
   }
@@ -102,23 +90,45 @@ absl::Status Answer(AdapterRegistry& registry, const v1::ListAdaptersRequest& re
   }
   for (const AdapterStatus& status : page) {
     // No request could name such a folder, and no client could parse the response.
-    if (utf8_range::IsStructurallyValid(status.id)) Describe(status, *response.add_adapters());
+    if (!utf8_range::IsStructurallyValid(status.id)) continue;
+    Describe(status, tenant, *response.add_adapters());
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
+void Describe(const AdapterStatus& status, const Tenant& tenant, v1::Adapter& adapter) {
+  adapter.set_adapter_id(status.id);
+  adapter.set_expert_layout(static_cast<v1::ExpertLoraLayout>(status.settings.expert_layout));
+  adapter.set_digest(status.digest);
+  adapter.set_rank(status.max_rank);
+  adapter.set_bytes(status.bytes);
+  adapter.set_tier(status.tier == AdapterTier::kDisk   ? v1::TIER_DISK
+                   : status.tier == AdapterTier::kHost ? v1::TIER_HOST
+                                                       : v1::TIER_DEVICE);
+  adapter.set_pinned(status.pinned);
+  adapter.set_other_base_model(status.other_base_model);
+  adapter.set_uploaded(status.settings.upload != nullptr);
+  // Its folder may bear another tenant's name, and other tenants may call it too.
+  if (!tenant.sees_server) return;
+  if (!adapter.uploaded()) adapter.set_path(status.settings.path.string());
+  adapter.set_hub_id(status.settings.hub_id);
+  adapter.set_open_calls(status.open_calls);
+  adapter.set_total_calls(status.total_calls);
+}
+
 template <typename Request, typename Response>
-void AdapterOperations::RunOn(WorkerPool& pool, const GatedCall& call, const Request& request,
+void AdapterOperations::RunOn(FairPool& pool, const GatedCall& call, const Request& request,
                               Response& response, Done done) {
   if (const absl::Status refusal = call.Check(); !refusal.ok()) return done(refusal);
-  absl::StatusOr<std::vector<QueueLimit::Place>> place = queue_.Take(1);
+  absl::StatusOr<std::vector<QueueLimit::Place>> place = queue_.Take(call.tenant(), 1);
   if (!place.ok()) return done(place.status());
-  pool.Post([&, done = std::move(done), place = *std::move(place)]() mutable {
-    const absl::Status refusal = call.Check();
-    done(refusal.ok() ? Answer(call.model().adapters, request, response) : refusal);
-  });
+  pool.Post(call.tenant()->name, call.tenant()->weight,
+            [&, done = std::move(done), place = *std::move(place)]() mutable {
+              const absl::Status refusal = call.Check();
+              done(refusal.ok() ? Answer(call, request, response) : refusal);
+            });
 }
 
 void AdapterOperations::Run(const GatedCall& call, const v1::LoadAdapterRequest& request,

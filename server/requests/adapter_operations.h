@@ -5,12 +5,15 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "common/worker_pool.h"
+#include "common/fair_pool.h"
 #include "loraplex/v1/adapters.pb.h"
 #include "server/ops/queue_limit.h"
 #include "server/requests/gated_call.h"
 
 namespace loraplex {
+
+// Fills `adapter` with what `tenant` may know of an id.
+void Describe(const AdapterStatus& status, const Tenant& tenant, v1::Adapter& adapter);
 
 // Runs the calls that list or change adapters, for either front. Each Run() queues its work for a
 // worker thread, which fills `response` and then calls `done`. Thread-safe, and no method blocks.
@@ -35,16 +38,16 @@ class AdapterOperations {
   static constexpr int32_t kMaxOpenCalls = 4096;
 
   template <typename Request, typename Response>
-  void RunOn(WorkerPool& pool, const GatedCall& call, const Request& request, Response& response,
+  void RunOn(FairPool& pool, const GatedCall& call, const Request& request, Response& response,
              Done done);
 
   // This limit is separate from that on prompts, so that adapters can still be changed on a server
   // that is flooded with prompts.
   QueueLimit queue_{kMaxOpenCalls, "calls to the Adapters service"};
   // These threads run the calls that may read an adapter's files.
-  WorkerPool readers_{2, WorkerPool::Priority::kBackground};
+  FairPool readers_{2, WorkerPool::Priority::kBackground};
   // This thread runs the other calls, so that they never wait behind a load.
-  WorkerPool clerk_{1};
+  FairPool clerk_{1};
 };
 
 }  // namespace loraplex

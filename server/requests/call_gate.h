@@ -4,8 +4,10 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
@@ -14,6 +16,7 @@
 #include "server/ops/health.h"
 #include "server/ops/memory_budget.h"
 #include "server/ops/metrics.h"
+#include "server/ops/tracer.h"
 #include "server/requests/support/served_model.h"
 
 namespace loraplex {
@@ -32,6 +35,9 @@ class CallGate {
   // `access` must outlive the gate. ServerOptions describes the other two arguments.
   CallGate(const Access& access, bool share_prefix_cache, int64_t request_memory_bytes)
       : access_(access), share_prefix_cache_(share_prefix_cache), memory_(request_memory_bytes) {}
+
+  // Has calls traced. It must come before the first call.
+  void set_tracer(std::unique_ptr<Tracer> tracer) { tracer_ = std::move(tracer); }
 
   // Starts to admit calls, which until now got UNAVAILABLE. `model` must outlive every call and
   // every Scrape().
@@ -53,8 +59,8 @@ class CallGate {
   Health health() const { return health_; }
   void set_health(Health health) { health_ = health; }
 
-  // Returns the metrics as Prometheus text. They name adapters only if `caller` is allowed to list
-  // adapters, or if `caller` is null.
+  // Returns the metrics as Prometheus text. It has what the key of `caller` may see, or everything
+  // if `caller` is null.
   std::string Scrape(const Caller* caller);
 
  private:
@@ -64,6 +70,8 @@ class CallGate {
   const bool share_prefix_cache_;
   MemoryBudget memory_;
   Metrics metrics_;
+  // This is null unless calls are traced.
+  std::unique_ptr<Tracer> tracer_;
   std::atomic<Health> health_ = Health();
   std::atomic<int64_t> refusals_ = 0;
 

@@ -1,22 +1,26 @@
 #include "server/requests/gated_call.h"
 
 #include <algorithm>
-#include <cmath>
 #include <mutex>
+#include <set>
 #include <utility>
-#include <vector>
 
+#include "absl/hash/hash.h"
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
-#include "common/printable.h"
-#include "server/ops/log.h"
+#include "common/sha256.h"
+#include "server/requests/support/call_report.h"
 #include "server/requests/support/memory_costs.h"
 
 namespace loraplex {
 namespace {
+
+// A call keeps no more of any text that the client sent. W3C allows this much for `tracestate`.
+constexpr size_t kMaxKeptBytes = 512;
+// No tenant's name starts with a slash.
+constexpr std::string_view kUnknownTenant = "/unknown";
 
 std::string RequestId(std::string_view given) {
   constexpr size_t kMaxBytes = 128;
@@ -31,17 +35,32 @@ std::string RequestId(std::string_view given) {
                          absl::Uniform<uint64_t>(random));
 }
 
+Access::Right RightFor(Method::Kind kind) {
+  if (kind == Method::Kind::kChangeAdapters) return Access::Right::kChange;
+  return kind == Method::Kind::kUpload ? Access::Right::kUpload : Access::Right::kUse;
+}
+
+size_t LaneOf(const v1::GenerateRequest& request) {
+  std::set<std::string_view> ids;
+  for (const v1::Prompt& prompt : request.prompts()) {
+    ids.insert(prompt.adapter_id());
+    for (const v1::WeightedAdapter& part : prompt.adapters()) ids.insert(part.adapter_id());
+  }
+  return absl::HashOf(ids);
+}
+
 }  // namespace
 
 GatedCall::GatedCall(CallGate& gate, Method method, const Caller& caller)
-    : gate_(gate),
-      method_(method),
-      id_(RequestId(caller.request_id)),
-      arrival_(absl::Now()),
-      cache_scope_(gate.share_prefix_cache_ ? "" : gate.access_.IdentityOf(caller)),
-      memory_(std::make_shared<MemoryCharge>(gate.memory_)),
-      refusal_(method.kind == Method::Kind::kChangeAdapters ? gate.access_.CheckChange(caller)
-                                                            : gate.access_.CheckUse(caller)) {
+    : gate_(gate), method_(method), id_(RequestId(caller.request_id)), arrival_(absl::Now()) {
+  Access::Verdict verdict = gate.access_.Admit(caller, RightFor(method.kind));
+  tenant_ = std::move(verdict.tenant);
+  refusal_ = std::move(verdict.refusal);
+  if (tenant_) memory_ = std::make_shared<MemoryCharge>(gate.memory_, tenant_);
+  if (gate_.tracer_) {
+    trace_parent_.traceparent = caller.traceparent.substr(0, kMaxKeptBytes);
+    if (caller.tracestate.size() <= kMaxKeptBytes) trace_parent_.tracestate = caller.tracestate;
+  }
   const std::lock_guard lock(gate_.mutex_);
   gate_.refusals_ += !gate_.refusal_.ok();
   refusal_.Update(gate_.refusal_);
@@ -52,22 +71,20 @@ GatedCall::GatedCall(CallGate& gate, Method method, const Caller& caller)
 }
 
 GatedCall::~GatedCall() {
-  // No error's message is logged, since it may quote the prompt.
-  const std::string code = absl::StatusCodeToString(code_);
-  std::vector<LogField> fields = {
-      {"request_id", id_},
-      {"method", method_.name},
-      {"code", code},
-      {"seconds", std::round(absl::ToDoubleMilliseconds(absl::Now() - arrival_)) / 1000}};
-  if (runner_) {
-    const TokenCounts& counts = runner_->counts();
-    fields.insert(fields.end(), {{"prompt_tokens", counts.prompt},
-                                 {"cached_tokens", counts.cached},
-                                 {"output_tokens", counts.output}});
-    if (!adapter_.empty()) fields.push_back({"adapter", adapter_});
-  }
+  const CallReport report{.request_id = id_,
+                          .method = method_.name,
+                          .tenant = tenant_ ? tenant_->name : std::string_view(),
+                          .code = code_,
+                          .reason = reason_,
+                          .period = {arrival_, absl::Now()},
+                          .adapter = adapter_,
+                          .uploaded_bytes = uploaded_bytes_,
+                          .meter = runner_ ? &runner_->meter() : nullptr};
+  // A caller without a valid key cannot crowd out the spans of others.
+  const std::string trace_id =
+      gate_.tracer_ && tenant_ ? TraceCall(report, trace_parent_, *gate_.tracer_) : "";
   const bool is_routine = method_.kind == Method::Kind::kRead && code_ == absl::StatusCode::kOk;
-  LogWithFields(is_routine ? LogLevel::kDebug : LogLevel::kInfo, "request", fields);
+  LogCall(report, trace_id, is_routine);
 
   if (model_ == nullptr) return;
   const std::lock_guard lock(gate_.mutex_);
@@ -84,9 +101,11 @@ void GatedCall::Generate(const v1::GenerateRequest& request, Responder& responde
                          GenerateOptions options) {
   if (!refusal_.ok()) return responder.End(refusal_);
   if (!request.prompts().empty()) {
-    adapter_ = absl::StrReplaceAll(Printable(request.prompts(0).adapter_id()), {{" ", "\\x20"}});
+    adapter_ = request.prompts(0).adapter_id().substr(0, kMaxKeptBytes);
   }
-  options.cache_scope = cache_scope_;
+  options.cache_scope = gate_.share_prefix_cache_ ? "" : HexSha256(tenant_->name);
+  options.tenant = tenant_;
+  options.lane = LaneOf(request);
   runner_ = std::make_shared<PromptRunner>(*model_, gate_.metrics_, memory_, responder,
                                            std::move(options));
   {
@@ -107,8 +126,19 @@ void GatedCall::Cancel() {
   if (runner_) runner_->Abort(absl::CancelledError("the call was cancelled"));
 }
 
+void GatedCall::CountUpload(std::string_view id, int64_t bytes) {
+  adapter_ = id;
+  uploaded_bytes_ = bytes;
+  gate_.metrics_.tenants().CountUpload(tenant_->name, bytes, absl::Now());
+}
+
 void GatedCall::Record(const absl::Status& outcome) {
   code_ = outcome.code();
+  reason_ = RefusalReason(outcome);
+  if (!reason_.empty()) {
+    gate_.metrics_.tenants().CountRefusal(tenant_ ? tenant_->name : kUnknownTenant, reason_,
+                                          absl::Now());
+  }
   if (method_.kind == Method::Kind::kGenerate) {
     gate_.metrics_.CountGeneration(code_, absl::Now() - arrival_);
   } else {

@@ -1,7 +1,9 @@
 #ifndef LORAPLEX_SERVER_REQUESTS_GATED_CALL_H_
 #define LORAPLEX_SERVER_REQUESTS_GATED_CALL_H_
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -9,6 +11,7 @@
 #include "absl/time/time.h"
 #include "server/ops/access.h"
 #include "server/ops/memory_budget.h"
+#include "server/ops/tenants.h"
 #include "server/requests/call_gate.h"
 #include "server/requests/prompt_runner.h"
 #include "server/requests/responder.h"
@@ -19,7 +22,9 @@ namespace loraplex {
 // The gRPC method or HTTP route that a call asks for. Its kind decides which key the call needs,
 // and how the call is counted and logged.
 struct Method {
-  enum class Kind { kGenerate, kRead, kChangeAdapters };
+  // kUpload admits whoever may change adapters, and tenants that have upload patterns. Its handler
+  // must still ask Tenant::MayUpload() about the id.
+  enum class Kind { kGenerate, kRead, kChangeAdapters, kUpload };
 
   // The name in the log and the metrics. It must be a string literal.
   std::string_view name;
@@ -32,7 +37,7 @@ struct Method {
 // A front makes a GatedCall for each request, before it parses the request, and asks Check()
 // whether to go on. It then answers the call itself or starts Generate(). Whether or not the call
 // was admitted, the front calls Record(), which updates the metrics. The destructor writes the
-// call's line in the log.
+// call's line in the log, and its trace.
 class GatedCall {
  public:
   GatedCall(CallGate& gate, Method method, const Caller& caller);
@@ -49,6 +54,9 @@ class GatedCall {
   // refused because of its key, for want of memory, or because the server was starting or draining
   // when the call came, or has stopped since. Thread-safe.
   absl::Status Check() const;
+
+  // Returns the tenant that the call is made for. It is null only if the caller's key was refused.
+  const std::shared_ptr<const Tenant>& tenant() const { return tenant_; }
 
   // Returns the model. Use it only after Check() has returned OK.
   ServedModel& model() const { return *model_; }
@@ -68,6 +76,10 @@ class GatedCall {
   // Stops generating, because the client has left. It does nothing before Generate().
   void Cancel();
 
+  // Counts an upload of `bytes` as the adapter `id`, which has been stored. It comes before
+  // Record().
+  void CountUpload(std::string_view id, int64_t bytes);
+
   // Counts the call in the metrics, and keeps its status code for the log. Call it once, before the
   // client hears of `outcome`.
   void Record(const absl::Status& outcome);
@@ -77,14 +89,18 @@ class GatedCall {
   const Method method_;
   const std::string id_;
   const absl::Time arrival_;
-  const std::string cache_scope_;
-  // The runner shares the charge, because the runner may outlast the call by a moment.
-  const std::shared_ptr<MemoryCharge> memory_;
+  std::shared_ptr<const Tenant> tenant_;
+  // The runner shares the charge, because the runner may outlast the call by a moment. It is null
+  // if `tenant_` is.
+  std::shared_ptr<MemoryCharge> memory_;
   absl::Status refusal_;
   // This is null if the call was refused.
   ServedModel* model_ = nullptr;
   std::shared_ptr<PromptRunner> runner_;
+  TraceParent trace_parent_;
   std::string adapter_;
+  std::optional<int64_t> uploaded_bytes_;
+  std::string reason_;
   absl::StatusCode code_ = absl::StatusCode::kUnknown;
 };
 

@@ -82,7 +82,10 @@ absl::StatusOr<std::optional<PromptConstraint>> FindConstraint(
 
   PromptConstraint found{.request = {.constraint = prompt.constraint(),
                                      .vocab_size = vocab_size,
-                                     .scope = options.cache_scope},
+                                     .scope = options.cache_scope,
+                                     .tenant = options.tenant->name,
+                                     .weight = options.tenant->weight,
+                                     .lane = options.lane},
                          .field_prefix = field("constraint.")};
   v1::Constraint& constraint = found.request.constraint;
   if (!prompt.has_constraint() && !options.prompt_only) {

@@ -5,8 +5,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/status_macros.h"
+#include "server/ops/token_bucket.h"
 #include "server/requests/support/memory_costs.h"
+#include "server/requests/support/tenant_adapters.h"
 
 namespace loraplex {
 
@@ -18,10 +21,10 @@ PromptPreparer::PromptPreparer(ServedModel& model, const v1::GenerateRequest& re
       options_(std::move(options)),
       memory_(std::move(memory)),
       receiver_(std::move(receiver)),
-      strand_(model.InputWorkers(request.ByteSizeLong())) {}
+      strand_(model.InputWorkers(request.ByteSizeLong()), *options_.tenant, options_.lane) {}
 
 void PromptPreparer::Start() {
-  Post([this] { return CheckAndGroup(); });
+  Post([this] { return CheckPrompts(); });
 }
 
 void PromptPreparer::Retry(std::vector<int32_t> indices) {
@@ -29,7 +32,7 @@ void PromptPreparer::Retry(std::vector<int32_t> indices) {
     for (const int32_t index : indices) groups_[prompts_[index].group].prompts.push_back(index);
     for (const int32_t index : indices) {
       const size_t group = prompts_[index].group;
-      if (!groups_[group].ticket && !groups_[group].compiles_under) {
+      if (!groups_[group].ticket && !groups_[group].paused_under) {
         Lease(group, &PromptPreparer::HandOver);
       }
     }
@@ -59,16 +62,27 @@ void PromptPreparer::Post(absl::AnyInvocable<absl::Status()> task) {
   });
 }
 
-absl::Status PromptPreparer::CheckAndGroup() {
+absl::Status PromptPreparer::CheckPrompts() {
+  const Strand::Turn turn;
+  do {
+    const auto index = static_cast<int32_t>(prompts_.size());
+    if (index == request_.prompts_size()) return GroupAndClaim();
+    Prompt& prompt = prompts_.emplace_back();
+    ASSIGN_OR_RETURN(prompt.checked, CheckPrompt(request_, index, model_));
+    if (prompt.checked.adapters.empty()) RETURN_IF_ERROR(Bind(index, nullptr).status());
+  } while (!ended_ && !turn.IsOver());
+  Post([this] { return CheckPrompts(); });
+  return absl::OkStatus();
+}
+
+absl::Status PromptPreparer::GroupAndClaim() {
   std::map<std::string, AdapterRegistry::Claim> claims;
   std::map<std::vector<std::string>, size_t> group_of_ids;
   for (int32_t index = 0; index < request_.prompts_size() && !ended_; ++index) {
-    Prompt& prompt = prompts_.emplace_back();
-    ASSIGN_OR_RETURN(prompt.checked, CheckPrompt(request_, index, model_));
+    Prompt& prompt = prompts_[index];
     std::vector<std::string> ids;
     ids.reserve(prompt.checked.adapters.size());
     for (const auto& [id, weight] : prompt.checked.adapters) ids.push_back(id);
-    if (ids.empty()) RETURN_IF_ERROR(Bind(index, nullptr).status());
 
     const auto [group, is_new] = group_of_ids.try_emplace(ids, groups_.size());
     if (is_new) groups_.emplace_back();
@@ -77,7 +91,8 @@ absl::Status PromptPreparer::CheckAndGroup() {
     if (!is_new) continue;
     for (const std::string& id : ids) {
       if (!claims.contains(id)) {
-        absl::StatusOr<AdapterRegistry::Claim> claim = model_.adapters.ClaimId(id);
+        absl::StatusOr<AdapterRegistry::Claim> claim =
+            ClaimFor(*options_.tenant, model_.adapters, id);
         RETURN_IF_ERROR(WithContext(claim.status(), AdapterField(request_, index)));
         claims[id] = *std::move(claim);
       }
@@ -89,23 +104,35 @@ absl::Status PromptPreparer::CheckAndGroup() {
 }
 
 void PromptPreparer::Lease(size_t group, Step next) {
-  auto then = [this, self = shared_from_this(), group, next](absl::StatusOr<AdapterLease> lease) {
-    Post([this, group, next, lease = std::move(lease)]() mutable {
+  auto then = [this, self = shared_from_this(), group, next,
+               asked = absl::Now()](absl::StatusOr<AdapterLease> lease) {
+    const Period wait{asked, absl::Now()};
+    Post([this, group, next, wait, lease = std::move(lease)]() mutable {
       groups_[group].ticket.reset();
+      Period& longest = groups_[group].longest_wait;
+      if (wait.end - wait.begin > longest.end - longest.begin) longest = wait;
       if (lease.ok()) return (this->*next)(group, *std::move(lease));
       return WithContext(lease.status(), AdapterField(request_, groups_[group].prompts.front()));
     });
   };
   if (groups_[group].claims.empty()) return then(AdapterLease());
-  groups_[group].ticket = model_.adapters.Acquire(groups_[group].claims, std::move(then));
+  groups_[group].ticket = AcquireFor(*options_.tenant, model_.adapters, groups_[group].claims,
+                                     std::move(then), options_.lane);
 }
 
 // A call compiles one grammar at a time, so that one with many holds up no other call for long.
 absl::StatusOr<bool> PromptPreparer::BindGroup(size_t group, const AdapterLease& lease,
                                                Step again) {
+  const Strand::Turn turn;
   for (const int32_t index : groups_[group].prompts) {
     if (ended_) return false;
+    const bool is_first_time = !prompts_[index].digest;
     RETURN_IF_ERROR(Bind(index, lease).status());
+    if (is_first_time && turn.IsOver()) {
+      groups_[group].paused_under = lease;
+      Post([this, group, again] { return Resume(group, again); });
+      return false;
+    }
     const std::optional<PromptConstraint>& constraint = prompts_[index].constraint;
     if (!constraint || constraint->grammar) continue;
     // The cache must keep nothing of a call that has ended.
@@ -115,18 +142,29 @@ absl::StatusOr<bool> PromptPreparer::BindGroup(size_t group, const AdapterLease&
       if (!self) return;
       Post([this, group, again, index, result] {
         RETURN_IF_ERROR(TakeGrammar(index, result));
-        return (this->*again)(group, *std::exchange(groups_[group].compiles_under, std::nullopt));
+        return Resume(group, again);
       });
     };
     const std::optional<GrammarCache::Result> cached =
         model_.grammars.Get(constraint->request, {[weak] { return !weak.expired(); }, receive});
     if (!cached) {
-      groups_[group].compiles_under = lease;
+      groups_[group].paused_under = lease;
       return false;
     }
     RETURN_IF_ERROR(TakeGrammar(index, *cached));
   }
   return true;
+}
+
+absl::Status PromptPreparer::Resume(size_t group, Step again) {
+  return (this->*again)(group, *std::exchange(groups_[group].paused_under, std::nullopt));
+}
+
+absl::Status PromptPreparer::AdmitTokens() const {
+  if (!options_.tenant->tokens) return absl::OkStatus();
+  int64_t tokens = 0;
+  for (const Prompt& prompt : prompts_) tokens += std::ssize(prompt.checked.sequence.prompt);
+  return options_.tenant->tokens->Admit(tokens);
 }
 
 absl::Status PromptPreparer::TakeGrammar(int32_t index, const GrammarCache::Result& result) {
@@ -146,6 +184,7 @@ absl::Status PromptPreparer::Check(size_t group, AdapterLease lease) {
     Lease(group + 1, &PromptPreparer::Check);
     return absl::OkStatus();
   }
+  RETURN_IF_ERROR(AdmitTokens());
   // Latest first, since those are the ones still in memory.
   for (size_t other = group; other-- > 0;) Lease(other, &PromptPreparer::HandOver);
   return HandOver(group, std::move(lease));
@@ -163,8 +202,10 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
     ASSIGN_OR_RETURN(ready.tokenizer, TokenizerOf(mix, model_));
     ready.digest = *prompt.digest;
     ready.starts_text = prompt.checked.starts_text;
+    if (lease) ready.lease_wait = groups_[group].longest_wait;
     ready.kept_text = prompt.checked.kept_text;
     ready.reserved_bytes = prompt.reserved_bytes;
+    ready.sequence.priority = request_.priority();
     // No scope holds a colon, so no salt leads into another scope.
     ready.sequence.cache_salt = absl::StrCat(options_.cache_scope, ":", ready.sequence.cache_salt);
     for (const WeightedAdapter& part : mix) {

@@ -15,6 +15,7 @@
 #include "server/ops/memory_budget.h"
 #include "server/requests/prompt_checks.h"
 #include "server/requests/prompt_constraint.h"
+#include "server/requests/support/call_meter.h"
 #include "server/requests/support/generate_options.h"
 #include "server/requests/support/served_model.h"
 #include "server/requests/support/strand.h"
@@ -42,6 +43,8 @@ struct ReadyPrompt {
   // Whether a grammar gives the text, which then lacks that of the stop token.
   bool has_grammar = false;
   AnswerReading reading;
+  // The longest wait for its adapters. A prompt for the base model has none.
+  Period lease_wait;
 };
 
 // Turns the request of a Generate call into prompts that are ready to run: checked, tokenized,
@@ -65,7 +68,8 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   // ends the call. It must not block.
   using Receiver = std::function<void(absl::StatusOr<std::vector<ReadyPrompt>>)>;
 
-  // The preparer charges each prompt to `memory` when it tokenizes the prompt.
+  // The preparer charges each prompt to `memory` when it tokenizes the prompt. Once the whole call
+  // has passed its checks, it takes the prompts' tokens from the tenant's bucket.
   PromptPreparer(ServedModel& model, const v1::GenerateRequest& request, GenerateOptions options,
                  std::shared_ptr<MemoryCharge> memory, Receiver receiver);
 
@@ -99,8 +103,9 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
     std::vector<int32_t> prompts;
     // The group's place in the registry's queue, while it waits for a lease.
     std::optional<AdapterRegistry::Ticket> ticket;
-    // The group's lease, while it waits for a grammar.
-    std::optional<AdapterLease> compiles_under;
+    // The group's lease, while it waits for a grammar or for the strand's next turn.
+    std::optional<AdapterLease> paused_under;
+    Period longest_wait;
   };
 
   using Step = absl::Status (PromptPreparer::*)(size_t group, AdapterLease lease);
@@ -109,13 +114,16 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   void Post(absl::AnyInvocable<absl::Status()> task);
 
   // These methods run as tasks on the strand.
-  absl::Status CheckAndGroup();
+  absl::Status CheckPrompts();
+  absl::Status GroupAndClaim();
   void Lease(size_t group, Step next);
   absl::Status Check(size_t group, AdapterLease lease);
   absl::Status HandOver(size_t group, AdapterLease lease);
   // Binds the group's prompts and gets their grammars. Returns false if one must first be compiled,
-  // after which `again` runs with the same lease.
+  // or the strand's turn is over. After that, `again` runs with the same lease.
   absl::StatusOr<bool> BindGroup(size_t group, const AdapterLease& lease, Step again);
+  absl::Status Resume(size_t group, Step again);
+  absl::Status AdmitTokens() const;
   absl::Status TakeGrammar(int32_t index, const GrammarCache::Result& result);
   absl::StatusOr<AdapterMix> Bind(int32_t index, const AdapterLease& lease);
   absl::Status Tokenize(int32_t index, const AdapterMix& mix);

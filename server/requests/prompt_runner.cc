@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/status_macros.h"
+#include "server/ops/token_bucket.h"
 #include "server/requests/support/memory_costs.h"
 
 namespace loraplex {
@@ -17,6 +18,14 @@ void AddTop(const HeadResult& result, google::protobuf::RepeatedPtrField<v1::Top
     top.add_token_ids(token);
     top.add_logprobs(logprob);
   }
+}
+
+std::vector<std::string_view> IdsOf(const AdapterLease& lease) {
+  std::vector<std::string_view> ids;
+  if (!lease) return ids;
+  ids.reserve(lease->size());
+  for (const AdapterRef& version : *lease) ids.emplace_back(version->id);
+  return ids;
 }
 
 }  // namespace
@@ -31,13 +40,15 @@ PromptRunner::PromptRunner(ServedModel& model, Metrics& metrics,
       arrival_(absl::Now()),
       options_(std::move(options)),
       eager_(options_.streaming),
-      strand_(model.output_workers) {}
+      strand_(model.output_workers),
+      meter_(metrics.tenants(), options_.tenant->name) {}
 
 void PromptRunner::Start(const v1::GenerateRequest& request) {
   if (absl::Status count = CheckPromptCount("prompts", request.prompts_size()); !count.ok()) {
     return Abort(std::move(count));
   }
-  auto places = model_.queue.Take(request.prompts_size());
+  auto places = model_.queue.Take(options_.tenant, request.prompts_size(),
+                                  options_.tenant->max_queued_prompts, options_.lane);
   if (!places.ok()) return Abort(places.status());
   for (const v1::Prompt& prompt : request.prompts()) {
     // A stop string or a call may end an answer without the engine's knowing.
@@ -67,7 +78,16 @@ void PromptRunner::Abort(absl::Status status) {
 
 bool PromptRunner::Wants(int32_t index) const { return !ended_ && !prompt_ended_[index]; }
 
+void PromptRunner::OnPrefill(int32_t index, int32_t begin, int32_t end) {
+  Post([this, index, begin, end, now = absl::Now()] { meter_.OnPrefill(index, begin, end, now); },
+       /*urgent=*/false);
+}
+
 void PromptRunner::OnTokens(std::vector<TokenEvent> events) {
+  // The bucket is charged here, because the strand drops the tasks of a call that has ended.
+  if (TokenBucket* const bucket = options_.tenant->tokens.get()) {
+    bucket->Spend(std::ranges::count(events, false, &TokenEvent::in_prompt));
+  }
   const auto ends = [](const TokenEvent& event) { return event.ending != Ending::kNone; };
   const bool urgent = eager_ || std::ranges::any_of(events, ends);
   Post([this, events = std::move(events), made = absl::Now()] { Emit(events, made); }, urgent);
@@ -84,8 +104,10 @@ void PromptRunner::OnRecalled(std::vector<int32_t> indices) {
 }
 
 void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
-  Submission submission{
-      .deadline = options_.deadline, .sink = shared_from_this(), .arrival = arrival_};
+  Submission submission{.deadline = options_.deadline,
+                        .sink = shared_from_this(),
+                        .arrival = arrival_,
+                        .tenant = {options_.tenant->name, options_.tenant->weight}};
   for (ReadyPrompt& ready : prompts) {
     Prompt& prompt = prompts_[ready.sequence.index];
     if (ready.tokenizer) {
@@ -96,6 +118,7 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
     if (AnswerReading& reading = ready.reading; reading.parser) {
       prompt.reader.emplace(*std::move(reading.parser), reading.reads_stop_token);
     }
+    meter_.OnSubmit(ready.sequence.index, IdsOf(ready.lease), ready.lease_wait);
     reserved_bytes_ += ready.reserved_bytes;
     prompt.prompt_tokens = static_cast<int32_t>(ready.sequence.prompt.size());
     prompt.logprobs = ready.sequence.logprobs;
@@ -136,8 +159,6 @@ void PromptRunner::Emit(const std::vector<TokenEvent>& events, absl::Time made) 
 void PromptRunner::Measure(const TokenEvent& event, absl::Time made) {
   Prompt& prompt = prompts_[event.index];
   if (prompt.completion_tokens == 0) {
-    counts_.prompt += prompt.prompt_tokens;
-    counts_.cached += event.cached_tokens;
     metrics_.CountFirstToken(made - arrival_, prompt.prompt_tokens, event.cached_tokens);
     if (prompt.ready.lease) {
       for (const AdapterRef& version : *prompt.ready.lease) {
@@ -148,7 +169,7 @@ void PromptRunner::Measure(const TokenEvent& event, absl::Time made) {
     metrics_.CountLaterToken(made - prompt.last_token);
   }
   prompt.last_token = made;
-  ++counts_.output;
+  meter_.OnToken(event.index, /*for_client=*/!options_.prompt_only, made);
   for (const std::shared_ptr<AdapterUse>& use : prompt.uses) ++use->output_tokens;
 }
 

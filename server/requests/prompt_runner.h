@@ -17,17 +17,12 @@
 #include "server/requests/prompt_preparer.h"
 #include "server/requests/responder.h"
 #include "server/requests/support/answer_reader.h"
+#include "server/requests/support/call_meter.h"
 #include "server/requests/support/served_model.h"
 #include "server/requests/support/strand.h"
 #include "server/text/output_decoder.h"
 
 namespace loraplex {
-
-struct TokenCounts {
-  int64_t prompt = 0;
-  int64_t cached = 0;
-  int64_t output = 0;
-};
 
 // Runs the prompts of one Generate call, on either front. The runner takes a place in the queue for
 // each prompt, and has a PromptPreparer make the prompts ready. It submits them to the engine,
@@ -52,12 +47,12 @@ class PromptRunner final : public SubmissionSink,
   // Ends the call with `status`, unless it has already ended. It may be called before Start().
   void Abort(absl::Status status);
 
-  // Returns the token counts of all prompts together. Read them only after the responder's End()
-  // has been called.
-  const TokenCounts& counts() const { return counts_; }
+  // Returns what was done for the call. Read it only after the responder's End() has been called.
+  const CallMeter& meter() const { return meter_; }
 
   // The engine calls these methods of SubmissionSink.
   bool Wants(int32_t index) const override;
+  void OnPrefill(int32_t index, int32_t begin, int32_t end) override;
   void OnTokens(std::vector<TokenEvent> events) override;
   void OnRecalled(std::vector<int32_t> indices) override;
   void OnError(absl::Status status) override { Abort(std::move(status)); }
@@ -114,7 +109,7 @@ class PromptRunner final : public SubmissionSink,
   size_t open_prompts_ = 0;
   // The memory that the preparer has set aside for outputs, less what outputs have taken so far.
   int64_t reserved_bytes_ = 0;
-  TokenCounts counts_;
+  CallMeter meter_;
 };
 
 }  // namespace loraplex

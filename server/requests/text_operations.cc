@@ -8,6 +8,7 @@
 #include "common/status_macros.h"
 #include "server/requests/prompt_checks.h"
 #include "server/requests/support/memory_costs.h"
+#include "server/requests/support/tenant_adapters.h"
 
 namespace loraplex {
 namespace {
@@ -67,11 +68,12 @@ absl::Status AnswerWith(const GatedCall& call, absl::StatusOr<AdapterLease> leas
 
 template <typename Request>
 absl::StatusOr<std::vector<AdapterRegistry::Claim>> CheckAndClaim(const Request& request,
+                                                                  const Tenant& tenant,
                                                                   ServedModel& model) {
   ASSIGN_OR_RETURN(const std::vector<NamedAdapter> named, CheckRequest(request, model));
   std::vector<AdapterRegistry::Claim> claims;
   for (const NamedAdapter& adapter : named) {
-    absl::StatusOr<AdapterRegistry::Claim> claim = model.adapters.ClaimId(adapter.id);
+    absl::StatusOr<AdapterRegistry::Claim> claim = ClaimFor(tenant, model.adapters, adapter.id);
     RETURN_IF_ERROR(WithContext(claim.status(), AdapterField(request)));
     claims.push_back(*std::move(claim));
   }
@@ -82,9 +84,12 @@ template <typename Request, typename Response>
 void Run(const GatedCall& call, const Request& request, Response& response,
          TextCallbacks callbacks) {
   ServedModel& model = call.model();
-  absl::StatusOr<std::vector<QueueLimit::Place>> place = model.queue.Take(1);
+  const std::shared_ptr<const Tenant>& tenant = call.tenant();
+  absl::StatusOr<std::vector<QueueLimit::Place>> place =
+      model.queue.Take(tenant, 1, tenant->max_queued_prompts);
   if (!place.ok()) return callbacks.done(place.status());
-  absl::StatusOr<std::vector<AdapterRegistry::Claim>> claims = CheckAndClaim(request, model);
+  absl::StatusOr<std::vector<AdapterRegistry::Claim>> claims =
+      CheckAndClaim(request, *tenant, model);
   if (!claims.ok()) {
     place->clear();
     return callbacks.done(claims.status());
@@ -99,14 +104,15 @@ void Run(const GatedCall& call, const Request& request, Response& response,
     place.clear();
     callbacks.done(status);
   };
-  auto post = [&workers = model.InputWorkers(request.ByteSizeLong()),
+  auto post = [&workers = model.InputWorkers(request.ByteSizeLong()), tenant,
                answer = std::move(answer)](absl::StatusOr<AdapterLease> lease) mutable {
-    workers.Post([answer = std::move(answer), lease = std::move(lease)]() mutable {
-      answer(std::move(lease));
-    });
+    workers.Post(tenant->name, tenant->weight,
+                 [answer = std::move(answer), lease = std::move(lease)]() mutable {
+                   answer(std::move(lease));
+                 });
   };
   if (claims->empty()) return post(AdapterLease());
-  model.adapters.Acquire(*std::move(claims), std::move(post));
+  AcquireFor(*tenant, model.adapters, *std::move(claims), std::move(post));
 }
 
 }  // namespace

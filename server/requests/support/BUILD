@@ -1,6 +1,6 @@
 # The state, estimates and helpers that the steps in //server/requests use.
 
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "chat_prompt",
@@ -25,7 +25,10 @@ cc_library(
         "//server/http:__pkg__",
         "//server/requests:__pkg__",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        "//server/ops:tenants",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -51,9 +54,11 @@ cc_library(
         "//server:__pkg__",
         "//server/grpc:__pkg__",
         "//server/requests:__pkg__",
+        "//server/uploads:__pkg__",
     ],
     deps = [
         ":served_model_options",
+        "//common:fair_queue",
         "//common:worker_pool",
         "//engine",
         "//engine:executor",
@@ -81,7 +86,11 @@ cc_library(
     srcs = ["strand.cc"],
     hdrs = ["strand.h"],
     visibility = ["//server/requests:__pkg__"],
-    deps = ["//common:worker_pool"],
+    deps = [
+        "//common:fair_queue",
+        "//common:worker_pool",
+        "//server/ops:tenants",
+    ],
 )
 
 cc_library(
@@ -144,6 +153,55 @@ cc_library(
         "//proto:inference",
         "//server/text",
         "//server/text/answers",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "call_meter",
+    srcs = ["call_meter.cc"],
+    hdrs = ["call_meter.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//server/ops:tenant_metrics",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "call_meter_test",
+    size = "small",
+    srcs = ["call_meter_test.cc"],
+    deps = [
+        ":call_meter",
+        "@env//:absl",
+        "@env//:gtest_main",
+        "@env//:prometheus",
+    ],
+)
+
+cc_library(
+    name = "call_report",
+    srcs = ["call_report.cc"],
+    hdrs = ["call_report.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        ":call_meter",
+        "//server/ops:log",
+        "//server/ops:tracer",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tenant_adapters",
+    srcs = ["tenant_adapters.cc"],
+    hdrs = ["tenant_adapters.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//engine/adapters:adapter_registry",
+        "//engine/adapters:adapter_version",
+        "//server/ops:tenants",
         "@env//:absl",
     ],
 )

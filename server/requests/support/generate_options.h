@@ -1,10 +1,13 @@
 #ifndef LORAPLEX_SERVER_REQUESTS_SUPPORT_GENERATE_OPTIONS_H_
 #define LORAPLEX_SERVER_REQUESTS_SUPPORT_GENERATE_OPTIONS_H_
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/time/time.h"
+#include "server/ops/tenants.h"
 
 namespace loraplex {
 
@@ -21,8 +24,13 @@ struct GenerateOptions {
   // The memory that one log-probability takes on its way to the client.
   int64_t logprob_bytes = 24;
   // Only prompts with the same scope share cached KV. The GatedCall sets the scope from the
-  // caller's key.
+  // tenant.
   std::string cache_scope;
+  // The GatedCall sets this too, so it is never null once the call runs.
+  std::shared_ptr<const Tenant> tenant;
+  // Calls that name the same adapters are in one lane, and a tenant's lanes take turns. The
+  // GatedCall sets this to a hash of the ids. All other work, such as parsing, is in lane 0.
+  size_t lane = 0;
 };
 
 }  // namespace loraplex

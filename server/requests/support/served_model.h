@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/fair_pool.h"
 #include "common/worker_pool.h"
 #include "engine/adapters/adapter_registry.h"
 #include "engine/engine.h"
@@ -49,7 +50,7 @@ struct ServedModel {
 
   // Returns the threads on which to check and tokenize a request of this size. Long requests have
   // threads of their own, so that they never hold up a short one.
-  WorkerPool& InputWorkers(size_t request_bytes) {
+  FairPool& InputWorkers(size_t request_bytes) {
     constexpr size_t kShortRequestBytes = 64 << 10;
     return request_bytes <= kShortRequestBytes ? short_input_workers : long_input_workers;
   }
@@ -85,12 +86,15 @@ struct ServedModel {
   // ManifestWatcher keeps these two up to date.
   std::atomic<int> manifest_errors = 0;
   DefaultSchemas default_schemas;
+  // UploadOperations keeps these two equal to the number of stored uploads, and to their size.
+  std::atomic<int64_t> uploads = 0;
+  std::atomic<int64_t> upload_bytes = 0;
   GrammarCache grammars;
   Engine engine;
   // The output workers turn tokens into text and hand it to a front. Nothing slow may run on them.
   WorkerPool output_workers{2};
-  WorkerPool short_input_workers{2};
-  WorkerPool long_input_workers{2};
+  FairPool short_input_workers{2};
+  FairPool long_input_workers{2};
 };
 
 }  // namespace loraplex
