@@ -21,6 +21,7 @@ dependencies:
   - libutf8proc=2
   - cpp-httplib=0.43
   - prometheus-cpp=1.3
+  - libopentelemetry-cpp=1.27
   - patchelf=0.19
   # Tests and their oracles
   - gtest=1.17

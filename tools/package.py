@@ -35,7 +35,7 @@ OPENED_BY = {
     "libtorch_cuda.so": ["libcaffe2_nvrtc.so", "libnvrtc.so*", "libnvrtc-builtins.so*"],
     "libcudnn.so*": ["libcudnn_*.so*"],
 }
-COMPILED_IN = ["cpp-httplib", "nlohmann_json"]
+COMPILED_IN = ["cpp-httplib", "libopentelemetry-cpp-headers", "nlohmann_json"]
 AUTHORITIES = "ssl/cacert.pem"
 
 # OpenSSL, libcurl and Kerberos read settings, authorities and plug-ins from folders fixed when they

@@ -14,6 +14,7 @@ import pytest
 import support.server
 import yaml
 from support.api import ROOT, prompt
+from support.collector import Collector
 from support.dense_models import dense_case
 from support.parity import assert_parity
 from support.server import binary, refusal, serve
@@ -86,14 +87,22 @@ def bench_error(url):
     return subprocess.run(command, env={}, capture_output=True, text=True).stderr
 
 
+def new_certificate(folder):
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*command.split(), "-subj", f"/CN={folder.name}", "-keyout", key, "-out", certificate],
+        check=True,
+    )
+    return certificate, key
+
+
 def test_https_trusts_the_authorities_in_the_archive(unpacked, packaged_binary, tmp_path):
     authorities = unpacked / "ssl" / "cacert.pem"
     assert ssl.create_default_context(cafile=authorities).cert_store_stats()["x509_ca"] > 100
 
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey ed25519 -noenc -subj /CN=mock"
-    command += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    certificate, key = new_certificate(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     hub = Hub(read_files(dense_case("mistral").model), tmp_path / "home")
@@ -110,6 +119,25 @@ def test_https_trusts_the_authorities_in_the_archive(unpacked, packaged_binary, 
             assert len(server.generate(prompt([1, 2]))[0].token_ids) == 6
 
 
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_traces_trust_the_authorities_in_the_archive(unpacked, packaged_binary, tmp_path, protocol):
+    tls, authorities = new_certificate(tmp_path), unpacked / "ssl" / "cacert.pem"
+    env = dict.fromkeys(os.environ)
+    env |= {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol, "OTEL_BSP_SCHEDULE_DELAY": "20"}
+    with Collector(tls=tls) as collector:
+        url = f"https://{collector.grpc_address}" if protocol == "grpc" else collector.http_url
+        # gRPC tries again until the timeout.
+        impatient = env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "1s"}
+        with serve(dense_case("mistral").model, impatient, otlp_endpoint=url) as server:
+            server.generate(prompt([1, 2]))
+            server.process.wait_for_log("spans may be lost")
+        assert not collector.spans
+        authorities.write_text(authorities.read_text() + tls[0].read_text())
+        with serve(dense_case("mistral").model, env, otlp_endpoint=url) as server:
+            server.generate(prompt([1, 2]))
+    assert {span.name for span in collector.spans} == {"Generate", "queue", "prefill", "decode"}
+
+
 @pytest.mark.parametrize(
     ("package", "phrase"),
     [
@@ -118,6 +146,7 @@ def test_https_trusts_the_authorities_in_the_archive(unpacked, packaged_binary, 
         ("openssl", "Apache License"),
         ("xgrammar", "Apache License"),
         ("libstdcxx", "RUNTIME LIBRARY EXCEPTION"),
+        ("libopentelemetry-cpp", "Apache License"),
         ("nlohmann_json", "Permission is hereby granted"),
     ],
 )
