@@ -10,6 +10,8 @@
 #include "absl/log/initialize.h"
 #include "absl/log/log_sink.h"
 #include "absl/log/log_sink_registry.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "common/printable.h"
 #include "common/standard_error.h"
@@ -27,6 +29,42 @@ bool writes_json = false;
 // Of the line that this thread is logging. spdlog formats a line on its caller's thread.
 thread_local std::span<const LogField> current_fields;
 
+template <typename Value>
+Value InJson(Value value) {
+  return value;
+}
+
+nlohmann::ordered_json InJson(const LogTable* table);
+
+void AddMembers(std::span<const LogField> fields, nlohmann::ordered_json& object) {
+  for (const LogField& field : fields) {
+    std::visit([&](auto value) { object[field.name] = InJson(value); }, field.value);
+  }
+}
+
+nlohmann::ordered_json InJson(const LogTable* table) {
+  nlohmann::ordered_json rows = nlohmann::ordered_json::array();
+  for (const std::vector<LogField>& row : *table) AddMembers(row, rows.emplace_back());
+  return rows;
+}
+
+std::string Dump(const nlohmann::ordered_json& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
+}
+
+template <typename Value>
+Value InText(Value value) {
+  return value;
+}
+
+std::string InText(std::string_view text) {
+  return absl::StrReplaceAll(absl::CHexEscape(text), {{" ", "\\x20"}});
+}
+
+std::string InText(const LogTable* table) {
+  return absl::StrReplaceAll(Dump(InJson(table)), {{" ", "\\u0020"}});
+}
+
 class JsonFormatter final : public spdlog::formatter {
  public:
   void format(const spdlog::details::log_msg& record, spdlog::memory_buf_t& out) override {
@@ -37,10 +75,8 @@ class JsonFormatter final : public spdlog::formatter {
         {"level", std::string_view(level.data(), level.size())},
         {"message", std::string_view(record.payload.data(), record.payload.size())},
     };
-    for (const LogField& field : current_fields) {
-      std::visit([&](const auto& value) { line[field.name] = value; }, field.value);
-    }
-    out.append(line.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
+    AddMembers(current_fields, line);
+    out.append(Dump(line));
     out.push_back('\n');
   }
 
@@ -123,7 +159,7 @@ void LogWithFields(LogLevel level, std::string_view message, std::span<const Log
   if (!spdlog::should_log(severity)) return;
   std::string text(message);
   for (const LogField& field : writes_json ? fields.first(0) : fields) {
-    std::visit([&](const auto& value) { absl::StrAppend(&text, " ", field.name, "=", value); },
+    std::visit([&](auto value) { absl::StrAppend(&text, " ", field.name, "=", InText(value)); },
                field.value);
   }
   current_fields = fields;

@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -27,14 +28,20 @@ absl::StatusOr<LogOptions> ParseLogOptions(std::string_view format, std::string_
 // Call it once, before any thread starts.
 void ConfigureLog(const LogOptions& options);
 
+struct LogField;
+
+// A table is a list of rows, whose fields may not be tables. Both formats write it as a JSON array
+// of objects, without spaces.
+using LogTable = std::vector<std::vector<LogField>>;
+
 struct LogField {
   std::string_view name;
-  std::variant<std::string_view, int64_t, double> value;
+  std::variant<std::string_view, int64_t, double, const LogTable*> value;
 };
 
 // Logs `message` with named values. In the text format the fields follow the message as name=value,
-// so a string value must be printable and have no spaces. In JSON the fields are members of the
-// line's object.
+// and strings are escaped as in C, their spaces too. In JSON the fields are members of the line's
+// object.
 void LogWithFields(LogLevel level, std::string_view message, std::span<const LogField> fields);
 
 }  // namespace loraplex

@@ -22,8 +22,6 @@ using prometheus::MetricFamily;
 using prometheus::MetricType;
 using Labels = std::vector<ClientMetric::Label>;
 
-// No id starts with a slash.
-constexpr char kOtherAdapters[] = "/other";
 // After this long without a request, an adapter's series make room for another's.
 constexpr absl::Duration kSeriesLife = absl::Hours(1);
 // The largest `max_lora`, and the most ids in each of the lists beside it.
@@ -111,6 +109,8 @@ void AddModelFamilies(const ScrapedModel& model, bool with_adapter_ids,
   gauge("loraplex_adapters_loaded", "Adapters in memory.", adapters.adapters);
   gauge("loraplex_adapter_cache_bytes", "Memory that adapters hold.", adapters.bytes);
   gauge("loraplex_adapter_cache_limit_bytes", "--adapter_cache_bytes.", model.adapter_cache_bytes);
+  gauge("loraplex_uploads", "Uploaded adapters that are stored.", model.uploads);
+  gauge("loraplex_upload_stored_bytes", "The size of their files.", model.upload_bytes);
   gauge("loraplex_kv_blocks_cached", "KV blocks that only the prefix cache keeps.",
         engine.kv_blocks_cached);
   gauge("loraplex_seconds_without_progress", "Since the engine last finished a step or was idle.",
@@ -199,7 +199,15 @@ std::shared_ptr<AdapterUse> Metrics::CountAdapterRequest(const std::string& id) 
 }
 
 std::string Metrics::Scrape(const ScrapedModel* model, const MemoryBudget& memory,
-                            bool with_adapter_ids) {
+                            const ScrapeScope& scope) {
+  std::vector<MetricFamily> families;
+  if (scope.server) families = series_->registry.Collect();
+  if (scope.all_tenants || scope.tenant) {
+    tenants_.Collect(scope.all_tenants ? nullptr : &*scope.tenant, families);
+  }
+  if (!scope.server) return prometheus::TextSerializer().Serialize(families);
+  tenants_.Expire(absl::Now());
+
   MetricFamily requests{"loraplex_adapter_requests_total", "Prompts that an adapter has answered.",
                         MetricType::Counter};
   MetricFamily tokens{"loraplex_adapter_output_tokens_total", "Tokens generated with an adapter.",
@@ -215,7 +223,6 @@ std::string Metrics::Scrape(const ScrapedModel* model, const MemoryBudget& memor
       tokens.metric.push_back(Sample(adapter.use->output_tokens, {{"adapter", id}}));
     }
   }
-  std::vector<MetricFamily> families = series_->registry.Collect();
   families.push_back({"loraplex_request_memory_bytes",
                       "What open requests and undelivered answers are charged.",
                       MetricType::Gauge,
@@ -228,11 +235,11 @@ std::string Metrics::Scrape(const ScrapedModel* model, const MemoryBudget& memor
                       "Lines of the log that stderr did not take.",
                       MetricType::Counter,
                       {Sample(DroppedStandardErrorLines())}});
-  if (with_adapter_ids) {
+  if (scope.adapter_ids) {
     families.push_back(std::move(requests));
     families.push_back(std::move(tokens));
   }
-  if (model != nullptr) AddModelFamilies(*model, with_adapter_ids, families);
+  if (model != nullptr) AddModelFamilies(*model, scope.adapter_ids, families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,7 @@
 #include "engine/executor.h"
 #include "server/ops/memory_budget.h"
 #include "server/ops/queue_limit.h"
+#include "server/ops/tenant_metrics.h"
 
 namespace loraplex {
 
@@ -25,6 +27,18 @@ struct ScrapedModel {
   const QueueLimit& queue;
   int64_t adapter_cache_bytes = 0;
   int manifest_errors = 0;
+  int64_t uploads = 0;
+  int64_t upload_bytes = 0;
+};
+
+// What one scrape may show.
+struct ScrapeScope {
+  // Whether it has the figures of the whole server, and whether those may name adapters.
+  bool server = false;
+  bool adapter_ids = false;
+  // It has the series of all tenants, or else those of `tenant` if that is set.
+  bool all_tenants = false;
+  std::optional<std::string> tenant;
 };
 
 // The counters of one adapter. The prompts that use the adapter add to them directly.
@@ -56,14 +70,17 @@ class Metrics {
   // Counts a prompt for the adapter `id`, and returns the counters to add its tokens to.
   std::shared_ptr<AdapterUse> CountAdapterRequest(const std::string& id);
 
-  // Returns the metrics in Prometheus's text format. `model` is null while the model loads. Unless
-  // `with_adapter_ids` is set, the text reveals nothing about any single adapter.
-  std::string Scrape(const ScrapedModel* model, const MemoryBudget& memory, bool with_adapter_ids);
+  TenantMetrics& tenants() { return tenants_; }
+
+  // Returns the metrics in Prometheus's text format. `model` is null while the model loads.
+  std::string Scrape(const ScrapedModel* model, const MemoryBudget& memory,
+                     const ScrapeScope& scope);
 
  private:
   struct Series;
 
   const std::unique_ptr<Series> series_;
+  TenantMetrics tenants_;
 };
 
 }  // namespace loraplex
