@@ -144,3 +144,44 @@ cc_library(
     hdrs = ["thread_time.h"],
     deps = ["@env//:absl"],
 )
+
+cc_library(
+    name = "fair_queue",
+    hdrs = [
+        "fair_pool.h",
+        "fair_queue.h",
+    ],
+    deps = [
+        ":worker_pool",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "byte_units",
+    hdrs = ["byte_units.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "adapter_files",
+    hdrs = ["adapter_files.h"],
+)
+
+cc_library(
+    name = "descriptor",
+    srcs = ["descriptor.cc"],
+    hdrs = ["descriptor.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "new_folder",
+    srcs = ["new_folder.cc"],
+    hdrs = ["new_folder.h"],
+    deps = [
+        ":descriptor",
+        ":status_macros",
+        "@env//:absl",
+    ],
+)

@@ -13,7 +13,7 @@ cc_library(
     ],
     visibility = [
         "//cli:__pkg__",
-        "//engine:__pkg__",
+        "//engine:__subpackages__",
         "//server:__subpackages__",
     ],
     deps = [
@@ -39,6 +39,7 @@ cc_library(
     ],
     deps = [
         ":adapter_version",
+        "//common:adapter_files",
         "//common:printable",
         "//common:sha256",
         "//common:status_macros",
@@ -66,6 +67,7 @@ cc_library(
     deps = [
         ":adapter_store",
         ":adapter_version",
+        "//common:fair_queue",
         "//common:status_macros",
         "//common:worker_pool",
         "//engine:executor",
@@ -78,7 +80,7 @@ cc_library(
     name = "device_tier",
     srcs = ["device_tier.cc"],
     hdrs = ["device_tier.h"],
-    visibility = ["//engine:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = [
         ":adapter_version",
         "//engine:executor",

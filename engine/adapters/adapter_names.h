@@ -2,6 +2,7 @@
 #define LORAPLEX_ENGINE_ADAPTERS_ADAPTER_NAMES_H_
 
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,9 @@ struct AdapterSettings {
   std::string revision;
   // Unless this is empty, a version with another digest is refused.
   std::string digest;
+  // This is set only for an upload, whose files stay for as long as any copy of it exists. No
+  // client is told the path of an upload.
+  std::shared_ptr<const void> upload;
 
   bool operator==(const AdapterSettings&) const = default;
 };

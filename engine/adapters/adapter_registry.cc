@@ -46,13 +46,14 @@ absl::StatusOr<AdapterRegistry::Claim> AdapterRegistry::ClaimId(const std::strin
   });
 }
 
-AdapterRegistry::Ticket AdapterRegistry::Acquire(std::vector<Claim> claims, Callback done) {
+AdapterRegistry::Ticket AdapterRegistry::Acquire(std::vector<Claim> claims, Callback done,
+                                                 std::string_view tenant, double weight,
+                                                 size_t lane) {
   std::vector<HostTier::Slot*> slots;
   slots.reserve(claims.size());
   for (const Claim& claim : claims) slots.push_back(claim.get());
   std::unique_lock lock(mutex_);
-  const Ticket ticket = ++clock_;
-  tier_.Request(ticket, std::move(slots));
+  const Ticket ticket = tier_.Request(std::move(slots), tenant, weight, lane);
   waiters_[ticket] = {std::move(claims), std::move(done)};
   Settle(std::move(lock));
   return ticket;
@@ -161,6 +162,7 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
   std::unique_lock lock(mutex_);
   const int64_t epoch = ++clock_;
   ASSIGN_OR_RETURN(AdapterRef version, ReadToFit(lock, id, settings, !options.replace));
+  RETURN_IF_ERROR(CheckNoUpload(id));
   if (const Entry* old = Find(id); old && old->known() && !options.replace) {
     const std::string& digest = old->status.digest;
     if (!NameTheSameFiles(old->status.settings, settings) ||
@@ -187,6 +189,7 @@ absl::StatusOr<AdapterStatus> AdapterRegistry::Load(const std::string& id,
 absl::Status AdapterRegistry::Change(const std::string& id, const AdapterSettings& settings) {
   std::unique_lock lock(mutex_);
   ASSIGN_OR_RETURN(AdapterRef version, ReadToFit(lock, id, settings, /*allow_stale=*/false));
+  RETURN_IF_ERROR(CheckNoUpload(id));
   Entry& entry = FindOrAdd(id);
   Assign(entry, settings, version->folder);
   if (entry.resident || !entry.status.digest.empty()) {
@@ -202,6 +205,7 @@ absl::Status AdapterRegistry::Declare(const std::string& id, const AdapterSettin
   const absl::StatusOr<std::filesystem::path> folder =
       store_.Locate(id, settings, /*allow_stale=*/true);
   std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(CheckNoUpload(id));
   Entry& entry = FindOrAdd(id);
   Assign(entry, settings, folder.value_or(""));
   if (!folder.ok() || settings.digest.empty()) return folder.status();
@@ -327,6 +331,7 @@ absl::Status AdapterRegistry::Unload(const std::string& id) {
   if (!on_disk && !(entry && entry->known())) {
     return absl::NotFoundError(absl::StrCat(DescribeAdapter(id), ": not found"));
   }
+  RETURN_IF_ERROR(CheckNoUpload(id));
   Retire(id);
   Settle(std::move(lock));
   return absl::OkStatus();
@@ -334,12 +339,63 @@ absl::Status AdapterRegistry::Unload(const std::string& id) {
 
 void AdapterRegistry::Forget(const std::string& id) {
   std::unique_lock lock(mutex_);
+  if (!CheckNoUpload(id).ok()) return;
   Retire(id);
   entries_.erase(id);
   Settle(std::move(lock));
 }
 
-std::vector<AdapterStatus> AdapterRegistry::List(const std::string& after, int count) const {
+absl::Status AdapterRegistry::CheckMayUpload(const std::string& id) const {
+  const std::lock_guard lock(mutex_);
+  const Entry* entry = Find(id);
+  if (!entry || !entry->declared || entry->status.settings.upload) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrCat(
+      DescribeAdapter(id), ": was loaded or is in the manifest, and no upload may replace that"));
+}
+
+absl::StatusOr<AdapterRef> AdapterRegistry::ReadUpload(const std::string& id,
+                                                       const AdapterSettings& settings) {
+  std::unique_lock lock(mutex_);
+  const int64_t room = tier_.RoomFor(Find(id) ? *Find(id) : HostTier::Slot());
+  lock.unlock();
+  absl::StatusOr<AdapterRef> version = store_.Read(id, settings, room);
+  if (!absl::IsResourceExhausted(version.status())) return version;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      DescribeAdapter(id), ": does not fit in the memory for adapters (--adapter_cache_bytes)"));
+}
+
+AdapterStatus AdapterRegistry::SetUpload(const std::string& id, const AdapterSettings& settings,
+                                         const std::string& digest, int32_t max_rank,
+                                         AdapterRef version) {
+  std::unique_lock lock(mutex_);
+  Entry& entry = FindOrAdd(id);
+  const bool pinned = entry.resident && entry.resident->pinned;
+  Assign(entry, settings, settings.path);
+  if (version) {
+    Install(entry, std::move(version), entry.epoch);
+    tier_.SetPinned(*entry.resident, pinned);
+  } else {
+    tier_.Drop(entry);
+    entry.bytes = 0;
+    entry.status.digest = digest;
+    entry.status.max_rank = max_rank;
+    entry.status.other_base_model.clear();
+  }
+  AdapterStatus status = StatusOf(entry);
+  Settle(std::move(lock));
+  return status;
+}
+
+void AdapterRegistry::RemoveUpload(const std::string& id) {
+  std::unique_lock lock(mutex_);
+  Retire(id);
+  entries_.erase(id);
+  Settle(std::move(lock));
+}
+
+std::vector<AdapterStatus> AdapterRegistry::List(
+    const std::string& after, int count,
+    const std::function<bool(std::string_view)>& wanted) const {
   const auto names = store_.Names(/*may_reuse=*/!after.empty());
   std::vector<AdapterStatus> page;
   for (std::string id = after; std::ssize(page) < count;) {
@@ -351,6 +407,7 @@ std::vector<AdapterStatus> AdapterRegistry::List(const std::string& after, int c
         entry == entries_.end() || (name != names->end() && *name < entry->first);
     id = name_is_next ? *name : entry->first;
     lock.unlock();
+    if (wanted && !wanted(id)) continue;
     if (std::optional<AdapterStatus> status = Lookup(id)) page.push_back(*std::move(status));
   }
   return page;
@@ -409,6 +466,13 @@ AdapterRegistry::Entry& AdapterRegistry::FindOrAdd(const std::string& id) {
 AdapterRegistry::Entry* AdapterRegistry::Find(const std::string& id) const {
   const auto entry = entries_.find(id);
   return entry == entries_.end() ? nullptr : entry->second.get();
+}
+
+absl::Status AdapterRegistry::CheckNoUpload(const std::string& id) const {
+  const Entry* entry = Find(id);
+  if (!entry || !entry->status.settings.upload) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      DescribeAdapter(id), ": was uploaded, so only an upload or a delete can change it"));
 }
 
 void AdapterRegistry::Install(Entry& entry, AdapterRef version, int64_t epoch) {

@@ -2,12 +2,14 @@
 #define LORAPLEX_ENGINE_ADAPTERS_ADAPTER_REGISTRY_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -96,8 +98,10 @@ class AdapterRegistry {
   // Leases the current version of each claim, in their order, once all are in memory together. The
   // claims are on different ids. Callers that wait for one id share a read, and a failure is not
   // remembered. `done` must not block, and may run before this returns. Its errors are those of
-  // AdapterStore::Read. The ticket names the request to Cancel().
-  Ticket Acquire(std::vector<Claim> claims, Callback done);
+  // AdapterStore::Read. The ticket names the request to Cancel(). Tenants that wait for reads or
+  // for room take turns, in proportion to their weights, and so do the lanes of one tenant.
+  Ticket Acquire(std::vector<Claim> claims, Callback done, std::string_view tenant = "",
+                 double weight = 1, size_t lane = 0);
 
   // Drops the callback, unless it is running or has run.
   void Cancel(Ticket ticket);
@@ -130,12 +134,31 @@ class AdapterRegistry {
   // the disk.
   absl::Status Unload(const std::string& id);
 
-  // Leaves the id as a new process would have it.
+  // Leaves the id as a new process would have it. It does nothing to an upload.
   void Forget(const std::string& id);
 
+  // An upload goes before every other meaning of its id. While the id has one, Load(), Change(),
+  // Declare() and Unload() return FAILED_PRECONDITION.
+
+  // Returns ALREADY_EXISTS if the id has settings that are not an upload's.
+  absl::Status CheckMayUpload(const std::string& id) const;
+
+  // Blocks to read an upload, and changes nothing. Its errors say nothing of other adapters.
+  absl::StatusOr<AdapterRef> ReadUpload(const std::string& id, const AdapterSettings& settings);
+
+  // Points the id at an upload that has this digest and rank. `version` is from ReadUpload(), and
+  // takes over a pin. If it is null, the id's next use reads the upload.
+  AdapterStatus SetUpload(const std::string& id, const AdapterSettings& settings,
+                          const std::string& digest, int32_t max_rank, AdapterRef version);
+
+  // Takes the id's upload away, so that the id is the folder of its name again.
+  void RemoveUpload(const std::string& id);
+
   // Returns the first `count` adapters whose ids sort after `after`. A first page scans the
-  // directory, and later ones do only if it has changed.
-  std::vector<AdapterStatus> List(const std::string& after, int count) const;
+  // directory, and later ones do only if it has changed. If `wanted` is set, the ids that it
+  // refuses are left out, and their folders are not looked at.
+  std::vector<AdapterStatus> List(const std::string& after, int count,
+                                  const std::function<bool(std::string_view)>& wanted = {}) const;
 
   // Returns what List() says of one id. Looks at that id's folder only.
   std::optional<AdapterStatus> Lookup(const std::string& id) const;
@@ -189,6 +212,7 @@ class AdapterRegistry {
   // These require `mutex_`.
   Entry& FindOrAdd(const std::string& id);
   Entry* Find(const std::string& id) const;
+  absl::Status CheckNoUpload(const std::string& id) const;
   void Install(Entry& entry, AdapterRef version, int64_t epoch);
   void Assign(Entry& entry, const AdapterSettings& settings, const std::filesystem::path& folder);
   static AdapterSettings SourceOf(const Entry& entry);

@@ -124,6 +124,27 @@ TEST(AdapterRegistry, AWaitingAdapterStopsNewLeasesOfTheOneInItsWay) {
   EXPECT_OK(flood.get());
 }
 
+TEST(AdapterRegistry, ATenantWaitsForOneLoadOfAnotherAndNotForAll) {
+  Rig rig({}, /*adapters_that_fit=*/1);
+  // Their sizes must be known, or all would be read at once.
+  for (const char* id : {"b", "c", "dora", "activated"}) ASSERT_OK(rig.Acquire(id));
+  ASSERT_OK_AND_ASSIGN(AdapterLease running, rig.Acquire("a"));
+  std::vector<std::string> order;
+  std::latch granted(4);
+  const auto ask = [&](const char* tenant, const char* id) {
+    const auto done = [&, id](const absl::StatusOr<AdapterLease>& lease) {
+      order.emplace_back(lease.ok() ? id : "an error");
+      granted.count_down();
+    };
+    rig.registry.Acquire({rig.Claim(id)}, done, tenant);
+  };
+  for (const char* id : {"b", "c", "dora"}) ask("heavy", id);
+  ask("light", "activated");
+  running = nullptr;
+  granted.wait();
+  EXPECT_THAT(order, ElementsAre("b", "activated", "c", "dora"));
+}
+
 TEST(AdapterRegistry, AgeingGetsAroundAnEndlessRequest) {
   Rig rig({}, /*adapters_that_fit=*/2);
   ASSERT_OK(rig.Acquire("c"));

@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/hash/hash.h"
 #include "absl/strings/str_join.h"
+#include "common/adapter_files.h"
 #include "common/printable.h"
 #include "common/sha256.h"
 #include "common/status_macros.h"
@@ -19,28 +20,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kConfigFile[] = "adapter_config.json";
-// The executor reads the first two, and the attachment comes from the rest.
-constexpr const char* kVersionFiles[] = {kConfigFile,
-                                         "adapter_model.safetensors",
-                                         "tokenizer.json",
-                                         "tokenizer_config.json",
-                                         "added_tokens.json",
-                                         "special_tokens_map.json",
-                                         "chat_template.jinja",
-                                         "chat_template.json",
-                                         "generation_config.json"};
 constexpr int kMaxReads = 3;
 
 // Any failure to look, other than absence, is left for the executor to name.
 bool HoldsAdapter(const fs::path& folder) {
   std::error_code error;
-  return fs::exists(folder / kConfigFile, error) || error;
+  return fs::exists(folder / kAdapterConfigFile, error) || error;
 }
 
 size_t StampOfFolder(const fs::path& folder) {
   size_t stamp = 0;
-  for (const char* name : kVersionFiles) stamp = absl::HashOf(stamp, StampOf(folder / name));
+  for (const char* name : kAdapterFiles) stamp = absl::HashOf(stamp, StampOf(folder / name));
   return stamp;
 }
 
@@ -55,7 +45,8 @@ std::vector<std::string> AdaptersBelow(const fs::path& folder) {
   for (int seen = 0; !error && entry != fs::end(entry) && seen < kMaxEntries;
        entry.increment(error), ++seen) {
     std::error_code ignored;
-    const bool holds = entry->is_directory(ignored) && exists(entry->path() / kConfigFile, ignored);
+    const bool holds =
+        entry->is_directory(ignored) && exists(entry->path() / kAdapterConfigFile, ignored);
     if (holds) found.push_back(Printable(entry->path().lexically_relative(folder).native(), 60));
     if (holds || entry.depth() == kMaxDepth) entry.disable_recursion_pending();
   }
@@ -69,10 +60,10 @@ absl::Status NoAdapterIn(const fs::path& folder, const std::string& shown) {
   constexpr ptrdiff_t kMaxListed = 8;
   const std::string name = absl::StrCat("\"", Printable(shown), "\"");
   if (std::error_code ignored; !fs::is_directory(folder, ignored)) {
-    return absl::NotFoundError(
-        absl::StrCat("not found; there is no such folder as ", name, " with an ", kConfigFile));
+    return absl::NotFoundError(absl::StrCat("not found; there is no such folder as ", name,
+                                            " with an ", kAdapterConfigFile));
   }
-  std::string message = absl::StrCat("not found; ", name, " holds no ", kConfigFile);
+  std::string message = absl::StrCat("not found; ", name, " holds no ", kAdapterConfigFile);
   if (const std::vector<std::string> below = AdaptersBelow(folder); !below.empty()) {
     const ptrdiff_t listed = std::min(std::ssize(below), kMaxListed);
     absl::StrAppend(&message,
@@ -94,7 +85,8 @@ absl::StatusOr<fs::path> AdapterStore::Locate(const std::string& id,
                                               bool allow_stale) const {
   absl::StatusOr<fs::path> folder = FolderOf(settings, allow_stale);
   if (folder.ok() && !HoldsAdapter(*folder)) {
-    folder = NoAdapterIn(*folder, settings.path.string() + settings.hub_id);
+    folder = settings.upload ? absl::NotFoundError("the files of its upload are gone")
+                             : NoAdapterIn(*folder, settings.path.string() + settings.hub_id);
   }
   RETURN_IF_ERROR(WithContext(folder.status(), DescribeAdapter(id)));
   return folder;
