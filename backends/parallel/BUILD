@@ -99,6 +99,8 @@ cc_library(
     srcs = [
         "heartbeat.h",
         "leader.cc",
+        "sent_files.cc",
+        "sent_files.h",
         "weights_sample.cc",
         "weights_sample.h",
         "wire.cc",
@@ -122,6 +124,8 @@ cc_library(
         "//backends/collectives:ip_address",
         "//backends/models:read_description",
         "//backends/weights:tensor_index",
+        "//common:adapter_files",
+        "//common:new_folder",
         "//common:printable",
         "//common:read_only_file",
         "//common:sha256",

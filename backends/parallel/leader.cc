@@ -12,6 +12,7 @@
 #include "backends/parallel/in_parallel.h"
 #include "backends/parallel/option_spellings.h"
 #include "backends/parallel/rank_secret.h"
+#include "backends/parallel/sent_files.h"
 #include "backends/parallel/wire.h"
 #include "backends/parallel/worker_links.h"
 #include "common/status_macros.h"
@@ -49,6 +50,7 @@ class RemoteNode final : public Executor {
 
   absl::StatusOr<AdapterInfo> LoadAdapter(AdapterHandle handle,
                                           const AdapterSource& source) override {
+    RETURN_IF_ERROR(SendFilesOfUpload(*links_, node_, handle, source.folder));
     control::Command command;
     *command.mutable_load() = Encode(handle, source);
     ASSIGN_OR_RETURN(const control::Report report, links_->Call(node_, std::move(command)));

@@ -22,7 +22,7 @@ namespace {
 // Raise the first term when a message changes its meaning. The others keep apart builds whose plans
 // differ in layout.
 constexpr int32_t kProtocol =
-    3 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
+    4 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 
 template <typename T>

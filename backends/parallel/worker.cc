@@ -12,6 +12,7 @@
 #include "backends/parallel/control.grpc.pb.h"
 #include "backends/parallel/heartbeat.h"
 #include "backends/parallel/rank_secret.h"
+#include "backends/parallel/sent_files.h"
 #include "backends/parallel/wire.h"
 #include "common/status_macros.h"
 #include "grpcpp/create_channel.h"
@@ -145,6 +146,13 @@ class Worker {
         executor_->MoveAdapters({moves.off().begin(), moves.off().end()},
                                 {moves.on().begin(), moves.on().end()},
                                 [this, id = command.id()] { Answer(id, control::Report()); });
+      } else if (command.has_file_piece() && started_) {
+        Spawn([this, command] { Answer(command.id(), Keep(command.file_piece())); });
+      } else if (command.has_discard_files() && started_) {
+        Spawn([this, command] {
+          received_.Take(command.discard_files());
+          Answer(command.id(), control::Report());
+        });
       } else if (command.has_load() && started_) {
         Spawn([this, command] { Answer(command.id(), Load(command.load())); });
       } else if (command.has_unload() && started_) {
@@ -189,8 +197,16 @@ class Worker {
     return report;
   }
 
+  absl::StatusOr<control::Report> Keep(const control::FilePiece& piece) {
+    RETURN_IF_ERROR(received_.Add(piece));
+    return control::Report();
+  }
+
   absl::StatusOr<control::Report> Load(const control::Load& load) {
-    ASSIGN_OR_RETURN(const AdapterInfo info, executor_->LoadAdapter(load.handle(), Decode(load)));
+    AdapterSource source = Decode(load);
+    const std::unique_ptr<NewFolder> sent = received_.Take(load.handle());
+    if (sent) source.folder = sent->path();
+    ASSIGN_OR_RETURN(const AdapterInfo info, executor_->LoadAdapter(load.handle(), source));
     control::Report report;
     *report.mutable_adapter() = Encode(info);
     return report;
@@ -243,6 +259,7 @@ class Worker {
 
   std::shared_future<absl::StatusOr<StepResult>> last_step_;
   std::deque<std::shared_ptr<ReceivedMasks>> awaited_masks_;
+  ReceivedFiles received_;
   absl::Notification ended_;
   // Destroying one waits for it.
   std::list<std::future<void>> tasks_;
