@@ -59,32 +59,13 @@ cc_library(
     name = "submission",
     hdrs = ["submission.h"],
     visibility = [
-        "//engine/cache:__pkg__",
+        "//engine:__subpackages__",
         "//server:__subpackages__",
     ],
     deps = [
         ":step",
         ":token_constraint",
         "//engine/adapters:adapter_version",
-        "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "scheduler",
-    srcs = [
-        "admission_queue.cc",
-        "scheduler.cc",
-    ],
-    hdrs = [
-        "admission_queue.h",
-        "scheduler.h",
-    ],
-    deps = [
-        ":executor",
-        "//engine/adapters:adapter_version",
-        "//engine/adapters:device_tier",
-        "//engine/cache:cache_manager",
         "@env//:absl",
     ],
 )
@@ -101,15 +82,17 @@ cc_library(
         "plan_builder.h",
         "token_tallies.h",
     ],
-    visibility = ["//engine/cache:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = [
         ":executor",
         ":masks",
-        ":scheduler",
         ":step",
         ":submission",
         "//common:sha256",
+        "//engine/adapters:device_tier",
+        "//engine/cache:cache_manager",
         "//engine/cache:prefix_keys",
+        "//engine/scheduling:scheduler",
         "@env//:absl",
     ],
 )
@@ -160,7 +143,7 @@ cc_library(
     name = "test_rig",
     testonly = True,
     hdrs = ["test_rig.h"],
-    visibility = ["//engine/adapters:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = [
         ":fake_executor",
         ":submission",
@@ -178,7 +161,6 @@ cc_test(
         ":batcher",
         ":engine",
         ":fake_executor",
-        ":scheduler",
         ":test_rig",
         "//common:status_testing",
         "//common:thread_sanitizer",

@@ -7,9 +7,12 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "engine/scheduling/scheduler.h"
 
 namespace loraplex {
 namespace {
+
+constexpr int32_t kLeastLongStepRows = 64;
 
 template <typename Container>
 int32_t Size(const Container& container) {
@@ -21,9 +24,12 @@ int32_t Size(const Container& container) {
 Batcher::Batcher(const ModelInfo& model, bool cache_prefixes,
                  std::chrono::nanoseconds mask_patience, int32_t max_running)
     : block_tokens_(model.kv_block_tokens),
+      long_step_rows_(std::max(model.max_step_tokens / 2, kLeastLongStepRows)),
       cache_prefixes_(cache_prefixes),
       mask_patience_(mask_patience),
-      scheduler_(model, cache_prefixes, max_running) {}
+      scheduler_(std::make_unique<Scheduler>(model, cache_prefixes, max_running)) {}
+
+Batcher::~Batcher() = default;
 
 void Batcher::Add(Submission submission) {
   const auto open =
@@ -38,8 +44,8 @@ void Batcher::Add(Submission submission) {
     sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
     // A late mask voids the token of each step in flight.
     const int32_t revocable_rows = request.constraint ? kMaxStepsInFlight : 0;
-    scheduler_.Add(id, sequence.prompt_tokens, request.adapters, submission.arrival,
-                   revocable_rows);
+    scheduler_->Add(id, {sequence.prompt_tokens, request.adapters, submission.arrival,
+                         revocable_rows, submission.tenant, request.priority});
     if (request.constraint) {
       sequence.masks = std::make_unique<MaskChain>(std::move(request.constraint),
                                                    request.constrained_tokens, mask_jobs_);
@@ -68,7 +74,7 @@ void Batcher::Sweep(absl::Time now) {
 }
 
 void Batcher::SetWaits(SequenceId id, Sequence& sequence, bool waits) {
-  if (std::exchange(sequence.waits, waits) != waits) scheduler_.SetWaits(id, waits);
+  if (std::exchange(sequence.waits, waits) != waits) scheduler_->SetWaits(id, waits);
 }
 
 bool Batcher::IsRecalled(SequenceId id, const Sequence& sequence) const {
@@ -76,7 +82,7 @@ bool Batcher::IsRecalled(SequenceId id, const Sequence& sequence) const {
     return part.version->recalled;
   };
   return !sequence.cached_tokens && std::ranges::any_of(sequence.request.adapters, is_recalled) &&
-         !scheduler_.IsAmongFirst(id, kSequencesPerTurn);
+         !scheduler_->IsAmongFirst(id, kSequencesPerTurn);
 }
 
 // Returns the keys of the blocks that lie within the first `tokens`, and hold no stand-in.
@@ -88,7 +94,8 @@ std::span<const PrefixKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) c
 
 std::optional<StepPlan> Batcher::Plan() {
   if (Size(in_flight_) == kMaxStepsInFlight) return std::nullopt;
-  const std::vector<Chunk> chunks = scheduler_.Schedule([this](SequenceId id) {
+  if (!in_flight_.empty() && in_flight_.back().is_long) return std::nullopt;
+  const std::vector<Chunk> chunks = scheduler_->Schedule([this](SequenceId id) {
     Sequence& sequence = sequences_.at(id);
     const std::span<const PrefixKey> settled = KeysOf(sequence, sequence.settled_tokens);
     // A position that still needs its head row must be computed.
@@ -105,6 +112,11 @@ std::optional<StepPlan> Batcher::Plan() {
     scheduled.push_back({&chunk, &sequence});
     for (const auto& [version, weight] : sequence.request.adapters)
       step.adapters.push_back(version);
+    if (chunk.first_position < sequence.prompt_tokens) {
+      sequence.submission->sink->OnPrefill(
+          sequence.request.index, chunk.first_position,
+          std::min(chunk.first_position + chunk.num_tokens, sequence.prompt_tokens));
+    }
     if (sequence.cached_tokens) continue;
     sequence.cached_tokens = chunk.first_position;
     totals_.cached_tokens += chunk.first_position;
@@ -112,7 +124,7 @@ std::optional<StepPlan> Batcher::Plan() {
   StepPlan plan = BuildPlan(scheduled, step.heads);
   for (const auto& [chunk, sequence] : scheduled) {
     // This step samples its last token, so no later one is spent on it.
-    if (Size(sequence->tokens) == sequence->max_length()) scheduler_.Finish(chunk->id);
+    if (Size(sequence->tokens) == sequence->max_length()) scheduler_->Finish(chunk->id);
   }
   if (std::ranges::any_of(scheduled, [](const ScheduledChunk& chunk) {
         return static_cast<const Sequence*>(chunk.sequence)->masks != nullptr;
@@ -120,9 +132,12 @@ std::optional<StepPlan> Batcher::Plan() {
     AddMasks(step, plan);
   }
   step.only_decodes = plan.only_decodes();
+  step.is_long = Size(plan.tokens) - Size(plan.sequences) >= long_step_rows_;
   Count(plan);
   return plan;
 }
+
+std::vector<AdapterMoves> Batcher::TakeAdapterMoves() { return scheduler_->TakeAdapterMoves(); }
 
 void Batcher::AddMasks(StepInFlight& step, StepPlan& plan) {
   for (size_t i = 0; i < step.heads.size(); ++i) {
@@ -145,7 +160,7 @@ void Batcher::GiveBack(SequenceId id, Sequence& sequence) {
   }
   sequence.tokens.resize(sequence.settled_tokens);
   sequence.next_head_position = sequence.settled_tokens - 1;
-  scheduler_.GiveBack(id, sequence.settled_tokens);
+  scheduler_->GiveBack(id, sequence.settled_tokens);
   sequence.masks->GiveBack();
   SetWaits(id, sequence, true);
 }
@@ -186,7 +201,7 @@ absl::Status Batcher::Commit(StepResult result) {
     const bool in_prompt = position < sequence.prompt_tokens;
     if (!in_prompt) sequence.tokens[sequence.settled_tokens++] = head.token;
     // Finite logits vouch for the KV that they were computed from.
-    if (head.finite) scheduler_.Publish(id, KeysOf(sequence, position), long_context);
+    if (head.finite) scheduler_->Publish(id, KeysOf(sequence, position), long_context);
     const Ending ending = EndingAt(sequence, position, head);
     if (sequence.masks && !in_prompt && ending == Ending::kNone) {
       sequence.masks->Take(head.token, mask_jobs_);
@@ -217,7 +232,7 @@ void Batcher::MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission)
 }
 
 void Batcher::End(Sequences::iterator sequence) {
-  scheduler_.Remove(sequence->first);
+  scheduler_->Remove(sequence->first);
   sequences_.erase(sequence);
 }
 
@@ -241,8 +256,8 @@ void Batcher::Deliver() {
 absl::Status Batcher::CheckIdle() const {
   const auto waits = [](const auto& entry) { return entry.second.waits; };
   if (std::ranges::any_of(sequences_, waits)) return absl::OkStatus();
-  const int32_t blocks = scheduler_.cache().used_blocks();
-  const int64_t bytes = scheduler_.device().held_bytes();
+  const int32_t blocks = scheduler_->cache().used_blocks();
+  const int64_t bytes = scheduler_->device().held_bytes();
   if (sequences_.empty() && blocks == 0 && bytes == 0) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("the idle engine holds ", sequences_.size(),
                                           " sequences, ", blocks, " KV blocks and ", bytes,
@@ -251,11 +266,11 @@ absl::Status Batcher::CheckIdle() const {
 
 EngineStats Batcher::stats() const {
   EngineStats stats = totals_;
-  stats.preemptions = scheduler_.preemptions();
-  stats.waiting_sequences = scheduler_.waiting();
-  stats.running_sequences = Size(sequences_) - scheduler_.waiting();
-  stats.kv_blocks_used = scheduler_.cache().used_blocks();
-  stats.kv_blocks_cached = scheduler_.cache().cached_blocks();
+  stats.preemptions = scheduler_->preemptions();
+  stats.waiting_sequences = scheduler_->waiting();
+  stats.running_sequences = Size(sequences_) - scheduler_->waiting();
+  stats.kv_blocks_used = scheduler_->cache().used_blocks();
+  stats.kv_blocks_cached = scheduler_->cache().cached_blocks();
   return stats;
 }
 

@@ -6,21 +6,25 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "engine/adapters/device_tier.h"
 #include "engine/cache/prefix_keys.h"
 #include "engine/executor.h"
 #include "engine/mask_chain.h"
 #include "engine/plan_builder.h"
-#include "engine/scheduler.h"
+#include "engine/scheduling/chunk.h"
 #include "engine/step.h"
 #include "engine/submission.h"
 
 namespace loraplex {
+
+class Scheduler;
 
 // EngineStats has the engine's counters. Its fields mean what those of EngineStats in
 // inference.proto do. A KV block belongs to one cache group, so a sequence uses blocks for each
@@ -57,6 +61,7 @@ class Batcher {
   explicit Batcher(const ModelInfo& model, bool cache_prefixes = true,
                    std::chrono::nanoseconds mask_patience = kMaskPatience,
                    int32_t max_running = INT32_MAX);
+  ~Batcher();
 
   void Add(Submission submission);
 
@@ -66,12 +71,14 @@ class Batcher {
   void Sweep(absl::Time now);
 
   // Returns the next step, unless there is nothing to compute or kMaxStepsInFlight are not yet
-  // committed. Plans must run in the order in which they were made.
+  // committed. Nor is a step planned behind one that is half full of prefill: that would save
+  // little time, and a prompt that came meanwhile would wait for both. Plans must run in the order
+  // in which they were made.
   std::optional<StepPlan> Plan();
 
   // Returns the moves that Plan() has decided. The caller makes them after each call of it, in
   // order, and before that call's step.
-  std::vector<AdapterMoves> TakeAdapterMoves() { return scheduler_.TakeAdapterMoves(); }
+  std::vector<AdapterMoves> TakeAdapterMoves();
 
   // Returns the jobs that Add() and Commit() have started. The caller has each of them run, and
   // calls Sweep() again when one has.
@@ -120,6 +127,7 @@ class Batcher {
     // The step reads these even if their sequences end first.
     std::vector<AdapterRef> adapters;
     bool only_decodes = false;
+    bool is_long = false;
     std::shared_ptr<JobMasks> masks;
   };
 
@@ -137,9 +145,11 @@ class Batcher {
   void Fail(Sequences::iterator sequence, const absl::Status& status);
 
   const int32_t block_tokens_;
+  // A step with this many rows of prefill is long.
+  const int32_t long_step_rows_;
   const bool cache_prefixes_;
   const std::chrono::nanoseconds mask_patience_;
-  Scheduler scheduler_;
+  const std::unique_ptr<Scheduler> scheduler_;
   Sequences sequences_;
   SequenceId next_id_ = 0;
   std::deque<StepInFlight> in_flight_;

@@ -13,7 +13,6 @@
 #include "common/status_testing.h"
 #include "engine/batcher.h"
 #include "engine/cache/cache_geometry.h"
-#include "engine/scheduler.h"
 #include "engine/test_rig.h"
 
 namespace loraplex {
@@ -26,154 +25,6 @@ Tokens Prompt(int32_t length, int32_t first = 1) {
   Tokens prompt(length);
   std::iota(prompt.begin(), prompt.end(), first);
   return prompt;
-}
-
-Scheduler::Keys NoKeys(SequenceId) { return {}; }
-
-Scheduler NewScheduler(int32_t step_tokens, int32_t blocks, int64_t device_bytes = 0) {
-  return Scheduler({.max_step_tokens = step_tokens,
-                    .kv_blocks = blocks,
-                    .kv_block_tokens = 4,
-                    .adapter_device_bytes = device_bytes});
-}
-
-// Schedules a step, and spells each chunk as ID:FIRST+COUNT.
-std::string NextStep(Scheduler& scheduler) {
-  std::string text;
-  for (const Chunk& chunk : scheduler.Schedule(NoKeys)) {
-    absl::StrAppend(&text, text.empty() ? "" : " ", chunk.id, ":", chunk.first_position, "+",
-                    chunk.num_tokens);
-  }
-  return text;
-}
-
-TEST(Scheduler, PutsDecodesFirstAndChunksPrefillIntoTheRest) {
-  Scheduler scheduler = NewScheduler(/*step_tokens=*/8, /*blocks=*/100);
-  scheduler.Add(1, 3, {}, {});
-  scheduler.Add(2, 14, {}, {});
-  scheduler.Add(3, 2, {}, {});
-  EXPECT_EQ(NextStep(scheduler), "1:0+3 2:0+5");
-  EXPECT_EQ(NextStep(scheduler), "1:3+1 2:5+7");
-  EXPECT_EQ(NextStep(scheduler), "1:4+1 2:12+2 3:0+2");
-  EXPECT_EQ(NextStep(scheduler), "1:5+1 2:14+1 3:2+1");
-}
-
-TEST(Scheduler, PreemptsTheYoungestAndRecomputesItBeforeLaterArrivals) {
-  Scheduler scheduler = NewScheduler(/*step_tokens=*/64, /*blocks=*/3);
-  scheduler.Add(1, 4, {}, {});
-  scheduler.Add(2, 4, {}, {});
-  scheduler.Add(3, 1, {}, {});
-  EXPECT_EQ(NextStep(scheduler), "1:0+4 2:0+4");
-  EXPECT_EQ(NextStep(scheduler), "1:4+1");
-  EXPECT_EQ(scheduler.preemptions(), 1);
-  scheduler.Remove(1);
-  EXPECT_EQ(NextStep(scheduler), "2:0+5");
-}
-
-TEST(Scheduler, ReusesTouchedBlocksBeforeNewOnes) {
-  Scheduler scheduler = NewScheduler(/*step_tokens=*/64, /*blocks=*/100);
-  scheduler.Add(1, 8, {}, {});
-  NextStep(scheduler);
-  scheduler.Remove(1);
-  scheduler.Add(2, 12, {}, {});
-  const Chunk chunk = scheduler.Schedule(NoKeys).at(0);
-  EXPECT_THAT(chunk.cache->BlockTable(0), testing::ElementsAre(0, 1, 2));
-}
-
-TEST(Scheduler, AdmitsOnlyAsManySequencesAsHaveRoomForTheirStates) {
-  for (const int32_t revocable_rows : {0, 1}) {
-    Scheduler scheduler(
-        {.max_step_tokens = 64, .kv_blocks = 35, .kv_block_tokens = 4, .state_blocks = 10});
-    for (SequenceId id = 1; id <= 4; ++id)
-      scheduler.Add(id, 2, {}, {}, id == 1 ? revocable_rows : 0);
-    EXPECT_EQ(NextStep(scheduler), revocable_rows == 0 ? "1:0+2 2:0+2 3:0+2" : "1:0+2 2:0+2");
-  }
-}
-
-TEST(Scheduler, AdaptersTakeTurns) {
-  Rig rig;
-  Scheduler scheduler = NewScheduler(/*step_tokens=*/5, /*blocks=*/100);
-  for (SequenceId id = 0; id < 50; ++id) scheduler.Add(id, 1, {{rig.Version("a"), 1.0F + id}}, {});
-  scheduler.Add(50, 1, {{rig.Version("b")}}, {});
-  scheduler.Add(51, 1, {}, {});
-  scheduler.Add(52, 1, {{rig.Version("b")}}, {});
-  EXPECT_EQ(NextStep(scheduler), "0:0+1 50:0+1 51:0+1 1:0+1 52:0+1");
-}
-
-TEST(Scheduler, AFloodPassesAnAdapterThatTheDeviceHasNoRoomForOnlySoOften) {
-  Rig rig;
-  const AdapterRef a = rig.Version("a");
-  const AdapterRef b = rig.Version("b");
-  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/FakeExecutor::kAdapterBytes);
-  for (SequenceId id = 0; id < 50; ++id) scheduler.Add(id, 1, {{a}}, {});
-  scheduler.Add(50, 1, {{b}}, {});
-  EXPECT_EQ(scheduler.Schedule(NoKeys).size(), 1 + AdmissionQueue::kPatience);
-  EXPECT_EQ(scheduler.TakeAdapterMoves().at(0).on, std::vector{a->handle});
-  scheduler.Add(51, 1, {}, {});
-  for (SequenceId id = 1; id <= AdmissionQueue::kPatience; ++id) scheduler.Remove(id);
-  EXPECT_EQ(NextStep(scheduler), "0:1+1 51:0+1");
-  scheduler.Remove(0);
-  EXPECT_EQ(NextStep(scheduler), "51:1+1");
-  const AdapterMoves moves = scheduler.TakeAdapterMoves().at(0);
-  EXPECT_EQ(moves.off, std::vector{a->handle});
-  EXPECT_TRUE(b->on_device && !a->on_device);
-  moves.arrived();
-  EXPECT_EQ(NextStep(scheduler), "51:2+1 50:0+1");
-}
-
-TEST(Scheduler, ASequenceIsPassedUntilItsAdapterHasArrived) {
-  Rig rig;
-  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/2 * FakeExecutor::kAdapterBytes);
-  scheduler.Add(1, 1, {{rig.Version("a")}}, {});
-  EXPECT_EQ(NextStep(scheduler), "1:0+1");
-  EXPECT_EQ(scheduler.TakeAdapterMoves().size(), 1);
-
-  scheduler.Add(2, 1, {{rig.Version("b")}}, {});
-  // It must not take the room of b. The steps wait for a as it is.
-  scheduler.Add(3, 1, {{rig.Version("c")}}, {});
-  scheduler.Add(4, 1, {{rig.Version("a")}}, {});
-  EXPECT_EQ(NextStep(scheduler), "1:1+1 4:0+1");
-  EXPECT_EQ(NextStep(scheduler), "1:2+1 4:1+1");
-  const std::vector<AdapterMoves> moves = scheduler.TakeAdapterMoves();
-  ASSERT_EQ(moves.size(), 1);
-  EXPECT_EQ(moves[0].on, std::vector{rig.Version("b")->handle});
-  moves[0].arrived();
-  EXPECT_EQ(NextStep(scheduler), "1:3+1 4:2+1 2:0+1");
-}
-
-TEST(Scheduler, ASequenceThatLeavesDuringItsCopyHoldsNothing) {
-  Rig rig;
-  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/FakeExecutor::kAdapterBytes);
-  scheduler.Add(1, 1, {}, {});
-  NextStep(scheduler);
-  scheduler.Add(2, 1, {{rig.Version("a")}}, {});
-  scheduler.Add(3, 1, {{rig.Version("b")}}, {});
-  EXPECT_EQ(NextStep(scheduler), "1:1+1");
-  scheduler.Remove(2);
-  EXPECT_EQ(scheduler.device().held_bytes(), 0);
-  EXPECT_EQ(NextStep(scheduler), "1:2+1");
-  const std::vector<AdapterMoves> moves = scheduler.TakeAdapterMoves();
-  ASSERT_EQ(moves.size(), 2);
-  EXPECT_EQ(moves[1].off, moves[0].on);
-  moves[0].arrived();
-  EXPECT_EQ(NextStep(scheduler), "1:3+1");
-  // With nothing to hold up, the step may wait.
-  scheduler.Remove(1);
-  EXPECT_EQ(NextStep(scheduler), "3:0+1");
-}
-
-TEST(Scheduler, StartsOnlySoManyCopiesAhead) {
-  Scheduler scheduler = NewScheduler(64, 100, /*device_bytes=*/1000);
-  scheduler.Add(0, 1, {}, {});
-  NextStep(scheduler);
-  for (SequenceId id = 1; id <= 40; ++id) {
-    const auto version =
-        std::make_shared<AdapterVersion>(std::to_string(id), id, AdapterInfo{.bytes = 1});
-    scheduler.Add(id, 1, {{version}}, {});
-  }
-  NextStep(scheduler);
-  EXPECT_EQ(NextStep(scheduler), "0:2+1");
-  EXPECT_EQ(scheduler.TakeAdapterMoves().size(), Scheduler::kMaxArriving);
 }
 
 // Keeps what a call was told. Read it after Wait(), or on the thread that drives the batcher.
@@ -266,7 +117,8 @@ class RandomTraffic {
               .slow_copies = true}),
         host_bytes_(Draw(2, 4) * FakeExecutor::kAdapterBytes),
         host_(host_bytes_),
-        batcher_(rig_.executor.info(), /*cache_prefixes=*/seed % 8 != 0) {
+        batcher_(rig_.executor.info(), /*cache_prefixes=*/seed % 8 != 0, Batcher::kMaskPatience,
+                 /*max_running=*/seed % 3 == 0 ? Draw(1, 4) : INT32_MAX) {
     for (const char* id : {"a", "b", "c", "activated"}) versions_.push_back(rig_.Version(id));
   }
 
@@ -314,6 +166,7 @@ class RandomTraffic {
 
   struct Open {
     SequenceRequest request;
+    TenantShare tenant;
     std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>(1);
     std::vector<HostTier::Slot*> slots;
     std::vector<HostTier::Resident*> lease;
@@ -337,7 +190,7 @@ class RandomTraffic {
     int kind = Draw(0, 5);
     for (int i = 0; i < count; ++i) {
       if (count <= 3) kind = Draw(0, 5);
-      Open& open = open_[++last_ticket_];
+      Open open;
       SequenceRequest& request = open.request;
       const int32_t length = Draw(2, count > 3 ? 4 : MaxContextTokens(model));
       request.prompt = DrawPrompt(Draw(1, length - 1));
@@ -353,10 +206,19 @@ class RandomTraffic {
         open.slots.push_back(&slots_[part]);
       }
       request.adapters_from = ActivationStart(request.adapters, request.prompt);
+      request.priority = Draw(0, 7) / 6;
+      const int tenant = Draw(0, 2);
+      open.tenant = {std::to_string(tenant), 1.0 + tenant};
       open.arrival = round_;
       work_ += length;
-      host_.Request(last_ticket_, open.slots);
+      Ask(std::move(open));
     }
+  }
+
+  void Ask(Open open) {
+    ++requests_;
+    const HostTier::Ticket ticket = host_.Request(open.slots, open.tenant.name, open.tenant.weight);
+    open_[ticket] = std::move(open);
   }
 
   void Lease() {
@@ -368,12 +230,13 @@ class RandomTraffic {
     const HostTier::Decisions decisions = host_.Advance(/*max_reads=*/2);
     EXPECT_TRUE(decisions.refused.empty());
     EXPECT_LE(host_.loaded_bytes(), host_bytes_);
-    for (const HostTier::Ticket ticket : decisions.granted) {
+    for (const HostTier::Ticket& ticket : decisions.granted) {
       Open& open = open_.at(ticket);
       for (const HostTier::Slot* slot : open.slots) open.lease.push_back(slot->resident);
       batcher_.Add({.sequences = {open.request},
                     .sink = open.recorder,
-                    .arrival = absl::FromUnixSeconds(open.arrival)});
+                    .arrival = absl::FromUnixSeconds(open.arrival),
+                    .tenant = open.tenant});
     }
   }
 
@@ -393,7 +256,7 @@ class RandomTraffic {
       const bool ended =
           !open.recorder->wanted || open.recorder->outputs[0].ending != Ending::kNone;
       // No worse than all tokens ever asked for, computed one to a step, with a read for each.
-      ASSERT_LE(round_ - open.arrival, work_ + 8 * last_ticket_) << "a sequence starves";
+      ASSERT_LE(round_ - open.arrival, work_ + 8 * requests_) << "a sequence starves";
       if (!ended && !recalled) continue;
       for (HostTier::Resident* resident : std::exchange(open.lease, {})) host_.Release(*resident);
       host_.Cancel(place->first);
@@ -401,8 +264,7 @@ class RandomTraffic {
         Check(open);
       } else {
         ++recalls_;
-        host_.Request(++last_ticket_, open.slots);
-        open_[last_ticket_] = std::move(open);
+        Ask(std::move(open));
       }
       open_.erase(place);
     }
@@ -431,7 +293,7 @@ class RandomTraffic {
   Batcher batcher_;
   std::deque<std::future<absl::StatusOr<StepResult>>> steps_;
   std::map<HostTier::Ticket, Open> open_;
-  HostTier::Ticket last_ticket_ = 0;
+  int64_t requests_ = 0;
   int round_ = 0;
   int64_t work_ = 0;
   int64_t recalls_ = 0;
@@ -473,6 +335,17 @@ TEST(Batcher, GivesEachAdapterOrMixOneRun) {
     absl::StrAppend(&runs, segment.first_row, "+", segment.num_rows, "*", segment.weight, " ");
   }
   EXPECT_EQ(runs, "5+4*1 9+6*1 9+6*0.5 18+4*1 ");
+}
+
+TEST(Batcher, PlansAheadOfAShortStepButNotOfALongOne) {
+  Rig rig({.max_step_tokens = 200, .kv_blocks = 100});
+  for (const int32_t prompt_tokens : {100, 101}) {
+    Batcher batcher(rig.executor.info());
+    batcher.Add({.sequences = {rig.Request("", Tokens(prompt_tokens, 1), 5)},
+                 .sink = std::make_shared<Recorder>(1)});
+    ASSERT_TRUE(batcher.Plan().has_value());
+    EXPECT_EQ(batcher.Plan().has_value(), prompt_tokens == 100);
+  }
 }
 
 TEST(Batcher, AnEvictedAdapterStaysUntilItsStepsHaveFinished) {

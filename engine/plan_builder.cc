@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "engine/cache/cache_manager.h"
+
 namespace loraplex {
 namespace {
 

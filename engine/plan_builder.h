@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/scheduler.h"
+#include "engine/scheduling/chunk.h"
 #include "engine/step.h"
 #include "engine/submission.h"
 #include "engine/token_tallies.h"

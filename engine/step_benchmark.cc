@@ -22,20 +22,24 @@ class NullSink final : public SubmissionSink {
   void OnError(absl::Status) override {}
 };
 
-// Each sequence is a submission of its own, with an adapter of its own.
+// Each sequence is a submission of its own, with an adapter of its own. Those that wait lack a
+// seat.
 void DecodeStep(benchmark::State& state) {
   const auto running = static_cast<int32_t>(state.range(0));
   const auto waiting = static_cast<int32_t>(state.range(1));
-  Batcher batcher({.max_step_tokens = running,
+  Batcher batcher({.max_step_tokens = kPromptTokens,
                    .kv_blocks = 1 << 20,
                    .kv_block_tokens = 16,
-                   .state_blocks = static_cast<int32_t>(state.range(2))});
+                   .state_blocks = static_cast<int32_t>(state.range(2))},
+                  /*cache_prefixes=*/true, Batcher::kMaskPatience, running);
   for (int32_t i = 0; i < running + waiting; ++i) {
     const auto adapter = std::make_shared<AdapterVersion>(std::to_string(i), 1 + i * 7919 % 10007);
     SequenceRequest request{.prompt = std::vector<int32_t>(kPromptTokens, i),
                             .adapters = {{adapter}},
                             .max_tokens = 1 << 20};
-    batcher.Add({.sequences = {std::move(request)}, .sink = std::make_shared<NullSink>()});
+    batcher.Add({.sequences = {std::move(request)},
+                 .sink = std::make_shared<NullSink>(),
+                 .tenant = {std::to_string(i % state.range(3))}});
   }
   const auto step = [&] {
     batcher.Sweep(absl::UnixEpoch());
@@ -50,11 +54,13 @@ void DecodeStep(benchmark::State& state) {
 }
 
 BENCHMARK(DecodeStep)
-    ->ArgNames({"running", "waiting", "state_blocks"})
-    ->Args({16, 0, 0})
-    ->Args({256, 0, 0})
-    ->Args({256, 3840, 0})
-    ->Args({256, 0, 54})
+    ->ArgNames({"running", "waiting", "state_blocks", "tenants"})
+    ->Args({16, 0, 0, 1})
+    ->Args({256, 0, 0, 1})
+    ->Args({256, 3840, 0, 1})
+    ->Args({256, 744, 0, 1000})
+    ->Args({256, 3840, 0, 1000})
+    ->Args({256, 0, 54, 1})
     ->Iterations(kSteps)
     ->Unit(benchmark::kMicrosecond);
 

@@ -41,6 +41,9 @@ struct SequenceRequest {
   // one.
   std::shared_ptr<TokenConstraint> constraint;
   int32_t constrained_tokens = INT32_MAX;
+  // This orders the sequences of one tenant, the lower first. It counts for nothing against
+  // another tenant.
+  int64_t priority = 0;
 };
 
 enum class Ending {
@@ -72,6 +75,11 @@ class SubmissionSink {
   // The engine asks this before each step, and cancels the sequence if it returns false.
   virtual bool Wants(int32_t index) const = 0;
 
+  // Announces that a step has been planned which computes the sequence's prompt from position
+  // `begin` up to `end`. The first `begin` is what the prefix cache supplied. After a preemption
+  // the same positions may come again.
+  virtual void OnPrefill(int32_t index, int32_t begin, int32_t end) {}
+
   // Takes what one step made for this submission, with the events of a sequence next to each other.
   virtual void OnTokens(std::vector<TokenEvent> events) = 0;
 
@@ -84,13 +92,23 @@ class SubmissionSink {
   virtual void OnError(absl::Status status) = 0;
 };
 
+// A TenantShare says whose share of the engine a sequence draws on. Tenants that all want more than
+// there is are served in proportion to their weights.
+struct TenantShare {
+  std::string name;
+  // This is positive and finite. The weight of a tenant's latest submission holds for all of its
+  // sequences.
+  double weight = 1;
+};
+
 // A Submission is a list of sequences that join the queue together, in order.
 struct Submission {
   std::vector<SequenceRequest> sequences;
   absl::Time deadline = absl::InfiniteFuture();
   std::shared_ptr<SubmissionSink> sink;
-  // This orders the sequences of one adapter, so that a recalled one keeps its place.
+  // This orders the sequences of one adapter and priority, so that a recalled one keeps its place.
   absl::Time arrival;
+  TenantShare tenant;
 };
 
 }  // namespace loraplex

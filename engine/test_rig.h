@@ -58,7 +58,7 @@ struct Rig {
       FakeExecutor::MakeAdapterDir({"a", "activated", "b", "c", "dora", "overflow", "slow"});
   FakeExecutor executor;
   AdapterRegistry registry;
-  AdapterRegistry::Ticket last_ticket = 0;
+  AdapterRegistry::Ticket last_ticket;
 };
 
 }  // namespace loraplex

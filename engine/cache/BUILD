@@ -15,7 +15,7 @@ cc_library(
     name = "prefix_keys",
     srcs = ["prefix_keys.cc"],
     hdrs = ["prefix_keys.h"],
-    visibility = ["//engine:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = [
         ":block_pool",
         "//common:sha256",
@@ -28,7 +28,7 @@ cc_library(
     name = "cache_geometry",
     srcs = ["cache_geometry.cc"],
     hdrs = ["cache_geometry.h"],
-    visibility = ["//engine:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = ["//engine:executor"],
 )
 
@@ -53,7 +53,7 @@ cc_library(
     name = "cache_manager",
     srcs = ["cache_manager.cc"],
     hdrs = ["cache_manager.h"],
-    visibility = ["//engine:__pkg__"],
+    visibility = ["//engine:__subpackages__"],
     deps = [
         ":block_pool",
         ":cache_geometry",

@@ -89,9 +89,8 @@ bool CacheManager::Start(SequenceCache& sequence, std::span<const PrefixKey> key
 
   // Without a spare block for each table of each running sequence, the next to grow would undo this
   // prefill. So would a prefill that took many steps for want of room for whole chunks.
-  const int64_t spare = int64_t{running} * Size(groups_);
   const int32_t rows = running == 0 ? 1 : step_tokens_;
-  const int64_t room = pool_.available() - spare - BlocksToPrefill(started, known, rows);
+  const int64_t room = RoomBeside(running) - BlocksToPrefill(started, known, rows);
   if (pool_.used() == 0 && room < states_.BlocksToStart(traits)) traits.revocable_rows = 0;
   if (room < states_.BlocksToStart(traits)) return false;
 
@@ -104,6 +103,14 @@ bool CacheManager::Start(SequenceCache& sequence, std::span<const PrefixKey> key
   }
   sequence = std::move(started);
   return true;
+}
+
+int64_t CacheManager::MostBlocks(int32_t known, SequenceTraits traits) const {
+  int64_t blocks = states_.BlocksToStart(traits);
+  for (const GroupGeometry& group : groups_) {
+    blocks += group.MostBlocksRead(step_tokens_, BlocksFor(known)) + 1;
+  }
+  return blocks;
 }
 
 // A block cannot be published as it slides out: its last token may be a stand-in, and no logits may

@@ -79,6 +79,15 @@ class CacheManager {
   bool Start(SequenceCache& sequence, std::span<const PrefixKey> keys, int32_t known,
              int32_t running, SequenceTraits traits);
 
+  // Returns the most blocks that a sequence of `known` tokens needs in order to start, or keeps
+  // from others while it runs. It knows of no prefix hit.
+  int64_t MostBlocks(int32_t known, SequenceTraits traits) const;
+
+  // Returns how many blocks a sequence may start with while `running` others grow.
+  int64_t RoomBeside(int32_t running) const {
+    return pool_.available() - running * std::ssize(groups_);
+  }
+
   // Returns whether the sequence has grown past ModelInfo::short_context_tokens since it started.
   // Its KV is then of no use, and it must be freed and start again.
   bool IsOutgrown(const SequenceCache& sequence, int32_t known) const {

@@ -1,0 +1,117 @@
+#include "engine/scheduling/lanes.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace loraplex {
+
+using enum ScheduledSequence::State;
+
+void Lanes::Add(ScheduledSequence& sequence, const TenantShare& share, int64_t priority) {
+  const auto [named, tenant_is_new] = tenants_.try_emplace(share.name);
+  Tenant& tenant = named->second;
+  if (tenant_is_new) {
+    tenant.name = &named->first;
+    tenant.weight = share.weight;
+    clock_.Join(tenant);
+  }
+  clock_.SetWeight(tenant, share.weight);
+
+  // By ids alone, so that neither new weights nor a new version earn a flood more turns.
+  std::string ids;
+  for (const WeightedAdapter& part : sequence.adapters)
+    absl::StrAppend(&ids, part.version->id, "\n");
+  const auto [keyed, lane_is_new] = tenant.lanes.try_emplace({priority, std::move(ids)});
+  Lane& lane = keyed->second;
+  if (lane_is_new) {
+    lane.tenant = &tenant;
+    lane.key = &keyed->first;
+    tenant.clock.Join(lane);
+  }
+  ++lane.sequences;
+  sequence.lane = &lane;
+  Enter(sequence);
+}
+
+void Lanes::Remove(ScheduledSequence& sequence) {
+  Leave(sequence);
+  Lane& lane = *sequence.lane;
+  if (--lane.sequences > 0) return;
+  Tenant& tenant = *lane.tenant;
+  tenant.clock.Leave(lane);
+  tenant.lanes.erase(tenant.lanes.find(*lane.key));
+  if (!tenant.lanes.empty()) return;
+  clock_.Leave(tenant);
+  tenants_.erase(tenants_.find(*tenant.name));
+}
+
+void Lanes::SetState(ScheduledSequence& sequence, ScheduledSequence::State state) {
+  Leave(sequence);
+  sequence.state = state;
+  Enter(sequence);
+}
+
+void Lanes::SetBlocks(ScheduledSequence& sequence, int64_t blocks) {
+  const int64_t more = blocks - std::exchange(sequence.blocks, blocks);
+  if (sequence.state != kRunning) return;
+  sequence.lane->held[kKvBlocks] += more;
+  sequence.lane->tenant->held[kKvBlocks] += more;
+}
+
+void Lanes::Enter(ScheduledSequence& sequence) {
+  Lane& lane = *sequence.lane;
+  Tenant& tenant = *lane.tenant;
+  if (sequence.state == kWaiting) {
+    lane.waiting.emplace(sequence.age, &sequence);
+    ++tenant.waiting[lane.priority()];
+    tenant.preempted += sequence.start > 0;
+    ++waiting_;
+  } else if (sequence.state == kRunning) {
+    const Holding need = NeedOf(sequence);
+    lane.held += need;
+    tenant.held += need;
+  }
+}
+
+void Lanes::Leave(ScheduledSequence& sequence) {
+  Lane& lane = *sequence.lane;
+  Tenant& tenant = *lane.tenant;
+  if (sequence.state == kWaiting) {
+    lane.waiting.erase(sequence.age);
+    if (--tenant.waiting[lane.priority()] == 0) tenant.waiting.erase(lane.priority());
+    tenant.preempted -= sequence.start > 0;
+    --waiting_;
+  } else if (sequence.state == kRunning) {
+    const Holding freed = lane.held[kSeats] == 1 ? lane.held : Holding{{sequence.blocks, 1, 0}};
+    lane.held -= freed;
+    tenant.held -= freed;
+  }
+}
+
+void Lanes::Charge(Lane& lane, int32_t rows, bool in_turn) {
+  Tenant& tenant = *lane.tenant;
+  if (in_turn) {
+    clock_.GiveTurn(tenant);
+    tenant.clock.GiveTurn(lane);
+  }
+  clock_.Charge(tenant, rows, max_lag_);
+  tenant.clock.Charge(lane, rows, max_lag_);
+}
+
+Holding Lanes::NeedOf(const ScheduledSequence& sequence) {
+  Holding need{{sequence.blocks, 1, 0}};
+  if (sequence.lane->held[kSeats] > 0) return need;
+  for (const WeightedAdapter& part : sequence.adapters)
+    need[kDeviceBytes] += part.version->info.bytes;
+  return need;
+}
+
+double Lanes::ShareOf(const Lane& lane, Resource resource) const {
+  const Tenant& tenant = *lane.tenant;
+  const double whole =
+      std::max(ShareOf(tenant, resource), static_cast<double>(tenant.held[resource]));
+  return whole * tenant.clock.ShareOf(lane);
+}
+
+}  // namespace loraplex
