@@ -89,7 +89,6 @@ TEST(CacheLayoutTest, LayersOfOtherSizesAndStatesWasteUnderATenth) {
   };
   for (const ModelDescription& model :
        {Alternating(60, 6, Attends(1024, 16, 256), Attends(0, 4, 512)),
-        Alternating(30, 6, Attends(1024, 8, 256), Attends(0, 2, 512)),
         Alternating(15, 5, Attends(512, 1, 256), Attends(0, 1, 512)),
         Alternating(24, 4, recurrent(16), Attends(0, 2, 256)),
         Alternating(64, 4, recurrent(48), Attends(0, 4, 256))}) {
@@ -97,6 +96,14 @@ TEST(CacheLayoutTest, LayersOfOtherSizesAndStatesWasteUnderATenth) {
       EXPECT_LE(Overhead(model, tokens), 1.1) << model.blocks.size() << " layers at " << tokens;
     }
   }
+}
+
+// This is Gemma 4 26B-A4B's shape. Its full layers are as wide as two and a half sliding ones, so
+// no size of block suits both.
+TEST(CacheLayoutTest, FiveFullLayersOfHalfTheWidthTakeTheRoomOfSix) {
+  const ModelDescription model = Alternating(30, 6, Attends(1024, 8, 256), Attends(0, 2, 512));
+  EXPECT_DOUBLE_EQ(Overhead(model, 256), (27 * 2 + 6) / (25 * 2 + 5.0));
+  EXPECT_DOUBLE_EQ(Overhead(model, 8192), (27 * 2 + 6 * 8) / (25 * 2 + 5 * 8.0));
 }
 
 ModelDescription RandomModel(std::mt19937& random) {
