@@ -6,9 +6,11 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "backends/hub/resolve_model.h"
 #include "backends/models/lora_targets.h"
+#include "cli/bench_tenants.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "cli/workload_flags.h"
@@ -78,7 +81,7 @@ absl::Status WriteAdapters() {
                                            folder, "\n")));
 }
 
-absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags() {
+absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags(std::span<const TenantLoad> tenants) {
   const double timeout_seconds = absl::GetFlag(FLAGS_timeout_seconds);
   if (!(timeout_seconds > 0 && timeout_seconds <= kMaxRepeatSeconds)) {
     return Invalid("--timeout_seconds must be above 0 and at most ", kMaxRepeatSeconds);
@@ -86,7 +89,11 @@ absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags() {
   const BodyOptions body{.model = absl::GetFlag(FLAGS_model),
                          .extra_body = absl::GetFlag(FLAGS_extra_body),
                          .adapter_body = absl::GetFlag(FLAGS_adapter_body)};
-  ASSIGN_OR_RETURN(const ClientCredentials credentials, CredentialsFromFlags());
+  ASSIGN_OR_RETURN(ClientCredentials credentials, CredentialsFromFlags());
+  // Asking the server about itself needs some key.
+  for (const TenantLoad& tenant : tenants) {
+    if (credentials.api_key.empty()) credentials.api_key = tenant.api_key;
+  }
   if (!absl::GetFlag(FLAGS_url).empty()) {
     return NewOpenAiTarget({.url = absl::GetFlag(FLAGS_url),
                             .body = body,
@@ -126,11 +133,18 @@ void DrawProgress(const Progress& progress) {
                 progress.answered, progress.failed, progress.open);
 }
 
+absl::StatusOr<BenchmarkResult> Run(const std::function<void(const Progress&)>& on_progress) {
+  const uint64_t seed = SeedFromFlags();
+  ASSIGN_OR_RETURN(const std::vector<TenantLoad> tenants, TenantsFromFlags(seed));
+  ASSIGN_OR_RETURN(const std::unique_ptr<LoadTarget> target, TargetFromFlags(tenants));
+  if (!tenants.empty()) return RunTenants(tenants, *target, on_progress);
+  ASSIGN_OR_RETURN(const Workload workload, WorkloadFromFlags(seed));
+  return RunBenchmark(workload, *target, on_progress);
+}
+
 absl::StatusOr<BenchmarkResult> Measure() {
-  ASSIGN_OR_RETURN(const Workload workload, WorkloadFromFlags(SeedFromFlags()));
-  ASSIGN_OR_RETURN(const std::unique_ptr<LoadTarget> target, TargetFromFlags());
-  if (isatty(STDERR_FILENO) == 0) return RunBenchmark(workload, *target);
-  absl::StatusOr<BenchmarkResult> result = RunBenchmark(workload, *target, DrawProgress);
+  if (isatty(STDERR_FILENO) == 0) return Run(nullptr);
+  absl::StatusOr<BenchmarkResult> result = Run(DrawProgress);
   absl::FPrintF(stderr, "\r\x1b[K");
   return result;
 }
@@ -163,6 +177,7 @@ absl::Status Bench(const Invocation& invocation) {
 
 Subcommand BenchSubcommand() {
   std::vector<absl::CommandLineFlag*> flags = WorkloadFlags();
+  flags.push_back(TenantFlag());
   for (absl::CommandLineFlag* flag :
        FlagList(FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label,
                 FLAGS_write_adapters, FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype,

@@ -129,6 +129,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":json_access",
+        ":report",
         "//common:json_file",
         "//common:status_macros",
         "@env//:absl",
@@ -159,8 +160,11 @@ cc_test(
     ],
     deps = [
         ":benchmark",
+        ":html_report",
         ":openai_target",
+        ":report",
         ":trace",
+        "//common:json_file",
         "//common:status_testing",
         "@env//:gtest_main",
     ],

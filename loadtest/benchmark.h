@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +15,22 @@
 #include "loadtest/workload.h"
 
 namespace loraplex {
+
+// One of several tenants that load a server at the same time.
+struct TenantLoad {
+  std::string name;
+  // The key of the tenant's requests. If it is empty, they carry the target's own.
+  std::string api_key;
+  Workload workload;
+};
+
+// One tenant's part of a measurement. Its rates are over the wall time of the whole run, so those
+// of all tenants add up to the total.
+struct TenantFigures {
+  std::string name;
+  Workload workload;
+  Figures figures;
+};
 
 // What was measured at one level of load, over all its repeats.
 struct Measurement {
@@ -24,9 +42,13 @@ struct Measurement {
   std::optional<int64_t> adapter_loads;
   // The cores that the load tester itself used: its CPU time divided by the wall time.
   double client_cores = 0;
+  // If the run had tenants, `figures` is the total of these.
+  std::vector<TenantFigures> tenants;
 };
 
 struct BenchmarkResult {
+  // If the run had tenants, this is the first one's, and only its limits, repeats and seed describe
+  // the whole run.
   Workload workload;
   // What the server said of itself at the end of the run.
   ServerFacts server;
@@ -52,6 +74,14 @@ struct Progress {
 // have open requests. `on_progress` is called a few times a second.
 absl::StatusOr<BenchmarkResult> RunBenchmark(
     const Workload& workload, LoadTarget& target,
+    const std::function<void(const Progress&)>& on_progress = nullptr);
+
+// Does the same for one or more tenants with distinct names. They start each repeat together, and
+// it ends when all have their answers. Their workloads must agree in `repeats`, `warm_up` and
+// `limits`, and none may be a sweep. Either all have keys or none has. A refusal never fails such a
+// run, not even in the warm-up.
+absl::StatusOr<BenchmarkResult> RunTenants(
+    std::span<const TenantLoad> tenants, LoadTarget& target,
     const std::function<void(const Progress&)>& on_progress = nullptr);
 
 }  // namespace loraplex

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/status_testing.h"
+#include "loadtest/report.h"
 #include "loadtest/request_source.h"
 
 namespace loraplex {
@@ -35,6 +36,10 @@ struct FakeTarget final : LoadTarget {
     if (request.adapter == refused_adapter) {
       outcome.error = absl::ResourceExhaustedError("full");
       outcome.error_kind = "RESOURCE_EXHAUSTED";
+    } else if (request.api_key == refused_key) {
+      outcome.error = absl::ResourceExhaustedError("over its limit");
+      outcome.error_kind = "RESOURCE_EXHAUSTED";
+      outcome.refused = true;
     } else {
       double& slot = *std::ranges::min_element(free_at);
       for (int token = 0; token < request.output_tokens - missing_tokens; ++token) {
@@ -57,6 +62,7 @@ struct FakeTarget final : LoadTarget {
 
   int missing_tokens = 0;
   std::string refused_adapter = "none";
+  std::string refused_key = "none";
   double seconds_to_send = 0;
   double now = 50;
   std::vector<double> free_at;
@@ -394,6 +400,72 @@ TEST(BenchmarkTest, RefusesWhatItCannotMeasure) {
   target.missing_tokens = 1;
   EXPECT_THAT(RunBenchmark({.warm_up = false, .output_tokens = Lengths(5)}, target),
               FailsWith(absl::StatusCode::kInternal, "5 tokens got 4"));
+}
+
+std::vector<TenantLoad> OpenAndClosedTenants() {
+  const Workload closed{.concurrency = 2,
+                        .seconds = 0.95,
+                        .warm_up = false,
+                        .output_tokens = Lengths(31),
+                        .num_adapters = 1,
+                        .adapter_prefix = "b"};
+  return {{.name = "open", .api_key = "sk-open", .workload = EvenLoad(4, 3)},
+          {.name = "closed", .api_key = "sk-closed", .workload = closed}};
+}
+
+TEST(TenantsTest, EachKeepsItsOwnPaceKeyAndFigures) {
+  FakeTarget target;
+  ASSERT_OK_AND_ASSIGN(const BenchmarkResult result, RunTenants(OpenAndClosedTenants(), target));
+  std::vector<double> open_times;
+  for (size_t i = 0; i < target.requests.size(); ++i) {
+    const Request& request = target.requests[i];
+    EXPECT_EQ(request.api_key, request.adapter == "b0" ? "sk-closed" : "sk-open");
+    if (request.adapter.empty()) open_times.push_back(target.send_times[i]);
+  }
+  EXPECT_EQ(open_times, (std::vector{50.0, 50.25, 50.5}));
+
+  // The closed loop has three waves of 0.4 s, and both tenants' rates are over that time.
+  ASSERT_EQ(result.measured.tenants.size(), 2);
+  const Figures& open = result.measured.tenants[0].figures;
+  const Figures& closed = result.measured.tenants[1].figures;
+  EXPECT_NEAR(open.output_tokens_per_second.p50, 3 * 11 / 1.2, 1e-6);
+  EXPECT_NEAR(closed.output_tokens_per_second.p50, 6 * 31 / 1.2, 1e-6);
+  EXPECT_NEAR(open.request_ms.max, 200, 1e-6);
+  EXPECT_NEAR(closed.request_ms.min, 400, 1e-6);
+  EXPECT_EQ(result.measured.figures.output_tokens, 3 * 11 + 6 * 31);
+  for (const std::string& report : {TextReport(result), JsonReport(result, "")}) {
+    EXPECT_NE(report.find("closed"), std::string::npos);
+    EXPECT_EQ(report.find("sk-"), std::string::npos);
+  }
+}
+
+TEST(TenantsTest, RefusalsAreCountedAndSlowAClosedLoop) {
+  std::vector<TenantLoad> tenants = OpenAndClosedTenants();
+  for (TenantLoad& tenant : tenants) tenant.workload.warm_up = true;
+  FakeTarget target;
+  target.refused_key = "sk-closed";
+  ASSERT_OK_AND_ASSIGN(const BenchmarkResult result, RunTenants(tenants, target));
+  EXPECT_EQ(result.measured.tenants[0].figures.failed, 0);
+  // Each of its two places is used ten times a second.
+  EXPECT_EQ(result.measured.tenants[1].figures.refused, 20);
+  EXPECT_EQ(result.measured.figures.refused, 20);
+  EXPECT_EQ(result.measured.figures.failed, 20);
+}
+
+TEST(TenantsTest, AnotherFailureOrAMistakeNamesItsTenant) {
+  std::vector<TenantLoad> tenants = OpenAndClosedTenants();
+  const auto message = [&tenants] {
+    FakeTarget target;
+    target.missing_tokens = 1;
+    return std::string(RunTenants(tenants, target).status().message());
+  };
+  EXPECT_EQ(message(), R"(tenant "closed": a request for 31 tokens got 30)");
+  tenants[1].workload.output_tokens = Lengths(192);
+  EXPECT_TRUE(message().starts_with(R"(tenant "closed": 1 prompt and 192 output)")) << message();
+  tenants[0].api_key.clear();
+  EXPECT_TRUE(message().starts_with(R"(tenant "open": --api_key_file is missing)")) << message();
+  tenants[1].name = "open";
+  EXPECT_EQ(message(), R"(two tenants are named "open")");
 }
 
 }  // namespace

@@ -48,6 +48,8 @@ Connection::Connection(std::string address, const ClientCredentials& credentials
   arguments.SetMaxReceiveMessageSize(-1);
   // gRPC would send even a loopback call to $http_proxy, which is set for downloads.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Or else the channels of several tenants would share one socket, and queue behind each other.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> headers;
   if (!credentials.api_key.empty()) {
     headers.push_back(std::make_unique<KeyHeader>(credentials.api_key));

@@ -1,11 +1,14 @@
-// What the load client reads and writes: traces, and OpenAI's requests and streams.
+// What the load client reads and writes: traces, OpenAI's requests and streams, and reports.
 
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "common/json_file.h"
 #include "common/status_testing.h"
+#include "loadtest/html_report.h"
 #include "loadtest/openai_protocol.h"
+#include "loadtest/report.h"
 #include "loadtest/trace.h"
 
 namespace loraplex {
@@ -151,6 +154,47 @@ TEST(StreamReaderTest, TimesTokensAndNotTheChunksAroundThem) {
   EXPECT_THAT(TokenTimes({word, R"({"error": {"message": "gone\u001b"}})"}),
               FailsWith(absl::StatusCode::kUnknown, R"(gone\x1b)"));
   EXPECT_THAT(StreamReader().Read(std::string(2 << 20, 'x'), 0), FailsWith(kInvalid, "1 MiB"));
+}
+
+TEST(ReportTest, ShowsEachTenantBesideTheTotal) {
+  const Figures light{.seconds = 2, .requests = 5, .output_tokens_per_second = Summarize({12.5})};
+  const Figures heavy{.seconds = 2,
+                      .requests = 90,
+                      .failed = 78,
+                      .refused = 77,
+                      .output_tokens_per_second = Summarize({37.1})};
+  Figures total = heavy;
+  total.output_tokens_per_second = Summarize({49.6});
+  BenchmarkResult result;
+  result.measured.figures = total;
+  result.measured.tenants.push_back({.name = "light", .workload = {.rate = 3}, .figures = light});
+  result.measured.tenants.push_back({.name = "<heavy>", .figures = heavy});
+
+  const std::string text = JsonReport(result, "run");
+  ASSERT_OK_AND_ASSIGN(const nlohmann::json report, ParseJsonObject(text));
+  EXPECT_EQ(report.at("version").dump(), "1");
+  EXPECT_TRUE(report.at("preemptions").is_null());
+  const nlohmann::json& tenants = report.at("tenants");
+  ASSERT_EQ(tenants.size(), 2);
+  EXPECT_EQ(tenants.at(0).at("rate").dump(), "3.0");
+  EXPECT_EQ(tenants.at(1).at("tenant").dump(), R"("<heavy>")");
+  EXPECT_EQ(tenants.at(1).at("refused").dump(), "77");
+
+  ASSERT_OK_AND_ASSIGN(const std::string page, HtmlReport(text));
+  EXPECT_NE(page.find("run: &lt;heavy&gt;"), std::string::npos);
+  for (const std::string& shown : {page, TextReport(result)}) {
+    for (const char* part : {"light", "12.5", "37.1", "49.6", "refused", "77"}) {
+      EXPECT_NE(shown.find(part), std::string::npos) << part;
+    }
+  }
+}
+
+TEST(ReportTest, ReadsOneWithoutAVersionButNotALaterOne) {
+  EXPECT_TRUE(HtmlReport(R"({"output_tokens_per_second": {"p50": 1}})").ok());
+  EXPECT_TRUE(HtmlReport(R"({"output_tokens_per_second": {"p50": 1}, "tenants": [7, {}]})").ok());
+  EXPECT_EQ(
+      HtmlReport(R"({"version": 2, "output_tokens_per_second": {"p50": 1}})").status(),
+      absl::InvalidArgumentError("the report has version 2, and this program reads version 1"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <utility>
 
 #include "common/status_macros.h"
@@ -45,6 +46,7 @@ class GrpcTarget final : public LoadTarget {
  public:
   GrpcTarget(std::string address, const ClientCredentials& credentials, double timeout_seconds)
       : address_(address),
+        credentials_(credentials),
         connection_(std::move(address), credentials),
         timeout_seconds_(timeout_seconds) {}
 
@@ -61,7 +63,7 @@ class GrpcTarget final : public LoadTarget {
     context.set_deadline(In(std::max(timeout_seconds_, kMinDescribeSeconds)));
     v1::GetModelInfoResponse info;
     RETURN_IF_ERROR(connection_.Outcome(connection_.stub().GetModelInfo(&context, {}, &info)));
-    return ServerFacts{
+    ServerFacts facts{
         .address = address_,
         .model = info.model(),
         .dtype = info.dtype(),
@@ -71,9 +73,13 @@ class GrpcTarget final : public LoadTarget {
         .weight_bytes = info.weight_bytes(),
         .kv_cache_bytes = info.kv_cache_bytes(),
         .loaded_adapter_bytes = info.stats().loaded_adapter_bytes(),
-        .preemptions = info.stats().preemptions(),
-        .adapter_loads = info.stats().adapter_loads(),
     };
+    // A tenant's key may not be told what the whole server does.
+    if (info.has_stats()) {
+      facts.preemptions = info.stats().preemptions();
+      facts.adapter_loads = info.stats().adapter_loads();
+    }
+    return facts;
   }
 
   void Send(int64_t id, const Request& request) override {
@@ -87,7 +93,9 @@ class GrpcTarget final : public LoadTarget {
     call.place = calls_.begin();
     call.outcome.id = id;
     call.context.set_deadline(In(timeout_seconds_));
-    call.reader = connection_.stub().AsyncGenerateStream(&call.context, *message, &queue_, &call);
+    call.reader = ConnectionOf(request.api_key)
+                      .stub()
+                      .AsyncGenerateStream(&call.context, *message, &queue_, &call);
   }
 
   std::vector<Outcome> Wait(double until) override {
@@ -115,12 +123,21 @@ class GrpcTarget final : public LoadTarget {
     grpc::Status status;
   };
 
+  const Connection& ConnectionOf(const std::string& api_key) {
+    if (api_key.empty()) return connection_;
+    if (const auto found = by_key_.find(api_key); found != by_key_.end()) return found->second;
+    ClientCredentials credentials = credentials_;
+    credentials.api_key = api_key;
+    return by_key_.try_emplace(api_key, address_, credentials).first->second;
+  }
+
   void Advance(Call& call, bool ok, double now) {
     Outcome& outcome = call.outcome;
     if (call.finishing) {
       outcome.ended = now;
       outcome.error = connection_.Outcome(call.status);
       if (!outcome.error.ok()) outcome.error_kind = absl::StatusCodeToString(outcome.error.code());
+      outcome.refused = absl::IsResourceExhausted(outcome.error);
       ended_.push_back(std::move(outcome));
       calls_.erase(call.place);
     } else if (ok) {
@@ -138,7 +155,9 @@ class GrpcTarget final : public LoadTarget {
   }
 
   const std::string address_;
+  const ClientCredentials credentials_;
   const Connection connection_;
+  std::map<std::string, Connection> by_key_;
   const double timeout_seconds_;
   grpc::CompletionQueue queue_;
   std::list<Call> calls_;

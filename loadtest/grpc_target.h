@@ -10,7 +10,7 @@
 namespace loraplex {
 
 // Returns a target for the Inference service at HOST:PORT. Each request is a GenerateStream call of
-// its own, with a deadline of `timeout_seconds`. All calls share one connection.
+// its own, with a deadline of `timeout_seconds`. All calls with one key share a connection.
 std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
                                           double timeout_seconds);
 

@@ -16,6 +16,7 @@
 #include "common/status_macros.h"
 #include "loadtest/html.h"
 #include "loadtest/json_access.h"
+#include "loadtest/report.h"
 
 namespace loraplex {
 namespace {
@@ -69,6 +70,17 @@ void Name(std::span<const std::string_view> paths, std::span<Run> runs) {
     if (stems.count(file) > 1) file = paths[i];
     runs[i].name = !label.empty() && labels.count(label) == 1 ? label : Joined({label, file});
   }
+}
+
+// The runs keep their places, and so their colours. Their tenants follow as if they were runs.
+std::vector<Run> WithTenants(std::span<const Run> runs) {
+  std::vector<Run> all(runs.begin(), runs.end());
+  for (const auto& [name, report] : runs) {
+    for (const json& tenant : Elements(At(report, "tenants"))) {
+      all.push_back({.name = absl::StrCat(name, ": ", Words(tenant, "tenant")), .report = tenant});
+    }
+  }
+  return all;
 }
 
 std::string Server(const json& report) {
@@ -205,14 +217,14 @@ std::string Folded(std::string_view summary, std::string_view content, bool open
 std::string Results(std::span<const Run> runs) {
   Rows rows = {{"run", "output tokens/s", "answers/s", "first token p50, ms", "first token p99, ms",
                 "between tokens p50, ms", "between tokens p99, ms", "goodput, requests/s", "good",
-                "requests", "failed"}};
+                "requests", "failed", "refused"}};
   for (const auto& [name, report] : runs) {
     rows.push_back(
         {name, Cell(report, kThroughput), Cell(report, "requests_per_second"),
          Cell(report, "time_to_first_token_ms.p50"), Cell(report, "time_to_first_token_ms.p99"),
          Cell(report, "time_between_tokens_ms.p50"), Cell(report, "time_between_tokens_ms.p99"),
          Cell(report, "goodput.requests_per_second"), GoodShare(report), Cell(report, "requests"),
-         Cell(report, "failed")});
+         Cell(report, "failed"), Cell(report, "refused")});
   }
   return html::Table(rows, 1, html::Narrow::kRowsAsBlocks);
 }
@@ -336,18 +348,24 @@ std::string AdapterTables(std::span<const Run> runs) {
 }
 
 absl::Status CheckReport(const json& report) {
+  if (const json& version = At(report, "version");
+      !version.is_null() && version != kReportVersion) {
+    return Invalid("the report has version ", Excerpt(version), ", and this program reads version ",
+                   kReportVersion);
+  }
   if (Measured(At(report, kThroughput))) return absl::OkStatus();
   return Invalid("not a report of `loraplex bench`: it has no ", kThroughput);
 }
 
 std::string Render(std::span<const std::string_view> paths, std::span<Run> runs) {
   Name(paths, runs);
+  const std::vector<Run> all = WithTenants(runs);
   return html::Page(
       "Load test",
-      absl::StrCat(Results(runs), Section("Sweep", Sweeps(runs)),
+      absl::StrCat(Results(all), Section("Sweep", Sweeps(runs)),
                    Section("Throughput", ThroughputPlots(runs)),
-                   Section("Latency", LatencyPlots(runs)), Section("Over time", TimePlots(runs)),
-                   Section("Errors", Errors(runs)), Section("Setup", Setups(runs)),
+                   Section("Latency", LatencyPlots(all)), Section("Over time", TimePlots(all)),
+                   Section("Errors", Errors(all)), Section("Setup", Setups(all)),
                    Section("Adapters", AdapterTables(runs))));
 }
 

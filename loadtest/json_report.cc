@@ -2,6 +2,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "loadtest/report.h"
 #include "nlohmann/json.hpp"
 
@@ -75,8 +76,7 @@ Json ToJson(const Limits& limits) {
                  {"attainment", limits.attainment}});
 }
 
-Json ToJson(const Measurement& measured, const Limits& limits) {
-  const Figures& figures = measured.figures;
+Json ToJson(std::optional<double> rate, const Figures& figures, const Limits& limits) {
   Json errors = Json::object();
   for (const auto& [kind, error] : figures.errors) {
     errors[kind] = Object({{"count", error.count}, {"first_message", error.first_message}});
@@ -86,10 +86,11 @@ Json ToJson(const Measurement& measured, const Limits& limits) {
               {"output_tokens_per_second", figures.PerSecond(figures.good_output_tokens)},
               {"share", figures.good_share()},
               {"met", figures.Meets(limits)}});
-  return Object({{"rate", OrNull(measured.rate)},
+  return Object({{"rate", OrNull(rate)},
                  {"seconds", figures.seconds},
                  {"requests", figures.requests},
                  {"failed", figures.failed},
+                 {"refused", figures.refused},
                  {"prompt_tokens", figures.prompt_tokens},
                  {"output_tokens", figures.output_tokens},
                  {"requests_per_second", figures.PerSecond(figures.requests - figures.failed)},
@@ -101,10 +102,15 @@ Json ToJson(const Measurement& measured, const Limits& limits) {
                  {"send_lag_ms", ToJson(figures.send_lag_ms)},
                  {"goodput", limits.any() ? goodput : Json()},
                  {"errors", errors},
-                 {"preemptions", OrNull(measured.preemptions)},
-                 {"adapter_loads", OrNull(measured.adapter_loads)},
-                 {"cached_tokens", figures.cached_tokens},
-                 {"client_cores", measured.client_cores}});
+                 {"cached_tokens", figures.cached_tokens}});
+}
+
+Json ToJson(const Measurement& measured, const Limits& limits) {
+  Json object = ToJson(measured.rate, measured.figures, limits);
+  object["preemptions"] = OrNull(measured.preemptions);
+  object["adapter_loads"] = OrNull(measured.adapter_loads);
+  object["client_cores"] = measured.client_cores;
+  return object;
 }
 
 Json AdapterRows(const Figures& figures) {
@@ -142,6 +148,32 @@ Json Timeline(const Figures& figures) {
                  {"open_requests", column(&Moment::open_requests)}});
 }
 
+Json Details(const Figures& figures) {
+  return Object({{"adapters", AdapterRows(figures)},
+                 {"percentiles", Percentiles(figures)},
+                 {"timeline", Timeline(figures)}});
+}
+
+// Each has the fields of a whole report, as far as they are not the server's or the client's.
+Json Tenants(const Measurement& measured, const Limits& limits) {
+  Json rows = Json::array();
+  for (const TenantFigures& tenant : measured.tenants) {
+    Json row = Object({{"tenant", tenant.name}, {"workload", ToJson(tenant.workload)}});
+    row.update(ToJson(tenant.workload.rate, tenant.figures, limits));
+    row.update(Details(tenant.figures));
+    rows.push_back(std::move(row));
+  }
+  return rows;
+}
+
+Json WorkloadOfRun(const BenchmarkResult& result) {
+  const size_t tenants = result.measured.tenants.size();
+  if (tenants == 0) return ToJson(result.workload);
+  return Object({{"description", absl::StrCat(tenants, tenants == 1 ? " tenant" : " tenants")},
+                 {"repeats", result.workload.repeats},
+                 {"seed", result.workload.seed}});
+}
+
 Json Sweep(const BenchmarkResult& result) {
   if (result.sweep.empty()) return nullptr;
   const Limits& limits = result.workload.limits;
@@ -155,16 +187,15 @@ Json Sweep(const BenchmarkResult& result) {
 }  // namespace
 
 std::string JsonReport(const BenchmarkResult& result, std::string_view label) {
-  const Figures& figures = result.measured.figures;
-  Json report = Object({{"label", label},
+  Json report = Object({{"version", kReportVersion},
+                        {"label", label},
                         {"server", ToJson(result.server)},
-                        {"workload", ToJson(result.workload)},
+                        {"workload", WorkloadOfRun(result)},
                         {"limits", ToJson(result.workload.limits)}});
   report.update(ToJson(result.measured, result.workload.limits));
   report["sweep"] = Sweep(result);
-  report["adapters"] = AdapterRows(figures);
-  report["percentiles"] = Percentiles(figures);
-  report["timeline"] = Timeline(figures);
+  report.update(Details(result.measured.figures));
+  report["tenants"] = Tenants(result.measured, result.workload.limits);
   return report.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 

@@ -43,6 +43,8 @@ struct Request {
   int output_tokens = 0;
   // If this is not empty, it is a JSON object to merge into the body of an HTTP request.
   std::string extra_body;
+  // If this is not empty, it is sent in place of the target's own key.
+  std::string api_key;
 };
 
 // What the client saw of one request. Times are those of LoadTarget::Now.
@@ -59,6 +61,8 @@ struct Outcome {
   // If there is an error, this is the heading under which to count it. There are only a few such
   // headings.
   std::string error_kind;
+  // Whether the error is a refusal: the server, or the caller's share of it, is full for now.
+  bool refused = false;
 };
 
 // A server under load, behind whatever protocol it speaks. The caller starts requests with Send()

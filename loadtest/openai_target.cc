@@ -14,6 +14,7 @@
 #include <list>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "common/packaged_authorities.h"
 #include "common/printable.h"
@@ -90,7 +91,7 @@ class OpenAiTarget final : public LoadTarget {
   absl::StatusOr<ServerFacts> Describe() override {
     if (facts_) return *facts_;
     std::string list;
-    Open({}, "/models", "", &list);
+    Open({}, "/models", "", /*api_key=*/"", &list);
     const Outcome outcome = std::move(Wait(kNever).front());
     // A server need not list its models, if the user names one.
     if (outcome.error_kind != "HTTP 404" || options_.body.model.empty()) {
@@ -108,7 +109,8 @@ class OpenAiTarget final : public LoadTarget {
     const absl::StatusOr<Body> body = RequestBody(options_.body, request);
     if (!body.ok()) return Fail({.id = id}, "not sent", body.status().message());
     Open({.id = id, .may_be_short = !body->ignores_eos},
-         request.messages.empty() ? "/completions" : "/chat/completions", body->json, nullptr);
+         request.messages.empty() ? "/completions" : "/chat/completions", body->json,
+         request.api_key, nullptr);
   }
 
   std::vector<Outcome> Wait(double until) override {
@@ -151,6 +153,7 @@ class OpenAiTarget final : public LoadTarget {
     std::list<Call>::iterator place;
     const OpenAiTarget* target = nullptr;
     Outcome outcome;
+    std::string api_key;
     StreamReader reader;
     absl::Status stream_error;
     std::string error_body;
@@ -163,6 +166,11 @@ class OpenAiTarget final : public LoadTarget {
       long code = 0;
       curl_easy_getinfo(easy.get(), CURLINFO_RESPONSE_CODE, &code);
       return code;
+    }
+
+    // Some servers quote the key in an error, and errors go into reports.
+    std::string WithoutKey(std::string_view text) const {
+      return api_key.empty() ? std::string(text) : absl::StrReplaceAll(text, {{api_key, "(key)"}});
     }
   };
 
@@ -197,7 +205,7 @@ class OpenAiTarget final : public LoadTarget {
   }
 
   void Open(Outcome outcome, std::string_view endpoint, const std::string& body,
-            std::string* whole) {
+            const std::string& api_key, std::string* whole) {
     Call& call = calls_.emplace_front();
     call.place = calls_.begin();
     call.target = this;
@@ -218,8 +226,9 @@ class OpenAiTarget final : public LoadTarget {
     set_text(CURLOPT_URL, absl::StrCat(options_.url, endpoint));
     set_text(CURLOPT_COPYPOSTFIELDS, body);
     ClientCredentials& credentials = options_.credentials;
-    set_text(CURLOPT_XOAUTH2_BEARER, credentials.api_key);
-    if (!credentials.api_key.empty()) set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    call.api_key = api_key.empty() ? credentials.api_key : api_key;
+    set_text(CURLOPT_XOAUTH2_BEARER, call.api_key);
+    if (!call.api_key.empty()) set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     if (credentials.ca_certificates.empty()) set_text(CURLOPT_CAINFO, authorities_);
     set_pem(CURLOPT_CAINFO_BLOB, credentials.ca_certificates);
     set_pem(CURLOPT_SSLCERT_BLOB, credentials.certificate);
@@ -246,11 +255,13 @@ class OpenAiTarget final : public LoadTarget {
       call.stream_error = call.reader.Finish(arrival_, call.outcome);
     }
     if (status > 200) {
-      Fail(std::move(call.outcome), absl::StrCat("HTTP ", status), ErrorMessage(call.error_body));
+      call.outcome.refused = status == 429;
+      Fail(std::move(call.outcome), absl::StrCat("HTTP ", status),
+           ErrorMessage(call.WithoutKey(call.error_body)));
     } else if (!call.stream_error.ok()) {
       Fail(std::move(call.outcome),
            absl::IsInvalidArgument(call.stream_error) ? "bad stream" : "error in stream",
-           call.stream_error.message());
+           call.WithoutKey(call.stream_error.message()));
     } else if (result != CURLE_OK) {
       Fail(std::move(call.outcome), result == CURLE_OPERATION_TIMEDOUT ? "timeout" : "connection",
            Printable(call.curl_error[0] ? call.curl_error.data() : curl_easy_strerror(result)));

@@ -8,6 +8,10 @@
 
 namespace loraplex {
 
+// The version of the JSON report. It rises when a field goes or changes its meaning, and not when
+// one is added. A report that states no version has version 1.
+inline constexpr int kReportVersion = 1;
+
 // Returns the report as a table. It quotes the server's own words unchanged, so escape it before it
 // goes to a terminal.
 std::string TextReport(const BenchmarkResult& result);

@@ -44,6 +44,7 @@ void Tally::Add(const Departure& departure, const Outcome& outcome) {
   AddToTimeline(departure, outcome);
   if (!outcome.error.ok()) {
     ++figures_.failed;
+    if (outcome.refused) ++figures_.refused;
     ++adapter.figures.failed;
     ErrorFigures& error = figures_.errors[outcome.error_kind];
     if (error.count++ == 0) error.first_message = outcome.error.message();

@@ -62,6 +62,8 @@ struct Figures {
   double seconds = 0;
   int64_t requests = 0;
   int64_t failed = 0;
+  // The refused requests are among the failed ones.
+  int64_t refused = 0;
   int64_t good = 0;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;

@@ -22,6 +22,21 @@ std::string Row(std::string_view name, const Distribution& values) {
                          values.p90, values.p99, values.max);
 }
 
+std::string LoadAndAdapters(const Workload& workload) {
+  std::string text = DescribeLoad(workload);
+  if (!workload.trace || workload.num_adapters > 0) {
+    absl::StrAppend(&text, ", ", workload.num_adapters, " adapters");
+  }
+  if (workload.num_adapters > 1) absl::StrAppend(&text, " (", Popularity(workload), ")");
+  return text;
+}
+
+bool HasOpenLoop(const BenchmarkResult& result) {
+  return result.workload.open_loop() ||
+         std::ranges::any_of(result.measured.tenants, &Workload::open_loop,
+                             &TenantFigures::workload);
+}
+
 std::string Heading(const BenchmarkResult& result) {
   const Workload& workload = result.workload;
   const ServerFacts& server = result.server;
@@ -29,11 +44,13 @@ std::string Heading(const BenchmarkResult& result) {
   for (const std::string& fact : {server.dtype, server.backend, server.address}) {
     if (!fact.empty()) absl::StrAppend(&text, ", ", fact);
   }
-  absl::StrAppend(&text, "\nworkload    ", workload.name, ": ", DescribeLoad(workload));
-  if (!workload.trace || workload.num_adapters > 0) {
-    absl::StrAppend(&text, ", ", workload.num_adapters, " adapters");
+  if (result.measured.tenants.empty()) {
+    absl::StrAppend(&text, "\nworkload    ", workload.name, ": ", LoadAndAdapters(workload));
   }
-  if (workload.num_adapters > 1) absl::StrAppend(&text, " (", Popularity(workload), ")");
+  for (const TenantFigures& tenant : result.measured.tenants) {
+    absl::StrAppend(&text, "\ntenant      ", Printable(tenant.name, 60), ": ",
+                    LoadAndAdapters(tenant.workload));
+  }
   if (!workload.limits.any()) return text + "\n";
   return absl::StrFormat("%s\nlimits      %s, for %g%% of requests\n", text,
                          DescribeLimits(workload.limits), 100 * workload.limits.attainment);
@@ -94,6 +111,26 @@ std::string Totals(const Measurement& measured, const Limits& limits) {
   return text;
 }
 
+std::string TenantTable(const Measurement& measured) {
+  if (measured.tenants.empty()) return "";
+  std::string text =
+      absl::StrFormat("\n%-16s%9s%8s%9s%7s%10s%17s%9s%15s\n", "tenant", "requests", "failed",
+                      "refused", "good", "tokens/s", "first token p50", "p99", "per token p50");
+  const auto add_row = [&text](std::string_view name, const Figures& figures) {
+    absl::StrAppendFormat(&text, "%-16s%9d%8d%9d%7d%10.1f%17s%9s%15s\n", name, figures.requests,
+                          figures.failed, figures.refused, figures.good,
+                          figures.output_tokens_per_second.p50,
+                          Cell(figures.first_token_ms, &Distribution::p50),
+                          Cell(figures.first_token_ms, &Distribution::p99),
+                          Cell(figures.token_ms, &Distribution::p50));
+  };
+  for (const TenantFigures& tenant : measured.tenants) {
+    add_row(Printable(tenant.name, 60), tenant.figures);
+  }
+  add_row("(total)", measured.figures);
+  return text;
+}
+
 std::string ErrorTable(const Figures& figures) {
   if (figures.errors.empty()) return "";
   std::string text = absl::StrFormat("\n%-24s%10s  %s\n", "error", "requests", "first message");
@@ -144,8 +181,8 @@ std::string TextReport(const BenchmarkResult& result) {
       Row("time to first token", figures.first_token_ms),
       Row("time between tokens", figures.between_tokens_ms),
       Row("time per token", figures.token_ms), Row("whole request", figures.request_ms),
-      result.workload.open_loop() ? Row("send lag", figures.send_lag_ms) : "", ErrorTable(figures),
-      AdapterTable(figures));
+      HasOpenLoop(result) ? Row("send lag", figures.send_lag_ms) : "", TenantTable(result.measured),
+      ErrorTable(figures), AdapterTable(figures));
 }
 
 }  // namespace loraplex

@@ -13,7 +13,7 @@ MODELS = {"data": [{"id": "lora", "parent": "mock"}, {"id": "mock", "parent": No
 
 @dataclass
 class Mock:
-    """A request's `model` may name a way to fail: busy, cut, dropped, short or silent."""
+    """A request's `model` may name a way to fail: busy, cut, dropped, short, silent or tell."""
 
     first_token_seconds: float = 0
     token_seconds: float = 0
@@ -41,6 +41,8 @@ class Mock:
         model = body["model"]
         if model == "busy":
             return reply(writer, 429, {"error": {"message": "<b>too</b> busy\x1b[2J"}})
+        if model == "tell":
+            return reply(writer, 401, {"error": f"wrong: {self.requests[-1][1]['authorization']}"})
         if model == "silent":
             return await reader.read()
         clock = asyncio.get_running_loop().time

@@ -1,5 +1,6 @@
 """`loraplex bench` against the real server and a mock. benchmark_test.cc has its arithmetic."""
 
+import hashlib
 import json
 import os
 import pty
@@ -142,6 +143,64 @@ def test_both_protocols_carry_a_key_over_mutual_tls(model, tmp_path):
         for target in {"url": url}, {"grpc_address": server.address}:
             assert report(**target, **client, api_key_file=keys)["output_tokens"] == 10
         assert "HTTP 401" in error(url=url, **client)
+
+
+def test_tenants_are_played_together_and_reported_apart(model, tmp_path):
+    output(model=model, write_adapters=tmp_path / "adapters", num_adapters=2)
+    entries = {
+        "light": {"adapters": ["synthetic-0"]},
+        "heavy": {"adapters": ["synthetic-1"], "max_queued_prompts": 1},
+    }
+    for name, entry in entries.items():
+        (tmp_path / f"{name} key").write_text(f"sk-{name}\n")
+        entry["key_sha256"] = [hashlib.sha256(f"sk-{name}".encode()).hexdigest()]
+    (tmp_path / "tenants.json").write_text(json.dumps({"version": 1, "tenants": entries}))
+    tenants = [
+        f"--tenant=light --api_key_file={tmp_path}/light key --adapters=synthetic-0"
+        " --rate=50 --requests=5 --output_tokens=3",
+        f"--tenant=heavy --api_key_file {tmp_path}/heavy key --adapters synthetic-1"
+        " --concurrency=16 --requests=32",
+    ]
+    saved, page = tmp_path / "run.json", tmp_path / "run.html"
+    flags = {"prompt_tokens": 12, "output_tokens": 50, "json_file": saved, "html": page}
+    served = {"adapter_dir": tmp_path / "adapters", "tenants_file": tmp_path / "tenants.json"}
+    with serve(model, http_address=ANY_PORT, threads=1, **served) as server:
+        url = f"http://127.0.0.1:{http_port(server.process)}"
+        for target in {"url": url}, {"grpc_address": server.address}:
+            table = output(*tenants, **target, **flags)
+            total = json.loads(saved.read_text())
+            light, heavy = total["tenants"]
+            assert (light["tenant"], light["failed"], light["output_tokens"]) == ("light", 0, 15)
+            assert 0 < heavy["refused"] == heavy["failed"] == total["refused"] < 32
+            assert heavy["output_tokens"] == 50 * (32 - heavy["refused"])
+            assert (total["requests"], total["output_tokens"]) == (37, heavy["output_tokens"] + 15)
+            assert total["preemptions"] is None
+            for text in table, saved.read_text(), page.read_text():
+                assert "light" in text and "heavy" in text and "sk-" not in text
+            stolen = tenants[0].replace("synthetic-0", "synthetic-1")
+            assert 'tenant "light"' in error(stolen, tenants[1], **target, **flags)
+
+
+@pytest.mark.parametrize(
+    ("tenant", "message"),
+    [
+        ("--rate=1", "one word for a name"),
+        ("a sk-secret", "one word for a name"),
+        ("a --api_key=sk-secret", 'tenant "a": unknown flag'),
+        ("a --repeats=2", "goes outside --tenant"),
+        ("a --rate=0", 'tenant "a": --rate must be'),
+    ],
+)
+def test_a_tenants_mistake_is_named(mock, tenant, message):
+    line = error(url=mock.url, tenant=tenant)
+    assert message in line and "sk-" not in line and not mock.requests
+
+
+def test_a_key_that_the_server_quotes_stays_out_of_the_report(mock, tmp_path):
+    (tmp_path / "key").write_text("sk-secret")
+    tenant = f"a --api_key_file={tmp_path / 'key'} --adapters=tell --concurrency=1 --keep_going"
+    found = report(url=mock.url, tenant=tenant, warm_up=False)
+    assert found["errors"]["HTTP 401"]["first_message"].endswith("wrong: Bearer (key)")
 
 
 def test_thousands_of_grpc_streams_are_open_at_once(server):
