@@ -25,6 +25,8 @@ EVERYTHING = EXAMPLES["production"] | {
     "image": {"pullSecrets": ["registry"]},
     "model": {"volume": CLAIM, "path": "base"},
     "adapters": {"volume": CLAIM, "path": "tuned/"},
+    "tracing": {"endpoint": "https://collector.example.com/v1/traces", "headersSecret": "otlp"},
+    "serviceMonitor": {"enabled": True, "keySecret": "scraper"},
     "flags": {"kv_cache_bytes": 3_000_000_000, "prefix_cache": False, "log_format": None},
     "listenHost": "[::]",
     "hub": {"tokenSecret": "hub"},
@@ -121,6 +123,11 @@ def test_the_api_server_refuses_root_and_unknown_fields(unknown_kinds):
         ({"flags": {"grpc_address": ":1"}}, "flags.grpc_address"),
         ({"flags": {"node_rank": 1}}, "node_rank"),
         ({"hostsPerReplica": 2}, "auth.rankSecret"),
+        ({"uploads": {"path": "../tenants"}}, "/uploads/path"),
+        ({"tracing": {"endpoint": "collector"}}, "/tracing/endpoint"),
+        ({"networkPolicy": {"collectors": [ROUTER]}}, "tracing.endpoint"),
+        ({"serviceMonitor": {"enabled": True, "useMetricsPort": True}}, "metricsClients"),
+        ({"serviceMonitor": {"enabled": True}, "auth": {"tenantsSecret": "t"}}, "keySecret"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, cause):
@@ -143,7 +150,7 @@ def test_values_become_flags_as_written():
     ]
     mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
     inputs = ["/mnt/hub-token", "/mnt/model", "/mnt/rank-secret"]
-    assert mounts == ["/cache", "/dev/shm", *inputs, "/extra"]
+    assert mounts == ["/cache", "/dev/shm", *inputs, "/mnt/scratch", "/extra"]
 
 
 def test_requests_go_only_to_leaders_and_each_is_scraped_once():
@@ -176,6 +183,7 @@ def test_only_ranks_reach_the_ports_of_ranks(name):
     pods = pod_templates(objects_of(name))
     pods["stranger"] = pod_templates(objects_of("default"))["server"]
     policies = [policy["spec"] for policy in of_kind(objects_of(name), "NetworkPolicy")]
+    policies = [spec for spec in policies if "Ingress" in spec["policyTypes"]]
 
     def admits(source, target, port):
         applied = [spec for spec in policies if target in selected(spec["podSelector"], pods)]
@@ -196,10 +204,43 @@ def test_only_ranks_reach_the_ports_of_ranks(name):
 
 
 def test_the_port_that_names_adapters_without_a_key_is_open_only_to_those_listed():
-    (container,) = pod_templates(objects_of("production"))["server"]["spec"]["containers"]
+    (container,) = pod_templates(objects_of("default"))["server"]["spec"]["containers"]
     assert not any("metrics_address" in argument for argument in container["args"])
     (policy,) = of_kind(render({"networkPolicy": {"metricsClients": [ROUTER]}}), "NetworkPolicy")
     assert policy["spec"]["ingress"] == [
         {"ports": [{"port": 50051}, {"port": 8000}]},
         {"ports": [{"port": 8002}], "from": [ROUTER]},
     ]
+
+
+def test_uploads_are_written_to_a_claim_that_the_pod_names_once():
+    values = {"model": {"volume": CLAIM}, "uploads": {"volume": CLAIM, "path": "pushed"}}
+    pod = pod_templates(render(values))["server"]["spec"]
+    (container,) = pod["containers"]
+    (volume,) = [item["name"] for item in pod["volumes"] if "persistentVolumeClaim" in item]
+    assert "--upload_dir=/mnt/uploads/pushed" in container["args"]
+    assert {"name": volume, "mountPath": "/mnt/uploads"} in container["volumeMounts"]
+
+
+def test_no_mount_hides_a_change_to_its_secret():
+    (container,) = pod_templates(objects_of("production"))["server"]["spec"]["containers"]
+    assert "--tenants_file=/mnt/tenants/tenants.json" in container["args"]
+    assert not any("subPath" in mount for mount in container["volumeMounts"])
+
+
+def test_the_egress_policy_leaves_open_what_a_server_needs():
+    def rules(objects):
+        specs = [policy["spec"] for policy in of_kind(objects, "NetworkPolicy")]
+        (spec,) = [spec for spec in specs if "Egress" in spec["policyTypes"]]
+        assert selected(spec["podSelector"], pod_templates(objects)) == {"server"}
+        return spec["egress"]
+
+    dns = {"ports": [{"port": 53, "protocol": protocol} for protocol in ["UDP", "TCP"]]}
+    values = {"tracing": {"endpoint": "grpc://c:4317"}, "networkPolicy": {"collectors": [ROUTER]}}
+    hub = {"ports": [{"port": 443}]}
+    assert rules(render(values)) == [{"ports": [{"port": 4317}], "to": [ROUTER]}, dns, hub]
+
+    collector, names, ranks = rules(objects_of("everything"))
+    assert collector == hub | {"to": EVERYTHING["networkPolicy"]["collectors"]} and names == dns
+    pods = pod_templates(objects_of("everything"))
+    assert selected(ranks["to"][0]["podSelector"], pods) == {"server", "worker"}

@@ -4,10 +4,12 @@ import json
 import re
 import ssl
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
 from support.checkpoints import save_adapter, save_byte_tokenizer, save_checkpoint
+from support.collector import Collector
 from support.kubelet import Pod
 from support.kubernetes import (
     NAMESPACE,
@@ -15,11 +17,14 @@ from support.kubernetes import (
     of_kind,
     pod_templates,
     render,
+    replace_files,
     reserve_port,
     self_signed,
     write_files,
 )
-from support.server import TIMEOUT_SECONDS, binary, scratch_folder
+from support.server import TIMEOUT_SECONDS, binary, scratch_folder, wait_until
+from support.tenants import entry, key_of
+from support.uploads import put
 from support.web import Metrics, http_client
 
 CLAIM = {"persistentVolumeClaim": {"claimName": "files"}}
@@ -96,6 +101,7 @@ def test_a_replica_serves_exports_what_is_queried_and_leaves_cleanly(claims):
         for probe in ["startup", "readiness", "liveness"]:
             pod.wait_for(probe)
         assert [complete(client, model) for model in [RELEASE, "tuned", "listed"]] == [200] * 3
+        assert complete(client, "unknown") == 404
         run_load_test(objects, pods)
         (endpoint,) = of_kind(objects, "ServiceMonitor")[0]["spec"]["endpoints"]
         assert (endpoint["path"], pod.port(endpoint["port"])) == ("/metrics", client.base_url.port)
@@ -173,6 +179,50 @@ def test_probes_pass_and_the_load_test_runs_under_mutual_tls_and_keys(claims):
         ]
         assert statuses == [403, 200]
         run_load_test(objects, pods)
+
+
+def tenants_file(key_name):
+    acme = entry(key_name, adapters=["acme-*"], upload=["acme-*"])
+    return {"tenants.json": json.dumps({"version": 1, "tenants": {"acme": acme}})}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_tenant_uploads_and_is_billed_traced_and_given_a_new_key(claims, shared):
+    key, volume = key_of("old"), scratch_folder()
+    secrets = {"tenants": tenants_file("old"), "acme": {"keys": key}, "otlp": {"headers": "team=7"}}
+    uploads = {"volume": {"persistentVolumeClaim": {"claimName": "pushed"}}, "path": "a/b"}
+    with Collector() as collector:
+        objects, pods = install(
+            claims | {"pushed": volume},
+            secrets,
+            auth={"tenantsSecret": "tenants"},
+            uploads=uploads if shared else {},
+            tracing={"endpoint": collector.http_url, "headersSecret": "otlp"},
+            serviceMonitor={"enabled": True, "useMetricsPort": True},
+            networkPolicy={"metricsClients": [{"podSelector": {}}]},
+            loadTest=VALUES["loadTest"] | {"keySecret": "acme"},
+        )
+        pod, headers = pods["server"], {"Authorization": f"Bearer {key}"}
+        with pod.start() as process, http_client(process, headers=headers) as client:
+            pod.wait_for("readiness")
+            put(client, "acme-1", claims["files"] / "adapters" / "tuned").raise_for_status()
+            assert complete(client, "acme-1") == 200
+            assert any(volume.rglob("*.safetensors")) == shared
+            run_load_test(objects, pods)
+
+            (endpoint,) = of_kind(objects, "ServiceMonitor")[0]["spec"]["endpoints"]
+            url = f"http://127.0.0.1:{pod.port(endpoint['targetPort'])}"
+            with httpx.Client(base_url=url, trust_env=False) as prometheus:
+                metrics = Metrics(prometheus)
+            assert metrics("loraplex_usage_output_tokens_total", adapter="acme-1") == 3
+            assert metrics("loraplex_tenant_uploads_total", tenant="acme") == 1
+            assert metrics("loraplex_tenant_uploaded_bytes_total", tenant="acme") > 0
+            assert metrics("loraplex_upload_stored_bytes") > 0
+
+            replace_files(Path(pod.flags("serve")["tenants_file"]).parent, tenants_file("new"))
+            wait_until(lambda: complete(client, "acme-1") == 401)
+            assert complete(client, "acme-1", key_of("new")) == 200
+    assert collector.spans and collector.headers["team"] == "7"
 
 
 def test_a_group_of_two_hosts_is_ready_together_and_drains_together(claims):

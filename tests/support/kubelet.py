@@ -25,6 +25,7 @@ class Pod:
         claims: dict[str, Path],
     ) -> None:
         (self.container,) = template["spec"]["containers"]
+        self._secrets = secrets
         self._ports = {
             port["containerPort"]: reserve_port() for port in self.container.get("ports", [])
         }
@@ -55,6 +56,12 @@ class Pod:
         (mount,) = [path for path in self._mounts if Path(value).is_relative_to(path)]
         return str(self._mounts[mount] / Path(value).relative_to(mount))
 
+    def _variable(self, item: Object) -> str:
+        if "value" in item:
+            return self._localized(item["value"])
+        source = item["valueFrom"]["secretKeyRef"]
+        return self._secrets[source["name"]][source["key"]]
+
     def flags(self, subcommand: str) -> dict[str, str]:
         assert self.container["args"][0] == subcommand
         pairs = [
@@ -64,7 +71,7 @@ class Pod:
 
     def start(self, **variables: str) -> Process:
         """With no variables but the pod's own and these, which a controller would add."""
-        own = {item["name"]: self._localized(item["value"]) for item in self.container["env"]}
+        own = {item["name"]: self._variable(item) for item in self.container["env"]}
         self.process = Process(
             env=dict.fromkeys(os.environ) | own | variables, **self.flags("serve")
         )

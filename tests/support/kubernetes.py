@@ -57,6 +57,16 @@ def write_files(files: dict[str, str]) -> Path:
     return folder
 
 
+def replace_files(folder: Path, files: dict[str, str]) -> None:
+    """Updates what write_files made, as the kubelet does: by turning one link."""
+    version = folder / f"..{secrets.token_hex(4)}"
+    version.mkdir()
+    for name, text in files.items():
+        (version / name).write_text(text)
+    (folder / "..next").symlink_to(version.name)
+    (folder / "..next").replace(folder / "..data")
+
+
 @functools.cache
 def _cluster() -> tuple[Path, int]:
     """The folder of the API server's files and its kubeconfig, and the port that this names."""

@@ -1,4 +1,4 @@
-# One GPU a replica, with the model and adapters on volumes, keys, TLS, metrics and autoscaling.
+# One GPU a replica, with volumes, tenants, uploads, TLS, metrics, traces and autoscaling.
 image:
   repository: registry.example.com/loraplex
   tag: cuda
@@ -12,6 +12,9 @@ adapters:
     persistentVolumeClaim: {claimName: adapters, readOnly: true}
   manifest:
     support: {path: acme/checkpoint-900, pin: true}
+uploads:
+  volume:
+    persistentVolumeClaim: {claimName: uploads}
 flags:
   device: cuda
   adapter_cache_bytes: 16GiB
@@ -20,17 +23,26 @@ resources:
 auth:
   apiKeysSecret: loraplex-api-keys
   adminKeysSecret: loraplex-admin-keys
+  tenantsSecret: loraplex-tenants
 tls:
   secret: loraplex-tls
+tracing:
+  endpoint: http://collector.monitoring.svc:4318
 networkPolicy:
   clients:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: applications}
+  metricsClients:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
+  collectors:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 serviceMonitor:
   enabled: true
-  keySecret: loraplex-scraper-key
+  useMetricsPort: true
 dashboard:
   enabled: true
 autoscaling:

@@ -32,6 +32,16 @@ adapters:
   # The entries of the adapter manifest, by id. A change reaches the pods without a restart.
   manifest: {}
 
+uploads:
+  # A volume source that every replica can write to and lock files on, such as a ReadWriteMany claim
+  # on NFSv4. Uploaded adapters then reach all replicas, and outlast them.
+  volume: {}
+  # Their folder in that volume.
+  path: ""
+  # Gives each pod an emptyDir as its $TMPDIR, where uploads go without a volume. Those last as long
+  # as the process. `volume` and auth.tenantsSecret imply it.
+  temporary: false
+
 hub:
   # A Secret whose key `token` opens gated models.
   tokenSecret: ""
@@ -53,9 +63,11 @@ ports:
   metrics: 8002
 
 auth:
-  # Secrets whose key `keys` has one key a line. Without admin keys, no call can change adapters.
+  # Secrets whose key `keys` has one key a line. Only admin keys can load and unload adapters.
   apiKeysSecret: ""
   adminKeysSecret: ""
+  # A Secret whose key `tenants.json` is the tenants file. A change needs no restart.
+  tenantsSecret: ""
   # A Secret whose key `secret` the hosts of a group share. Required with hostsPerReplica above 1.
   rankSecret: ""
 
@@ -67,6 +79,12 @@ tls:
   # Turns mutual TLS on. A Secret whose ca.crt signs the clients' certificates. Its tls.crt and
   # tls.key are what the ServiceMonitor and the load test present.
   clientSecret: ""
+
+tracing:
+  # The URL of an OpenTelemetry collector, such as http://collector.monitoring:4318.
+  endpoint: ""
+  # A Secret whose key `headers` holds NAME=VALUE pairs for the collector, separated by commas.
+  headersSecret: ""
 
 shutdown:
   # After SIGTERM a pod takes new calls for this long, while routers learn that it is leaving.
@@ -120,13 +138,19 @@ networkPolicy:
   # Peers that may reach ports.metrics, which names adapters without a key. With API keys, list the
   # router here: it sends none.
   metricsClients: []
+  # Peers that receive traces, on the port of tracing.endpoint. With any, the pods that take requests
+  # may reach only these, DNS, the ranks of their release, and port 443 if they use the hub.
+  collectors: []
 
 serviceMonitor:
   enabled: false
   interval: 15s
-  # A Secret whose key `key` is one of the API keys. With API keys but without this one, Prometheus
-  # gets no series about single adapters.
+  # A Secret whose key `key` is an API key or an admin key. If the server has keys, Prometheus needs
+  # one for the series about adapters, and an admin key for those about all tenants.
   keySecret: ""
+  # Scrapes ports.metrics, which shows everything without a key. List Prometheus in
+  # networkPolicy.metricsClients.
+  useMetricsPort: false
   # Those by which your Prometheus selects monitors.
   labels: {}
 
@@ -149,6 +173,8 @@ loadTest:
   enabled: false
   # Arguments of `loraplex bench`. The chart adds the address, the key and the certificates.
   args: [--workload=cpu-16, --num_adapters=0, --json]
+  # A Secret whose key `keys` starts with the key to send. By default auth.apiKeysSecret.
+  keySecret: ""
   deadlineSeconds: 1800
   resources:
     limits:

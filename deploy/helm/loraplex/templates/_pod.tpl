@@ -62,6 +62,9 @@ api-keys: {{- include "loraplex.secretSource" (list . "keys") | nindent 2 }}
 {{- with $values.auth.adminKeysSecret }}
 admin-keys: {{- include "loraplex.secretSource" (list . "keys") | nindent 2 }}
 {{- end }}
+{{- with $values.auth.tenantsSecret }}
+tenants: {{- include "loraplex.secretSource" (list . "tenants.json") | nindent 2 }}
+{{- end }}
 {{- with $values.tls.secret }}
 tls: {{- include "loraplex.secretSource" (list . "tls.crt" "tls.key") | nindent 2 }}
 {{- end }}
@@ -104,6 +107,15 @@ api_keys_file: /mnt/api-keys/keys
 {{- if $values.auth.adminKeysSecret }}
 admin_keys_file: /mnt/admin-keys/keys
 {{- end }}
+{{- if $values.auth.tenantsSecret }}
+tenants_file: /mnt/tenants/tenants.json
+{{- end }}
+{{- if ($values.uploads).volume }}
+upload_dir: {{ printf "/mnt/uploads/%s" ($values.uploads.path | default "") | clean | quote }}
+{{- end }}
+{{- with ($values.tracing).endpoint }}
+otlp_endpoint: {{ quote . }}
+{{- end }}
 {{- if $values.tls.secret }}
 tls_cert_file: /mnt/tls/tls.crt
 tls_key_file: /mnt/tls/tls.key
@@ -118,6 +130,16 @@ tls_client_ca_file: /mnt/client-ca/ca.crt
 {{- $values := .root.Values }}
 {{- $inputs := include "loraplex.inputs" . | fromYaml }}
 {{- $flags := include "loraplex.flags" . | fromYaml }}
+{{- $isServer := eq .component "server" }}
+{{- $uploads := and $isServer ($values.uploads).volume }}
+{{- $scratch := or ($values.uploads).volume ($values.uploads).temporary $values.auth.tenantsSecret }}
+{{- /* If the pod has that volume already, it is mounted a second time. */}}
+{{- $uploadsName := "uploads" }}
+{{- range $name, $source := merge (dict "cache" $values.hub.cacheVolume) $inputs }}
+  {{- if deepEqual $source $uploads }}
+    {{- $uploadsName = $name }}
+  {{- end }}
+{{- end }}
 {{- range $name, $value := $values.flags }}
   {{- if hasKey $flags $name }}
     {{- fail (printf "flags.%s: the chart sets this flag from its other values" $name) }}
@@ -159,6 +181,14 @@ spec:
         {{- if $values.hub.tokenSecret }}
         - {name: HF_TOKEN_PATH, value: /mnt/hub-token/token}
         {{- end }}
+        {{- if $scratch }}
+        - {name: TMPDIR, value: /mnt/scratch}
+        {{- end }}
+        {{- if and $isServer ($values.tracing).headersSecret }}
+        - name: OTEL_EXPORTER_OTLP_TRACES_HEADERS
+          valueFrom:
+            secretKeyRef: {name: {{ quote $values.tracing.headersSecret }}, key: headers}
+        {{- end }}
         {{- with $values.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -188,6 +218,12 @@ spec:
         {{- range $name, $_ := $inputs }}
         - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, readOnly: true}
         {{- end }}
+        {{- if $uploads }}
+        - {name: {{ $uploadsName }}, mountPath: /mnt/uploads}
+        {{- end }}
+        {{- if $scratch }}
+        - {name: scratch, mountPath: /mnt/scratch}
+        {{- end }}
         {{- with $values.extraVolumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -201,6 +237,14 @@ spec:
     {{- range $name, $source := $inputs }}
     - name: {{ $name }}
       {{- toYaml $source | nindent 6 }}
+    {{- end }}
+    {{- if and $uploads (eq $uploadsName "uploads") }}
+    - name: uploads
+      {{- toYaml $uploads | nindent 6 }}
+    {{- end }}
+    {{- if $scratch }}
+    - name: scratch
+      emptyDir: {}
     {{- end }}
     {{- with $values.extraVolumes }}
     {{- toYaml . | nindent 4 }}

@@ -1,5 +1,5 @@
 {{- define "loraplex.loadTestInputs" -}}
-{{- with .Values.auth.apiKeysSecret }}
+{{- with .Values.loadTest.keySecret | default .Values.auth.apiKeysSecret }}
 api-keys: {{- include "loraplex.secretSource" (list . "keys") | nindent 2 }}
 {{- end }}
 {{- with .Values.tls.secret }}
@@ -37,7 +37,7 @@ spec:
           args:
             - bench
             - --grpc_address={{ include "loraplex.host" . }}:{{ .Values.ports.grpc }}
-            {{- if .Values.auth.apiKeysSecret }}
+            {{- if or .Values.loadTest.keySecret .Values.auth.apiKeysSecret }}
             - --api_key_file=/mnt/api-keys/keys
             {{- end }}
             {{- if .Values.tls.secret }}

@@ -50,3 +50,37 @@ spec:
         - podSelector:
             {{- include "loraplex.rankSelector" . | nindent 12 }}
 {{- end }}
+{{- with .Values.networkPolicy.collectors }}
+{{- $url := required "tracing.endpoint: networkPolicy.collectors needs it" ($.Values.tracing).endpoint | urlParse }}
+{{- $port := regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (eq $url.scheme "https" | ternary "443" "80") }}
+---
+# A pod that one egress policy selects may reach only what some policy lists.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "loraplex.name" $ }}-egress
+  labels:
+    {{- include "loraplex.labels" $ | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "loraplex.serverLabels" $ | nindent 6 }}
+  policyTypes: [Egress]
+  egress:
+    - ports:
+        - port: {{ $port }}
+      to:
+        {{- toYaml . | nindent 8 }}
+    - ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+    {{- if or (not $.Values.model.volume) ($.Values.flags).allow_hub_adapters }}
+    - ports:
+        - port: 443
+    {{- end }}
+    {{- if $grouped }}
+    - to:
+        - podSelector:
+            {{- include "loraplex.rankSelector" $ | nindent 12 }}
+    {{- end }}
+{{- end }}

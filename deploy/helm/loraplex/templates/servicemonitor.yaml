@@ -14,6 +14,18 @@ spec:
     matchLabels:
       {{- include "loraplex.serverLabels" . | nindent 6 }}
   endpoints:
+    {{- if .Values.serviceMonitor.useMetricsPort }}
+    {{- if not .Values.networkPolicy.metricsClients }}
+    {{- fail "networkPolicy.metricsClients: list Prometheus there for serviceMonitor.useMetricsPort" }}
+    {{- end }}
+    # A port of the pods that no Service offers.
+    - targetPort: metrics
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+    {{- else }}
+    {{- if and .Values.auth.tenantsSecret (not .Values.serviceMonitor.keySecret) }}
+    {{- fail "serviceMonitor: with tenants a scrape needs useMetricsPort or keySecret" }}
+    {{- end }}
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
@@ -33,4 +45,5 @@ spec:
         keySecret: {name: {{ quote . }}, key: tls.key}
         {{- end }}
       {{- end }}
+    {{- end }}
 {{- end }}
