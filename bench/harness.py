@@ -1,8 +1,10 @@
 """What the benchmark scripts share: running the binary, and printing figures against targets."""
 
 import argparse
+import hashlib
 import json
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 BUILT = ROOT / "bazel-bin"
 Samples = dict[str, list[float]]
+# A label, a figure, its target and whether that is met.
+Target = tuple[str, str, str, bool]
 
 
 def flags(**values: object) -> list[str]:
@@ -31,6 +35,23 @@ def write_adapters(options: argparse.Namespace, folder: Path, count: int, **more
     settings = flags(write_adapters=folder, model=options.model, num_adapters=count, **more)
     output_of(options.binary, "bench", *settings)
     return folder
+
+
+def write_key(path: Path) -> str:
+    key = secrets.token_hex(16)
+    path.write_text(key)
+    return key
+
+
+def write_tenants(folder: Path, entries: dict[str, dict[str, Any]]) -> Path:
+    """Gives each tenant a new key, in folder/NAME.key, and returns the tenants file."""
+    tenants = {}
+    for name, entry in entries.items():
+        digest = hashlib.sha256(write_key(folder / f"{name}.key").encode()).hexdigest()
+        tenants[name] = {"key_sha256": [digest]} | entry
+    path = folder / "tenants.json"
+    path.write_text(json.dumps({"version": 1, "tenants": tenants}))
+    return path
 
 
 @dataclass
@@ -53,9 +74,10 @@ class Server:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0])
 
-    def bench(self, **settings: object) -> Any:
-        """The report of `loraplex bench`."""
+    def bench(self, *tenants: str, **settings: object) -> Any:
+        """The report of `loraplex bench`. Each of `tenants` is a value for --tenant."""
         arguments = flags(grpc_address=self.address, **settings)
+        arguments += [f"--tenant={tenant}" for tenant in tenants]
         report = json.loads(output_of(self.binary, "bench", "--json", *arguments))
         if report["preemptions"]:
             sys.exit("The server ran out of KV cache: raise --kv_cache_bytes.")
@@ -100,8 +122,8 @@ def record(samples: Samples, **figures: float) -> None:
     print(", ".join(f"{name} {value:.2f}" for name, value in figures.items()), flush=True)
 
 
-def print_targets(targets: Sequence[tuple[str, str, str, bool]]) -> bool:
-    """Takes each one's label, figure, target and whether it is met. Returns whether all are."""
+def print_targets(targets: Sequence[Target]) -> bool:
+    """Returns whether all are met."""
     print()
     for label, value, target, met in targets:
         print(f"{label:<34}{value:>9}   target: {target:<14}{'met' if met else 'MISSED'}")

@@ -1,4 +1,4 @@
-"""Overloads a server for a long time, with cancels, deadlines, adapter churn and bad requests.
+"""Overloads a server for a long time with three tenants, adapter churn and bad requests.
 
     ./run build
     ./run exec python bench/soak.py
@@ -9,19 +9,67 @@ Exits with 1 if a target is missed.
 
 import argparse
 import asyncio
+import math
+import random
 import re
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import BUILT, Server, print_targets, serve, write_adapters
-from soak_traffic import BROKEN, CALL_SECONDS, Traffic, admin, admin_services, pb, services
+from harness import (
+    BUILT,
+    Server,
+    Target,
+    print_targets,
+    serve,
+    write_adapters,
+    write_key,
+    write_tenants,
+)
+from soak_tenant import (
+    BROKEN,
+    CALL_SECONDS,
+    Changes,
+    Ledger,
+    Tenant,
+    admin,
+    admin_services,
+    pb,
+    services,
+    signed,
+)
+from soak_traffic import Traffic
 
-Target = tuple[str, str, str, bool]
+# Each tenant's share of the requests, and its weight.
+TENANTS = {"heavy": (0.7, 1), "middle": (0.2, 2), "light": (0.1, 1)}
+# A soak in which one of these never happened has not tested it.
+CALLS = [
+    *("cancelled", "late", "bad", "valid under a schema"),
+    *("others' adapters not found", "others' prompts repeated"),
+    *("loads", "replacements", "unloads", "uploads", "deletes"),
+]
+EVENTS = [*CALLS, "evictions", "preemptions"]
+# A short soak on a busy machine may go on for so long, until each of CALLS has happened.
+MAX_EXTRA_SECONDS = 20
+
+
+@dataclass
+class Clients:
+    """Both lists are in the order of TENANTS."""
+
+    traffics: list[Traffic]
+    changes: list[Changes]
+    ledger: Ledger
+    random: random.Random
+
+    def draw(self) -> Traffic:
+        return self.random.choices(self.traffics, [share for share, _ in TENANTS.values()])[0]
 
 
 def write_sound_and_broken_adapters(options: argparse.Namespace, folder: Path) -> list[str]:
@@ -37,32 +85,34 @@ def resident_bytes(server: Server) -> int:
     return sum(1024 * int(size) for size in re.findall(r"VmRSS:\s*(\d+) kB", status))
 
 
-async def measure_capacity(traffic: Traffic, concurrency: int, seconds: float) -> float:
+async def measure_capacity(clients: Clients, concurrency: int, seconds: float) -> float:
     """Requests per second of a closed loop, in which every caller makes two calls or more."""
     began = time.monotonic()
 
     async def caller() -> None:
-        await traffic.ordinary()
-        while not traffic.faults:
-            await traffic.ordinary()
+        await clients.draw().ordinary()
+        while not clients.ledger.faults:
+            await clients.draw().ordinary()
             if time.monotonic() - began > seconds:
                 break
 
     await asyncio.gather(*(caller() for _ in range(concurrency)))
-    return traffic.counts["answered"] / (time.monotonic() - began)
+    return clients.ledger.counts["answered"] / (time.monotonic() - began)
 
 
 async def overload(
-    traffic: Traffic, server: Server, capacity: float, seconds: float
+    clients: Clients, server: Server, capacity: float, seconds: float
 ) -> list[tuple[float, int]]:
     """Returns the server's resident memory over time."""
     began = due = time.monotonic()
     memory: list[tuple[float, int]] = []
     rate = 2 * capacity
     reported = 0
+    ledger, dice = clients.ledger, clients.random
 
     def running() -> bool:
-        return time.monotonic() - began < seconds and server.process.poll() is None
+        extra = 0 if all(ledger.counts[name] for name in CALLS) else MAX_EXTRA_SECONDS
+        return time.monotonic() - began < seconds + extra and server.process.poll() is None
 
     async def watch() -> None:
         nonlocal rate, reported
@@ -71,36 +121,41 @@ async def overload(
             memory.append((elapsed, resident_bytes(server)))
             # Other work on the machine may have made the capacity look smaller than it is.
             if elapsed > seconds / 10:
-                rate = 2 * max(capacity, traffic.counts["answered"] / elapsed)
+                rate = 2 * max(capacity, ledger.counts["answered"] / elapsed)
             if elapsed // 60 > reported:
                 reported += 1
-                print(f"{reported:3} min  {memory[-1][1] / 1e6:.0f} MB  {traffic}", flush=True)
+                print(f"{reported:3} min  {memory[-1][1] / 1e6:.0f} MB  {ledger}", flush=True)
             await asyncio.sleep(min(1, seconds / 100))
 
-    async def churn() -> None:
+    async def churn(changes: Changes) -> None:
         while running():
-            await traffic.change_an_adapter()
-            await asyncio.sleep(traffic.random.expovariate(max(1, capacity / 10)))
+            await changes.make_one()
+            await asyncio.sleep(dice.expovariate(max(1 / 3, capacity / 30, 40 / seconds)))
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(watch())
-        tasks.create_task(churn())
+        for changes in clients.changes:
+            tasks.create_task(churn(changes))
         while running():
-            # What is cancelled, late or bad comes on top of the doubled load.
+            traffic = clients.draw()
+            # What is cancelled, late, bad or foreign comes on top of the doubled load.
             tasks.create_task(traffic.ordinary())
             for misfit in traffic.cancelled, traffic.late, traffic.bad:
-                if traffic.random.random() < 0.15:
+                if dice.random() < 0.15:
                     tasks.create_task(misfit())
-            due += traffic.random.expovariate(rate)
+            if dice.random() < 0.15:
+                one, other = dice.sample(clients.traffics, 2)
+                tasks.create_task(dice.choice([one.foreign_adapter, one.foreign_prompt])(other))
+            due += dice.expovariate(rate)
             await asyncio.sleep(due - time.monotonic())
     return memory
 
 
-async def settled_stats(stub: Any) -> tuple[Any, bool]:
+async def settled_stats(get_info: Callable[[], Any]) -> tuple[Any, bool]:
     """The engine's counters, and whether it came to hold nothing for any request."""
     deadline = time.monotonic() + 30
     while True:
-        stats = (await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=CALL_SECONDS)).stats
+        stats = (await get_info()).stats
         held = stats.running_sequences, stats.waiting_sequences, stats.waiting_for_adapters
         idle = not any(held) and not stats.kv_blocks_used
         if idle or time.monotonic() > deadline:
@@ -140,6 +195,13 @@ def judge_memory(options: argparse.Namespace, memory: list[tuple[float, int]]) -
     return [] if options.untimed else [target]
 
 
+def judge_progress(options: argparse.Namespace, traffic: Traffic) -> Target:
+    name, gap, limit = traffic.tenant.name, traffic.longest_gap(), options.max_gap_seconds
+    print(f"{name}: {traffic.answered} answers")
+    met = traffic.answered > 0 and gap < limit
+    return f"longest without an answer, {name}", f"{gap:.1f} s", f"under {limit:g} s", met
+
+
 def stop(server: Server) -> Target:
     crashed = server.process.poll() is not None
     server.process.terminate()
@@ -149,56 +211,98 @@ def stop(server: Server) -> Target:
     return "server's exit code", str(code), "0, when told", not crashed and code == 0
 
 
-async def load(options: argparse.Namespace, server: Server, traffic: Traffic) -> list[Target]:
-    seconds = 60 * options.minutes
-    capacity = await measure_capacity(traffic, options.queue, min(30, seconds / 10))
+async def load(
+    options: argparse.Namespace, server: Server, clients: Clients, get_info: Callable[[], Any]
+) -> list[Target]:
+    seconds, ledger, counts = 60 * options.minutes, clients.ledger, clients.ledger.counts
+    capacity = await measure_capacity(clients, options.queue, min(30, seconds / 10))
     print(f"capacity: {capacity:.1f} requests/s", flush=True)
     if not capacity:
         return [("capacity", "0", "some", False)]
-    traffic.forget_counts()
-    memory = await overload(traffic, server, capacity, seconds)
-    counts = traffic.counts
-    print(f"offered {counts['sent'] / seconds:.1f} ordinary requests/s; {traffic}")
+    counts.clear()
+    ledger.refusal_seconds.clear()
+    for traffic in clients.traffics:
+        traffic.forget_answers()
+    before = (await get_info()).stats
+    memory = await overload(clients, server, capacity, seconds)
+    offered = counts["sent"] / max([seconds, *(elapsed for elapsed, _ in memory)])
+    print(f"offered {offered:.1f} ordinary requests/s; {ledger}")
+    progress = [judge_progress(options, traffic) for traffic in clients.traffics]
     if server.process.poll() is not None:
         return []
-    stats, idle = await settled_stats(traffic.stub)
-    print(f"preemptions {stats.preemptions}, cached tokens {stats.cached_tokens}")
-    counts["evictions"] = stats.adapter_evictions
-    # A soak in which one of these never happened has not tested it.
-    events = "cancelled", "late", "bad", "loads", "replacements", "unloads", "evictions"
+    stats, idle = await settled_stats(get_info)
+    print(f"cached tokens {stats.cached_tokens}")
+    counts["evictions"] = stats.adapter_evictions - before.adapter_evictions
+    counts["preemptions"] = stats.preemptions - before.preemptions
     return [
-        *((name, str(counts[name]), "some", counts[name] > 0) for name in events),
-        *judge_refusals(options, traffic.refusal_seconds),
+        *((name, str(counts[name]), "some", counts[name] > 0) for name in EVENTS),
+        *progress,
+        *judge_refusals(options, ledger.refusal_seconds),
         *judge_memory(options, memory),
         ("held after the last call", "nothing" if idle else "some", "nothing", idle),
     ]
 
 
+async def serve_and_load(
+    options: argparse.Namespace, folder: Path, digests: dict[str, str], **more: object
+) -> tuple[Clients, list[Target]]:
+    """Keys and uploads go into `folder`, beside its `adapters`."""
+    adapters, ledger = folder / "adapters", Ledger()
+    tenants = [
+        Tenant(name, dict(list(digests.items())[first :: len(TENANTS)]), options.seed)
+        for first, name in enumerate(TENANTS)
+    ]
+    entries = {each.name: each.entry() | {"weight": TENANTS[each.name][1]} for each in tenants}
+    write_key(folder / "admin.key")
+    (folder / "uploads").mkdir()
+    with serve(
+        options,
+        adapters,
+        tenants_file=write_tenants(folder, entries),
+        admin_keys_file=folder / "admin.key",
+        upload_dir=folder / "uploads",
+        max_queued_prompts=options.queue,
+        **more,
+    ) as server:
+        async with server.channel(grpc.aio) as channel:
+
+            def get_info() -> Any:
+                stub = services.InferenceStub(channel)
+                return stub.GetModelInfo(pb.GetModelInfoRequest(), **signed(folder / "admin.key"))
+
+            info, samples = await get_info(), math.ceil(options.samples / len(tenants))
+            if not info.has_tokenizer:
+                sys.exit("The model needs a tokenizer, for the answers under a schema.")
+            clients = Clients(
+                [Traffic(tenant, channel, folder, info, ledger, samples) for tenant in tenants],
+                [Changes(tenant, channel, folder, adapters, ledger) for tenant in tenants],
+                ledger,
+                random.Random(options.seed),
+            )
+            targets = await load(options, server, clients, get_info)
+        return clients, [*targets, stop(server)]
+
+
 async def soak(options: argparse.Namespace, folder: Path) -> bool:
-    names = write_sound_and_broken_adapters(options, folder)
+    names = write_sound_and_broken_adapters(options, folder / "adapters")
     more = {"random_weights": "true"} if options.random_weights else {}
-    with serve(options, folder, prefix_cache="false", **more) as idle:
-        async with idle.channel(grpc.aio) as idle_channel:
-            reference = services.InferenceStub(idle_channel)
-            info = await reference.GetModelInfo(pb.GetModelInfoRequest(), timeout=CALL_SECONDS)
+    with serve(options, folder / "adapters", prefix_cache="false", **more) as idle:
+        async with idle.channel(grpc.aio) as channel:
             digests = {}
             for name in names:
                 request = admin.LoadAdapterRequest(adapter_id=name)
-                loaded = await admin_services.AdaptersStub(idle_channel).LoadAdapter(request)
+                loaded = await admin_services.AdaptersStub(channel).LoadAdapter(request)
                 digests[name] = loaded.adapter.digest
-            limits = {
-                "adapter_cache_bytes": options.room * loaded.adapter.bytes,
-                "max_queued_prompts": options.queue,
-            }
-            with serve(options, folder, **limits, **more) as server:
-                async with server.channel(grpc.aio) as channel:
-                    traffic = Traffic(channel, info, digests, options.samples, options.seed)
-                    targets = await load(options, server, traffic)
-                targets.append(stop(server))
-            wrong = await traffic.count_wrong_samples(reference)
-    for fault, count in traffic.faults.most_common(20):
+            room = options.room * loaded.adapter.bytes
+            clients, targets = await serve_and_load(
+                options, folder, digests, adapter_cache_bytes=room, **more
+            )
+            reference = services.InferenceStub(channel)
+            wrong = sum([await each.count_wrong_samples(reference) for each in clients.traffics])
+    for fault, count in clients.ledger.faults.most_common(20):
         print(f"{count} times: {fault}")
-    sampled, faults = len(traffic.samples), traffic.faults.total()
+    sampled = sum(len(traffic.samples) for traffic in clients.traffics)
+    faults = clients.ledger.faults.total()
     return print_targets(
         [
             *targets,
@@ -216,12 +320,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random_weights", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--kv_cache_bytes", default="32MiB", help="small, so that it preempts")
+    parser.add_argument("--kv_cache_bytes", default="16MiB", help="small, so that it preempts")
     parser.add_argument("--queue", type=int, default=32, help="the server's --max_queued_prompts")
     parser.add_argument("--num_adapters", type=int, default=16)
     parser.add_argument("--room", type=int, default=10, help="adapters that fit in memory")
-    parser.add_argument("--samples", type=int, default=100, help="answers to compare")
+    parser.add_argument("--samples", type=int, default=120, help="answers to compare")
     parser.add_argument("--max_refusal_ms", type=float, default=250)
+    parser.add_argument(
+        "--max_gap_seconds", type=float, default=60, help="that a tenant may go without an answer"
+    )
     parser.add_argument(
         "--untimed", action="store_true", help="judge neither refusals' latency nor memory"
     )
@@ -230,6 +337,8 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.minutes > 0 and 2 <= options.room < options.num_adapters):
         parser.error("--minutes must be above 0, and --room from 2 to under --num_adapters")
+    if options.num_adapters < 2 * len(TENANTS):
+        parser.error(f"--num_adapters must be at least {2 * len(TENANTS)}: each tenant mixes two")
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(0 if asyncio.run(soak(options, Path(folder))) else 1)
 

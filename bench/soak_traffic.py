@@ -1,80 +1,78 @@
-"""The soak's calls, each with the outcomes that the API allows it."""
+"""The calls of one tenant of the soak, each with the outcomes that the API allows it."""
 
 import asyncio
+import json
 import math
-import random
-import sys
 import time
-from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import ROOT
-
-sys.path.append(str(ROOT / "proto"))
-pb, services = grpc.protos_and_services("loraplex/v1/inference.proto")
-admin, admin_services = grpc.protos_and_services("loraplex/v1/adapters.proto")
-
-Code = grpc.StatusCode
-# Reached only when something hangs.
-CALL_SECONDS = 300
-# An adapter whose weights are cut short.
-BROKEN = "broken"
+import jsonschema
+from soak_tenant import (
+    BROKEN,
+    CALL_SECONDS,
+    Code,
+    Ledger,
+    Tenant,
+    admin,
+    admin_services,
+    pb,
+    services,
+    signed,
+)
 
 
 @dataclass
 class Answer:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    text: str = ""
+    finish_reason: int = 0
     digest: str = ""
+    cached_tokens: int = field(default=0, compare=False)
 
     def add(self, output: Any) -> None:
         self.token_ids += output.token_ids
         self.logprobs += output.logprobs
+        self.text += output.text
+        self.finish_reason = output.finish_reason or self.finish_reason
         self.digest = output.adapter_digest or self.digest
-
-
-@dataclass
-class ChangingId:
-    # The folders that it has pointed to; None while unloaded. An entry is added before the change
-    # is asked for, and `settled` moves to it once the server has agreed.
-    folders: list[str | None] = field(default_factory=lambda: [None])
-    settled: int = 0
+        self.cached_tokens += output.usage.cached_tokens
 
 
 class Traffic:
-    """`digests` has the digest of each folder. What should not have happened goes into `faults`."""
-
     def __init__(
-        self, channel: Any, info: Any, digests: dict[str, str], samples: int, seed: int
+        self, tenant: Tenant, channel: Any, keys: Path, info: Any, ledger: Ledger, samples: int
     ) -> None:
-        self.stub = services.InferenceStub(channel)
-        self.random = random.Random(seed)
-        self.counts: Counter[str] = Counter()
-        self.faults: Counter[str] = Counter()
-        self.refusal_seconds: list[float] = []
+        self.tenant = tenant
+        self.random = tenant.random
+        self.answered = 0
         # Each prompt names the folder that has its answer's digest.
         self.samples: list[tuple[Any, Answer]] = []
         self._max_samples = samples
-        self._admin = admin_services.AdaptersStub(channel)
+        self._stub = services.InferenceStub(channel)
+        self._adapters = admin_services.AdaptersStub(channel)
+        self._signed = signed(keys / f"{tenant.name}.key")
         self._info = info
-        self._digests = digests
-        self._changing = {f"changing-{index}": ChangingId() for index in range(3)}
-        self._changes = 0
+        self._ledger = ledger
+        self._counts, self._faults = ledger.counts, ledger.faults
         self._prefixes = [self._tokens(40) for _ in range(3)]
         self._usual_seconds = 0.0
+        self._last_answer, self._longest_gap = time.monotonic(), 0.0
 
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {count}" for name, count in sorted(self.counts.items()))
-
-    def forget_counts(self) -> None:
-        self.counts.clear()
-        self.refusal_seconds.clear()
+    def forget_answers(self) -> None:
+        self.answered = 0
         self.samples.clear()
+        self._last_answer, self._longest_gap = time.monotonic(), 0.0
+
+    def longest_gap(self) -> float:
+        """The most seconds that the tenant has gone without an answer."""
+        return max(self._longest_gap, time.monotonic() - self._last_answer)
 
     async def ordinary(self) -> None:
-        self.counts["sent"] += 1
+        self._counts["sent"] += 1
         await self._ask(self._prompt(), streamed=self.random.random() < 0.5)
 
     async def cancelled(self) -> None:
@@ -85,7 +83,7 @@ class Traffic:
             return
         call = asyncio.create_task(self._ask(prompt, streamed=self.random.random() < 0.5))
         await asyncio.wait([call], timeout=self._patience())
-        self.counts["cancelled"] += call.cancel()
+        self._counts["cancelled"] += call.cancel()
         await asyncio.wait([call])
 
     async def late(self) -> None:
@@ -105,37 +103,45 @@ class Traffic:
         change, expected = self.random.choice(mistakes)
         prompts = [good] * self.random.randint(0, 1) + [good | change]
         try:
-            await self.stub.Generate(pb.GenerateRequest(prompts=prompts), timeout=CALL_SECONDS)
-            self.faults[f"a request with a bad {next(iter(change))} was answered"] += 1
+            await self._stub.Generate(pb.GenerateRequest(prompts=prompts), **self._signed)
+            self._faults[f"a request with a bad {next(iter(change))} was answered"] += 1
         except grpc.RpcError as error:
             if error.code() == expected:
-                self.counts["bad"] += 1
+                self._counts["bad"] += 1
             elif error.code() != Code.RESOURCE_EXHAUSTED:
-                self._fault("a bad request", error)
+                self._ledger.fault("a bad request", error)
 
-    async def change_an_adapter(self) -> None:
-        """Takes the ids in turn through a load or replacement, a failed one, and an unload."""
-        turn, step = divmod(self._changes, 5)
-        self._changes += 1
-        name, state = list(self._changing.items())[turn % len(self._changing)]
-        loaded = state.folders[-1] is not None
-        if step == 1:
-            await self._fail_to_replace(name)
-            return
-        folder = None if step == 3 else self.random.choice(list(self._digests))
-        state.folders.append(folder)
+    async def foreign_adapter(self, other: "Traffic") -> None:
+        """Asks for one of the other tenant's adapters, alone or in a mix, and lists its own."""
+        theirs = self.random.choice(other.tenant.ids)
+        prompt = pb.Prompt(token_ids=[1, 2, 3], sampling={"max_tokens": 1})
+        if self.random.random() < 0.5:
+            prompt.adapter_id = theirs
+        else:
+            for name in self.tenant.ids[0], theirs:
+                prompt.adapters.add(adapter_id=name)
         try:
-            if folder is None:
-                request = admin.UnloadAdapterRequest(adapter_id=name)
-                await self._admin.UnloadAdapter(request, timeout=CALL_SECONDS)
-            else:
-                request = admin.LoadAdapterRequest(adapter_id=name, path=folder, replace=loaded)
-                await self._admin.LoadAdapter(request, timeout=CALL_SECONDS)
+            request = admin.ListAdaptersRequest(adapter_id=self.random.choice(["", theirs]))
+            for adapter in (await self._adapters.ListAdapters(request, **self._signed)).adapters:
+                own_digest = adapter.digest in ["", *self.tenant.digests.values()]
+                if adapter.adapter_id not in [*self.tenant.ids, BROKEN] or not own_digest:
+                    self._faults["a tenant's list had another's adapter"] += 1
+            await self._stub.Generate(pb.GenerateRequest(prompts=[prompt]), **self._signed)
+            self._faults["a tenant used another's adapter"] += 1
         except grpc.RpcError as error:
-            self._fault("a change of adapters", error)
-            return
-        state.settled = len(state.folders) - 1
-        self.counts["unloads" if folder is None else "replacements" if loaded else "loads"] += 1
+            if error.code() == Code.NOT_FOUND:
+                self._counts["others' adapters not found"] += 1
+            elif error.code() != Code.RESOURCE_EXHAUSTED:
+                self._ledger.fault("a request for another's adapter", error)
+
+    async def foreign_prompt(self, other: "Traffic") -> None:
+        """Repeats a prompt that the other tenant has just sent, which must not be in its cache."""
+        sampling = {"max_tokens": 1, "ignore_eos": True, "logprobs": True, "temperature": 0}
+        prompt = pb.Prompt(token_ids=self._tokens(40), sampling=sampling)
+        if await other._ask(prompt, False) and (answer := await self._ask(prompt, False)):
+            if answer.cached_tokens:
+                self._faults["a tenant hit another's prefix cache"] += 1
+            self._counts["others' prompts repeated"] += 1
 
     async def count_wrong_samples(self, reference: Any) -> int:
         """Asks `reference` for each sampled prompt alone, and compares every bit."""
@@ -149,20 +155,27 @@ class Traffic:
                 print(f"got {answer}\nnot {expected}\nfor {' '.join(str(prompt).split())}")
         return wrong
 
-    async def _fail_to_replace(self, name: str) -> None:
-        request = admin.LoadAdapterRequest(adapter_id=name, path=BROKEN, replace=True)
-        try:
-            await self._admin.LoadAdapter(request, timeout=CALL_SECONDS)
-            self.faults["a broken adapter was loaded"] += 1
-        except grpc.RpcError as error:
-            if error.code() != Code.INVALID_ARGUMENT:
-                self._fault("a broken replacement", error)
-
     def _tokens(self, count: int) -> list[int]:
         return self.random.choices(range(self._info.vocab_size), k=count)
 
     def _patience(self) -> float:
         return self._usual_seconds * self.random.random() ** 2
+
+    def _schema(self) -> str:
+        """One of a few hundred, whose answers are short even from a model that knows no JSON."""
+        properties = {
+            "for": {"enum": [self.tenant.name, None]},
+            "n": {"type": "integer", "minimum": 0, "maximum": self.random.randint(1, 100)},
+            "ok": {"type": "boolean"},
+        }
+        return json.dumps(
+            {
+                "type": "object",
+                "properties": properties,
+                "required": list(properties),
+                "additionalProperties": False,
+            }
+        )
 
     def _prompt(self) -> Any:
         prefix = self.random.choice(self._prefixes) if self.random.random() < 0.3 else []
@@ -177,13 +190,20 @@ class Traffic:
                 logprobs=True,
             ),
         )
-        folders = list(self._digests)
+        draw = self.random.random()
+        if draw < 0.15:
+            # It outgrows the room that it was admitted with, so that some sequence is preempted.
+            prompt.sampling.max_tokens = self.random.randint(100, 150)
+        elif draw < 0.3:
+            prompt.constraint.json_schema = self._schema()
+            prompt.sampling.max_tokens, prompt.sampling.ignore_eos = 150, False
+        folders = list(self.tenant.digests)
         draw = self.random.random()
         if draw < 0.55:
             weights = [1 / rank for rank in range(1, len(folders) + 1)]
             (prompt.adapter_id,) = self.random.choices(folders, weights)
         elif draw < 0.8:
-            prompt.adapter_id = self.random.choice(list(self._changing))
+            prompt.adapter_id = self.random.choice(list(self.tenant.changing))
         elif draw < 0.85:
             for folder in self.random.sample(folders, 2):
                 prompt.adapters.add(adapter_id=folder, weight=0.5)
@@ -195,16 +215,16 @@ class Traffic:
         streamed: bool,
         deadline: float = CALL_SECONDS,
         cancel_after_tokens: float = math.inf,
-    ) -> None:
-        state = self._changing.get(prompt.adapter_id)
+    ) -> Answer | None:
+        state = self.tenant.changing.get(prompt.adapter_id)
         oldest = state.settled if state else 0
 
         def possible_folders() -> list[str | None]:
             return state.folders[oldest:] if state else [prompt.adapter_id]
 
         request, answer, began = pb.GenerateRequest(prompts=[prompt]), Answer(), time.monotonic()
-        call = (self.stub.GenerateStream if streamed else self.stub.Generate)(
-            request, timeout=deadline
+        call = (self._stub.GenerateStream if streamed else self._stub.Generate)(
+            request, **self._signed | {"timeout": deadline}
         )
         try:
             if not streamed:
@@ -213,39 +233,49 @@ class Traffic:
                 for output in message.outputs:
                     answer.add(output)
                 if len(answer.token_ids) >= cancel_after_tokens:
-                    self.counts["cancelled"] += 1
-                    return
+                    self._counts["cancelled"] += 1
+                    return None
         except grpc.RpcError as error:
             if error.code() == Code.RESOURCE_EXHAUSTED and not answer.token_ids:
-                self.counts["refused"] += 1
-                self.refusal_seconds.append(time.monotonic() - began)
+                self._counts["refused"] += 1
+                self._ledger.refusal_seconds.append(time.monotonic() - began)
             elif error.code() == Code.DEADLINE_EXCEEDED and deadline < CALL_SECONDS:
-                self.counts["late"] += 1
+                self._counts["late"] += 1
             elif error.code() == Code.NOT_FOUND and None in possible_folders():
-                self.counts["not loaded"] += 1
+                self._counts["not loaded"] += 1
             else:
-                self._fault("a good request", error)
-            return
+                self._ledger.fault("a good request", error)
+            return None
         finally:
             call.cancel()
         self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 10
         self._accept(prompt, answer, possible_folders())
+        return answer
 
     def _accept(self, prompt: Any, answer: Answer, folders: list[str | None]) -> None:
-        self.counts["answered"] += 1
-        if not len(answer.token_ids) == len(answer.logprobs) == prompt.sampling.max_tokens:
-            self.faults["an answer had the wrong length"] += 1
+        self._counts["answered"] += 1
+        self.answered += 1
+        self._longest_gap, self._last_answer = self.longest_gap(), time.monotonic()
+        if prompt.HasField("constraint") and answer.finish_reason == pb.FINISH_REASON_STOP:
+            self._validate(answer.text, prompt.constraint.json_schema)
+        elif not len(answer.token_ids) == len(answer.logprobs) == prompt.sampling.max_tokens:
+            self._faults["an answer had the wrong length"] += 1
         if prompt.adapter_id:
-            matches = [name for name in folders if name and self._digests[name] == answer.digest]
+            digests = self.tenant.digests
+            matches = [name for name in folders if name and digests[name] == answer.digest]
             if not matches:
-                self.faults["an answer's digest was not its id's at any time in the call"] += 1
+                self._faults["an answer's digest was not its id's at any time in the call"] += 1
                 return
             prompt.adapter_id = matches[0]
-        # Every answer of the run has the same chance to be kept.
+        # Every answer to the tenant has the same chance to be kept.
         if len(self.samples) < self._max_samples:
             self.samples.append((prompt, answer))
-        elif (place := self.random.randrange(self.counts["answered"])) < self._max_samples:
+        elif (place := self.random.randrange(self.answered)) < self._max_samples:
             self.samples[place] = prompt, answer
 
-    def _fault(self, what: str, error: Any) -> None:
-        self.faults[f"{what} got {error.code().name}: {error.details()[:200]!r}"] += 1
+    def _validate(self, text: str, schema: str) -> None:
+        try:
+            jsonschema.Draft202012Validator(json.loads(schema)).validate(json.loads(text))
+            self._counts["valid under a schema"] += 1
+        except (ValueError, jsonschema.ValidationError):
+            self._faults[f"an answer broke its schema: {text!r}"] += 1

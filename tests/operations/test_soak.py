@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from support.api import ROOT
+from support.checkpoints import save_byte_tokenizer
 from support.server import TIMEOUT_SECONDS, binary
 
 # Slow enough that a Python client can overload it.
@@ -19,11 +20,13 @@ CONFIG = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
+    "eos_token_id": 256,
 }
 
 
 def test_an_overloaded_server_stays_right(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    save_byte_tokenizer(tmp_path)
     sizes = [
         "--minutes=0.08",
         "--threads=1",
@@ -47,4 +50,5 @@ def test_an_overloaded_server_stays_right(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"wrong among sampled answers +0 of [1-9]", result.stdout)
+    assert re.search(r"preemptions +[1-9]", result.stdout)
     assert re.search(r"RESOURCE_EXHAUSTED +[1-9]", result.stdout)
