@@ -187,7 +187,7 @@ def listed(server, tenant):
 def test_the_walk_knows_every_rpc_and_route():
     assert set(rpcs("a")) == set(METHODS)
     sources = "".join(path.read_text() for path in (ROOT / "server" / "http").glob("*.cc"))
-    served = {path.rstrip("/") for path in re.findall(r'"(?:[A-Z]+ )?(/\w[\w/.-]*)"', sources)}
+    served = {path.rstrip("/") for path in re.findall(r'"(?:[A-Z]+[ :])?(/\w[\w/.-]*)"', sources)}
     # The metrics have a test of their own below.
     assert served == {path.rstrip("/") for path in routes("a")} | {"/metrics"}
 

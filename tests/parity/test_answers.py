@@ -85,13 +85,15 @@ def http(server):
 
 
 @pytest.fixture(scope="module")
-def other(case, flags):
+def other(case, flags, server):
     """A server with each of these choices made the other way, and a small KV cache."""
     template = scratch_folder() / "flag.jinja"
     template.write_text(FLAG_TEMPLATE)
     flags = flags | {"generation_config": "none", "share_prefix_cache": True}
-    with serve(case.model, chat_template=template, kv_cache_bytes=80_000, **flags) as server:
-        yield server
+    info = server.info()
+    four_blocks = 4 * info.kv_cache_bytes // info.stats.kv_blocks_total
+    with serve(case.model, chat_template=template, kv_cache_bytes=four_blocks, **flags) as other:
+        yield other
 
 
 @pytest.fixture(scope="module")

@@ -132,7 +132,8 @@ def test_kv_of_a_short_sequence_is_no_prefix_of_a_long_one():
 
 
 def test_at_eight_windows_gemma_3_holds_a_third_of_full_attentions_kv():
-    window, config = 512, FAMILIES["gemma3_aligned"] | {"head_dim": 16}
+    # No instruction set pads a head of this size.
+    window, config = 512, FAMILIES["gemma3_aligned"] | {"head_dim": 32}
     config |= {"sliding_window": window, "max_position_embeddings": 1 << 15}
     model = save_checkpoint(scratch_folder(), **config)
     with serve(model, dtype="float32") as server:

@@ -12,7 +12,7 @@ from support.checkpoints import edit_json
 from support.parity import TOLERANCE
 from support.server import Server, scratch_folder
 
-# Admits the first three prompts below, whose outputs then outgrow it.
+# Admits the second and the fourth prompt below, whose outputs then outgrow it.
 TIGHT_KV_BLOCKS = 8
 
 
@@ -33,7 +33,7 @@ def batch(first: str, second: str) -> list[Any]:
         scored_prompt(random_tokens(70), first, max_tokens=70),
         scored_prompt(random_tokens(45), second, max_tokens=61, temperature=0.9, seed=1, top_p=0.9),
         scored_prompt(random_tokens(1), first, max_tokens=75, temperature=1.3, seed=2),
-        scored_prompt(random_tokens(33), max_tokens=38),
+        scored_prompt(random_tokens(33), max_tokens=98),
     ]
 
 

@@ -91,6 +91,7 @@ def test_help_lists_only_a_commands_own_flags():
         "adapters": ["pin"],
         "check": ["dtype"],
         "bench": ["workload"],
+        "keys": [],
     }
     assert re.findall(r"^  (\w+) ", output("--help"), re.M) == list(own)
     pages = "cli.md", "load-testing.md"
