@@ -19,6 +19,29 @@ int32_t NextSize(int32_t rows) {
   return rows < 8 ? 2 * rows : rows + std::max(8, power / 4);
 }
 
+// Whether every row's token is sampled, as in a step that decodes or verifies drafts. A prompt's
+// rows are scored, or have no head.
+bool SamplesEveryRow(const StepPlan& plan) {
+  return plan.head_rows.size() == plan.tokens.size() &&
+         std::ranges::all_of(plan.head_rows,
+                             [](const HeadRow& row) { return row.token == HeadRow::kSample; });
+}
+
+// A layer stores the KV of all rows before any row attends, and a row reads none past its position.
+// So the rows of one sequence can run as sequences of their own that share its blocks.
+std::vector<SequenceRows> OneRowEach(const StepPlan& plan) {
+  std::vector<SequenceRows> singles;
+  singles.reserve(plan.tokens.size());
+  for (const SequenceRows& sequence : plan.sequences) {
+    for (int32_t row = 0; row < sequence.num_rows; ++row) {
+      SequenceRows& single = singles.emplace_back(sequence);
+      single.first_row += row;
+      single.num_rows = 1;
+    }
+  }
+  return singles;
+}
+
 // Gives `to`, which has the sequences of `plan`, its states with only the first `blocks` blocks of
 // each. Another rank may need more of them, but a graph's room is fixed by this rank's.
 void CopyStates(const StepPlan& plan, int32_t blocks, StepPlan& to) {
@@ -70,8 +93,10 @@ bool DecodeGraphs::Cover(const StepPlan& plan, const StepAdapters& adapters,
   const auto fits = [&](const Adapter* adapter) {
     return adapter->only_records() && adapter->tokens() == logits_.size(1);
   };
-  return plan.only_decodes() && rows == plan.head_rows.size() &&
-         std::cmp_less_equal(rows, buckets_.back().rows) &&
+  // A recurrent layer must take the rows of a sequence one after another.
+  const bool has_graph = plan.only_decodes() ? rows == plan.head_rows.size()
+                                             : state_blocks_ == 0 && SamplesEveryRow(plan);
+  return has_graph && std::cmp_less_equal(rows, buckets_.back().rows) &&
          std::ssize(plan.block_tables[0]) < kMaxBlocks && tables.max_rank() <= kMaxRank &&
          std::ranges::all_of(adapters.distinct, fits);
 }
@@ -88,7 +113,7 @@ Gpu::Graph& DecodeGraphs::Stage(const StepPlan& plan, const StepAdapters& adapte
 }
 
 StepPlan DecodeGraphs::StageRows(const StepPlan& plan, int32_t rows) {
-  StepPlan padded{plan.tokens, plan.positions, plan.sequences, plan.block_tables};
+  StepPlan padded{plan.tokens, plan.positions, OneRowEach(plan), plan.block_tables};
   padded.block_tables.resize(groups_);
   CopyStates(plan, state_blocks_, padded);
   // Each padding row is token 0 at the start of the spare block, and keeps no state.

@@ -21,7 +21,8 @@ struct GpuShard {
 
 // DecodeGraphs holds the graphs of steps in which every sequence has one row, from the tokens to
 // the logits. There are two for each of a few batch sizes, with and without adapters, and a step is
-// padded to the next.
+// padded to the next. A step that verifies drafts replays them too, unless the model has recurrent
+// layers.
 //
 // They read all that changes from tensors of their own. Those with adapters run LoRA at every site,
 // through a table, so no adapter needs a new capture.

@@ -177,10 +177,14 @@ class Driver {
     int32_t head_row = -1;
     // It has room for two recurrent states, and this one is up to date.
     int32_t state = 0;
+    // Its next step has so many rows of drafted tokens, of which all but the first are rejected.
+    int32_t drafts = 0;
   };
 
   Driver(Executor& executor, std::vector<Sequence> sequences)
       : executor_(executor), sequences_(std::move(sequences)) {}
+
+  void Draft(int32_t number, int32_t tokens) { sequences_[number].drafts = tokens; }
 
   // A prompt takes one step. A sequence that sits a step out goes on with a token of its own.
   void Step(const std::vector<int32_t>& numbers) {
@@ -190,7 +194,8 @@ class Driver {
     for (Sequence& sequence : sequences_) sequence.head_row = -1;
     for (const int32_t number : numbers) {
       Sequence& sequence = sequences_[number];
-      const int32_t rows = sequence.length == 0 ? sequence.prompt_tokens : 1;
+      const int32_t drafts = std::exchange(sequence.drafts, 0);
+      const int32_t rows = sequence.length == 0 ? sequence.prompt_tokens : 1 + drafts;
       const auto first = static_cast<int32_t>(plan.tokens.size());
       plan.sequences.push_back({first, rows, static_cast<int32_t>(plan.block_tables[0].size())});
       int32_t block = 2 * number * static_cast<int32_t>(plan.block_tables.size());
@@ -201,15 +206,21 @@ class Driver {
       for (const auto& [handle, weight] : sequence.mix) {
         plan.segments.push_back({handle, first, rows, weight});
       }
-      const int32_t sampled = before[number].head_row;
+      const int32_t sampled = drafts > 0 ? -1 : before[number].head_row;
       for (int32_t row = 0; row < rows; ++row, ++sequence.length) {
         plan.tokens.push_back(sampled >= 0 ? StandInToken(sampled)
                                            : (7 * sequence.length + number) % kTokens);
         plan.positions.push_back(sequence.length);
       }
       if (executor_.info().state_blocks > 0) PlanStates(number, plan);
-      if (rows > 1)
+      for (int32_t row = first; row < first + drafts; ++row) {
+        plan.head_rows.push_back({.row = row, .sampling = sequence.sampling, .logprob = true});
+      }
+      if (drafts > 0) {
+        sequence.length -= drafts - 1;
+      } else if (rows > 1) {
         plan.head_rows.push_back({.row = first + rows - 2, .token = 5, .logprob = true});
+      }
       sequence.head_row = static_cast<int32_t>(plan.head_rows.size());
       plan.head_rows.push_back({.row = first + rows - 1,
                                 .sampling = sequence.sampling,
@@ -532,6 +543,38 @@ TEST_F(FamilyTest, Glm) { ExpectWithAndWithoutGraphs(kGlm); }
 TEST_F(FamilyTest, Deepseek) { ExpectWithAndWithoutGraphs(kDeepseek); }
 TEST_F(FamilyTest, PeersShareOlmosNorms) { ExpectOnTwoRanks(kOlmo); }
 TEST_F(FamilyTest, PeersKeepStatesOfDifferentSizes) { ExpectOnTwoRanks(kQwen35); }
+
+class DraftTest : public ExecutorTest {
+ protected:
+  std::vector<HeadResult> Drive(Executor& executor) const override {
+    Driver driver(executor, {{{}, 30}, {{{kSmall, 1}}, 2, {.temperature = 0.5, .seed = 1}}});
+    executor.MoveAdapters({}, {kSmall}, [] {});
+    driver.Step({1});  // Every row has a head, but one is scored.
+    driver.Step({0});
+    driver.Draft(0, 3);
+    driver.Step({0});  // The draft crosses the edge of a block.
+    driver.Draft(1, 1);
+    driver.Step({1, 0});  // Padded to four rows. The last takes the place of a rejected one.
+    driver.Draft(0, 2);
+    driver.Draft(1, 2);
+    driver.Step({0, 1});  // It has more rows than any graph.
+    driver.Step({0, 1});
+    return driver.Finish(19);
+  }
+};
+
+TEST_F(DraftTest, VerificationReplaysGraphs) {
+  for (const Family& family : {kDense, kGemma4, kDeepseek}) {
+    SCOPED_TRACE(family.fields);
+    const Model model(family);
+    EXPECT_THAT(ExpectAsOnTheCpu(model, Options(model)), HasSubstr("] 3 steps replayed a graph"));
+  }
+}
+
+TEST_F(DraftTest, RecurrentLayersVerifyWithoutAGraph) {
+  const Model model(kQwen35);
+  EXPECT_THAT(ExpectAsOnTheCpu(model, Options(model)), HasSubstr("] 1 steps replayed a graph"));
+}
 
 }  // namespace
 }  // namespace loraplex

@@ -8,7 +8,7 @@
 namespace loraplex {
 
 // Returns a runner that queues each step and goes on while the device runs it. Sampled tokens stay
-// there for the next step. Steps of up to `max_graph_batch` decodes replay a graph where
+// there for the next step. Steps of up to `max_graph_batch` rows replay a graph where
 // DecodeGraphs covers them.
 //
 // When it ends, it logs how long those took and how long the device waited between them.
