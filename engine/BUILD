@@ -71,28 +71,44 @@ cc_library(
 )
 
 cc_library(
-    name = "batcher",
+    name = "plan_builder",
     srcs = [
-        "batcher.cc",
         "plan_builder.cc",
         "token_tallies.cc",
     ],
     hdrs = [
-        "batcher.h",
         "plan_builder.h",
         "token_tallies.h",
     ],
     visibility = ["//engine:__subpackages__"],
     deps = [
+        ":step",
+        ":submission",
+        "//engine/cache:cache_manager",
+        "//engine/scheduling:chunk",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "batcher",
+    srcs = ["batcher.cc"],
+    hdrs = ["batcher.h"],
+    visibility = ["//engine:__subpackages__"],
+    deps = [
         ":executor",
         ":masks",
+        ":plan_builder",
         ":step",
         ":submission",
         "//common:sha256",
         "//engine/adapters:device_tier",
         "//engine/cache:cache_manager",
         "//engine/cache:prefix_keys",
+        "//engine/scheduling:chunk",
         "//engine/scheduling:scheduler",
+        "//engine/speculation:options",
+        "//engine/speculation:speculator",
         "@env//:absl",
     ],
 )
@@ -103,6 +119,7 @@ cc_library(
     hdrs = ["engine.h"],
     visibility = [
         "//bench/masks:__pkg__",
+        "//engine:__subpackages__",
         "//server:__subpackages__",
     ],
     deps = [
@@ -112,6 +129,7 @@ cc_library(
         ":submission",
         "//common:status_macros",
         "//engine/cache:cache_geometry",
+        "//engine/speculation:options",
         "@env//:absl",
     ],
 )

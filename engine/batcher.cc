@@ -1,6 +1,7 @@
 #include "engine/batcher.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <utility>
 
@@ -8,11 +9,14 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "engine/scheduling/scheduler.h"
+#include "engine/speculation/speculator.h"
 
 namespace loraplex {
 namespace {
 
 constexpr int32_t kLeastLongStepRows = 64;
+// Forced text is waited for with one part in this many of the patience for masks.
+constexpr int kForcedTextPatienceShare = 16;
 
 template <typename Container>
 int32_t Size(const Container& container) {
@@ -22,18 +26,22 @@ int32_t Size(const Container& container) {
 }  // namespace
 
 Batcher::Batcher(const ModelInfo& model, bool cache_prefixes,
-                 std::chrono::nanoseconds mask_patience, int32_t max_running)
+                 std::chrono::nanoseconds mask_patience, int32_t max_running,
+                 const SpeculationOptions& speculation)
     : block_tokens_(model.kv_block_tokens),
       long_step_rows_(std::max(model.max_step_tokens / 2, kLeastLongStepRows)),
       cache_prefixes_(cache_prefixes),
       mask_patience_(mask_patience),
-      scheduler_(std::make_unique<Scheduler>(model, cache_prefixes, max_running)) {}
+      scheduler_(std::make_unique<Scheduler>(model, cache_prefixes, max_running)),
+      speculator_(speculation.max_tokens > 0 ? std::make_unique<Speculator>(
+                                                   model, speculation, /*remembers=*/cache_prefixes)
+                                             : nullptr) {}
 
 Batcher::~Batcher() = default;
 
 void Batcher::Add(Submission submission) {
-  const auto open =
-      std::make_shared<OpenSubmission>(std::move(submission.sink), submission.deadline);
+  const auto open = std::make_shared<OpenSubmission>(std::move(submission.sink),
+                                                     submission.deadline, submission.tenant);
   for (SequenceRequest& request : submission.sequences) {
     const SequenceId id = next_id_++;
     Sequence& sequence = sequences_[id];
@@ -47,8 +55,9 @@ void Batcher::Add(Submission submission) {
     scheduler_->Add(id, {sequence.prompt_tokens, request.adapters, submission.arrival,
                          revocable_rows, submission.tenant, request.priority});
     if (request.constraint) {
-      sequence.masks = std::make_unique<MaskChain>(std::move(request.constraint),
-                                                   request.constrained_tokens, mask_jobs_);
+      sequence.masks =
+          std::make_unique<MaskChain>(std::move(request.constraint), request.constrained_tokens,
+                                      /*finds_forced=*/speculator_ != nullptr, mask_jobs_);
     }
     sequence.request = std::move(request);
   }
@@ -94,14 +103,17 @@ std::span<const PrefixKey> Batcher::KeysOf(Sequence& sequence, int32_t tokens) c
 
 std::optional<StepPlan> Batcher::Plan() {
   if (Size(in_flight_) == kMaxStepsInFlight) return std::nullopt;
-  if (!in_flight_.empty() && in_flight_.back().is_long) return std::nullopt;
-  const std::vector<Chunk> chunks = scheduler_->Schedule([this](SequenceId id) {
+  if (!in_flight_.empty() && !MayPlanBehind(in_flight_.back())) return std::nullopt;
+  const auto keys = [this](SequenceId id) {
     Sequence& sequence = sequences_.at(id);
     const std::span<const PrefixKey> settled = KeysOf(sequence, sequence.settled_tokens);
     // A position that still needs its head row must be computed.
     const int32_t reusable = std::min(Size(settled), sequence.next_head_position / block_tokens_);
     return Scheduler::Keys{settled, settled.first(reusable)};
-  });
+  };
+  Scheduler::Drafter drafter;
+  if (speculator_ && in_flight_.empty()) drafter = std::bind_front(&Batcher::ChooseDrafts, this);
+  const std::vector<Chunk> chunks = scheduler_->Schedule(keys, drafter);
   if (chunks.empty()) return std::nullopt;
 
   StepInFlight& step = in_flight_.emplace_back();
@@ -110,6 +122,7 @@ std::optional<StepPlan> Batcher::Plan() {
   for (const Chunk& chunk : chunks) {
     Sequence& sequence = sequences_.at(chunk.id);
     scheduled.push_back({&chunk, &sequence});
+    AppendDraft(chunk, sequence, step);
     for (const auto& [version, weight] : sequence.request.adapters)
       step.adapters.push_back(version);
     if (chunk.first_position < sequence.prompt_tokens) {
@@ -124,17 +137,52 @@ std::optional<StepPlan> Batcher::Plan() {
   StepPlan plan = BuildPlan(scheduled, step.heads);
   for (const auto& [chunk, sequence] : scheduled) {
     // This step samples its last token, so no later one is spent on it.
-    if (Size(sequence->tokens) == sequence->max_length()) scheduler_->Finish(chunk->id);
+    if (Size(sequence->tokens) == sequence->max_length() && sequence->draft_tokens == 0) {
+      scheduler_->Finish(chunk->id);
+    }
   }
   if (std::ranges::any_of(scheduled, [](const ScheduledChunk& chunk) {
         return static_cast<const Sequence*>(chunk.sequence)->masks != nullptr;
       })) {
     AddMasks(step, plan);
   }
-  step.only_decodes = plan.only_decodes();
+  step.sequences = Size(plan.sequences);
+  step.only_decodes = Size(plan.tokens) == step.sequences + step.draft_rows;
   step.is_long = Size(plan.tokens) - Size(plan.sequences) >= long_step_rows_;
   Count(plan);
   return plan;
+}
+
+// The whole batch waits for a step with drafts. Otherwise the sequences that drafted would have a
+// row in only every other step.
+bool Batcher::MayPlanBehind(const StepInFlight& step) {
+  if (step.is_long || step.draft_rows > 0) return false;
+  return !speculator_ || !speculator_->WantsPause(step.only_decodes);
+}
+
+void Batcher::ChooseDrafts(std::span<DraftRows> decodes, int32_t spare_rows) {
+  const bool awaits_forced = speculator_->CouldPay(Size(decodes));
+  const auto deadline = MaskJob::Clock::now() + mask_patience_ / kForcedTextPatienceShare;
+  for (auto& [id, rows] : decodes) {
+    const Sequence& sequence = sequences_.at(id);
+    if (!sequence.drafts || (sequence.masks && !sequence.masks->MayDraft())) continue;
+    rows = spare_rows;
+    if (!sequence.masks || !awaits_forced) continue;
+    std::vector<int32_t> forced = sequence.masks->ForcedTokens(deadline);
+    if (!forced.empty()) speculator_->SetForced(id, std::move(forced));
+  }
+  speculator_->Draft(decodes, spare_rows);
+}
+
+void Batcher::AppendDraft(const Chunk& chunk, Sequence& sequence, StepInFlight& step) {
+  const int32_t rows = chunk.first_position + chunk.num_tokens - Size(sequence.tokens);
+  if (rows <= 0) return;
+  const std::span<const int32_t> draft = speculator_->DraftOf(chunk.id).first(rows);
+  sequence.tokens.insert(sequence.tokens.end(), draft.begin(), draft.end());
+  sequence.draft_tokens = rows;
+  sequence.drafted_tokens += rows;
+  step.draft_rows += rows;
+  totals_.drafted_tokens += rows;
 }
 
 std::vector<AdapterMoves> Batcher::TakeAdapterMoves() { return scheduler_->TakeAdapterMoves(); }
@@ -144,7 +192,11 @@ void Batcher::AddMasks(StepInFlight& step, StepPlan& plan) {
     TokenPlace& place = step.heads[i];
     Sequence& sequence = sequences_.at(place.id);
     if (!sequence.masks || place.position < sequence.prompt_tokens) continue;
-    if (std::shared_ptr<const MaskJob> job = sequence.masks->Plan()) {
+    std::optional<int32_t> drafted;
+    if (sequence.draft_tokens > 0 && place.position > sequence.settled_tokens) {
+      drafted = sequence.tokens[place.position - 1];
+    }
+    if (std::shared_ptr<const MaskJob> job = sequence.masks->Plan(drafted, mask_jobs_)) {
       if (!step.masks) plan.masks = step.masks = std::make_shared<JobMasks>(mask_patience_);
       plan.head_rows[i].mask = place.mask = step.masks->Add(std::move(job));
     }
@@ -154,15 +206,25 @@ void Batcher::AddMasks(StepInFlight& step, StepPlan& plan) {
 
 // A token is drawn from the seed and the position alone, so the one that is sampled again is the
 // one that a mask in time would have given.
+void Batcher::SampleAgain(SequenceId id, Sequence& sequence) {
+  GiveBack(id, sequence);
+  if (!sequence.masks) return;
+  sequence.masks->GiveBack();
+  SetWaits(id, sequence, true);
+}
+
 void Batcher::GiveBack(SequenceId id, Sequence& sequence) {
   for (StepInFlight& step : in_flight_) {
     for (TokenPlace& place : step.heads) place.is_void |= place.id == id;
   }
-  sequence.tokens.resize(sequence.settled_tokens);
-  sequence.next_head_position = sequence.settled_tokens - 1;
-  scheduler_->GiveBack(id, sequence.settled_tokens);
-  sequence.masks->GiveBack();
-  SetWaits(id, sequence, true);
+  if (Size(sequence.tokens) > sequence.settled_tokens) {
+    sequence.tokens.resize(sequence.settled_tokens);
+    sequence.next_head_position = sequence.settled_tokens - 1;
+    scheduler_->GiveBack(id, sequence.settled_tokens);
+  }
+  if (std::exchange(sequence.draft_tokens, 0) > 0) {
+    scheduler_->EndDraft(id, KeysOf(sequence, sequence.settled_tokens));
+  }
 }
 
 void Batcher::Count(const StepPlan& plan) {
@@ -183,35 +245,72 @@ absl::Status Batcher::Commit(StepResult result) {
     return absl::InternalError(absl::StrCat("the executor answered ", result.head_rows.size(),
                                             " of ", step.heads.size(), " head rows"));
   }
-  if (step.only_decodes) {
+  if (step.only_decodes && step.draft_rows == 0) {
     ++totals_.decode_steps;
     totals_.decode_experts_touched += result.experts_touched;
   }
+  const int64_t accepted = totals_.accepted_tokens;
+  // A sequence's head rows are next to each other, and this one's later rows count for nothing.
+  SequenceId cut = -1;
   for (size_t i = 0; i < step.heads.size(); ++i) {
-    const auto [id, position, long_context, mask, is_void] = step.heads[i];
-    const auto found = sequences_.find(id);
+    const TokenPlace& place = step.heads[i];
+    const auto found = sequences_.find(place.id);
     // The sequence has ended or gone back since this step was planned.
-    if (found == sequences_.end() || is_void) continue;
+    if (found == sequences_.end() || place.is_void || place.id == cut) continue;
     Sequence& sequence = found->second;
-    if (mask != HeadRow::kNoMask && step.masks->Wait()[mask] == nullptr) {
-      GiveBack(id, sequence);
-      continue;
-    }
     HeadResult& head = result.head_rows[i];
-    const bool in_prompt = position < sequence.prompt_tokens;
-    if (!in_prompt) sequence.tokens[sequence.settled_tokens++] = head.token;
-    // Finite logits vouch for the KV that they were computed from.
-    if (head.finite) scheduler_->Publish(id, KeysOf(sequence, position), long_context);
-    const Ending ending = EndingAt(sequence, position, head);
-    if (sequence.masks && !in_prompt && ending == Ending::kNone) {
-      sequence.masks->Take(head.token, mask_jobs_);
+    // A wrong token's KV that overflows may spoil the other rows of its chunk.
+    const bool may_be_spoilt = !head.finite && sequence.draft_tokens > 0;
+    if (may_be_spoilt) sequence.drafts = false;
+    if (may_be_spoilt || (place.mask != HeadRow::kNoMask && !step.masks->Wait()[place.mask])) {
+      SampleAgain(place.id, sequence);
+      cut = place.id;
+    } else if (!Take(found, place, std::move(head))) {
+      cut = place.id;
     }
-    MarkForDelivery(sequence.submission);
-    sequence.submission->events.push_back(
-        {sequence.request.index, in_prompt, std::move(head), ending, *sequence.cached_tokens});
-    if (ending != Ending::kNone) End(found);
+  }
+  if (speculator_) {
+    speculator_->EndStep({step.only_decodes ? step.sequences : 0, step.draft_rows},
+                         /*has_accepted=*/totals_.accepted_tokens > accepted);
   }
   return absl::OkStatus();
+}
+
+bool Batcher::Take(Sequences::iterator found, const TokenPlace& place, HeadResult head) {
+  auto& [id, sequence] = *found;
+  const bool in_prompt = place.position < sequence.prompt_tokens;
+  const Ending ending = EndingAt(sequence, place.position, head);
+  bool ends_draft = false;
+  if (!in_prompt) {
+    // No token equals a stand-in, and a draft holds none that ends its sequence.
+    const bool is_accepted =
+        std::exchange(sequence.tokens[sequence.settled_tokens++], head.token) == head.token;
+    sequence.accepted_tokens += is_accepted;
+    totals_.accepted_tokens += is_accepted;
+    ends_draft = sequence.draft_tokens > 0 && !is_accepted;
+    if (ends_draft) GiveBack(id, sequence);
+    if (speculator_) ShowSpeculator(id, sequence, head.token, ending);
+    if (sequence.masks && ending == Ending::kNone) sequence.masks->Take(head.token, mask_jobs_);
+  }
+  // Finite logits vouch for the KV that they were computed from.
+  if (head.finite) scheduler_->Publish(id, KeysOf(sequence, place.position), place.long_context);
+  MarkForDelivery(sequence.submission);
+  sequence.submission->events.push_back({sequence.request.index, in_prompt, std::move(head), ending,
+                                         *sequence.cached_tokens, sequence.drafted_tokens,
+                                         sequence.accepted_tokens});
+  if (ending != Ending::kNone) End(found);
+  return !ends_draft;
+}
+
+void Batcher::ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending) {
+  if (sequence.settled_tokens == sequence.prompt_tokens + 1 && ending == Ending::kNone) {
+    speculator_->Start(id, sequence.request, sequence.submission->tenant,
+                       std::span(sequence.tokens).first(sequence.prompt_tokens));
+    sequence.drafts = true;
+  }
+  if (!sequence.drafts || ending == Ending::kNotFinite) return;
+  if (sequence.masks) speculator_->SetForced(id, sequence.masks->ForcedTokens({}));
+  speculator_->Follow(id, token);
 }
 
 Ending Batcher::EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result) {
@@ -233,6 +332,7 @@ void Batcher::MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission)
 
 void Batcher::End(Sequences::iterator sequence) {
   scheduler_->Remove(sequence->first);
+  if (speculator_) speculator_->End(sequence->first);
   sequences_.erase(sequence);
 }
 

@@ -19,12 +19,14 @@
 #include "engine/mask_chain.h"
 #include "engine/plan_builder.h"
 #include "engine/scheduling/chunk.h"
+#include "engine/speculation/options.h"
 #include "engine/step.h"
 #include "engine/submission.h"
 
 namespace loraplex {
 
 class Scheduler;
+class Speculator;
 
 // EngineStats has the engine's counters. Its fields mean what those of EngineStats in
 // inference.proto do. A KV block belongs to one cache group, so a sequence uses blocks for each
@@ -43,11 +45,14 @@ struct EngineStats {
   double decode_experts_touched = 0;
   int64_t cached_tokens = 0;
   int32_t kv_blocks_cached = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
 };
 
 // A Batcher turns submissions into step plans, and step results into their tokens. It is all of the
 // engine that needs no thread, executor or clock. Its driver repeats Sweep(), Plan(), Deliver() and
-// Commit(), and has the mask jobs run. Not thread-safe.
+// Commit(), and has the mask jobs run. Only speculation reads a clock, and may run a draft model.
+// Not thread-safe.
 class Batcher {
  public:
   // A stand-in token can name only the step just before its own.
@@ -60,7 +65,7 @@ class Batcher {
 
   explicit Batcher(const ModelInfo& model, bool cache_prefixes = true,
                    std::chrono::nanoseconds mask_patience = kMaskPatience,
-                   int32_t max_running = INT32_MAX);
+                   int32_t max_running = INT32_MAX, const SpeculationOptions& speculation = {});
   ~Batcher();
 
   void Add(Submission submission);
@@ -74,14 +79,17 @@ class Batcher {
   // committed. Nor is a step planned behind one that is half full of prefill: that would save
   // little time, and a prompt that came meanwhile would wait for both. Plans must run in the order
   // in which they were made.
+  //
+  // A step with drafts is alone in flight, so there is also no plan while it runs or is waited for.
+  // Planning it may block: briefly for the mask jobs, and for the steps of a draft model.
   std::optional<StepPlan> Plan();
 
   // Returns the moves that Plan() has decided. The caller makes them after each call of it, in
   // order, and before that call's step.
   std::vector<AdapterMoves> TakeAdapterMoves();
 
-  // Returns the jobs that Add() and Commit() have started. The caller has each of them run, and
-  // calls Sweep() again when one has.
+  // Returns the jobs that Add(), Plan() and Commit() have started. The caller has each of them run,
+  // and calls Sweep() again when one has.
   MaskChain::Jobs TakeMaskJobs() { return std::exchange(mask_jobs_, {}); }
 
   // Takes the result of the oldest plan that is not yet committed.
@@ -103,6 +111,7 @@ class Batcher {
   struct OpenSubmission {
     std::shared_ptr<SubmissionSink> sink;
     absl::Time deadline;
+    TenantShare tenant;
     // These three wait for Deliver().
     std::vector<TokenEvent> events;
     std::vector<int32_t> recalled;
@@ -120,12 +129,20 @@ class Batcher {
     std::unique_ptr<MaskChain> masks;
     // The scheduler has been told this.
     bool waits = false;
+    // This is set from its first new token on, unless it has to do without drafts.
+    bool drafts = false;
+    // These two are as in TokenEvent.
+    int32_t drafted_tokens = 0;
+    int32_t accepted_tokens = 0;
   };
 
   struct StepInFlight {
     std::vector<TokenPlace> heads;
     // The step reads these even if their sequences end first.
     std::vector<AdapterRef> adapters;
+    int32_t sequences = 0;
+    int32_t draft_rows = 0;
+    // This is set if each sequence has one row, apart from its draft.
     bool only_decodes = false;
     bool is_long = false;
     std::shared_ptr<JobMasks> masks;
@@ -136,8 +153,16 @@ class Batcher {
   bool IsRecalled(SequenceId id, const Sequence& sequence) const;
   std::span<const PrefixKey> KeysOf(Sequence& sequence, int32_t tokens) const;
   static Ending EndingAt(const Sequence& sequence, int32_t position, const HeadResult& result);
+  bool MayPlanBehind(const StepInFlight& step);
+  void ChooseDrafts(std::span<DraftRows> decodes, int32_t spare_rows);
+  void AppendDraft(const Chunk& chunk, Sequence& sequence, StepInFlight& step);
   void AddMasks(StepInFlight& step, StepPlan& plan);
   void SetWaits(SequenceId id, Sequence& sequence, bool waits);
+  // Takes the result of a head row. Returns whether the sequence's next one may be taken too.
+  bool Take(Sequences::iterator found, const TokenPlace& place, HeadResult head);
+  void ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending);
+  void SampleAgain(SequenceId id, Sequence& sequence);
+  // Takes back the sequence's draft and stand-ins.
   void GiveBack(SequenceId id, Sequence& sequence);
   void Count(const StepPlan& plan);
   void MarkForDelivery(const std::shared_ptr<OpenSubmission>& submission);
@@ -150,6 +175,8 @@ class Batcher {
   const bool cache_prefixes_;
   const std::chrono::nanoseconds mask_patience_;
   const std::unique_ptr<Scheduler> scheduler_;
+  // This is null if speculation is off.
+  const std::unique_ptr<Speculator> speculator_;
   Sequences sequences_;
   SequenceId next_id_ = 0;
   std::deque<StepInFlight> in_flight_;

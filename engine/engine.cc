@@ -23,7 +23,7 @@ Engine::Engine(Executor& executor, EngineOptions options)
       options_(std::move(options)),
       max_context_tokens_(std::min(MaxContextTokens(executor.info()), options_.max_context_tokens)),
       batcher_(executor.info(), options_.cache_prefixes, options_.mask_patience,
-               options_.max_running_sequences),
+               options_.max_running_sequences, options_.speculation),
       thread_([this] { StepThread(); }) {}
 
 Engine::~Engine() {
@@ -70,7 +70,13 @@ absl::Status Engine::RunSteps() {
     mask_workers_.Run(batcher_.TakeMaskJobs());
     RETURN_IF_ERROR(executor_.Health());
     batcher_.Sweep(options_.now());
+    if (const Executor* draft_model = options_.speculation.draft_model) {
+      RETURN_IF_ERROR(WithContext(draft_model->Health(), "the draft model"));
+      // Clients should not wait while it drafts.
+      PublishAndDeliver();
+    }
     SubmitSteps();
+    mask_workers_.Run(batcher_.TakeMaskJobs());
     PublishAndDeliver();
 
     if (in_flight_.empty()) {

@@ -17,6 +17,7 @@
 #include "engine/batcher.h"
 #include "engine/executor.h"
 #include "engine/mask_workers.h"
+#include "engine/speculation/options.h"
 #include "engine/submission.h"
 
 namespace loraplex {
@@ -29,6 +30,7 @@ struct EngineOptions {
   int32_t max_context_tokens = INT32_MAX;
   // Sequences beyond this many wait for a running one to end.
   int32_t max_running_sequences = INT32_MAX;
+  SpeculationOptions speculation;
   // This is the clock of the submissions' deadlines.
   std::function<absl::Time()> now = absl::Now;
   // The step thread calls this once if the executor breaks. The open submissions then fail.

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <functional>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -67,6 +68,7 @@ FakeExecutor::FakeExecutor(const Options& options)
             .short_context_tokens = options.short_context_tokens,
             .adapter_device_bytes = options.adapter_device_bytes},
       slow_copies_(options.slow_copies),
+      sampler_(options.sampler),
       paused_(options.paused),
       kv_(info_) {}
 
@@ -138,9 +140,10 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
   if (!std::ranges::is_sorted(plan.head_rows, {}, &HeadRow::row)) return Invalid("head order");
   ASSIGN_OR_RETURN(const std::vector<std::string> adapters, AdapterOfEachRow(plan));
 
+  std::vector<int32_t> tokens = plan.tokens;
   std::vector<uint64_t> inputs;
-  for (size_t row = 0; row < plan.tokens.size(); ++row) {
-    int32_t token = plan.tokens[row];
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    int32_t& token = tokens[row];
     if (token < 0) token = previous_.head_rows.at(StandInToken(token)).token;
     inputs.push_back(InputOf(adapters[row], token, plan.positions.at(row)));
   }
@@ -151,10 +154,17 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
     HeadResult& head = result.head_rows.emplace_back();
     head.finite = adapters.at(row.row) != "overflow";
     head.token = row.token == HeadRow::kSample ? TokenOf(states.at(row.row)) : row.token;
+    std::optional<TokenLogprob> sampled;
+    if (sampler_ && row.token == HeadRow::kSample) {
+      sampled = sampler_(plan, row, tokens[row.row], states[row.row]);
+      head.token = sampled->token;
+    }
     if (const TokenBits* mask = plan.MaskOf(row)) {
       while (!mask->Has(head.token)) head.token = (head.token + 1) % kVocabSize;
     }
-    if (row.logprob) head.logprob = Logprob(head.token, plan.positions[row.row] + 1);
+    if (row.logprob) {
+      head.logprob = sampled ? sampled->logprob : Logprob(head.token, plan.positions[row.row] + 1);
+    }
     for (int32_t i = 0; i < row.top_logprobs; ++i) head.top.push_back({i, Logprob(i, 0)});
   }
   return result;

@@ -33,6 +33,11 @@ class FakeExecutor final : public Executor {
   static constexpr int64_t kAdapterBytes = 100;
   static constexpr float kExpertsTouched = 2.5;
 
+  // A Sampler gives the token and log-probability of a row that samples, before its mask. `token`
+  // is the row's own, and `state` is the hash.
+  using Sampler = std::function<TokenLogprob(const StepPlan& plan, const HeadRow& row,
+                                             int32_t token, uint64_t state)>;
+
   struct Options {
     int32_t max_step_tokens = 64;
     int32_t kv_blocks = 64;
@@ -46,6 +51,8 @@ class FakeExecutor final : public Executor {
     bool paused = false;
     // If this is set, copies to the device arrive in FinishCopy(), and not within MoveAdapters().
     bool slow_copies = false;
+    // If it is not null, this takes the place of Continuation() and Logprob().
+    Sampler sampler;
   };
 
   // Returns the `count` tokens that follow `prompt`, worked out with no cache. The adapter "" is
@@ -109,6 +116,7 @@ class FakeExecutor final : public Executor {
 
   const ModelInfo info_;
   const bool slow_copies_;
+  const Sampler sampler_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   bool paused_;

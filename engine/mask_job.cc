@@ -7,27 +7,65 @@
 
 namespace loraplex {
 
-void MaskJob::Start(std::shared_ptr<TokenConstraint> constraint, std::optional<int32_t> token,
-                    bool urgent) {
+void MaskQueue::Add(std::weak_ptr<MaskJob> job) {
   const std::lock_guard lock(mutex_);
-  constraint_ = std::move(constraint);
-  token_ = token;
-  urgent_ = urgent;
-  started_ = true;
-  changed_.notify_all();
+  waiting_.push_back(std::move(job));
 }
 
+void MaskQueue::Drain() {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(is_draining_, true)) return;
+  while (!waiting_.empty()) {
+    const std::shared_ptr<MaskJob> job = waiting_.front().lock();
+    waiting_.erase(waiting_.begin());
+    lock.unlock();
+    if (job && !job->result()) Run(*job);
+    lock.lock();
+  }
+  is_draining_ = false;
+}
+
+void MaskQueue::Run(MaskJob& job) {
+  const auto& [tokens, token, is_drafted] = job.call();
+  const TokenMask allowed = std::exchange(allowed_, nullptr);
+  if (is_drafted && !(allowed && allowed->Has(*token))) return job.Drop();
+
+  const absl::Duration start = ThreadTime();
+  if (token && given_ >= tokens) constraint_->Rewind(tokens - 1);
+  given_ = tokens;
+  absl::StatusOr<TokenMask> mask = constraint_->NextMask(token);
+  allowed_ = mask.value_or(nullptr);
+  std::vector<int32_t> forced;
+  if (finds_forced_ && mask.ok()) forced = constraint_->ForcedTokens();
+  job.Finish(std::move(mask), std::move(forced), absl::ToChronoNanoseconds(ThreadTime() - start));
+}
+
+void MaskJob::Start(const std::shared_ptr<MaskQueue>& queue, const MaskCall& call, bool urgent) {
+  {
+    const std::lock_guard lock(mutex_);
+    queue_ = queue;
+    call_ = call;
+    urgent_ = urgent;
+    started_ = true;
+    changed_.notify_all();
+  }
+  queue->Add(weak_from_this());
+}
+
+// A plan may keep the job for a while, which must not keep the constraint.
 void MaskJob::Run() {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<TokenConstraint> constraint = std::move(constraint_);
-  if (result_) return;
+  const std::shared_ptr<MaskQueue> queue = std::exchange(queue_, nullptr);
   lock.unlock();
-  const absl::Duration start = ThreadTime();
-  absl::StatusOr<TokenMask> mask = constraint->NextMask(token_);
-  const std::chrono::nanoseconds run_time = absl::ToChronoNanoseconds(ThreadTime() - start);
-  lock.lock();
+  if (queue) queue->Drain();
+}
+
+void MaskJob::Finish(absl::StatusOr<TokenMask> mask, std::vector<int32_t> forced_tokens,
+                     Clock::duration run_time) {
+  const std::lock_guard lock(mutex_);
   if (result_) return;
   run_time_ = run_time;
+  forced_tokens_ = std::move(forced_tokens);
   result_ = std::move(mask);
   changed_.notify_all();
 }

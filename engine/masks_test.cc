@@ -25,6 +25,7 @@ class Thirds : public TokenConstraint {
     for (int32_t i = 0; i < FakeExecutor::kVocabSize; ++i) mask->Set(i, i % 3 == sum_ % 3);
     return mask;
   }
+  void Rewind(int32_t) override { ADD_FAILURE() << "nothing is drafted"; }
 
  private:
   int32_t sum_ = 0;

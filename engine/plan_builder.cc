@@ -63,6 +63,7 @@ void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan
                     std::vector<TokenPlace>& heads) {
   const SequenceRequest& request = sequence.request;
   const int32_t row_of_position_zero = plan.sequences.back().first_row - chunk.first_position;
+  const int32_t draft_start = Size(sequence.tokens) - sequence.draft_tokens;
   while (sequence.next_head_position < chunk.first_position + chunk.num_tokens) {
     const int32_t position = sequence.next_head_position++;
     HeadRow head{.row = row_of_position_zero + position};
@@ -74,8 +75,12 @@ void AppendHeadRows(const Chunk& chunk, SequenceTokens& sequence, StepPlan& plan
       head.sampling = request.sampling;
       head.logprob = request.logprobs;
       head.top_logprobs = request.top_logprobs;
-      sequence.tallies.AddTo(request, sequence.tokens, sequence.prompt_tokens, head, plan);
-      sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
+      const std::span<const int32_t> tokens(sequence.tokens.data(), position + 1);
+      sequence.tallies.AddTo(request, tokens.first(draft_start), sequence.prompt_tokens,
+                             tokens.subspan(draft_start), head, plan);
+      if (position + 1 == Size(sequence.tokens)) {
+        sequence.tokens.push_back(StandInToken(Size(plan.head_rows)));
+      }
     }
     plan.head_rows.push_back(head);
     heads.push_back({chunk.id, position + 1, chunk.cache->long_context()});

@@ -16,9 +16,11 @@ namespace loraplex {
 struct SequenceTokens {
   // The request's prompt has moved to `tokens`.
   SequenceRequest request;
-  // These are the prompt and the output. The last ones are stand-ins until their steps are
-  // committed.
+  // These are the prompt and the output. The last ones are a draft or stand-ins until their steps
+  // are committed.
   std::vector<int32_t> tokens;
+  // So many tokens before the stand-in, or at the end while there is none yet, are a draft.
+  int32_t draft_tokens = 0;
   int32_t prompt_tokens = 0;
   // Earlier positions need no head row, or had theirs before a preemption.
   int32_t next_head_position = 0;

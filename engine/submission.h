@@ -64,6 +64,10 @@ struct TokenEvent {
   Ending ending = Ending::kNone;
   // The prefix cache supplied the KV of this many of the prompt's tokens.
   int32_t cached_tokens = 0;
+  // Steps have verified this many drafted tokens for the sequence so far, and so many of its tokens
+  // up to this one were drafted correctly.
+  int32_t drafted_tokens = 0;
+  int32_t accepted_tokens = 0;
 };
 
 // A SubmissionSink receives a submission's results. Every method runs on the step thread, so none

@@ -1,9 +1,12 @@
 #include "engine/token_tallies.h"
 
+#include <algorithm>
+
 namespace loraplex {
 
 void TokenTallies::AddTo(const SequenceRequest& request, std::span<const int32_t> tokens,
-                         int32_t prompt_tokens, HeadRow& head, StepPlan& plan) {
+                         int32_t prompt_tokens, std::span<const int32_t> drafted, HeadRow& head,
+                         StepPlan& plan) {
   if (tallies_.empty()) {
     for (const auto& [token, bias] : request.logit_bias) Of(token).bias = bias;
   }
@@ -18,10 +21,25 @@ void TokenTallies::AddTo(const SequenceRequest& request, std::span<const int32_t
       }
     }
     head.tally_own_token = counted_ < std::ssize(tokens);
+  } else {
+    drafted = {};
   }
   head.first_tally = static_cast<int32_t>(plan.tallies.size());
-  head.num_tallies = static_cast<int32_t>(tallies_.size());
   plan.tallies.insert(plan.tallies.end(), tallies_.begin(), tallies_.end());
+  for (const int32_t token : drafted) {
+    const auto run = plan.tallies.begin() + head.first_tally;
+    const auto place = places_.find(token);
+    const auto tally = place != places_.end()
+                           ? run + static_cast<ptrdiff_t>(place->second)
+                           : std::ranges::find(run + std::ssize(tallies_), plan.tallies.end(),
+                                               token, &TokenTally::token);
+    if (tally == plan.tallies.end()) {
+      plan.tallies.push_back({.token = token, .outputs = 1});
+    } else {
+      ++tally->outputs;
+    }
+  }
+  head.num_tallies = static_cast<int32_t>(plan.tallies.size()) - head.first_tally;
 }
 
 TokenTally& TokenTallies::Of(int32_t token) {

@@ -15,10 +15,11 @@ namespace loraplex {
 // token is counted once, so a step costs only a copy of the tallies.
 class TokenTallies {
  public:
-  // Gives `head` its tallies, at the end of the plan's. `tokens` are the sequence's up to the head
-  // row's own, which alone may be a stand-in.
+  // Gives `head` its tallies, at the end of the plan's. `tokens` and then `drafted` are the
+  // sequence's up to the head row's own. That one alone may be a stand-in, if nothing is drafted.
+  // Drafted tokens count only for this row.
   void AddTo(const SequenceRequest& request, std::span<const int32_t> tokens, int32_t prompt_tokens,
-             HeadRow& head, StepPlan& plan);
+             std::span<const int32_t> drafted, HeadRow& head, StepPlan& plan);
 
  private:
   TokenTally& Of(int32_t token);

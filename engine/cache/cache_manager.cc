@@ -174,6 +174,19 @@ int32_t CacheManager::Reserve(SequenceCache& sequence, int32_t known, int32_t ro
   return rows;
 }
 
+int32_t CacheManager::ReserveDraft(SequenceCache& sequence, int32_t rows) {
+  for (; rows > 0; --rows) {
+    const int32_t end = sequence.computed_ + rows;
+    const int64_t blocks = (BlocksFor(end) - sequence.computed_blocks_) * std::ssize(groups_) +
+                           states_.BlocksToLend(rows);
+    if (blocks > pool_.available() || IsOutgrown(sequence, end)) continue;
+    Reserve(sequence, end, rows);
+    if (has_states_) states_.Lend(sequence.states_, rows);
+    break;
+  }
+  return rows;
+}
+
 bool CacheManager::Truncate(SequenceCache& sequence, int32_t computed) {
   if (computed >= sequence.computed_ || computed < sequence.published_ * block_tokens_ ||
       IsOutgrown(sequence, computed + 1)) {

@@ -104,6 +104,14 @@ class CacheManager {
   // many there was room for. If that is 0, nothing has changed.
   int32_t Reserve(SequenceCache& sequence, int32_t known, int32_t rows);
 
+  // Does as Reserve() for up to `rows` drafted tokens, which follow all the known ones. They take
+  // only available blocks, stop short of outgrowing the KV, and can all be truncated. EndDraft()
+  // must follow, after any Truncate() and before the next step is reserved.
+  int32_t ReserveDraft(SequenceCache& sequence, int32_t rows);
+  void EndDraft(SequenceCache& sequence, StateKeeper::Keys keys) {
+    if (has_states_) states_.TakeBack(sequence.states_, keys);
+  }
+
   bool has_states() const { return has_states_; }
 
   // Works out the states() of the rows that were reserved. It may take the blocks that are left for

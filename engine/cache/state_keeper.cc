@@ -84,24 +84,36 @@ int32_t StateKeeper::TakeForSnapshot(SequenceStates& sequence, int32_t tokens, i
   const int32_t edge = tokens / block_tokens_;
   const int32_t latest = (known - static_cast<int32_t>(sequence.own_.size())) / block_tokens_;
   const Worth worth = sequence.policy_.WorthOf(edge, latest);
-  if (worth == Worth::kNothing) return kNoBlock;
+  const std::optional<BlockKey> key = MissingKey(sequence, edge, worth, keys);
+  if (!key || !HasRoomFor(worth)) return kNoBlock;
+
+  const int32_t fresh = pool_.TakeBundle(state_blocks_);
+  const int32_t snapshot = bundle == kNoBlock ? fresh : bundle;
+  if (worth == Worth::kSpeculative) speculative_blocks_ += state_blocks_;
+  AddSnapshot(sequence, snapshot, *key, edge, worth);
+  new_snapshots_.push_back(snapshot);
+  return fresh;
+}
+
+std::optional<BlockKey> StateKeeper::MissingKey(const SequenceStates& sequence, int32_t edge,
+                                                Worth worth, Keys keys) {
+  if (worth == Worth::kNothing) return std::nullopt;
   const std::span<const PrefixKey> prefixes = keys();
-  if (edge > std::ssize(prefixes)) return kNoBlock;
+  if (edge > std::ssize(prefixes)) return std::nullopt;
 
   const BlockKey key = SnapshotKey(prefixes[edge - 1], sequence.long_context_);
   if (const int32_t cached = pool_.Find(key); cached != kNoBlock) {
     if (worth == Worth::kLikely) pool_.Favor(cached);
-    return kNoBlock;
+    return std::nullopt;
   }
-  if (!HasRoomFor(worth) || !promised_.insert(key).second) return kNoBlock;
+  return promised_.contains(key) ? std::nullopt : std::optional(key);
+}
 
-  const int32_t fresh = pool_.TakeBundle(state_blocks_);
-  const int32_t snapshot = bundle == kNoBlock ? fresh : bundle;
-  if (worth == Worth::kLikely) pool_.Favor(snapshot);
-  if (worth == Worth::kSpeculative) speculative_blocks_ += state_blocks_;
-  sequence.unvouched_.push_back({pool_.ReceiptFor(snapshot), key, edge, worth == Worth::kRolling});
-  new_snapshots_.push_back(snapshot);
-  return fresh;
+void StateKeeper::AddSnapshot(SequenceStates& sequence, int32_t bundle, const BlockKey& key,
+                              int32_t edge, Worth worth) {
+  promised_.insert(key);
+  if (worth == Worth::kLikely) pool_.Favor(bundle);
+  sequence.unvouched_.push_back({pool_.ReceiptFor(bundle), key, edge, worth == Worth::kRolling});
 }
 
 // The pool holds unlikely blocks to their share only once they are set aside, and by then one
@@ -139,6 +151,29 @@ bool StateKeeper::Truncate(SequenceStates& sequence, int32_t position) {
   }
   sequence.planned_ = position;
   return true;
+}
+
+void StateKeeper::Lend(SequenceStates& sequence, int32_t rows) {
+  sequence.lent_ += rows;
+  for (; rows > 0; --rows) sequence.own_.push_back({pool_.TakeBundle(state_blocks_)});
+}
+
+void StateKeeper::TakeBack(SequenceStates& sequence, Keys keys) {
+  std::vector<State>& own = sequence.own_;
+  const int32_t lent = std::exchange(sequence.lent_, 0);
+  std::ranges::sort(own, {}, &State::tokens);
+  for (const auto& [bundle, tokens] : std::span(own).first(lent)) {
+    const int32_t edge = tokens / block_tokens_;
+    const Worth worth =
+        tokens % block_tokens_ == 0 ? sequence.policy_.WorthOf(edge, edge) : Worth::kNothing;
+    if (const std::optional<BlockKey> key = MissingKey(sequence, edge, worth, keys)) {
+      AddSnapshot(sequence, bundle, *key, edge, worth);
+      pool_.SetAside(bundle);
+    } else {
+      pool_.Release(bundle);
+    }
+  }
+  own.erase(own.begin(), own.begin() + lent);
 }
 
 bool StateKeeper::ForgoTruncation(SequenceStates& sequence) {

@@ -2,6 +2,7 @@
 #define LORAPLEX_ENGINE_CACHE_STATE_KEEPER_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -61,6 +62,8 @@ class SequenceStates {
 
   // No other sequence sees these. There is one, and one more for each revocable row.
   std::vector<State> own_;
+  // So many of those have been lent for the rows of a draft.
+  int32_t lent_ = 0;
   // This is the snapshot that the sequence starts from, for as long as it may have to read it.
   State hit_;
   // The next chunk starts at this position.
@@ -87,7 +90,7 @@ class StateKeeper {
   // A Keys gives the keys of all the blocks that a sequence has filled with final tokens.
   using Keys = absl::FunctionRef<std::span<const PrefixKey>()>;
 
-  // `pool` must outlive the keeper. Only BlocksToStart() may be called if the model has no states.
+  // `pool` must outlive the keeper. If the model has no states, only blocks may be counted.
   StateKeeper(const ModelInfo& model, BlockPool& pool);
   StateKeeper(const StateKeeper&) = delete;
 
@@ -96,6 +99,8 @@ class StateKeeper {
   int64_t BlocksToStart(const SequenceTraits& traits) const {
     return int64_t{state_blocks_} * (1 + traits.revocable_rows);
   }
+
+  int64_t BlocksToLend(int32_t rows) const { return int64_t{state_blocks_} * rows; }
 
   // Starts a sequence from the snapshot of its first `hit.size()` blocks, or from nothing if `hit`
   // is empty. The cache has its KV up to edge `parting`. `room` is how many blocks may be taken
@@ -112,6 +117,13 @@ class StateKeeper {
   // Has the next chunk start at `position`. Returns false, and changes nothing, unless the sequence
   // has revocable rows and still holds that state.
   bool Truncate(SequenceStates& sequence, int32_t position);
+
+  // Makes `rows` more rows revocable, until TakeBack(). BlocksToLend() must be available.
+  void Lend(SequenceStates& sequence, int32_t rows);
+
+  // Takes as many states as were lent, and leaves the sequence its latest. Those that lie at an
+  // edge may become snapshots. It must not be called while a step is being planned.
+  void TakeBack(SequenceStates& sequence, Keys keys);
 
   // Frees the states that the sequence holds only for its revocable rows. Returns whether it had
   // any.
@@ -131,6 +143,12 @@ class StateKeeper {
   // snapshot is `bundle`, or the new one if that is kNoBlock.
   int32_t TakeForSnapshot(SequenceStates& sequence, int32_t tokens, int32_t bundle, int32_t known,
                           Keys keys);
+  // Returns the key of the snapshot at `edge`, if it is worth having and the cache lacks it.
+  std::optional<BlockKey> MissingKey(const SequenceStates& sequence, int32_t edge,
+                                     SnapshotPolicy::Worth worth, Keys keys);
+  // Has the bundle published under `key`, once logits vouch for it.
+  void AddSnapshot(SequenceStates& sequence, int32_t bundle, const BlockKey& key, int32_t edge,
+                   SnapshotPolicy::Worth worth);
   bool HasRoomFor(SnapshotPolicy::Worth worth) const;
   // Appends the bundle's blocks to the chunk's, and returns their name there.
   int32_t Name(int32_t bundle, ChunkStates& chunk) const;

@@ -1,6 +1,12 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
+    name = "chunk",
+    hdrs = ["chunk.h"],
+    visibility = ["//engine:__subpackages__"],
+)
+
+cc_library(
     name = "scheduler",
     srcs = [
         "lanes.cc",
@@ -11,13 +17,13 @@ cc_library(
         "turns.h",
     ],
     hdrs = [
-        "chunk.h",
         "lanes.h",
         "scheduler.h",
         "shares.h",
     ],
     visibility = ["//engine:__pkg__"],
     deps = [
+        ":chunk",
         "//engine:executor",
         "//engine:submission",
         "//engine/adapters:adapter_version",

@@ -20,6 +20,12 @@ struct Chunk {
   const SequenceCache* cache = nullptr;
 };
 
+// DraftRows say how many drafted tokens are to follow the one token of a sequence that decodes.
+struct DraftRows {
+  SequenceId id = 0;
+  int32_t rows = 0;
+};
+
 }  // namespace loraplex
 
 #endif  // LORAPLEX_ENGINE_SCHEDULING_CHUNK_H_

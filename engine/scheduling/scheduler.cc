@@ -75,7 +75,7 @@ bool Scheduler::IsAmongFirst(SequenceId id, int count) const {
   return false;
 }
 
-std::vector<Chunk> Scheduler::Schedule(KeysOf keys) {
+std::vector<Chunk> Scheduler::Schedule(KeysOf keys, const Drafter& drafter) {
   DropSpentKv();
   // A claimant may preempt all that had rows, and then have to wait for its adapters.
   int64_t preemptions = 0;
@@ -83,6 +83,7 @@ std::vector<Chunk> Scheduler::Schedule(KeysOf keys) {
     preemptions = preemptions_;
     Fill(keys);
   } while (preemptions_ > preemptions && std::ranges::none_of(running_, &Sequence::rows));
+  if (drafter) AddDrafts(drafter);
 
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
@@ -96,6 +97,22 @@ std::vector<Chunk> Scheduler::Schedule(KeysOf keys) {
   }
   if (cache_.has_states()) cache_.EndStep();
   return chunks;
+}
+
+void Scheduler::AddDrafts(const Drafter& drafter) {
+  std::vector<DraftRows> decodes;
+  for (const Sequence* sequence : running_) {
+    if (sequence->rows == 0) continue;
+    if (sequence->rows > 1 || sequence->cache.computed() < sequence->known) return;
+    decodes.push_back({sequence->id()});
+  }
+  if (!decodes.empty()) drafter(decodes, step_tokens_ - static_cast<int32_t>(decodes.size()));
+  for (const auto& [id, wanted] : decodes) {
+    if (wanted == 0) continue;
+    Sequence& sequence = sequences_.at(id);
+    sequence.rows += cache_.ReserveDraft(sequence.cache, wanted);
+    SetKnown(sequence, sequence.cache.computed());
+  }
 }
 
 void Scheduler::DropSpentKv() {

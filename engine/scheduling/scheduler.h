@@ -2,6 +2,7 @@
 #define LORAPLEX_ENGINE_SCHEDULING_SCHEDULER_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -68,6 +69,9 @@ class Scheduler {
   };
   using KeysOf = absl::FunctionRef<Keys(SequenceId)>;
 
+  // A Drafter is given all sequences of a step that only decodes, and shares out its spare rows.
+  using Drafter = std::function<void(std::span<DraftRows> decodes, int32_t spare_rows)>;
+
   // No more than `max_running` sequences run at once.
   explicit Scheduler(const ModelInfo& model, bool cache_prefixes = true,
                      int32_t max_running = INT32_MAX);
@@ -88,6 +92,11 @@ class Scheduler {
   // after Finish(). Its next chunk ends with the last of the `known` once more.
   void GiveBack(SequenceId id, int32_t known);
 
+  // Frees what the sequence held only for its draft. This follows any GiveBack() of its tokens.
+  void EndDraft(SequenceId id, std::span<const PrefixKey> settled) {
+    cache_.EndDraft(sequences_.at(id).cache, [&] { return settled; });
+  }
+
   // Offers the sequence's leading blocks to later sequences, as far as they are complete. The
   // caller vouches for KV that was computed under `long_context`, so nothing is offered if the
   // sequence has dropped that since.
@@ -99,7 +108,10 @@ class Scheduler {
   // Returns the chunks of the next step. There are none only if there is no sequence, or until
   // the finished ones are removed or those that wait go on. A sequence whose chunk reaches its end
   // grows by the token that the step samples.
-  std::vector<Chunk> Schedule(KeysOf keys);
+  //
+  // Chunks are as much longer as `drafter` asks and spare blocks allow. Such rows count against no
+  // share. Each of their sequences must get EndDraft() or Remove() before the next step.
+  std::vector<Chunk> Schedule(KeysOf keys, const Drafter& drafter = nullptr);
 
   // Returns the moves that Schedule() has decided. The caller makes them after each call of it, in
   // order, and before that call's step.
@@ -145,6 +157,7 @@ class Scheduler {
   // Takes from the running sequences the KV that their next rows cannot use.
   void DropSpentKv();
   void Fill(KeysOf keys);
+  void AddDrafts(const Drafter& drafter);
   void ServeAssuredDecodes(Lane& lane, Round& round);
   void ServeTurns(Round& round);
   void Serve(Sequence& sequence, bool in_turn, Round& round);

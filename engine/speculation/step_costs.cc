@@ -1,0 +1,101 @@
+#include "engine/speculation/step_costs.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace loraplex {
+namespace {
+
+// The guess is that the rows of this many sequences take as long as reading the weights.
+constexpr double kGuessedBalance = 16;
+constexpr double kGuessedAnyDraft = 0.03;
+constexpr double kVarianceOfGuess = 0.2 * 0.2;
+// These two are about the logarithm of two steps' ratio. A pause of the machine counts as no more
+// than the greatest surprise.
+constexpr double kVarianceOfNoise = 0.15 * 0.15;
+constexpr double kGreatestSurprise = 0.3;
+constexpr double kFadedPerStep = 1.0 / 512;
+constexpr double kWeightOfModelStep = 0.2;
+// A price of 0 would fill every step with the same rows, from which nothing could be learned.
+constexpr double kLeastPrice = 0.01;
+constexpr double kGreatestPrice = 4;
+
+}  // namespace
+
+StepCosts::StepCosts(double model_step) : guessed_model_step_(model_step) {
+  for (int size_class = 0; size_class < kSizeClasses; ++size_class) {
+    estimates_[size_class] = GuessFor(size_class);
+  }
+}
+
+int StepCosts::ClassOf(int32_t decodes) {
+  const auto bits = static_cast<int>(std::bit_width(static_cast<uint32_t>(decodes)));
+  return std::clamp(bits - 1, 0, kSizeClasses - 1);
+}
+
+StepCosts::Estimate StepCosts::GuessFor(int size_class) const {
+  const double decodes = 1 << size_class;
+  return {.mean = {kGuessedAnyDraft, decodes / (decodes + kGuessedBalance)},
+          .covariance = {{{kVarianceOfGuess, 0}, {0, kVarianceOfGuess}}},
+          .model_step = guessed_model_step_};
+}
+
+Prices StepCosts::PricesFor(int32_t decodes) const {
+  const Estimate& estimate = estimates_[ClassOf(decodes)];
+  return {estimate.mean[0], estimate.mean[1] / decodes, estimate.model_step};
+}
+
+void StepCosts::CountStep(StepShape shape, double seconds) {
+  if (seconds <= 0) shape = {};
+  if (shape.decodes > 0) {
+    Fade(ClassOf(shape.decodes));
+    if (shape.decodes == last_.decodes && shape.draft_rows != last_.draft_rows) {
+      CompareWithLast(shape, seconds);
+    }
+  }
+  last_ = shape;
+  last_seconds_ = seconds;
+}
+
+void StepCosts::Fade(int size_class) {
+  Estimate& estimate = estimates_[size_class];
+  const Estimate guess = GuessFor(size_class);
+  const auto fade = [](double& value, double target) { value += kFadedPerStep * (target - value); };
+  for (int i = 0; i < 2; ++i) {
+    fade(estimate.mean[i], guess.mean[i]);
+    for (int j = 0; j < 2; ++j) fade(estimate.covariance[i][j], guess.covariance[i][j]);
+  }
+  fade(estimate.model_step, guess.model_step);
+}
+
+void StepCosts::CompareWithLast(StepShape shape, double seconds) {
+  const Prices prices = PricesFor(shape.decodes);
+  const double time = prices.TimeWith(shape.draft_rows);
+  const double last_time = prices.TimeWith(last_.draft_rows);
+  const double surprise = std::clamp(std::log(seconds / last_seconds_ * last_time / time),
+                                     -kGreatestSurprise, kGreatestSurprise);
+  // This is how the logarithm of the expected ratio changes with each price.
+  const std::array<double, 2> slope = {
+      std::min(shape.draft_rows, 1) / time - std::min(last_.draft_rows, 1) / last_time,
+      (shape.draft_rows / time - last_.draft_rows / last_time) / shape.decodes};
+
+  auto& [mean, covariance, model_step] = estimates_[ClassOf(shape.decodes)];
+  std::array<double, 2> spread = {};
+  for (int i = 0; i < 2; ++i) spread[i] = covariance[i][0] * slope[0] + covariance[i][1] * slope[1];
+  const double variance = slope[0] * spread[0] + slope[1] * spread[1] + kVarianceOfNoise;
+  for (int i = 0; i < 2; ++i) {
+    mean[i] = std::clamp(mean[i] + spread[i] / variance * surprise, kLeastPrice, kGreatestPrice);
+    for (int j = 0; j < 2; ++j) covariance[i][j] -= spread[i] * spread[j] / variance;
+  }
+}
+
+void StepCosts::CountModelStep(int32_t decodes, double seconds) {
+  if (decodes != last_.decodes) return;
+  const double plain_seconds = last_seconds_ / PricesFor(decodes).TimeWith(last_.draft_rows);
+  double& price = estimates_[ClassOf(decodes)].model_step;
+  const double measured = std::clamp(seconds / plain_seconds, kLeastPrice, 2 * price);
+  price = std::min(price + kWeightOfModelStep * (measured - price), kGreatestPrice);
+}
+
+}  // namespace loraplex
