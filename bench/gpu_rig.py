@@ -148,6 +148,7 @@ class Rig:
                 ),
                 self._store.folder(model),
                 device="cuda",
+                speculate=None,
                 random_weights=True,
                 adapter_cache_bytes=ADAPTER_CACHE_BYTES,
                 **more,

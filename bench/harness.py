@@ -23,7 +23,8 @@ Target = tuple[str, str, str, bool]
 
 
 def flags(**values: object) -> list[str]:
-    return [f"--{name}={value}" for name, value in values.items()]
+    """None leaves a flag out."""
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 def output_of(*command: str | Path) -> str:
@@ -86,7 +87,10 @@ class Server:
 
 @contextmanager
 def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Iterator[Server]:
-    """`options` has binary, model, threads and kv_cache_bytes."""
+    """`options` has binary, model, threads and kv_cache_bytes.
+
+    Speculation is off unless `more` says otherwise, since answers to random prompts loop.
+    """
     settings = flags(
         model=options.model,
         adapter_dir=adapter_dir,
@@ -95,7 +99,7 @@ def serve(options: argparse.Namespace, adapter_dir: Path, **more: object) -> Ite
         dtype="bfloat16",
         threads=options.threads,
         kv_cache_bytes=options.kv_cache_bytes,
-        **{"device": "cpu"} | more,
+        **{"device": "cpu", "speculate": "off"} | more,
     )
     began = time.monotonic()
     with (

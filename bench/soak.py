@@ -262,6 +262,7 @@ async def serve_and_load(
         admin_keys_file=folder / "admin.key",
         upload_dir=folder / "uploads",
         max_queued_prompts=options.queue,
+        speculate="auto",
         **more,
     ) as server:
         async with server.channel(grpc.aio) as channel:

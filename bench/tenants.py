@@ -141,6 +141,8 @@ def measure(options: argparse.Namespace, folder: Path) -> list[Target]:
     adapters = write_adapters(options, folder / "adapters", ADAPTERS)
     entries = {name: entry | {"adapters": adapters_of(name)} for name, entry in TENANTS.items()}
     more = {"max_step_tokens": STEP_TOKENS, "random_weights": options.random_weights}
+    # An older --baseline has no such flag, and the load tester asks for no drafts anyway.
+    more |= {"speculate": None}
     other = argparse.Namespace(**vars(options) | {"binary": options.baseline or options.binary})
     with (
         serve(options, adapters, tenants_file=write_tenants(folder, entries), **more) as server,

@@ -39,6 +39,9 @@ ABSL_FLAG(std::string, adapter_body, "",
           "The same, for requests to adapters. The value \"{adapter}\" becomes the id, and "
           "\"{index}\" the number that ends it.");
 ABSL_FLAG(double, timeout_seconds, 600, "A request fails if it has not ended after this long.");
+ABSL_FLAG(bool, allow_speculation, false,
+          "Lets a Loraplex server draft tokens. Use it only with a trace of real prompts, since "
+          "answers to random ones repeat themselves.");
 ABSL_FLAG(std::string, json_file, "", "Also saves the JSON object in this file.");
 ABSL_FLAG(std::string, html, "",
           "Also writes a page of plots to this .html file. Given saved JSON files, it plots those "
@@ -94,17 +97,20 @@ absl::StatusOr<std::unique_ptr<LoadTarget>> TargetFromFlags(std::span<const Tena
   for (const TenantLoad& tenant : tenants) {
     if (credentials.api_key.empty()) credentials.api_key = tenant.api_key;
   }
+  const bool allow_speculation = absl::GetFlag(FLAGS_allow_speculation);
   if (!absl::GetFlag(FLAGS_url).empty()) {
     return NewOpenAiTarget({.url = absl::GetFlag(FLAGS_url),
                             .body = body,
                             .timeout_seconds = timeout_seconds,
-                            .credentials = credentials});
+                            .credentials = credentials,
+                            .allow_speculation = allow_speculation});
   }
   if (!body.model.empty()) return Invalid("--model is for --write_adapters or --url");
   if (!body.extra_body.empty() || !body.adapter_body.empty()) {
     return Invalid("--extra_body and --adapter_body need --url");
   }
-  return NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address), credentials, timeout_seconds);
+  return NewGrpcTarget(absl::GetFlag(FLAGS_grpc_address), credentials, timeout_seconds,
+                       allow_speculation);
 }
 
 // So that a long run is not lost to a mistyped folder. It neither makes nor empties the file.
@@ -178,10 +184,10 @@ absl::Status Bench(const Invocation& invocation) {
 Subcommand BenchSubcommand() {
   std::vector<absl::CommandLineFlag*> flags = WorkloadFlags();
   flags.push_back(TenantFlag());
-  for (absl::CommandLineFlag* flag :
-       FlagList(FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label,
-                FLAGS_write_adapters, FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype,
-                FLAGS_timeout_seconds, FLAGS_url, FLAGS_extra_body, FLAGS_adapter_body)) {
+  for (absl::CommandLineFlag* flag : FlagList(
+           FLAGS_seed, FLAGS_json, FLAGS_json_file, FLAGS_html, FLAGS_label, FLAGS_write_adapters,
+           FLAGS_model, FLAGS_adapter_rank, FLAGS_adapter_dtype, FLAGS_timeout_seconds, FLAGS_url,
+           FLAGS_extra_body, FLAGS_adapter_body, FLAGS_allow_speculation)) {
     flags.push_back(flag);
   }
   return {

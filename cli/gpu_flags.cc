@@ -7,7 +7,7 @@ ABSL_FLAG(loraplex::ByteSize, adapter_device_bytes, {loraplex::GpuOptions().adap
 ABSL_FLAG(double, gpu_memory_utilization, 1,
           "The share of each GPU's memory that this server may take, as far as it is free.");
 ABSL_FLAG(int32_t, cuda_graph_batch, loraplex::GpuOptions().max_graph_batch,
-          "The most sequences in a decode step that replays a CUDA graph. 0 turns graphs off.");
+          "The most rows in a decode step that replays a CUDA graph. 0 turns graphs off.");
 ABSL_FLAG(bool, cuda_side_stream, loraplex::GpuOptions().side_stream,
           "Runs LoRA's shrink beside the base GEMM. --nocuda_side_stream turns it off.");
 

@@ -19,6 +19,7 @@
 #include "backends/parallel/create_executor.h"
 #include "backends/parallel/resources.h"
 #include "cli/byte_size.h"
+#include "cli/draft_model.h"
 #include "cli/executor_flags.h"
 #include "cli/exit.h"
 #include "cli/gpu_flags.h"
@@ -26,6 +27,7 @@
 #include "cli/model_flags.h"
 #include "cli/quantization_flags.h"
 #include "cli/shared_flags.h"
+#include "cli/speculation_flags.h"
 #include "cli/stop_signals.h"
 #include "cli/terminal.h"
 #include "cli/vllm_flags.h"
@@ -211,19 +213,28 @@ absl::Status Lead(const Invocation& invocation, ExecutorOptions options,
                   ServerOptions server_options) {
   ASSIGN_OR_RETURN(const TextOptions text_options, TextOptionsFromFlags());
   RETURN_IF_ERROR(ReadLoraModules(server_options));
+  ASSIGN_OR_RETURN(const SpeculationChoice choice, SpeculationFromFlags(invocation));
+  // It outlives the server.
+  absl::StatusOr<std::unique_ptr<Executor>> draft_model = nullptr;
   // Listening comes first: a taken port shows before a long download, and probes get an answer.
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Listen(server_options));
   ASSIGN_OR_RETURN(options.model_folder, FindModelFolder());
   RETURN_IF_ERROR(ReadQuantizationFlags(options));
   ASSIGN_OR_RETURN(ModelText text, LoadText(options.model_folder, text_options));
+  if (!choice.draft_model.empty()) {
+    draft_model = LoadDraftModel(choice.draft_model, options, text.tokenizer.get());
+    RETURN_IF_ERROR(WithContext(draft_model.status(), "--speculate"));
+  }
   ASSIGN_OR_RETURN(auto executor, CreateExecutor(options));
+  SpeculationOptions speculation = choice.OptionsFor(executor->info());
+  speculation.draft_model = draft_model->get();
   if (invocation.given.contains("gpu_memory_utilization") &&
       executor->info().adapter_device_bytes == 0) {
     spdlog::info("--gpu_memory_utilization has no effect on the CPU; see --kv_cache_bytes");
   }
 
   OnStopSignal([&server] { server->Shutdown(); });
-  server->Serve(std::move(executor), std::move(text));
+  server->Serve(std::move(executor), std::move(text), speculation);
   absl::Status outcome = server->Wait();
   OnStopSignal([] {});
   ExitAfter(absl::Seconds(10), outcome.ok() ? EXIT_SUCCESS : EXIT_FAILURE,
@@ -288,7 +299,7 @@ Subcommand ServeSubcommand() {
       .name = "serve",
       .usage = "MODEL [flags]",
       .summary = "Serves a model and its adapters over gRPC and the OpenAI API.",
-      .flags = WithLaunchFlags(FlagList(
+      .flags = WithLaunchFlags(WithSpeculationFlags(FlagList(
           FLAGS_model, FLAGS_revision, FLAGS_adapter_dir, FLAGS_adapter_manifest, FLAGS_upload_dir,
           FLAGS_max_upload_bytes, FLAGS_allow_hub_adapters, FLAGS_grpc_address,
           FLAGS_random_weights, FLAGS_device, FLAGS_backend, FLAGS_dtype, FLAGS_threads,
@@ -304,7 +315,7 @@ Subcommand ServeSubcommand() {
           FLAGS_shutdown_grace, FLAGS_stuck_step_timeout, FLAGS_log_format, FLAGS_log_level,
           FLAGS_metrics_address, FLAGS_otlp_endpoint, FLAGS_rank_secret_file,
           FLAGS_share_prefix_cache, FLAGS_request_memory_bytes, FLAGS_grammar_cache_bytes,
-          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins)),
+          FLAGS_unread_timeout, FLAGS_generation_config, FLAGS_allowed_origins))),
       .max_operands = 1,
       .run = Serve,
       .foreign_flags = VllmFlags(),

@@ -54,6 +54,7 @@ constexpr ForeignFlag kFlags[] = {
     {kTranslated, kOne, "--log-level", "DEBUG INFO WARNING ERROR", "log_level", InLowerCase},
     {kTranslated, kOne, "--shutdown-timeout", "", "shutdown_grace", InSeconds},
     {kTranslated, kOne, "--otlp-traces-endpoint", "", "otlp_endpoint"},
+    {kTranslated, kOne, "-sc", "", "speculative_config"},
 
     // Adapters have no slots and no largest rank.
     {kUnneeded, kNothing, "--enable-lora --fully-sharded-loras --specialize-active-lora"},
@@ -108,7 +109,7 @@ constexpr ForeignFlag kFlags[] = {
     {kRefused, kOne, "--hf-token", "", "set $HF_TOKEN"},
     {kRefused, kOne, "--download-dir", "", "set $HF_HUB_CACHE"},
     {kRefused, kOne,
-     "--speculative-config -sc --structured-outputs-config --kv-transfer-config --logprobs-mode "
+     "--structured-outputs-config --kv-transfer-config --logprobs-mode "
      "--logits-processors --tool-parser-plugin --reasoning-parser-plugin --response-role "
      "--middleware --root-path --uds"},
     {kRefused, kNothing,

@@ -55,9 +55,9 @@ void Batcher::Add(Submission submission) {
     scheduler_->Add(id, {sequence.prompt_tokens, request.adapters, submission.arrival,
                          revocable_rows, submission.tenant, request.priority});
     if (request.constraint) {
-      sequence.masks =
-          std::make_unique<MaskChain>(std::move(request.constraint), request.constrained_tokens,
-                                      /*finds_forced=*/speculator_ != nullptr, mask_jobs_);
+      sequence.masks = std::make_unique<MaskChain>(
+          std::move(request.constraint), request.constrained_tokens,
+          /*finds_forced=*/speculator_ && request.speculate, mask_jobs_);
     }
     sequence.request = std::move(request);
   }
@@ -303,6 +303,7 @@ bool Batcher::Take(Sequences::iterator found, const TokenPlace& place, HeadResul
 }
 
 void Batcher::ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending) {
+  if (!sequence.request.speculate) return;
   if (sequence.settled_tokens == sequence.prompt_tokens + 1 && ending == Ending::kNone) {
     speculator_->Start(id, sequence.request, sequence.submission->tenant,
                        std::span(sequence.tokens).first(sequence.prompt_tokens));

@@ -29,8 +29,9 @@ class Scheduler;
 class Speculator;
 
 // EngineStats has the engine's counters. Its fields mean what those of EngineStats in
-// inference.proto do. A KV block belongs to one cache group, so a sequence uses blocks for each
-// group. Recurrent states and their snapshots count as the blocks that they take.
+// inference.proto do, which lacks only the last two. A KV block belongs to one cache group, so a
+// sequence uses blocks for each group. Recurrent states and their snapshots count as the blocks
+// that they take.
 struct EngineStats {
   int64_t steps = 0;
   int64_t computed_tokens = 0;

@@ -44,6 +44,9 @@ struct SequenceRequest {
   // This orders the sequences of one tenant, the lower first. It counts for nothing against
   // another tenant.
   int64_t priority = 0;
+  // If this is false, the sequence has no drafts, its answer is not remembered for those of others,
+  // and its constraint is never rewound.
+  bool speculate = true;
 };
 
 enum class Ending {

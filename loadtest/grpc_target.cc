@@ -44,11 +44,13 @@ absl::StatusOr<v1::GenerateRequest> ToMessage(const Request& request) {
 // A call has one operation pending on the completion queue, tagged with itself.
 class GrpcTarget final : public LoadTarget {
  public:
-  GrpcTarget(std::string address, const ClientCredentials& credentials, double timeout_seconds)
+  GrpcTarget(std::string address, const ClientCredentials& credentials, double timeout_seconds,
+             bool allow_speculation)
       : address_(address),
         credentials_(credentials),
         connection_(std::move(address), credentials),
-        timeout_seconds_(timeout_seconds) {}
+        timeout_seconds_(timeout_seconds),
+        allow_speculation_(allow_speculation) {}
 
   ~GrpcTarget() override {
     for (Call& call : calls_) call.context.TryCancel();
@@ -93,6 +95,7 @@ class GrpcTarget final : public LoadTarget {
     call.place = calls_.begin();
     call.outcome.id = id;
     call.context.set_deadline(In(timeout_seconds_));
+    if (!allow_speculation_) call.context.AddMetadata("x-speculate", "off");
     call.reader = ConnectionOf(request.api_key)
                       .stub()
                       .AsyncGenerateStream(&call.context, *message, &queue_, &call);
@@ -159,6 +162,7 @@ class GrpcTarget final : public LoadTarget {
   const Connection connection_;
   std::map<std::string, Connection> by_key_;
   const double timeout_seconds_;
+  const bool allow_speculation_;
   grpc::CompletionQueue queue_;
   std::list<Call> calls_;
   std::vector<Outcome> ended_;
@@ -167,8 +171,9 @@ class GrpcTarget final : public LoadTarget {
 }  // namespace
 
 std::unique_ptr<LoadTarget> NewGrpcTarget(std::string address, const ClientCredentials& credentials,
-                                          double timeout_seconds) {
-  return std::make_unique<GrpcTarget>(std::move(address), credentials, timeout_seconds);
+                                          double timeout_seconds, bool allow_speculation) {
+  return std::make_unique<GrpcTarget>(std::move(address), credentials, timeout_seconds,
+                                      allow_speculation);
 }
 
 }  // namespace loraplex

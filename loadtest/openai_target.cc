@@ -79,6 +79,7 @@ class OpenAiTarget final : public LoadTarget {
     headers_ = curl_slist_append(headers_, "Content-Type: application/json");
     // Or else a long prompt would wait for a round trip.
     headers_ = curl_slist_append(headers_, "Expect:");
+    if (!options_.allow_speculation) headers_ = curl_slist_append(headers_, "X-Speculate: off");
     // Once, where libcurl without CURLOPT_NOSIGNAL would do it around every read.
     std::signal(SIGPIPE, SIG_IGN);
     if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {

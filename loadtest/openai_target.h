@@ -18,6 +18,8 @@ struct OpenAiOptions {
   BodyOptions body;
   double timeout_seconds = 600;
   ClientCredentials credentials;
+  // Without this, each request has the header with which Loraplex drafts no tokens.
+  bool allow_speculation = false;
 };
 
 // Returns a target for any server with OpenAI's API. Each open request has an HTTP/1.1 connection

@@ -25,6 +25,7 @@ cc_library(
         "//common:printable",
         "//common:status_macros",
         "//engine:executor",
+        "//engine/speculation:options",
         "//server/grpc:grpc_listener",
         "//server/grpc:services",
         "//server/http:allowed_origins",

@@ -110,6 +110,16 @@ std::string Summary(const ServedModel& model, const ServerOptions& options) {
                                    : "");
 }
 
+std::string DescribeSpeculation(const SpeculationOptions& speculation) {
+  if (speculation.max_tokens == 0) return "speculation is off";
+  std::string text =
+      absl::StrCat("speculation drafts up to ", speculation.max_tokens, " tokens from n-grams");
+  if (speculation.draft_model == nullptr) return text;
+  const ModelInfo& info = speculation.draft_model->info();
+  return absl::StrCat(text, " and a draft model (", info.architecture, ", weights ",
+                      Size(info.weight_bytes), ", KV cache ", Size(info.kv_cache_bytes), ")");
+}
+
 // Checks the options that need the loaded model, and reads the adapters that they name.
 absl::Status PrepareModel(ServedModel& model, const ServerOptions& options) {
   // Each rank checks its own share of a state, but all set aside blocks for the largest share.
@@ -167,7 +177,8 @@ class RunningServer final : public Server {
 
   const std::string& address() const override { return grpc_->address(); }
 
-  void Serve(std::unique_ptr<Executor> executor, ModelText text) override {
+  void Serve(std::unique_ptr<Executor> executor, ModelText text,
+             const SpeculationOptions& speculation) override {
     std::unique_lock lock(mutex_);
     if (outcome_) return;
     model_.emplace(
@@ -175,6 +186,7 @@ class RunningServer final : public Server {
         EngineOptions{.cache_prefixes = options_.cache_prefixes,
                       .max_context_tokens = options_.model.max_model_len.value_or(INT32_MAX),
                       .max_running_sequences = options_.max_running_sequences,
+                      .speculation = speculation,
                       .on_failure = [this](const absl::Status& cause) { LockAndStop(cause); }});
     lock.unlock();
     if (const absl::Status status = uploads_.Start(*model_); !status.ok()) {
@@ -199,6 +211,7 @@ class RunningServer final : public Server {
     open_ = true;
     ReportHealth();
     spdlog::info("{}", Summary(*model_, options_));
+    spdlog::info("{}", DescribeSpeculation(speculation));
     spdlog::info("ready");
   }
 

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/executor.h"
+#include "engine/speculation/options.h"
 #include "server/server_options.h"
 #include "server/text/model_text.h"
 
@@ -32,7 +33,9 @@ class Server {
   virtual const std::string& address() const = 0;
 
   // Reads the manifest's pinned adapters, starts answering, logs "ready" and returns. Call it once.
-  virtual void Serve(std::unique_ptr<Executor> executor, ModelText text) = 0;
+  // A draft model in `speculation` must outlive the server.
+  virtual void Serve(std::unique_ptr<Executor> executor, ModelText text,
+                     const SpeculationOptions& speculation = {}) = 0;
 
   // Begins a shutdown: turns readiness off, and returns. New calls are still served for
   // `shutdown_delay`, and get UNAVAILABLE after that. Open calls then have `shutdown_grace` to

@@ -49,7 +49,8 @@ class GrpcCall : public Reactor {
         handle_(context.c_call()),
         call_(front.gate, method,
               {Header(context, "authorization"), Header(context, kIdHeader), front.on_loopback,
-               Header(context, "traceparent"), Header(context, "tracestate")}) {
+               Header(context, "traceparent"), Header(context, "tracestate"),
+               Header(context, "x-speculate")}) {
     // The id goes in the trailers, because a client does not retry a call after it has received
     // initial metadata.
     context.AddTrailingMetadata(kIdHeader, call_.id());

@@ -69,6 +69,7 @@ class Exchange final : public httplib::Stream {
     request_.request_id = RawHeader("x-request-id:");
     request_.traceparent = RawHeader("traceparent:");
     request_.tracestate = RawHeader("tracestate:");
+    request_.speculate = RawHeader("x-speculate:");
     request_.origin = RawHeader("origin:");
     request_.if_match = RawHeader("if-match:");
     request_.if_none_match = RawHeader("if-none-match:");

@@ -30,6 +30,7 @@ struct HttpRequest {
   std::string request_id;
   std::string traceparent;
   std::string tracestate;
+  std::string speculate;
   std::string content_type;
   std::string origin;
   std::string if_match;

@@ -218,10 +218,10 @@ HttpResponse Routes::Route(HttpRequest& request) {
     return refusal;
   }
 
-  const auto call =
-      std::make_shared<GatedCall>(gate_, *method,
-                                  Caller{request.authorization, request.request_id, on_loopback_,
-                                         request.traceparent, request.tracestate});
+  const auto call = std::make_shared<GatedCall>(
+      gate_, *method,
+      Caller{request.authorization, request.request_id, on_loopback_, request.traceparent,
+             request.tracestate, request.speculate});
   absl::StatusOr<HttpResponse> answer = [&]() -> absl::StatusOr<HttpResponse> {
     RETURN_IF_ERROR(call->Check());
     RETURN_IF_ERROR(connections_.Admit(request, call->tenant()));

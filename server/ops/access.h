@@ -24,6 +24,8 @@ struct Caller {
   bool on_loopback = false;
   std::string_view traceparent;
   std::string_view tracestate;
+  // This is the header x-speculate.
+  std::string_view speculate;
 };
 
 // Decides from a caller's key which tenant the caller is, and what it may do. If the server has API

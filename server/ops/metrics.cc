@@ -97,6 +97,10 @@ void AddModelFamilies(const ScrapedModel& model, bool with_adapter_ids,
   counter("loraplex_steps_total", "Steps of the model.", engine.steps);
   counter("loraplex_computed_tokens_total", "Tokens that steps computed, recomputed ones included.",
           engine.computed_tokens);
+  counter("loraplex_drafted_tokens_total", "Guessed tokens that steps checked.",
+          engine.drafted_tokens);
+  counter("loraplex_accepted_tokens_total", "Guessed tokens that were correct.",
+          engine.accepted_tokens);
   counter("loraplex_preemptions_total", "Prompts that gave up their KV blocks for a time.",
           engine.preemptions);
   counter("loraplex_adapter_loads_total", "Adapters read into memory.", adapters.loads);

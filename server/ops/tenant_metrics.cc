@@ -43,19 +43,25 @@ struct UsageFamilies {
         prompt_tokens(Counters(prefix + "prompt_tokens_total", "Tokens of prompts, " + by)),
         cached_tokens(Counters(prefix + "cached_tokens_total",
                                "Tokens of prompts that the prefix cache supplied, " + by)),
-        output_tokens(Counters(prefix + "output_tokens_total", "Tokens generated, " + by)) {}
+        output_tokens(Counters(prefix + "output_tokens_total", "Tokens generated, " + by)),
+        drafted_tokens(Counters(prefix + "drafted_tokens_total", "Guessed tokens checked, " + by)),
+        accepted_tokens(Counters(prefix + "accepted_tokens_total", "Correct guesses, " + by)) {}
 
   void Add(const Labels& labels, const Usage& usage) {
     AddSample(prompts, labels, usage.prompts);
     AddSample(prompt_tokens, labels, usage.prompt_tokens);
     AddSample(cached_tokens, labels, usage.cached_tokens);
     AddSample(output_tokens, labels, usage.output_tokens);
+    AddSample(drafted_tokens, labels, usage.drafted_tokens);
+    AddSample(accepted_tokens, labels, usage.accepted_tokens);
   }
 
   MetricFamily prompts;
   MetricFamily prompt_tokens;
   MetricFamily cached_tokens;
   MetricFamily output_tokens;
+  MetricFamily drafted_tokens;
+  MetricFamily accepted_tokens;
 };
 
 }  // namespace
@@ -65,6 +71,8 @@ Usage& Usage::operator+=(const Usage& more) {
   prompt_tokens += more.prompt_tokens;
   cached_tokens += more.cached_tokens;
   output_tokens += more.output_tokens;
+  drafted_tokens += more.drafted_tokens;
+  accepted_tokens += more.accepted_tokens;
   return *this;
 }
 
@@ -194,6 +202,8 @@ void TenantMetrics::Collect(const std::string* only, std::vector<MetricFamily>& 
     families.push_back(std::move(usage->prompt_tokens));
     families.push_back(std::move(usage->cached_tokens));
     families.push_back(std::move(usage->output_tokens));
+    families.push_back(std::move(usage->drafted_tokens));
+    families.push_back(std::move(usage->accepted_tokens));
   }
   families.push_back(std::move(refusals));
   families.push_back(std::move(uploads));

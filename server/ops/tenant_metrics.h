@@ -30,6 +30,9 @@ struct Usage {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t output_tokens = 0;
+  // Steps have checked this many guessed tokens, and so many of the output tokens were among them.
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
 
   Usage& operator+=(const Usage& more);
 };

@@ -27,7 +27,8 @@ class TokenBucket {
   // none, and returns RESOURCE_EXHAUSTED with the time after which it would.
   absl::Status Admit(int64_t tokens, Clock::time_point now = Clock::now());
 
-  // Takes tokens that have been generated, whatever the bucket holds.
+  // Takes tokens that have been generated, whatever the bucket holds. A negative count gives some
+  // back.
   void Spend(int64_t tokens, Clock::time_point now = Clock::now());
 
  private:

@@ -8,6 +8,7 @@
 #include "absl/hash/hash.h"
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/sha256.h"
@@ -57,6 +58,7 @@ GatedCall::GatedCall(CallGate& gate, Method method, const Caller& caller)
   tenant_ = std::move(verdict.tenant);
   refusal_ = std::move(verdict.refusal);
   if (tenant_) memory_ = std::make_shared<MemoryCharge>(gate.memory_, tenant_);
+  speculate_ = !absl::EqualsIgnoreCase(caller.speculate, "off");
   if (gate_.tracer_) {
     trace_parent_.traceparent = caller.traceparent.substr(0, kMaxKeptBytes);
     if (caller.tracestate.size() <= kMaxKeptBytes) trace_parent_.tracestate = caller.tracestate;
@@ -106,6 +108,7 @@ void GatedCall::Generate(const v1::GenerateRequest& request, Responder& responde
   options.cache_scope = gate_.share_prefix_cache_ ? "" : HexSha256(tenant_->name);
   options.tenant = tenant_;
   options.lane = LaneOf(request);
+  options.speculate = speculate_;
   runner_ = std::make_shared<PromptRunner>(*model_, gate_.metrics_, memory_, responder,
                                            std::move(options));
   {

@@ -98,6 +98,7 @@ class GatedCall {
   ServedModel* model_ = nullptr;
   std::shared_ptr<PromptRunner> runner_;
   TraceParent trace_parent_;
+  bool speculate_ = true;
   std::string adapter_;
   std::optional<int64_t> uploaded_bytes_;
   std::string reason_;

@@ -27,6 +27,8 @@ class NoStopping final : public TokenConstraint {
     return mask_ = std::move(mask);
   }
 
+  void Rewind(int32_t) override {}
+
  private:
   const std::vector<int32_t> stop_tokens_;
   const int32_t vocab_size_;
@@ -145,14 +147,16 @@ void Constrain(const v1::Sampling& sampling, const std::optional<PromptConstrain
   }
   rules.stop_tokens = Within(vocab_size, sequence.stop_tokens);
   sequence.constraint = constraint->grammar->NewAnswer(std::move(rules));
+  sequence.speculate &= constraint->grammar->can_rewind();
 }
 
 int64_t MaskBytes(const v1::Sampling& sampling, const std::optional<PromptConstraint>& constraint,
-                  int32_t vocab_size) {
+                  int32_t vocab_size, int32_t speculative_tokens) {
   const int64_t mask = vocab_size / 8;
   if (!constraint) return sampling.min_tokens() > 0 ? mask : 0;
-  // Three masks can be alive at once, and the first state of a grammar goes uncharged.
-  return 3 * mask + Grammar::kUnchargedBytes +
+  // Three masks can be alive at once, and one for each drafted token. The first state of a grammar
+  // goes uncharged.
+  return (3 + speculative_tokens) * mask + Grammar::kUnchargedBytes +
          static_cast<int64_t>(constraint->request.constraint.ByteSizeLong());
 }
 

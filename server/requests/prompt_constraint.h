@@ -46,7 +46,7 @@ void Constrain(const v1::Sampling& sampling, const std::optional<PromptConstrain
 
 // Returns the memory that the masks of a prompt take, beyond the state of its grammar.
 int64_t MaskBytes(const v1::Sampling& sampling, const std::optional<PromptConstraint>& constraint,
-                  int32_t vocab_size);
+                  int32_t vocab_size, int32_t speculative_tokens);
 
 }  // namespace loraplex
 

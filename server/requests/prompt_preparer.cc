@@ -206,6 +206,7 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
     ready.kept_text = prompt.checked.kept_text;
     ready.reserved_bytes = prompt.reserved_bytes;
     ready.sequence.priority = request_.priority();
+    ready.sequence.speculate = options_.speculate;
     // No scope holds a colon, so no salt leads into another scope.
     ready.sequence.cache_salt = absl::StrCat(options_.cache_scope, ":", ready.sequence.cache_salt);
     for (const WeightedAdapter& part : mix) {
@@ -272,7 +273,8 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
   if (prompt.digest) return absl::OkStatus();
   prompt.reserved_bytes = FirstOutputsBytes(sequence, options_);
   const int64_t mask_bytes =
-      MaskBytes(asked.sampling(), prompt.constraint, VocabSize(mix, model_.executor->info()));
+      MaskBytes(asked.sampling(), prompt.constraint, VocabSize(mix, model_.executor->info()),
+                options_.speculate ? model_.speculative_tokens : 0);
   // A parser knows the types of the tools' parameters.
   const auto parser_bytes =
       static_cast<int64_t>(prompt.reading.parser ? 4 * asked.chat().ByteSizeLong() : 0);

@@ -43,6 +43,14 @@ PromptRunner::PromptRunner(ServedModel& model, Metrics& metrics,
       strand_(model.output_workers),
       meter_(metrics.tenants(), options_.tenant->name) {}
 
+// A call that has run to its end pays only for the tokens that it got, and not for those that the
+// engine made past a stop string.
+PromptRunner::~PromptRunner() {
+  TokenBucket* const bucket = options_.tenant->tokens.get();
+  if (bucket == nullptr || !succeeded_ || options_.prompt_only) return;
+  bucket->Spend(meter_.total().output_tokens - spent_tokens_);
+}
+
 void PromptRunner::Start(const v1::GenerateRequest& request) {
   if (absl::Status count = CheckPromptCount("prompts", request.prompts_size()); !count.ok()) {
     return Abort(std::move(count));
@@ -86,7 +94,9 @@ void PromptRunner::OnPrefill(int32_t index, int32_t begin, int32_t end) {
 void PromptRunner::OnTokens(std::vector<TokenEvent> events) {
   // The bucket is charged here, because the strand drops the tasks of a call that has ended.
   if (TokenBucket* const bucket = options_.tenant->tokens.get()) {
-    bucket->Spend(std::ranges::count(events, false, &TokenEvent::in_prompt));
+    const int64_t tokens = std::ranges::count(events, false, &TokenEvent::in_prompt);
+    bucket->Spend(tokens);
+    spent_tokens_ += tokens;
   }
   const auto ends = [](const TokenEvent& event) { return event.ending != Ending::kNone; };
   const bool urgent = eager_ || std::ranges::any_of(events, ends);
@@ -134,7 +144,8 @@ void PromptRunner::Submit(std::vector<ReadyPrompt> prompts) {
 void PromptRunner::Emit(const std::vector<TokenEvent>& events, absl::Time made) {
   std::vector<v1::Output> outputs;
   for (const TokenEvent& event : events) {
-    // The engine runs on for a step or two before it hears of a stop string.
+    // A draft may go on past a stop string, and the engine runs on for a step or two before it
+    // hears of one.
     if (prompt_ended_[event.index]) continue;
     if (event.ending == Ending::kNotFinite) return Finish(NotFinite(event.index));
     if (outputs.empty() || outputs.back().index() != event.index) {
@@ -170,6 +181,7 @@ void PromptRunner::Measure(const TokenEvent& event, absl::Time made) {
   }
   prompt.last_token = made;
   meter_.OnToken(event.index, /*for_client=*/!options_.prompt_only, made);
+  meter_.OnDrafts(event.index, event.drafted_tokens, event.accepted_tokens, made);
   for (const std::shared_ptr<AdapterUse>& use : prompt.uses) ++use->output_tokens;
 }
 
@@ -246,6 +258,7 @@ absl::Status PromptRunner::NotFinite(size_t index) const {
 
 void PromptRunner::Finish(const absl::Status& status) {
   ended_ = true;
+  succeeded_ = status.ok();
   strand_.Close();
   if (preparer_) std::exchange(preparer_, nullptr)->Stop();
   prompts_.clear();

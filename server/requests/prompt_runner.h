@@ -38,6 +38,7 @@ class PromptRunner final : public SubmissionSink,
   // ends the call if they do not fit. Whoever delivers the output may remove that charge.
   PromptRunner(ServedModel& model, Metrics& metrics, std::shared_ptr<MemoryCharge> memory,
                Responder& responder, GenerateOptions options);
+  ~PromptRunner() override;
 
   const GenerateOptions& options() const { return options_; }
 
@@ -101,12 +102,15 @@ class PromptRunner final : public SubmissionSink,
   bool eager_;  // Whether every token is urgent.
   std::vector<std::atomic<bool>> prompt_ended_;
   std::atomic<bool> ended_ = false;
+  // The tenant's bucket has been charged for this many output tokens.
+  std::atomic<int64_t> spent_tokens_ = 0;
 
   Strand strand_;
   std::shared_ptr<PromptPreparer> preparer_;
   std::vector<QueueLimit::Place> places_;
   std::vector<Prompt> prompts_;
   size_t open_prompts_ = 0;
+  bool succeeded_ = false;
   // The memory that the preparer has set aside for outputs, less what outputs have taken so far.
   int64_t reserved_bytes_ = 0;
   CallMeter meter_;

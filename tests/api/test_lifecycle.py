@@ -46,7 +46,9 @@ def case():
 
 @pytest.fixture(scope="module")
 def start(case):
-    return functools.partial(serve, case.model, dtype="float32", threads=1, kv_cache_bytes="32MiB")
+    # Some of these tests count steps and rows, which drafts would change.
+    flags = {"dtype": "float32", "threads": 1, "kv_cache_bytes": "32MiB", "speculate": "off"}
+    return functools.partial(serve, case.model, **flags)
 
 
 @pytest.fixture(scope="module")

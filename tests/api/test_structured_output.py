@@ -220,7 +220,9 @@ def test_same_bits_alone_batched_and_preempted(case, server):
     expected = same_bits.alone(server, mixed_batch())
     assert server.generate(*mixed_batch()) == expected
     tight = {"kv_cache_bytes": same_bits.tight_kv_cache_bytes(server), "max_step_tokens": 60}
-    with serve(case.model, adapter_dir=case.adapter_dir, threads=2, **tight) as other:
+    with serve(
+        case.model, adapter_dir=case.adapter_dir, threads=2, speculate="off", **tight
+    ) as other:
         assert other.generate(*mixed_batch()) == expected
         assert other.stats().preemptions > 0
 

@@ -228,7 +228,7 @@ def test_only_an_acknowledged_upload_counts(server, files):
 
 def test_preempted_prompts_count_each_token_once(files):
     flags = {"kv_cache_bytes": "256KiB", "max_step_tokens": 64, "http_address": ANY_PORT}
-    with serve(files[0], threads=1, **flags) as server:
+    with serve(files[0], threads=1, speculate="off", **flags) as server:
         tokens = server.info().max_context_tokens // 3
         prompts = [prompt(random_tokens(tokens, seed), max_tokens=tokens) for seed in range(4)]
         server.generate(*prompts)

@@ -99,7 +99,7 @@ def test_bytes_for_each_token(model):
     (folder / "config.json").write_text(json.dumps(SMALL | config))
     # Past the window, only full layers grow.
     short = config.get("sliding_window", 0) + 8
-    with serve(folder, random_weights=True, dtype="bfloat16") as server:
+    with serve(folder, random_weights=True, dtype="bfloat16", speculate="off") as server:
         (few_bytes, few), (many_bytes, many) = (
             held_by_a_sequence(server, n) for n in (short, short + FURTHER_TOKENS)
         )

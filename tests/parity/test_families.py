@@ -136,7 +136,7 @@ def test_at_eight_windows_gemma_3_holds_a_third_of_full_attentions_kv():
     window, config = 512, FAMILIES["gemma3_aligned"] | {"head_dim": 32}
     config |= {"sliding_window": window, "max_position_embeddings": 1 << 15}
     model = save_checkpoint(scratch_folder(), **config)
-    with serve(model, dtype="float32") as server:
+    with serve(model, dtype="float32", speculate="off") as server:
         stream = server.stream(prompt(random_tokens(8 * window), max_tokens=20000))
         next(stream)
         info = server.info()

@@ -63,7 +63,8 @@ def test_alone_batched_chunked_preempted_and_cached(model, ranks):
         info = server.info()
 
     tight = TIGHT_KV_BLOCKS * info.kv_cache_bytes // info.stats.kv_blocks_total
-    with serve(case.model, threads=2, max_step_tokens=23, kv_cache_bytes=tight, **flags) as other:
+    flags |= {"kv_cache_bytes": tight, "speculate": "off"}
+    with serve(case.model, threads=2, max_step_tokens=23, **flags) as other:
         assert other.generate(*BATCH) == expected
         # One Phi only slides, so it never outgrows the room that it started with. The other gives
         # up its KV at LongRoPE's switch, before the cache is full.

@@ -55,6 +55,6 @@ def test_same_bits():
     with rounded(threads=1) as server:
         expected = same_bits.alone(server, batch)
         tight = same_bits.tight_kv_cache_bytes(server)
-    with rounded(threads=2, max_step_tokens=29, kv_cache_bytes=tight) as server:
+    with rounded(threads=2, max_step_tokens=29, kv_cache_bytes=tight, speculate="off") as server:
         assert server.generate(*batch) == expected
         assert server.stats().preemptions > 0

@@ -77,7 +77,9 @@ def test_same_bits(model, dtype):
         expected = same_bits.alone(server, batch)
         assert server.generate(*batch) == expected
         tight = same_bits.tight_kv_cache_bytes(server)
-    with serve(folder, threads=3, max_step_tokens=29, kv_cache_bytes=tight, **flags) as server:
+    with serve(
+        folder, threads=3, max_step_tokens=29, kv_cache_bytes=tight, speculate="off", **flags
+    ) as server:
         assert server.generate(*batch) == expected
         assert server.stats().preemptions > 0
 

@@ -115,7 +115,12 @@ def test_same_bits_whichever_reduce(model, layout, ranks, dtype):
         tight = same_bits.tight_kv_cache_bytes(server)
     for others in [
         {"reduce": "fused", "threads": 2, "nodes": ranks},
-        {"reduce": "shared_memory", "max_step_tokens": 29, "kv_cache_bytes": tight},
+        {
+            "reduce": "shared_memory",
+            "max_step_tokens": 29,
+            "kv_cache_bytes": tight,
+            "speculate": "off",
+        },
         {"reduce": "c10d"},
     ]:
         with serve_case(case, ranks, **flags, **others) as server:

@@ -81,6 +81,6 @@ def test_a_penalised_answer_is_the_same_alone_batched_and_preempted(case):
         assert expected != alone(server, batch(case.adapters[0], ""))
         assert server.generate(*requests) == expected
         tight = tight_kv_cache_bytes(server)
-    with serve(model, kv_cache_bytes=tight, max_step_tokens=37, **flags) as server:
+    with serve(model, kv_cache_bytes=tight, speculate="off", max_step_tokens=37, **flags) as server:
         assert server.generate(*requests) == expected
         assert server.stats().preemptions > 0

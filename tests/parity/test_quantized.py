@@ -191,7 +191,7 @@ def test_same_bits(name, quantize):
         expected = same_bits.alone(server, batch)
         assert server.generate(*batch) == expected
         tight = same_bits.tight_kv_cache_bytes(server)
-    with start(threads=2, max_step_tokens=29, kv_cache_bytes=tight) as server:
+    with start(threads=2, max_step_tokens=29, kv_cache_bytes=tight, speculate="off") as server:
         assert server.generate(*batch) == expected
         assert server.stats().preemptions > 0
 

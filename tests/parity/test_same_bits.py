@@ -68,6 +68,7 @@ def test_across_step_budgets_and_thread_counts(start, expected, budget, threads)
 
 
 def test_across_a_preemption(start, server, expected):
-    with start(kv_cache_bytes=same_bits.tight_kv_cache_bytes(server), max_step_tokens=60) as other:
+    tight = same_bits.tight_kv_cache_bytes(server)
+    with start(kv_cache_bytes=tight, max_step_tokens=60, speculate="off") as other:
         assert other.generate(*BATCH) == expected
         assert other.stats().preemptions > 0

@@ -46,7 +46,10 @@ def alone(server: Server, requests: Sequence[Any]) -> list[Any]:
 
 
 def tight_kv_cache_bytes(server: Server) -> int:
-    """A --kv_cache_bytes under which a server like this one must preempt part of `batch`."""
+    """A --kv_cache_bytes under which a server like this one must preempt part of `batch`.
+
+    That server needs speculate="off", since drafts may let a sequence end before the cache is full.
+    """
     info = server.info()
     return int(TIGHT_KV_BLOCKS * info.kv_cache_bytes // info.stats.kv_blocks_total)
 

@@ -12,7 +12,7 @@ import pytest
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
 from support.mock_openai import mock_openai
 from support.server import TIMEOUT_SECONDS, binary, serve
-from support.web import ANY_PORT, http_port
+from support.web import ANY_PORT, Metrics, http_client, http_port
 
 SMALL = {"prompt_tokens": 12, "output_tokens": 5, "repeats": 1}
 
@@ -91,6 +91,16 @@ def target(server, request):
 def mock():
     with mock_openai() as mock:
         yield mock
+
+
+def test_the_server_drafts_tokens_only_if_it_is_allowed_to(server, target):
+    def drafted(**flags):
+        with http_client(server.process) as http:
+            before = Metrics(http)("loraplex_drafted_tokens_total")
+            report(**target, concurrency=1, prompt_tokens=8, output_tokens=200, **flags)
+            return Metrics(http)("loraplex_drafted_tokens_total") - before
+
+    assert drafted() == 0 < drafted(allow_speculation=True)
 
 
 def test_an_open_loop_counts_what_the_server_computed(server, target):

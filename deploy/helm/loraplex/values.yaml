@@ -48,7 +48,8 @@ hub:
   # A volume source for downloads. By default each pod downloads into an emptyDir.
   cacheVolume: {}
 
-# More flags of `loraplex serve`, without their dashes, such as {dtype: bfloat16}.
+# More flags of `loraplex serve`, without their dashes, such as {dtype: bfloat16}. A draft model is
+# {speculate: HUB_ID}, and is downloaded as the model is.
 flags:
   log_format: json
 

@@ -49,6 +49,13 @@ void CallMeter::OnToken(int32_t index, bool for_client, absl::Time now) {
   Count(prompt.work, {.output_tokens = 1}, now);
 }
 
+void CallMeter::OnDrafts(int32_t index, int32_t drafted, int32_t accepted, absl::Time now) {
+  Prompt& prompt = prompts_[index];
+  const Usage more{.drafted_tokens = drafted - std::exchange(prompt.drafted_tokens, drafted),
+                   .accepted_tokens = accepted - std::exchange(prompt.accepted_tokens, accepted)};
+  if (more.drafted_tokens > 0 || more.accepted_tokens > 0) Count(prompt.work, more, now);
+}
+
 void CallMeter::Count(size_t work, const Usage& usage, absl::Time now) {
   std::optional<TenantMetrics::Account>& account = accounts_[work];
   if (!account) account = metrics_.Open(tenant_, work_[work].adapter, now);

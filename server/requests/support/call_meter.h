@@ -59,6 +59,9 @@ class CallMeter {
   // Takes a new token of prompt `index`. It counts as output only if it is `for_client`.
   void OnToken(int32_t index, bool for_client, absl::Time now);
 
+  // Takes the counts of prompt `index` so far, as a TokenEvent has them.
+  void OnDrafts(int32_t index, int32_t drafted, int32_t accepted, absl::Time now);
+
   const Usage& total() const { return total_; }
   std::span<const AdapterWork> work() const { return work_; }
 
@@ -68,6 +71,8 @@ class CallMeter {
     size_t work = 0;
     int32_t counted_tokens = 0;
     bool has_token = false;
+    int32_t drafted_tokens = 0;
+    int32_t accepted_tokens = 0;
   };
 
   void Count(size_t work, const Usage& usage, absl::Time now);

@@ -31,6 +31,8 @@ struct GenerateOptions {
   // Calls that name the same adapters are in one lane, and a tenant's lanes take turns. The
   // GatedCall sets this to a hash of the ids. All other work, such as parsing, is in lane 0.
   size_t lane = 0;
+  // The GatedCall clears this if the caller has asked that no tokens be drafted.
+  bool speculate = true;
 };
 
 }  // namespace loraplex

@@ -34,6 +34,7 @@ struct ServedModel {
       : name(options.model_name),
         served_name(options.ServedName()),
         max_model_len(options.max_model_len),
+        speculative_tokens(engine_options.speculation.max_tokens),
         adapter_cache_bytes(std::max(options.adapter_cache_bytes,
                                      std::min(loaded_executor->info().adapter_device_bytes,
                                               options.most_adapter_cache_bytes))),
@@ -77,6 +78,8 @@ struct ServedModel {
   const std::string name;
   const std::string served_name;
   const std::optional<int32_t> max_model_len;
+  // A draft has at most this many tokens. It is 0 without speculation.
+  const int32_t speculative_tokens;
   const int64_t adapter_cache_bytes;
   const std::unique_ptr<Executor> executor;
   const ModelText text;

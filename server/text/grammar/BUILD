@@ -58,6 +58,8 @@ cc_library(
     name = "grammar",
     srcs = [
         "grammar.cc",
+        "matcher.cc",
+        "matcher.h",
         "vocabulary.cc",
     ],
     hdrs = [

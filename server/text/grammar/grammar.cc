@@ -13,12 +13,12 @@
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/text/grammar/enforceable_schema.h"
+#include "server/text/grammar/matcher.h"
 #include "server/text/grammar/regex_dialect.h"
 #include "server/text/grammar/structural_tag.h"
 #include "server/text/grammar/vocabulary.h"
 #include "server/text/grammar/work_limit.h"
 #include "xgrammar/compiler.h"
-#include "xgrammar/matcher.h"
 
 namespace loraplex {
 namespace {
@@ -26,7 +26,10 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int64_t kMaxCompileBytes = int64_t{256} << 20;
-constexpr WorkLimits kMaskLimits = {.cpu_time = absl::Seconds(1), .bytes = int64_t{64} << 20};
+// No draft is longer than this, with the token before it.
+constexpr size_t kMaxForcedTokens = 33;
+// With these xgrammar limits the length of a rule's text.
+constexpr const char* kBudgets[] = {"max_tokens", "max_chars"};
 // Without a limit, a model that is denied its next word may write whitespace for ever. This one
 // leaves room for indentation. xgrammar's own limit would make a grammar forty times as large.
 constexpr int64_t kMaxWhitespace = 64;
@@ -34,6 +37,7 @@ constexpr int64_t kMaxWhitespace = 64;
 // What a format holds. The texts and token ids are those outside its schemas.
 struct Mentions {
   bool has_schema = false;
+  bool has_budget = false;
   std::string texts;
   absl::flat_hash_set<int64_t> ids;
 };
@@ -42,6 +46,7 @@ struct Mentions {
 absl::Status Prepare(Json& part, Mentions& mentions) {
   if (part.is_string()) absl::StrAppend(&mentions.texts, part.get_ref<std::string&>(), "\xFF");
   if (!part.is_structured()) return absl::OkStatus();
+  for (const char* budget : kBudgets) mentions.has_budget |= part.contains(budget);
   if (part.contains("json_schema")) {
     // xgrammar then no longer checks which properties an object has.
     if (part.contains("any_order") && part["any_order"] != false) {
@@ -103,6 +108,7 @@ bool IsEmpty(const TokenBits& tokens) {
 class CompiledConstraint final : public Grammar {
  public:
   int64_t bytes() const override { return own_bytes; }
+  bool can_rewind() const override { return !has_budget; }
   std::shared_ptr<TokenConstraint> NewAnswer(AnswerRules rules) const override;
 
   std::shared_ptr<const GrammarVocabulary> vocabulary;
@@ -110,19 +116,26 @@ class CompiledConstraint final : public Grammar {
   // These are never allowed as text.
   std::vector<int32_t> banned_tokens;
   bool limits_whitespace = false;
+  bool has_budget = false;
   int64_t own_bytes = 0;
 };
 
 class Answer final : public TokenConstraint {
  public:
   Answer(std::shared_ptr<const CompiledConstraint> grammar, AnswerRules rules)
-      : grammar_(std::move(grammar)), rules_(std::move(rules)) {}
+      : grammar_(std::move(grammar)),
+        rules_(std::move(rules)),
+        matcher_(grammar_->compiled, *grammar_->vocabulary) {}
 
   absl::StatusOr<TokenMask> NextMask(std::optional<int32_t> token) override {
     auto mask = std::make_shared<TokenBits>(grammar_->vocabulary->size());
     RETURN_IF_ERROR(WithContext(Fill(token, *mask), rules_.field));
     return mask;
   }
+
+  void Rewind(int32_t tokens) override { matcher_.Rewind(tokens); }
+
+  std::vector<int32_t> ForcedTokens() override { return matcher_.ForcedTokens(kMaxForcedTokens); }
 
  private:
   absl::Status Fill(std::optional<int32_t> token, TokenBits& mask) {
@@ -133,14 +146,14 @@ class Answer final : public TokenConstraint {
       for (const int32_t tail : vocabulary.surrogate_tails()) mask.Set(tail, false);
     }
     for (const int32_t stop : rules_.stop_tokens) mask.Set(stop, false);
-    if (token && grammar_->limits_whitespace) LimitWhitespace(*token, mask);
+    if (grammar_->limits_whitespace) LimitWhitespace(mask);
 
     const bool is_at_end = IsEmpty(mask);
-    if (!matcher_->IsCompleted()) {
+    if (!matcher_.is_complete()) {
       if (!is_at_end) return absl::OkStatus();
-      return Invalid("no token can go on with the answer after ", tokens_, " tokens");
+      return Invalid("no token can go on with the answer after ", matcher_.tokens(), " tokens");
     }
-    if (!is_at_end && tokens_ < rules_.min_tokens) return absl::OkStatus();
+    if (!is_at_end && matcher_.tokens() < rules_.min_tokens) return absl::OkStatus();
     for (const int32_t stop : rules_.stop_tokens) {
       mask.Set(stop, is_at_end || !absl::c_linear_search(rules_.last_resort_tokens, stop));
     }
@@ -148,48 +161,30 @@ class Answer final : public TokenConstraint {
   }
 
   // Ends a long run of whitespace, unless the grammar itself goes on with it.
-  void LimitWhitespace(int32_t token, TokenBits& mask) {
+  void LimitWhitespace(TokenBits& mask) const {
+    if (matcher_.trailing_whitespace() < kMaxWhitespace) return;
     const GrammarVocabulary& vocabulary = *grammar_->vocabulary;
-    const std::string_view text = vocabulary.info().GetDecodedVocab()[token];
-    const std::string_view start = absl::StripTrailingAsciiWhitespace(text);
-    whitespace_ = (start.empty() ? whitespace_ : 0) + std::ssize(text) - std::ssize(start);
-    if (whitespace_ < kMaxWhitespace) return;
     TokenBits limited = mask;
     for (const int32_t blank : vocabulary.whitespace_tokens()) limited.Set(blank, false);
     if (!IsEmpty(limited)) mask = std::move(limited);
   }
 
   absl::Status Match(std::optional<int32_t> token, TokenBits& mask) {
-    int64_t words = std::ssize(mask.words);
-    DLTensor tensor{.data = mask.words.data(),
-                    .device = {kDLCPU, 0},
-                    .ndim = 1,
-                    .dtype = xgrammar::GetBitmaskDLType(),
-                    .shape = &words};
-    bool accepted = true;
-    const absl::StatusOr<int64_t> grown = RunWithin(kMaskLimits, [&] {
-      if (token) {
-        accepted = matcher_->AcceptToken(*token);
-      } else {
-        matcher_.emplace(grammar_->compiled);
-      }
-      matcher_->FillNextTokenBitmask(&tensor);
-    });
+    const absl::StatusOr<int64_t> grown = matcher_.Advance(token, mask);
+    if (absl::IsInternal(grown.status())) return grown.status();
     if (absl::IsInvalidArgument(grown.status())) return Invalid(Explain(grown.status().message()));
     if (!grown.ok()) return Invalid("finding the next tokens ", grown.status().message());
-    if (!accepted) return absl::InternalError("the grammar refuses a token that it has allowed");
-    tokens_ += token ? 1 : 0;
     uncharged_bytes_ += *grown;
     if (uncharged_bytes_ < Grammar::kUnchargedBytes) return absl::OkStatus();
-    return rules_.charge(std::exchange(uncharged_bytes_, 0));
+    // The bytes stay owed after a failure, since the answer goes on if `token` is taken back.
+    RETURN_IF_ERROR(rules_.charge(uncharged_bytes_));
+    uncharged_bytes_ = 0;
+    return absl::OkStatus();
   }
 
   const std::shared_ptr<const CompiledConstraint> grammar_;
   const AnswerRules rules_;
-  std::optional<xgrammar::GrammarMatcher> matcher_;
-  int32_t tokens_ = 0;
-  // The answer so far ends with this many bytes of whitespace.
-  int64_t whitespace_ = 0;
+  Matcher matcher_;
   int64_t uncharged_bytes_ = 0;
 };
 
@@ -206,6 +201,11 @@ absl::Status Build(const v1::Constraint& constraint, CompiledConstraint& grammar
 
   const GrammarVocabulary& vocabulary = *grammar.vocabulary;
   grammar.limits_whitespace = mentions.has_schema;
+  grammar.has_budget = mentions.has_budget;
+  // In EBNF and Lark a budget is part of the text.
+  for (const char* budget : kBudgets) {
+    grammar.has_budget |= absl::StrContains(mentions.texts, budget);
+  }
   grammar.banned_tokens = vocabulary.surrogate_tokens();
   for (const int32_t token : vocabulary.special_tokens()) {
     const std::string& spelling = vocabulary.info().GetDecodedVocab()[token];

@@ -51,6 +51,10 @@ class Grammar : public std::enable_shared_from_this<Grammar> {
   // Returns an estimate of the memory that it takes, without its vocabulary.
   virtual int64_t bytes() const = 0;
 
+  // Whether TokenConstraint::Rewind() is exact for its answers, so that they may have drafts. It is
+  // not if a rule limits its own length, since xgrammar enforces that by changing earlier states.
+  virtual bool can_rewind() const = 0;
+
   // Returns the constraint for one answer, at once. That keeps the grammar alive.
   virtual std::shared_ptr<TokenConstraint> NewAnswer(AnswerRules rules) const = 0;
 };

@@ -1,8 +1,9 @@
 // tests/api/test_structured_output.py checks answers against the jsonschema package. These tests
-// are of what no answer shows: the limits and the cache.
+// are of what no answer shows: the limits, the cache and drafts.
 
 #include <fstream>
 #include <future>
+#include <random>
 
 #include "absl/strings/str_cat.h"
 #include "common/status_testing.h"
@@ -42,6 +43,14 @@ v1::Constraint Regex(const std::string& regex) {
   constraint.set_regex(regex);
   return constraint;
 }
+
+v1::Constraint Ebnf(const std::string& rules) {
+  v1::Constraint constraint;
+  constraint.set_grammar(rules);
+  return constraint;
+}
+
+std::vector<int32_t> Bytes(std::string_view text) { return {text.begin(), text.end()}; }
 
 class GrammarTest : public testing::Test {
  protected:
@@ -127,6 +136,110 @@ TEST_F(GrammarTest, AnAnswerIsChargedForItsState) {
   absl::StatusOr<TokenMask> mask = answer->NextMask(std::nullopt);
   for (int i = 0; mask.ok() && i < 100000; ++i) mask = answer->NextMask('a');
   EXPECT_EQ(mask.status().code(), StatusCode::kResourceExhausted);
+}
+
+TEST_F(GrammarTest, DraftsThatAreTakenBackChangeNoMask) {
+  v1::Constraint schema, tag;
+  schema.set_json_schema(R"({"type": "array", "minItems": 3, "items": {"type": "object",
+      "properties": {"name": {"type": "string", "maxLength": 3}, "age": {"enum": [7, 36]}},
+      "required": ["name", "age"], "additionalProperties": false}})");
+  tag.set_structural_tag(R"({"format": {"type": "sequence", "elements": [
+      {"type": "regex", "pattern": "[ab]{1,9}"}, {"type": "const_string", "value": "<tag>end"}]}})");
+  const v1::Constraint nested = Ebnf(R"ebnf(root ::= "(" root ")" | "open" root | [xy]+)ebnf");
+  std::mt19937 random(1);
+  // Returns a token of the mask that does not end the answer, and prefers a space.
+  const auto draw = [&](const TokenBits& mask) -> std::optional<int32_t> {
+    if (mask.Has(' ') && random() % 100 > 1) return ' ';
+    std::vector<int32_t> allowed;
+    for (int32_t token = 0; token < kVocabSize; ++token) {
+      if (mask.Has(token) && token != kEnd) allowed.push_back(token);
+    }
+    if (allowed.empty()) return std::nullopt;
+    return allowed[random() % allowed.size()];
+  };
+  for (const v1::Constraint& constraint : {schema, tag, nested, Regex("(abc|abd|é+){2,40}")}) {
+    ASSERT_OK_AND_ASSIGN(const auto grammar, Get(cache_, constraint));
+    EXPECT_TRUE(grammar->can_rewind());
+    const AnswerRules rules{.stop_tokens = {kEnd}, .min_tokens = 12};
+    const auto plain = grammar->NewAnswer(rules), drafted = grammar->NewAnswer(rules);
+    std::optional<int32_t> token;
+    for (int32_t tokens = 0; tokens < 400 && (token || tokens == 0); ++tokens) {
+      const TokenMask expected = plain->NextMask(token).value();
+      TokenMask mask = drafted->NextMask(token).value();
+      ASSERT_EQ(mask->words, expected->words) << "after " << tokens << " tokens";
+      for (uint32_t left = random() % 6; left > 0; --left) {
+        drafted->ForcedTokens();
+        if (const std::optional<int32_t> guess = draw(*mask))
+          mask = drafted->NextMask(guess).value();
+      }
+      drafted->Rewind(tokens);
+      token = draw(*expected);
+    }
+  }
+}
+
+TEST_F(GrammarTest, AnAnswerOutlivesADraftOnWhichItFailed) {
+  // Only a stop token could follow the "z".
+  const auto answer = Get(cache_, Regex("a(zq|bc)")).value()->NewAnswer({.stop_tokens = {'q'}});
+  ASSERT_OK(answer->NextMask(std::nullopt).status());
+  ASSERT_OK(answer->NextMask('a').status());
+  EXPECT_THAT(answer->NextMask('z').status().message(), HasSubstr("no token can go on"));
+  answer->Rewind(1);
+  // xgrammar throws at a token that has no text, which leaves its matcher unusable.
+  EXPECT_EQ(answer->NextMask(kVocabSize - 1).status().code(), StatusCode::kInvalidArgument);
+  answer->Rewind(1);
+  ASSERT_OK_AND_ASSIGN(const TokenMask mask, answer->NextMask('b'));
+  EXPECT_TRUE(mask->Has('c'));
+  EXPECT_FALSE(mask->Has('b'));
+}
+
+TEST_F(GrammarTest, DraftsThatAreTakenBackAreChargedOnce) {
+  int64_t charged = 0;
+  const auto answer = Get(cache_, Regex("a*")).value()->NewAnswer({.charge = [&](int64_t bytes) {
+    charged += bytes;
+    return absl::OkStatus();
+  }});
+  ASSERT_OK(answer->NextMask(std::nullopt).status());
+  for (int i = 1; i <= 8000; ++i) {
+    ASSERT_OK(answer->NextMask('a').status());
+    if (i % 8 == 0) answer->Rewind(0);
+  }
+  EXPECT_EQ(charged, 0);
+}
+
+TEST_F(GrammarTest, ForcedTextBecomesTheLongestTokens) {
+  v1::Constraint tag;
+  tag.set_structural_tag(R"({"format": {"type": "or", "elements": [
+      {"type": "const_string", "value": "a<tx<tag>b"}, {"type": "const_string", "value": "cd<ta"}]}})");
+  const auto answer = Get(cache_, tag).value()->NewAnswer({.stop_tokens = {kEnd}});
+  const auto forced_after = [&](std::optional<int32_t> token) {
+    EXPECT_OK(answer->NextMask(token).status());
+    return answer->ForcedTokens();
+  };
+  EXPECT_EQ(forced_after(std::nullopt), Bytes(""));
+  EXPECT_THAT(forced_after('a'), testing::ElementsAre('<', 't', 'x', kTag, 'b'));
+  EXPECT_THAT(forced_after('<'), testing::ElementsAre('t', 'x', kTag, 'b'));
+  answer->Rewind(0);
+  // The rest might be the start of a longer token.
+  EXPECT_EQ(forced_after('c'), Bytes("d"));
+}
+
+TEST_F(GrammarTest, AnEndlessForcedTextFailsNoAnswer) {
+  const auto answer = Get(cache_, Ebnf(R"(root ::= "xab" root)")).value()->NewAnswer({});
+  ASSERT_OK(answer->NextMask(std::nullopt).status());
+  ASSERT_OK(answer->NextMask('x').status());
+  EXPECT_EQ(answer->ForcedTokens(), Bytes(""));
+  ASSERT_OK_AND_ASSIGN(const TokenMask mask, answer->NextMask('a'));
+  EXPECT_TRUE(mask->Has('b'));
+}
+
+TEST_F(GrammarTest, RulesThatLimitTheirLengthTakeNoDrafts) {
+  v1::Constraint tag;
+  tag.set_structural_tag(R"({"format": {"type": "any_text", "max_tokens": 3}})");
+  for (const auto& constraint : {tag, Ebnf("root ::= r \".\"\nr[max_chars=3] ::= [a-z]*")}) {
+    ASSERT_OK_AND_ASSIGN(const auto grammar, Get(cache_, constraint));
+    EXPECT_FALSE(grammar->can_rewind());
+  }
 }
 
 TEST_F(GrammarTest, TheCacheEvictsTheOldestButNoneInUse) {
