@@ -165,7 +165,8 @@ void Batcher::ChooseDrafts(std::span<DraftRows> decodes, int32_t spare_rows) {
   const auto deadline = MaskJob::Clock::now() + mask_patience_ / kForcedTextPatienceShare;
   for (auto& [id, rows] : decodes) {
     const Sequence& sequence = sequences_.at(id);
-    if (!sequence.drafts || (sequence.masks && !sequence.masks->MayDraft())) continue;
+    if (!sequence.is_followed || !sequence.request.speculate) continue;
+    if (sequence.masks && !sequence.masks->MayDraft()) continue;
     rows = spare_rows;
     if (!sequence.masks || !awaits_forced) continue;
     std::vector<int32_t> forced = sequence.masks->ForcedTokens(deadline);
@@ -261,7 +262,7 @@ absl::Status Batcher::Commit(StepResult result) {
     HeadResult& head = result.head_rows[i];
     // A wrong token's KV that overflows may spoil the other rows of its chunk.
     const bool may_be_spoilt = !head.finite && sequence.draft_tokens > 0;
-    if (may_be_spoilt) sequence.drafts = false;
+    if (may_be_spoilt) sequence.is_followed = false;
     if (may_be_spoilt || (place.mask != HeadRow::kNoMask && !step.masks->Wait()[place.mask])) {
       SampleAgain(place.id, sequence);
       cut = place.id;
@@ -303,13 +304,12 @@ bool Batcher::Take(Sequences::iterator found, const TokenPlace& place, HeadResul
 }
 
 void Batcher::ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending) {
-  if (!sequence.request.speculate) return;
   if (sequence.settled_tokens == sequence.prompt_tokens + 1 && ending == Ending::kNone) {
     speculator_->Start(id, sequence.request, sequence.submission->tenant,
                        std::span(sequence.tokens).first(sequence.prompt_tokens));
-    sequence.drafts = true;
+    sequence.is_followed = true;
   }
-  if (!sequence.drafts || ending == Ending::kNotFinite) return;
+  if (!sequence.is_followed || ending == Ending::kNotFinite) return;
   if (sequence.masks) speculator_->SetForced(id, sequence.masks->ForcedTokens({}));
   speculator_->Follow(id, token);
 }

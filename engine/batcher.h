@@ -130,8 +130,8 @@ class Batcher {
     std::unique_ptr<MaskChain> masks;
     // The scheduler has been told this.
     bool waits = false;
-    // This is set from its first new token on, unless it has to do without drafts.
-    bool drafts = false;
+    // The speculator follows it from its first new token on, until a draft may have spoilt a row.
+    bool is_followed = false;
     // These two are as in TokenEvent.
     int32_t drafted_tokens = 0;
     int32_t accepted_tokens = 0;

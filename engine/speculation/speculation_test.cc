@@ -321,6 +321,7 @@ class RandomTraffic {
       }
       ASSERT_EQ(answer->tokens, expected->tokens);
       ASSERT_EQ(answer->logprobs, expected->logprobs);
+      ASSERT_TRUE(request.speculate || answer->last.drafted_tokens == 0);
       if (was_cut) continue;
       ASSERT_EQ(answer->last.ending, expected->last.ending);
       ASSERT_EQ(answer->error, expected->error);
@@ -385,6 +386,7 @@ class RandomTraffic {
     if (Draw(0, 3) == 0) request.logit_bias = {{Draw(0, kVocabSize - 1), 1.0F}};
     if (Draw(0, 2) == 0) request.stop_tokens = {Draw(0, kVocabSize - 1)};
     request.prompt_logprobs = Draw(0, 5) == 0;
+    request.speculate = Draw(0, 9) > 0;
     if (Draw(0, 2) == 0) request.constrained_tokens = Draw(1, 20);
 
     const int32_t constraint = Draw(0, 5);
@@ -547,7 +549,9 @@ TEST(Speculation, ATenantGetsNoLongerDraftsByHavingMoreSequences) {
   const auto time_of_bystander = [](const std::string& tenant, int32_t max_tokens) {
     Driver driver({.max_tokens = max_tokens, .row_time = 0.02});
     for (int32_t i = 0; i < 8; ++i) driver.Add(Request({i}, 900, 100), "drafter");
-    const std::shared_ptr<Answer> answer = driver.Add(Request({9}, 100, 0), tenant);
+    SequenceRequest request = Request({9}, 100, 0);
+    request.speculate = false;
+    const std::shared_ptr<Answer> answer = driver.Add(request, tenant);
     while (!answer->ended.HasBeenNotified() && driver.Turn()) {
     }
     return driver.time;

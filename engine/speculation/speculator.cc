@@ -49,21 +49,23 @@ Speculator::Speculator(const ModelInfo& model, const SpeculationOptions& options
 
 void Speculator::Start(SequenceId id, const SequenceRequest& request, const TenantShare& tenant,
                        std::span<const int32_t> prompt) {
-  sequences_[id] = {.guesser = std::make_unique<Guesser>(
-                        prompt, request.stop_tokens, VocabSize(request.adapters, model_),
-                        histories_.Of(tenant.name, request), budget_),
-                    .tenant = tenant,
-                    .sampling = request.sampling,
-                    .max_length = static_cast<int32_t>(prompt.size()) + request.max_tokens};
+  Sequence& sequence = sequences_[id];
+  sequence.tenant = tenant;
+  sequence.sampling = request.sampling;
+  sequence.max_length = static_cast<int32_t>(prompt.size()) + request.max_tokens;
+  if (!request.speculate) return;
+  sequence.guesser =
+      std::make_unique<Guesser>(prompt, request.stop_tokens, VocabSize(request.adapters, model_),
+                                histories_.Of(tenant.name, request), budget_);
 }
 
 void Speculator::SetForced(SequenceId id, std::vector<int32_t> tokens) {
-  sequences_.at(id).guesser->SetForced(std::move(tokens));
+  if (Guesser* guesser = sequences_.at(id).guesser.get()) guesser->SetForced(std::move(tokens));
 }
 
 void Speculator::Follow(SequenceId id, int32_t token) {
   Sequence& sequence = sequences_.at(id);
-  sequence.guesser->Follow(token, budget_);
+  if (sequence.guesser) sequence.guesser->Follow(token, budget_);
   sequence.last_step = steps_ + 1;
 }
 
@@ -125,10 +127,11 @@ Speculator::Bids Speculator::BidsOf(std::span<DraftRows> decodes) const {
   for (DraftRows& decode : decodes) {
     const auto found = sequences_.find(decode.id);
     if (found == sequences_.end()) continue;
-    started.push_back(&found->second);
-    result.decodes.push_back(&decode);
     Party& party = tenants[found->second.tenant.name];
     party = {found->second.tenant.weight, party.sequences + 1};
+    if (!found->second.guesser) continue;
+    started.push_back(&found->second);
+    result.decodes.push_back(&decode);
   }
   double total_weight = 0;
   for (const auto& [name, party] : tenants) total_weight += party.weight;

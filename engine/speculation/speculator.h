@@ -70,6 +70,7 @@ class Speculator {
   using Clock = std::chrono::steady_clock;
 
   struct Sequence {
+    // This is null if the request wants no drafts. What those of others cost it still counts.
     std::unique_ptr<Guesser> guesser;
     TenantShare tenant;
     SamplingParams sampling;
@@ -78,7 +79,7 @@ class Speculator {
     int64_t last_step = 0;
   };
 
-  // Bids has an entry in each list for each sequence of a step that has been started.
+  // Bids has an entry in each list for each sequence of a step that has a guesser.
   struct Bids {
     std::vector<DraftRows*> decodes;
     std::vector<Bid> bids;
