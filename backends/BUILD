@@ -37,6 +37,10 @@ cc_library(
         "rank_executor.cc",
     ],
     hdrs = ["rank_executor.h"],
+    implementation_deps = [
+        "//backends/kernels/cpu:step_threads",
+        "//backends/kernels/cpu:thread_pool",
+    ],
     visibility = ["//backends/parallel:__pkg__"],
     deps = [
         ":executor_options",

@@ -7,6 +7,8 @@
 #include "backends/adapters/adapter_binder.h"
 #include "backends/decoder/calibration.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/cpu/step_threads.h"
+#include "backends/kernels/cpu/thread_pool.h"
 #include "backends/kernels/reference/reference_kernels.h"
 #include "backends/memory_check.h"
 #include "backends/models/rank_limits.h"
@@ -41,6 +43,13 @@ NamedType ChooseType(Precision precision, const ModelDescription& model,
     if (type.dtype == checkpoint.StoredType(model.names.embedding)) return type;
   }
   return kTypes[0];
+}
+
+std::shared_ptr<cpu::ThreadPool> NewPool(const ExecutorOptions& options, int rank) {
+  const int local_ranks = std::max(options.tensor_parallel / options.nodes, 1);
+  return std::make_shared<cpu::ThreadPool>(
+      options.threads, cpu::PlaceRank(cpu::GroupByNode(cpu::AllowedCpus()), rank % local_ranks,
+                                      local_ranks, options.threads));
 }
 
 }  // namespace
@@ -89,6 +98,7 @@ absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, const Model
     RETURN_IF_ERROR(CheckDeviceMemory(options, weight_bytes, accelerator_->FreeBytes()));
   } else {
     ASSIGN_OR_RETURN(host_kv_bytes_, FitKvCacheOnHost(options, weight_bytes));
+    if (options.backend == Backend::kTuned) pool_ = NewPool(options, group.rank());
   }
   kernels_ = NewKernels(options, type.dtype);
 
@@ -129,7 +139,7 @@ std::unique_ptr<Kernels> ModelShard::NewKernels(const ExecutorOptions& options,
                                               dtype, float8_kv);
   }
   return accelerator_ ? accelerator_->NewKernels(dtype, float8_kv)
-                      : NewCpuKernels(dtype, options.threads, float8_kv);
+                      : NewCpuKernels(dtype, pool_, float8_kv);
 }
 
 // This rank's share of an adapter of rank 16 on every matrix.
@@ -198,6 +208,7 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> ModelShard::LoadAdapter(
 absl::StatusOr<PendingStep> ModelShard::Start(const StepPlan& plan,
                                               std::span<const Adapter* const> adapters) {
   Bind();
+  const cpu::StepThreads threads(pool_);
   return runner_->Start(plan, adapters, caches_);
 }
 

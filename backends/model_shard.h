@@ -13,6 +13,9 @@
 #include "engine/executor.h"
 
 namespace loraplex {
+namespace cpu {
+class ThreadPool;
+}
 
 // A ModelShard is one rank's kernels, weights and KV cache. Its methods may throw LibTorch's
 // exceptions.
@@ -45,6 +48,8 @@ class ModelShard {
 
   // Null on the CPU.
   std::unique_ptr<Accelerator> accelerator_;
+  // Null unless the kernels are the tuned ones for the CPU.
+  std::shared_ptr<cpu::ThreadPool> pool_;
   std::unique_ptr<Kernels> kernels_;
   // Stays open for adapters that need more of a weight than this rank holds.
   std::unique_ptr<Checkpoint> checkpoint_;

@@ -128,7 +128,7 @@ def report(options: argparse.Namespace, names: list[str], figures: Figures) -> b
     return print_targets(
         [
             *((label, f"{x:.2f}x", f"{least}x or more", x >= least) for label, x, least in leads),
-            ("adapters against base only", f"{of_base:.1%}", "85% or more", of_base >= 0.85),
+            ("adapters against base only", f"{of_base:.1%}", "90% or more", of_base >= 0.9),
             (
                 "adapters' time over its floor",
                 f"{over_floor:.2f}x",

@@ -60,6 +60,7 @@ cc_library(
         ":command_line",
         ":enum_flag",
         "//backends:executor_options",
+        "//backends/kernels/cpu:matrix_unit",
         "//backends/parallel:layout",
         "//backends/parallel:option_spellings",
         "//backends/parallel:rank_secret",

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "absl/flags/flag.h"
+#include "backends/kernels/cpu/matrix_unit.h"
 #include "backends/parallel/layout.h"
 #include "backends/parallel/option_spellings.h"
 #include "backends/parallel/rank_secret.h"
@@ -18,6 +19,8 @@ using loraplex::ExecutorOptions;
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda.");
 ABSL_FLAG(std::string, backend, "tuned",
           "tuned (the vector kernels) or reference (plain LibTorch).");
+ABSL_FLAG(std::string, matrix_unit, "auto",
+          "What multiplies bfloat16 on the CPU: auto, none (float32), avx512_bf16 or amx.");
 ABSL_FLAG(std::string, dtype, "auto", "auto, float32, bfloat16 or float16.");
 ABSL_FLAG(int, threads, ExecutorOptions().threads,
           "Compute threads. 0 is as many as the CPU quota allows.");
@@ -74,6 +77,14 @@ absl::StatusOr<ExpertPlacement> ExpertPlacementFromFlags() {
     return Invalid("--expert_dispatch=all_to_all needs --expert_parallel");
   }
   return ExpertPlacement::kSliced;
+}
+
+absl::Status UseMatrixUnitOfFlag() {
+  const std::string name = absl::GetFlag(FLAGS_matrix_unit);
+  const absl::StatusOr<cpu::MatrixUnit> unit = cpu::OpenMatrixUnit(name);
+  if (!unit.ok()) return WithContext(unit.status(), "cannot use --matrix_unit=" + InQuotes(name));
+  cpu::UseMatrixUnit(*unit);
+  return absl::OkStatus();
 }
 
 absl::Status CheckSizes(const ExecutorOptions& options) {
@@ -144,6 +155,7 @@ absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags() {
   }
   RETURN_IF_ERROR(CheckSizes(options));
   RETURN_IF_ERROR(CheckRanks(options));
+  RETURN_IF_ERROR(UseMatrixUnitOfFlag());
   return options;
 }
 

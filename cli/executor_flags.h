@@ -14,6 +14,7 @@
 
 ABSL_DECLARE_FLAG(std::string, device);
 ABSL_DECLARE_FLAG(std::string, backend);
+ABSL_DECLARE_FLAG(std::string, matrix_unit);
 ABSL_DECLARE_FLAG(std::string, dtype);
 ABSL_DECLARE_FLAG(int, threads);
 ABSL_DECLARE_FLAG(int32_t, max_step_tokens);
@@ -32,7 +33,7 @@ namespace loraplex {
 
 // Reads and checks these flags and those of gpu_flags.h. It needs no model, so it can come before a
 // download, and it leaves the options of the model's weights to the caller. An error names the
-// flag.
+// flag. --matrix_unit is no option: it takes effect here, for the whole process.
 absl::StatusOr<ExecutorOptions> ExecutorOptionsFromFlags();
 
 }  // namespace loraplex

@@ -60,6 +60,7 @@ TEST(ExecutorFlagsTest, RefusalsNameTheFlag) {
   for (const auto& [flags, text] : std::vector<std::pair<std::string, std::string>>{
            {"device=tpu", "--device must be auto, cpu or cuda"},
            {"backend=", "--backend must be tuned or reference"},
+           {"matrix_unit=sme", "--matrix_unit=\"sme\": the choices are auto, none, avx512_bf16"},
            {"dtype=int8", "--dtype must be auto, float32, bfloat16 or float16"},
            {"kv_cache_dtype=int8", "--kv_cache_dtype must be auto or fp8"},
            {"reduce=ring\n",

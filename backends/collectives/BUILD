@@ -39,6 +39,7 @@ cc_library(
         "shared_board.h",
         "shared_memory_group.h",
     ],
+    implementation_deps = ["//backends/kernels/cpu:step_threads"],
     visibility = USERS,
     deps = [
         ":group",
@@ -111,6 +112,8 @@ cc_test(
         ":c10d_group",
         ":group",
         ":shared_memory_group",
+        "//backends/kernels/cpu:step_threads",
+        "//backends/kernels/cpu:thread_pool",
         "//common:status_testing",
         "@env//:gtest_main",
         "@env//:torch",

@@ -14,6 +14,8 @@
 #include "ATen/ops/full.h"
 #include "backends/collectives/c10d_group.h"
 #include "backends/collectives/shared_memory_group.h"
+#include "backends/kernels/cpu/step_threads.h"
+#include "backends/kernels/cpu/thread_pool.h"
 #include "common/status_testing.h"
 
 namespace loraplex {
@@ -58,7 +60,11 @@ class GroupTest : public testing::TestWithParam<std::tuple<std::string, int>> {
   static int size() { return std::get<1>(GetParam()); }
 
   void OnEachRank(absl::FunctionRef<void(Group&)> work) {
-    OnThreads(size(), [&](int rank) { work(*groups_[rank]); });
+    OnThreads(size(), [&](int rank) {
+      // Every second rank divides its copies and sums among threads.
+      const cpu::StepThreads threads(std::make_shared<cpu::ThreadPool>(rank % 2 == 0 ? 1 : 3));
+      work(*groups_[rank]);
+    });
   }
 
   void ExpectExactSum(int64_t rows, int64_t columns, at::ScalarType dtype) {

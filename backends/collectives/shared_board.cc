@@ -13,6 +13,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "backends/kernels/cpu/step_threads.h"
 #include "hwy/cache_control.h"
 
 namespace loraplex {
@@ -118,10 +119,15 @@ absl::Status SharedBoard::Meet(uint64_t round, int rank) {
   // The last rank to arrive always sees the others, so only it needs to wake them.
   if (over()) WakeSleepers();
 
-  for (int spin = 0; spin < kSpins && !over(); ++spin) hwy::Pause();
+  for (int spin = 0; spin < kSpins && !over(); ++spin) {
+    if (cpu::StepThreads::HelpOtherRanks()) spin = 0;
+    hwy::Pause();
+  }
   if (!over()) {
     const auto bedtime = std::chrono::steady_clock::now() + kYieldTime;
-    while (!over() && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
+    while (!over() && std::chrono::steady_clock::now() < bedtime) {
+      if (!cpu::StepThreads::HelpOtherRanks()) std::this_thread::yield();
+    }
   }
   if (!over()) {
     ++header_->sleepers;

@@ -7,6 +7,7 @@
 
 #include "backends/collectives/group.h"
 #include "backends/collectives/rank_order_sum.h"
+#include "backends/kernels/cpu/step_threads.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -17,6 +18,19 @@ constexpr int64_t kSlotBytes = SharedBoard::kSlotBytes;
 constexpr int64_t kMaxFusedBytes = int64_t{64} << 10;
 
 std::byte* BytesOf(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+// Covers `bytes` with calls of work(offset, size) on the step's threads. No two share a cache line.
+void OnStepThreads(int64_t bytes, absl::FunctionRef<void(int64_t offset, int64_t size)> work) {
+  constexpr int64_t kLine = 64, kLeastBytes = 32 << 10;
+  const int64_t lines = (bytes + kLine - 1) / kLine;
+  cpu::StepThreads::ForPieces(lines, kLeastBytes / kLine, [&](int64_t begin, int64_t end) {
+    work(begin * kLine, std::min(end * kLine, bytes) - begin * kLine);
+  });
+}
+
+void Copy(const std::byte* from, int64_t bytes, std::byte* to) {
+  OnStepThreads(bytes, [&](int64_t at, int64_t size) { std::copy_n(from + at, size, to + at); });
+}
 
 // One round in which a matrix is reduced by tiles of columns. A rank's flags on the board have a
 // bit for each tile that it has posted. Whichever thread reports columns also sums the tiles that
@@ -110,9 +124,13 @@ class BoardGroup final : public Group {
 
   absl::Status AllReduce(const at::Tensor& values) override {
     ASSIGN_OR_RETURN(const RankOrderSum sum, SumFor(values));
+    std::byte* const sums = BytesOf(values);
+    const int64_t item_bytes = values.element_size();
     return PostInPieces(values, [&](int64_t offset, int64_t bytes) {
-      sum(board_->slot(round_, 0), kSlotBytes, size(), bytes / values.element_size(),
-          BytesOf(values) + offset);
+      OnStepThreads(bytes, [&](int64_t at, int64_t part) {
+        sum(board_->slot(round_, 0) + at, kSlotBytes, size(), part / item_bytes,
+            sums + offset + at);
+      });
     });
   }
 
@@ -133,8 +151,7 @@ class BoardGroup final : public Group {
   absl::Status AllGather(const at::Tensor& mine, const at::Tensor& gathered) override {
     return PostInPieces(mine, [&](int64_t offset, int64_t bytes) {
       for (int rank = 0; rank < size(); ++rank) {
-        std::copy_n(board_->slot(round_, rank), bytes,
-                    BytesOf(gathered) + rank * mine.nbytes() + offset);
+        Copy(board_->slot(round_, rank), bytes, BytesOf(gathered) + rank * mine.nbytes() + offset);
       }
     });
   }
@@ -156,14 +173,15 @@ class BoardGroup final : public Group {
     for (bool more = true; more;) {
       ++round_;
       for (int to = 0; to < size(); ++to) {
-        std::ranges::copy(take(outgoing[to]), board_->slot(round_, rank_) + to * lane_bytes);
+        const std::span<std::byte> piece = take(outgoing[to]);
+        Copy(piece.data(), std::ssize(piece), board_->slot(round_, rank_) + to * lane_bytes);
         if (!outgoing[to].empty()) board_->flags(round_, rank_) = 1;
       }
       RETURN_IF_ERROR(board_->Meet(round_, rank_));
       more = false;
       for (int from = 0; from < size(); ++from) {
         const std::span<std::byte> piece = take(incoming[from]);
-        std::copy_n(board_->slot(round_, from) + rank_ * lane_bytes, piece.size(), piece.data());
+        Copy(board_->slot(round_, from) + rank_ * lane_bytes, std::ssize(piece), piece.data());
         more |= board_->flags(round_, from) != 0;
       }
     }
@@ -202,7 +220,7 @@ class BoardGroup final : public Group {
     const int64_t total = mine.nbytes();
     for (int64_t offset = 0; offset < total; offset += kSlotBytes) {
       const int64_t bytes = std::min(kSlotBytes, total - offset);
-      std::copy_n(BytesOf(mine) + offset, bytes, board_->slot(++round_, rank_));
+      Copy(BytesOf(mine) + offset, bytes, board_->slot(++round_, rank_));
       RETURN_IF_ERROR(board_->Meet(round_, rank_));
       read(offset, bytes);
     }

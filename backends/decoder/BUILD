@@ -14,6 +14,10 @@ cc_library(
         "decoder.h",
         "rotary_tables.h",
     ],
+    implementation_deps = [
+        "//backends/kernels/cpu:step_threads",
+        "//backends/layers:row_pieces",
+    ],
     visibility = ["//backends:__pkg__"],
     deps = [
         "//backends/kernels",

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/functional/overload.h"
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -192,7 +193,7 @@ absl::Status Decoder::RunBranches(const Pass& pass, const Step& step, Range bran
       const bool scales = branch.stream_scale != 1;
       RETURN_IF_ERROR(RunBranch(branch, context, branch.before ? normed : hidden, normed,
                                 scales ? nullptr : offer));
-      if (scales) hidden.mul_(branch.stream_scale);
+      if (scales) ScaleRows(hidden, branch.stream_scale);
       return absl::OkStatus();
     };
     const RmsNorm* const next = norm_before(index + 1);
@@ -228,7 +229,10 @@ absl::Status Decoder::RunPart(const Branch& branch, const Context& context, cons
                                    std::get<KvCache>(cache)};
     return attention.Forward(pass, place, x, epilogue, out);
   };
-  const auto sum = [&]() -> const at::Tensor& { return residual.defined() ? out : out.zero_(); };
+  const auto sum = [&]() -> const at::Tensor& {
+    if (!residual.defined()) ZeroRows(out);
+    return out;
+  };
   const absl::Overload run{
       [&](const Attention& part) { return attend(part); },
       [&](const LatentAttention& part) { return attend(part); },

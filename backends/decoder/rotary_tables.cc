@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <span>
 
 #include "ATen/ops/empty.h"
+#include "backends/kernels/cpu/step_threads.h"
 
 namespace loraplex {
 namespace {
@@ -48,15 +48,20 @@ int32_t RotaryTables::short_context_tokens() const {
 
 at::Tensor RotaryTables::Angles(const StepPlan& plan) const {
   at::Tensor angles = at::empty({std::ssize(plan.positions), width_}, at::kFloat);
-  float* next = angles.data_ptr<float>();
-  for (const SequenceRows& sequence : plan.sequences) {
-    for (const int32_t position :
-         std::span(plan.positions).subspan(sequence.first_row, sequence.num_rows)) {
-      for (const RotarySpec& spec : specs_) {
-        next = WriteRow(spec, position, sequence.long_context != 0, next);
+  float* const table = angles.data_ptr<float>();
+  constexpr int64_t kLeastFloats = 512;
+  const int64_t least = kLeastFloats / std::max<int64_t>(width_, 1);
+  cpu::StepThreads::ForPieces(angles.size(0), least, [&](int64_t begin, int64_t end) {
+    for (const SequenceRows& sequence : plan.sequences) {
+      const int64_t stop = std::min<int64_t>(end, sequence.first_row + sequence.num_rows);
+      for (int64_t row = std::max<int64_t>(begin, sequence.first_row); row < stop; ++row) {
+        float* next = table + row * width_;
+        for (const RotarySpec& spec : specs_) {
+          next = WriteRow(spec, plan.positions[row], sequence.long_context != 0, next);
+        }
       }
     }
-  }
+  });
   return angles;
 }
 

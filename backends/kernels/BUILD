@@ -52,7 +52,7 @@ cc_library(
         timeout = "moderate",
         deps = [
             "//backends/gpu/device:" + gpu,
-            "//backends/kernels/testing:cases",
+            "//backends/kernels/testing:cases_with_cuda",
         ],
     )
     for name, gpu in [
@@ -60,6 +60,17 @@ cc_library(
         ("kernels_gpu_test", "cuda_gpu"),
     ]
 ]
+
+# For tools/test_on_arm, which compiles nothing of the CUDA back end.
+cc_test(
+    name = "kernels_cpu_test",
+    shard_count = 4,
+    tags = ["manual"],
+    deps = [
+        "//backends/kernels/cuda/torch:no_gpu",
+        "//backends/kernels/testing:cases",
+    ],
+)
 
 cc_library(
     name = "matrix",

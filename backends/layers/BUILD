@@ -51,6 +51,7 @@ cc_library(
         "scratch.h",
         "vocabulary.h",
     ],
+    implementation_deps = [":row_pieces"],
     visibility = ["//backends/decoder:__pkg__"],
     deps = [
         "//backends:executor_options",
@@ -65,6 +66,35 @@ cc_library(
         "//backends/weights:views",
         "//common:status_macros",
         "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "row_pieces",
+    srcs = ["row_pieces.cc"],
+    hdrs = ["row_pieces.h"],
+    implementation_deps = [
+        "//backends/kernels/cpu:step_threads",
+        "//backends/weights:views",
+    ],
+    visibility = ["//backends/decoder:__pkg__"],
+    deps = [
+        "//backends/models:slices",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "row_pieces_test",
+    size = "small",
+    srcs = ["row_pieces_test.cc"],
+    deps = [
+        ":row_pieces",
+        "//backends/kernels/cpu:step_threads",
+        "//backends/kernels/cpu:thread_pool",
+        "@env//:gtest_main",
         "@env//:torch",
     ],
 )

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ATen/ops/cat.h"
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -64,7 +65,7 @@ absl::Status ColumnLinear::Forward(const Pass& pass, const LinearInput& input,
   RETURN_IF_ERROR(group_->AllGather(mine, all));
   for (int rank = 0; rank < ranks; ++rank) {
     const Range share = Split(outputs(), rank, ranks);
-    Columns(out, share).copy_(Columns(all[rank], {0, share.size()}));
+    CopyRows(Columns(all[rank], {0, share.size()}), Columns(out, share));
   }
   return absl::OkStatus();
 }

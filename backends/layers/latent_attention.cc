@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ATen/ops/arange.h"
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -74,8 +75,8 @@ absl::Status LatentAttention::Forward(const Pass& pass, const Attention::Context
   ApplyKeyGains(pass, by_head(plain));
   into_latent_.Apply(pass, {.x = plain, .experts = every_head}, {}, latents);
   const at::Tensor whole_queries = qk.unflatten(1, {heads + 1, -1}).narrow(1, 0, heads);
-  whole_queries.narrow(2, 0, rotary_dim).copy_(by_head(Columns(queries, {0, rotary_dim})));
-  whole_queries.narrow(2, rotary_dim, latent).copy_(by_head(latents));
+  CopyRows(by_head(Columns(queries, {0, rotary_dim})), whole_queries.narrow(2, 0, rotary_dim));
+  CopyRows(by_head(latents), whole_queries.narrow(2, rotary_dim, latent));
 
   const at::Tensor key = Columns(qk, {heads * shape_.head_dim, qk.size(1)});
   RETURN_IF_ERROR(compression_.Forward(pass, compression_.Prepare(pass, x), {}, key));
@@ -111,7 +112,8 @@ void LatentAttention::ApplyKeyGains(const Pass& pass, const at::Tensor& plain_qu
       [&](Range rows, const at::Tensor* gains) {
         if (gains == nullptr) return;
         const at::Tensor own = Rows(gains->view({-1, plain_dim_ + value_dim_}), heads_);
-        Rows(plain_queries, rows).mul_(Columns(own, {0, plain_dim_}));
+        const at::Tensor run = Rows(plain_queries, rows), of_keys = Columns(own, {0, plain_dim_});
+        ForRowPieces(run, [&](Range piece) { Rows(run, piece).mul_(of_keys); });
       });
 }
 

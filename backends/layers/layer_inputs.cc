@@ -1,5 +1,6 @@
 #include "backends/layers/layer_inputs.h"
 
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -26,7 +27,7 @@ absl::Status LayerEmbedding::Forward(const Pass& pass, const at::Tensor& tokens,
                                       {.scale = projection_scale_}, out));
   norm_.Forward(pass, out, out);
   pass.kernels.SumPairs(looked_up, /*accumulate=*/true, out);
-  out.mul_(scale_);
+  ScaleRows(out, scale_);
   return absl::OkStatus();
 }
 

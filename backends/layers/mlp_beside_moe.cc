@@ -1,5 +1,6 @@
 #include "backends/layers/mlp_beside_moe.h"
 
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -28,7 +29,7 @@ absl::Status MlpBesideMoe::AddTo(const Pass& pass, const at::Tensor& x, const at
   const at::Tensor part = pass.scratch.Take(x.sizes());
   before_mlp_.Forward(pass, x, for_mlp);
   before_router_.Forward(pass, x, for_router);
-  for_router.mul_(router_input_scale_);
+  ScaleRows(for_router, router_input_scale_);
   before_experts_.Forward(pass, x, for_experts);
   const auto add_part = [&](const RmsNorm& norm) {
     norm.Forward(pass, part, part);
@@ -36,7 +37,8 @@ absl::Status MlpBesideMoe::AddTo(const Pass& pass, const at::Tensor& x, const at
   };
   RETURN_IF_ERROR(mlp_.Forward(pass, for_mlp, {}, part));
   add_part(after_mlp_);
-  RETURN_IF_ERROR(moe_.AddTo(pass, {for_experts, for_router}, part.zero_(), use));
+  ZeroRows(part);
+  RETURN_IF_ERROR(moe_.AddTo(pass, {for_experts, for_router}, part, use));
   add_part(after_experts_);
   return absl::OkStatus();
 }

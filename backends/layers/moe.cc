@@ -1,7 +1,9 @@
 #include "backends/layers/moe.h"
 
 #include "ATen/ops/arange.h"
+#include "ATen/ops/index_select.h"
 #include "backends/layers/expert_dispatch.h"
+#include "backends/layers/row_pieces.h"
 #include "common/status_macros.h"
 
 namespace loraplex {
@@ -100,9 +102,9 @@ absl::Status Moe::AddOnShares(const Pass& pass, Input input, const at::Tensor& h
 
   const at::Tensor mine = pass.scratch.Take({CeilDiv(tokens, ranks), x.size(1)});
   const at::Tensor all = pass.scratch.Take({ranks, mine.size(0), x.size(1)});
-  mine.narrow(0, 0, share.size()).copy_(own_rows(hidden));
+  CopyRows(own_rows(hidden), mine.narrow(0, 0, share.size()));
   RETURN_IF_ERROR(group_->AllGather(mine, all));
-  hidden.copy_(all.flatten(0, 1).narrow(0, 0, tokens));
+  CopyRows(all.flatten(0, 1).narrow(0, 0, tokens), hidden);
   return absl::OkStatus();
 }
 
@@ -135,7 +137,12 @@ absl::Status Moe::Dispatch(const Pass& pass, Input input, Range share, const at:
   const ExpertDispatch plan =
       PlanDispatch({picks.data_ptr<int32_t>(), static_cast<size_t>(picks.numel())}, top_k,
                    spec_.experts(), group_->rank(), ranks);
-  const at::Tensor sent = own_x.index_select(0, scratch.Upload(plan.sent_tokens));
+  const at::Tensor sent_tokens = scratch.Upload(plan.sent_tokens);
+  const at::Tensor sent = scratch.Take({sent_tokens.size(0), x.size(1)});
+  ForRowPieces(sent, [&](Range piece) {
+    at::Tensor rows = Rows(sent, piece);
+    at::index_select_out(rows, own_x, 0, Rows(sent_tokens, piece));
+  });
   const at::Tensor received = scratch.Take({std::ssize(plan.received_pairs), x.size(1)});
   const at::Tensor answers = scratch.Take(received.sizes());
   RETURN_IF_ERROR(group_->AllToAll(sent, plan.sent_counts, received, plan.received_counts));
@@ -144,7 +151,9 @@ absl::Status Moe::Dispatch(const Pass& pass, Input input, Range share, const at:
                    experts.index_select(0, arrived).unsqueeze(1), weights.index_select(0, arrived),
                    answers);
   RETURN_IF_ERROR(group_->AllToAll(answers, plan.received_counts, sent, plan.sent_counts));
-  pairs.index_copy_(0, scratch.Upload(plan.sent_pairs).to(at::kLong), sent);
+  const at::Tensor places = scratch.Upload(plan.sent_pairs).to(at::kLong);
+  ForRowPieces(sent,
+               [&](Range piece) { pairs.index_copy_(0, Rows(places, piece), Rows(sent, piece)); });
   return absl::OkStatus();
 }
 

@@ -1,17 +1,21 @@
 // Measures what this machine can do, for the floors in docs/performance.md: the rate at which all
-// cores read memory, and LibTorch's rate in a large float32 GEMM. Prints one JSON object.
+// cores read memory, and LibTorch's rate in a large GEMM. That is in float32, or in bfloat16 if
+// the server would use a matrix unit. Prints one JSON object.
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <future>
 #include <memory>
 
 #include "ATen/Parallel.h"
 #include "ATen/ops/mm.h"
 #include "ATen/ops/ones.h"
+#include "backends/kernels/cpu/matrix_unit.h"
 #include "backends/kernels/cpu/pages.h"
+#include "backends/kernels/cpu/step_threads.h"
 #include "backends/kernels/cpu/thread_pool.h"
 #include "backends/parallel/resources.h"
 
@@ -49,13 +53,16 @@ double ReadBytesPerSecond(int threads) {
   constexpr int64_t kPieceBytes = 4000 << 10;
   constexpr int64_t kPieces = kBytes / kPieceBytes;
   const std::shared_ptr<std::byte> memory = cpu::AllocatePages(kBytes);
+  const auto pool = std::make_shared<cpu::ThreadPool>(
+      threads, cpu::PlaceRank(cpu::GroupByNode(cpu::AllowedCpus()), 0, 1, threads));
+  cpu::PlacePages({memory.get(), kBytes}, pool->placement());
   std::memset(memory.get(), 1, kBytes);
-  cpu::ThreadPool pool(threads);
+  const cpu::StepThreads first_thread(pool);
   std::atomic<uint64_t> sum = 0;
   double best = 0;
   for (const int64_t streams : {1, 2, 4}) {
     const double seconds = BestSeconds(5, [&] {
-      pool.For(kPieces, [&](int64_t piece) {
+      pool->For(kPieces, [&](int64_t piece) {
         sum += ReadLines(reinterpret_cast<const uint64_t*>(memory.get() + piece * kPieceBytes),
                          kPieceBytes / 8, streams);
       });
@@ -68,8 +75,9 @@ double ReadBytesPerSecond(int threads) {
 double GemmFlops(int threads) {
   constexpr int64_t kSize = 2048;
   at::set_num_threads(threads);
-  const at::Tensor matrix = at::ones({kSize, kSize});
-  at::Tensor product = at::ones({kSize, kSize});
+  const at::ScalarType dtype = cpu::MatrixUnitInUse().pairs ? at::kBFloat16 : at::kFloat;
+  const at::Tensor matrix = at::ones({kSize, kSize}, dtype);
+  at::Tensor product = at::ones({kSize, kSize}, dtype);
   return 2.0 * kSize * kSize * kSize / BestSeconds(5, [&] { at::mm_out(product, matrix, matrix); });
 }
 
@@ -78,7 +86,9 @@ double GemmFlops(int threads) {
 
 int main() {
   const int threads = loraplex::UsableCpus();
-  const double bandwidth = loraplex::ReadBytesPerSecond(threads);
+  // That thread stays on one NUMA node, and LibTorch's threads must not inherit this.
+  const double bandwidth =
+      std::async(std::launch::async, loraplex::ReadBytesPerSecond, threads).get();
   std::printf("{\"read_bytes_per_second\": %.4g, \"gemm_flops\": %.4g}\n", bandwidth,
               loraplex::GemmFlops(threads));
 }

@@ -39,8 +39,12 @@ def test_one_batch_gives_the_greedy_text_of_peft(case, tokenizer):
         assert (output.finish_reason == pb.FINISH_REASON_STOP) == (output.token_ids[-1] == end)
 
 
-def test_bfloat16(case, tokenizer):
+@pytest.mark.parametrize("unit", ["auto", "none"])
+def test_bfloat16(case, tokenizer, unit):
     question = tokenizer.encode(QUESTION).ids
     requests = [scored_prompt(question, name) for name in ["", *case.adapters]]
-    with serve(case.model, adapter_dir=case.adapter_dir, dtype="bfloat16") as server:
+    with serve(
+        case.model, adapter_dir=case.adapter_dir, dtype="bfloat16", matrix_unit=unit
+    ) as server:
+        assert unit == "auto" or "," not in server.info().backend
         assert_half_precision(server, case, requests)

@@ -13,6 +13,7 @@ cc_library(
         "//bench:__subpackages__",
     ],
     deps = [
+        ":matrix_unit",
         ":pages",
         ":vector_kernels",
         "//backends/kernels",
@@ -27,15 +28,53 @@ cc_library(
     srcs = ["pages.cc"],
     hdrs = ["pages.h"],
     visibility = ["//bench/kernels:__pkg__"],
-    deps = ["//backends/kernels:records"],
+    deps = [
+        ":placement",
+        "//backends/kernels:records",
+    ],
+)
+
+cc_library(
+    name = "placement",
+    srcs = ["placement.cc"],
+    hdrs = ["placement.h"],
+)
+
+cc_library(
+    name = "step_threads",
+    srcs = ["step_threads.cc"],
+    hdrs = ["step_threads.h"],
+    implementation_deps = [":thread_pool"],
+    visibility = [
+        "//backends:__subpackages__",
+        "//bench/kernels:__pkg__",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_test(
+    name = "threads_test",
+    size = "small",
+    srcs = ["threads_test.cc"],
+    deps = [
+        ":pages",
+        ":placement",
+        ":step_threads",
+        ":thread_pool",
+        "@env//:gtest_main",
+    ],
 )
 
 cc_library(
     name = "thread_pool",
     srcs = ["thread_pool.cc"],
     hdrs = ["thread_pool.h"],
-    visibility = ["//bench/kernels:__pkg__"],
+    visibility = [
+        "//backends:__subpackages__",
+        "//bench/kernels:__pkg__",
+    ],
     deps = [
+        ":placement",
         "@env//:absl",
         "@env//:highway",
     ],
@@ -52,6 +91,8 @@ cc_library(
         "HWY_SSE4",
         "HWY_SSSE3",
         "HWY_ALL_SVE",
+        "HWY_NEON",
+        "HWY_NEON_BF16",
     ])],
     visibility = [
         "//backends/kernels/testing:__pkg__",
@@ -95,6 +136,7 @@ cc_library(
     ],
     textual_hdrs = [
         "kv_pages-inl.h",
+        "pairs-inl.h",
         "panels-inl.h",
         "shrink-inl.h",
         "vector-inl.h",
@@ -102,10 +144,65 @@ cc_library(
     deps = [
         ":instruction_sets",
         ":thread_pool",
+        ":tile_loop",
         "//backends/kernels:float8",
         "//backends/kernels:gelu",
         "//backends/kernels:records",
         "//engine:step",
+    ],
+)
+
+cc_library(
+    name = "tile_loop",
+    hdrs = [
+        "tile_loop.h",
+        "tile_product.h",
+    ],
+)
+
+cc_library(
+    name = "tile_model",
+    testonly = True,
+    srcs = ["tile_model.cc"],
+    hdrs = ["tile_model.h"],
+    visibility = ["//backends/kernels/testing:__pkg__"],
+    deps = [
+        ":tile_loop",
+        "@env//:highway",
+    ],
+)
+
+cc_library(
+    name = "matrix_unit",
+    srcs = [
+        "amx.cc",
+        "amx.h",
+        "matrix_unit.cc",
+    ],
+    hdrs = ["matrix_unit.h"],
+    implementation_deps = [
+        "//common:status_macros",
+        "@env//:highway",
+    ],
+    visibility = [
+        "//backends/kernels/testing:__pkg__",
+        "//bench/kernels:__pkg__",
+        "//cli:__pkg__",
+    ],
+    deps = [
+        ":tile_loop",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "matrix_unit_test",
+    size = "small",
+    srcs = ["matrix_unit_test.cc"],
+    deps = [
+        ":matrix_unit",
+        ":tile_model",
+        "@env//:gtest_main",
     ],
 )
 

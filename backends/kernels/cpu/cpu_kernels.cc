@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "ATen/ops/from_blob.h"
 #include "absl/strings/str_cat.h"
@@ -11,6 +12,7 @@
 #include "backends/kernels/cpu/convolution.h"
 #include "backends/kernels/cpu/delta_rule.h"
 #include "backends/kernels/cpu/linear.h"
+#include "backends/kernels/cpu/matrix_unit.h"
 #include "backends/kernels/cpu/packing.h"
 #include "backends/kernels/cpu/pages.h"
 #include "backends/kernels/cpu/panel_weight.h"
@@ -40,37 +42,63 @@ at::Tensor NewPages(at::IntArrayRef sizes) {
   return at::from_blob(pages.get(), sizes, [pages](void*) {}, at::kByte);
 }
 
+// Returns the process's matrix unit, less what a model in `dtype` cannot use.
+cpu::MatrixUnit MatrixUnitFor(at::ScalarType dtype) {
+  cpu::MatrixUnit unit = cpu::MatrixUnitInUse();
+  unit.pairs &= dtype == at::kBFloat16;
+  return unit;
+}
+
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(at::ScalarType dtype, int threads, bool float8_kv)
-      : dtype_(dtype), float8_kv_(float8_kv), pool_(threads) {}
+  CpuKernels(at::ScalarType dtype, std::shared_ptr<cpu::ThreadPool> pool, bool float8_kv)
+      : dtype_(dtype), float8_kv_(float8_kv), shared_pool_(std::move(pool)), pool_(*shared_pool_) {}
 
-  std::string name() const override { return absl::StrCat("tuned (", cpu::InstructionSet(), ")"); }
+  std::string name() const override {
+    const std::string unit = unit_.pairs || unit_.tiles ? absl::StrCat(", ", unit_.name) : "";
+    return absl::StrCat("tuned (", cpu::InstructionSet(), unit, ")");
+  }
   at::ScalarType dtype() const override { return dtype_; }
   at::TensorOptions activations() const override { return at::kFloat; }
 
   std::unique_ptr<Weight> PackWeight(std::span<const Matrix> matrices, int64_t parts) override {
-    const auto allocate = [&](int64_t bytes) { return arena_.Allocate(bytes); };
-    return std::make_unique<PanelWeight>(matrices, parts, dtype_, allocate, pool_);
+    const auto allocate = [&](int64_t bytes) {
+      std::shared_ptr<std::byte> memory = arena_.Allocate(bytes);
+      // Threads read a weight in the order of its memory, but a gate and an up side by side.
+      const size_t stretch = parts == 2 && matrices.size() == 2 ? bytes / 2 : bytes;
+      cpu::PlacePages({memory.get(), stretch}, pool_.placement());
+      cpu::PlacePages({memory.get() + stretch, bytes - stretch}, pool_.placement());
+      return memory;
+    };
+    return std::make_unique<PanelWeight>(matrices, parts, dtype_, unit_, allocate, pool_);
   }
 
   std::unique_ptr<Weight> PackAdapterWeight(const at::Tensor& matrix) const override {
     cpu::ThreadPool this_thread(1);
     const Matrix plain{matrix};
-    return std::make_unique<PanelWeight>(std::span(&plain, 1), 1, dtype_, cpu::AllocatePages,
+    return std::make_unique<PanelWeight>(std::span(&plain, 1), 1, dtype_, unit_, cpu::AllocatePages,
                                          this_thread);
   }
 
   PackedLora PackLora(std::span<const LoraMatrices> modules) const override {
     const cpu::DType type = RawType(dtype_);
-    const auto write_b = [&](const at::Tensor& b, void* packed) {
-      cpu::Pack(type, b.contiguous().const_data_ptr(), b.size(0), b.size(1), packed);
+    const auto b_bytes = [&](const at::Tensor& b) {
+      return unit_.pairs ? cpu::PairedBytes(b.size(0), CeilDiv(b.size(1), 2))
+                         : cpu::PackedBytes(type, b.size(0), b.size(1));
     };
-    return PackLoraAs(
-        {.allocate = [](int64_t bytes) { return NewPages({bytes}); },
-         .b_bytes = [&](const at::Tensor& b) { return PackedBytes(type, b.size(0), b.size(1)); },
-         .write_b = write_b},
-        modules);
+    const auto write_b = [&](const at::Tensor& b, void* packed) {
+      const at::Tensor plain = b.contiguous();
+      const int64_t outputs = b.size(0), rank = b.size(1);
+      unit_.pairs ? cpu::PackPairs(plain.const_data_ptr(), outputs, rank, CeilDiv(rank, 2), packed)
+                  : cpu::Pack(type, plain.const_data_ptr(), outputs, rank, packed);
+    };
+    const auto allocate = [&](int64_t bytes) {
+      at::Tensor pages = NewPages({bytes});
+      cpu::PlacePages({static_cast<std::byte*>(pages.data_ptr()), pages.nbytes()},
+                      pool_.placement());
+      return pages;
+    };
+    return PackLoraAs({.allocate = allocate, .b_bytes = b_bytes, .write_b = write_b}, modules);
   }
 
   int64_t KvBlockBytes(const HeadShape& shape) const override {
@@ -115,7 +143,7 @@ class CpuKernels final : public Kernels {
     const cpu::Rows<float> from = RowsOf(x);
     const cpu::Rows<int8_t> to = RowsOf<int8_t>(codes);
     float* const row_scales = scales.data_ptr<float>();
-    ForLightRows(from.count, [&](int64_t row) {
+    ForLightRows(from.count, from.width, [&](int64_t row) {
       row_scales[row] = cpu::QuantizeRow(form, from.span(row), to[row]);
     });
   }
@@ -140,7 +168,7 @@ class CpuKernels final : public Kernels {
                const at::Tensor& out) override {
     const cpu::Rows<float> from = RowsOf(x), to = RowsOf(out);
     const std::span<const float> gains(FloatsOf(weight), weight.numel());
-    ForLightRows(from.count, [&](int64_t row) {
+    ForLightRows(from.count, from.width, [&](int64_t row) {
       for (int64_t column = 0; column < from.width; column += std::ssize(gains)) {
         cpu::RmsNorm(from[row] + column, gains, epsilon, to[row] + column);
       }
@@ -149,7 +177,7 @@ class CpuKernels final : public Kernels {
 
   void SumSquares(const at::Tensor& x, const at::Tensor& out) override {
     const cpu::Rows<float> from = RowsOf(x), to = RowsOf(out);
-    ForLightRows(to.count,
+    ForLightRows(to.count, from.width,
                  [&](int64_t row) { *to[row] = from ? cpu::SumSquares(from.span(row)) : 0; });
   }
 
@@ -159,7 +187,7 @@ class CpuKernels final : public Kernels {
     const cpu::Rows<float> rows = RowsOf(x);
     const auto of_rank = squares.accessor<float, 2>();
     const std::span<const float> gains(FloatsOf(weight), weight.numel());
-    ForLightRows(rows.count, [&](int64_t row) {
+    ForLightRows(rows.count, rows.width, [&](int64_t row) {
       float total = 0;
       for (int64_t rank = 0; rank < of_rank.size(0); ++rank) total += of_rank[rank][row];
       cpu::DivideByRms(rows[row], total / whole_width, gains, epsilon, rows[row]);
@@ -212,15 +240,16 @@ class CpuKernels final : public Kernels {
     const cpu::Router router{rule, FloatsOf(vectors.choice_bias), FloatsOf(vectors.scales)};
     const cpu::Rows<float> scores = RowsOf(logits), shares = RowsOf(weights);
     const cpu::Rows<int32_t> picked = RowsOf<int32_t>(experts);
-    ForLightRows(scores.count, [&](int64_t row) {
+    // Ranking a score takes as long as adding a vector of floats.
+    ForLightRows(scores.count, 16 * scores.width, [&](int64_t row) {
       cpu::Route(scores.span(row), router, picked.span(row), shares[row]);
     });
   }
 
   void SumPairs(const at::Tensor& pairs, bool accumulate, const at::Tensor& out) override {
     const cpu::Rows<float> from = RowsOf(pairs), to = RowsOf(out);
-    ForLightRows(to.count, [&](int64_t row) {
-      const int64_t slots = from.count / to.count;
+    const int64_t slots = from.count / std::max<int64_t>(to.count, 1);
+    ForLightRows(to.count, slots * to.width, [&](int64_t row) {
       if (!accumulate) std::fill_n(to[row], to.width, 0.0f);
       for (int64_t slot = 0; slot < slots; ++slot) {
         cpu::AddRow(from.span(row * slots + slot), to[row]);
@@ -250,12 +279,12 @@ class CpuKernels final : public Kernels {
     return {cache.shape, RowsOf(cache.blocks), cache.first_block};
   }
 
-  // For rows that take less time each than handing them to a thread does.
-  void ForLightRows(int64_t rows, absl::FunctionRef<void(int64_t)> task) {
-    constexpr int64_t kRowsPerItem = 16;
-    pool_.For(CeilDiv(rows, kRowsPerItem), [&](int64_t item) {
-      const int64_t end = std::min(rows, (item + 1) * kRowsPerItem);
-      for (int64_t row = item * kRowsPerItem; row < end; ++row) task(row);
+  // For rows of `floats` each, which may take less time than handing them to a thread does.
+  void ForLightRows(int64_t rows, int64_t floats, absl::FunctionRef<void(int64_t)> task) {
+    constexpr int64_t kLeastFloats = 8192;
+    const int64_t least = kLeastFloats / std::max<int64_t>(floats, 1);
+    pool_.ForPieces(rows, least, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) task(row);
     });
   }
 
@@ -280,14 +309,13 @@ class CpuKernels final : public Kernels {
                  int64_t held, const cpu::Rows<float>& out) {
     pairs_of_.resize(held);
     for (std::vector<int64_t>& pairs : pairs_of_) pairs.clear();
+    other_pairs_.clear();
     for (int64_t pair = 0; pair < out.count; ++pair) {
       const int64_t expert = experts[pair / experts.width][pair % experts.width] - first_expert;
-      if (expert >= 0 && expert < held) {
-        pairs_of_[expert].push_back(pair);
-      } else {
-        std::fill_n(out[pair], out.width, 0.0f);
-      }
+      (expert >= 0 && expert < held ? pairs_of_[expert] : other_pairs_).push_back(pair);
     }
+    ForLightRows(std::ssize(other_pairs_), out.width,
+                 [&](int64_t i) { std::fill_n(out[other_pairs_[i]], out.width, 0.0f); });
     for (int64_t expert = 0; expert < held; ++expert) {
       for (const int64_t pair : pairs_of_[expert]) {
         const int64_t token = pair / experts.width;
@@ -297,20 +325,28 @@ class CpuKernels final : public Kernels {
   }
 
   at::ScalarType dtype_;
+  cpu::MatrixUnit unit_ = MatrixUnitFor(dtype_);
   bool float8_kv_;
-  cpu::ThreadPool pool_;
+  std::shared_ptr<cpu::ThreadPool> shared_pool_;
+  cpu::ThreadPool& pool_;
   cpu::PageArena arena_;
   // Scratch memory of the step thread.
   cpu::LinearPlan plan_;
   cpu::PreparedInputs prepared_;
   std::vector<const LoraRecord*> records_;
   std::vector<std::vector<int64_t>> pairs_of_;
+  std::vector<int64_t> other_pairs_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, int threads, bool float8_kv) {
-  return std::make_unique<CpuKernels>(dtype, threads, float8_kv);
+  return NewCpuKernels(dtype, std::make_shared<cpu::ThreadPool>(threads), float8_kv);
+}
+
+std::unique_ptr<Kernels> NewCpuKernels(at::ScalarType dtype, std::shared_ptr<cpu::ThreadPool> pool,
+                                       bool float8_kv) {
+  return std::make_unique<CpuKernels>(dtype, std::move(pool), float8_kv);
 }
 
 }  // namespace loraplex

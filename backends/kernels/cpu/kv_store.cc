@@ -61,33 +61,53 @@ void RotateAndStore(const Rows<float>& qkv, const float* bias, const RowRotation
   const int64_t kv_heads = qkv.width > shape.heads * shape.head_dim ? shape.kv_heads : 0;
   const int64_t pairs = rotation.angles.width / 2;
   const std::vector<Chunk> chunks = CutIntoChunks(plan, cache, kKvBlockTokens);
-  pool.For(std::ssize(chunks), [&](int64_t index) HWY_ATTR {
-    const Chunk& chunk = chunks[index];
+  if (chunks.empty()) return;
+  // Threads that have no chunk share one by head, because a block's tokens share cache lines.
+  constexpr int64_t kLeastFloats = 8192;
+  const int64_t count = std::ssize(chunks), head_dim = shape.head_dim;
+  const int64_t worthwhile = qkv.count * qkv.width / count / kLeastFloats;
+  const int64_t pieces =
+      std::max<int64_t>(std::min({CeilDiv(pool.threads(), count), worthwhile, shape.heads}), 1);
+
+  const auto add_bias = [&](float* row, int64_t head) HWY_ATTR {
+    if (bias == nullptr) return;
+    ForEachVector(head_dim, [&](int64_t i, int64_t lanes) HWY_ATTR {
+      const int64_t at = head * head_dim + i;
+      const Vector sum = hn::Add(LoadFloats(row + at, lanes), LoadFloats(bias + at, lanes));
+      StoreFloats(sum, row + at, lanes);
+    });
+  };
+  // Returns a query or a key, with its bias added and turned.
+  const auto turned = [&](int64_t row, int64_t head) HWY_ATTR {
+    add_bias(qkv[row], head);
+    float* const values = qkv[row] + head * head_dim;
+    if (pairs > 0) Rotate(rotation.angles[row], pairs, values);
+    return values;
+  };
+  pool.For(count * pieces, [&](int64_t item) HWY_ATTR {
+    const Chunk& chunk = chunks[item / pieces];
+    const int64_t piece = item % pieces;
+    const int64_t first_head = shape.heads * piece / pieces;
+    const int64_t end_head = shape.heads * (piece + 1) / pieces;
+    const int64_t first_kv = kv_heads * piece / pieces, end_kv = kv_heads * (piece + 1) / pieces;
     for (int64_t i = 0; i < chunk.rows; ++i) {
-      float* row = qkv[chunk.first_row + i];
-      if (bias != nullptr) {
-        ForEachVector(qkv.width, [&](int64_t at, int64_t count) HWY_ATTR {
-          const Vector sum = hn::Add(LoadFloats(row + at, count), LoadFloats(bias + at, count));
-          StoreFloats(sum, row + at, count);
+      const int64_t row = chunk.first_row + i;
+      for (int64_t head = first_head; head < end_head; ++head) {
+        float* const query = turned(row, head);
+        if (!rotation.query_scales) continue;
+        const Vector scale = Splat(*rotation.query_scales[row]);
+        ForEachVector(head_dim, [&](int64_t at, int64_t lanes) HWY_ATTR {
+          StoreFloats(hn::Mul(LoadFloats(query + at, lanes), scale), query + at, lanes);
         });
       }
-      for (int64_t head = 0; pairs > 0 && head < shape.heads + kv_heads; ++head) {
-        Rotate(rotation.angles[chunk.first_row + i], pairs, row + head * shape.head_dim);
-      }
-      if (rotation.query_scales) {
-        const Vector scale = Splat(*rotation.query_scales[chunk.first_row + i]);
-        ForEachVector(shape.heads * shape.head_dim, [&](int64_t at, int64_t count) HWY_ATTR {
-          StoreFloats(hn::Mul(LoadFloats(row + at, count), scale), row + at, count);
+      for (int64_t head = first_kv; head < end_kv; ++head) {
+        const float* const key = turned(row, shape.heads + head);
+        const float* const value = shape.latent > 0 ? nullptr : key + kv_heads * head_dim;
+        if (value != nullptr) add_bias(qkv[row], shape.heads + kv_heads + head);
+        WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
+          Store(key, value, head_dim, chunk.first_position + i, HeadPages<T>(cache, chunk, head));
         });
       }
-      WithStoredType(cache, [&]<typename T>(T) HWY_ATTR {
-        for (int64_t head = 0; head < kv_heads; ++head) {
-          const float* key = row + (shape.heads + head) * shape.head_dim;
-          const float* value = shape.latent > 0 ? nullptr : key + kv_heads * shape.head_dim;
-          Store(key, value, shape.head_dim, chunk.first_position + i,
-                HeadPages<T>(cache, chunk, head));
-        }
-      });
     }
   });
 }

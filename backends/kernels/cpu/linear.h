@@ -24,8 +24,8 @@ struct LinearOutput {
 };
 
 // Shrinks, then computes [x | t] [W | B]^T and the epilogue tile by tile, so that the output is
-// written once. It writes the plan's rows only. For a quantized weight, `prepared` must have been
-// reset.
+// written once. It writes the plan's rows only. Unless the coding is kFloat, `prepared` must have
+// been reset.
 void Linear(const LinearPlan& plan, const PackedWeight& weight, PreparedInputs& prepared,
             const LinearOutput& output, ThreadPool& pool);
 

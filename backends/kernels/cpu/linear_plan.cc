@@ -23,6 +23,7 @@ void LinearPlan::Reset(int64_t parts) {
   records_.clear();
   blocks_.clear();
   runs_.clear();
+  gaps_.clear();
 }
 
 void LinearPlan::AddRow(const float* x, int64_t out_row, int64_t expert,
@@ -64,7 +65,7 @@ void LinearPlan::AddBlock(int64_t first, int64_t count) {
   const int64_t first_run = std::ssize(runs_);
   for (int64_t row = first; row < first + count;) {
     const int64_t end = EndOfEqual(records_, row, first + count);
-    if (records_[row] != nullptr) runs_.push_back({row, end - row, records_[row]});
+    (records_[row] ? runs_ : gaps_).push_back({row, end - row, experts_[row], records_[row]});
     row = end;
   }
   blocks_.push_back({first, count, experts_[first], first_run, std::ssize(runs_)});

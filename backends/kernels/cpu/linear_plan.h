@@ -19,11 +19,13 @@ inline constexpr int64_t kBlockRows = 48;
 // AddRow for each row and CutIntoBlocks, and reuses the object to keep its memory.
 class LinearPlan {
  public:
-  // A Run is consecutive rows of one block that share an adapter.
+  // A Run is consecutive rows of one block that share an adapter. A gap is the same for rows that
+  // have none.
   struct Run {
     int64_t first = 0;
     int64_t count = 0;
-    // There is a record for each part.
+    int64_t expert = 0;
+    // There is a record for each part, except in a gap.
     const LoraRecord* records = nullptr;
   };
 
@@ -46,6 +48,7 @@ class LinearPlan {
   int64_t rows() const { return std::ssize(x_); }
   std::span<const Block> blocks() const { return blocks_; }
   std::span<const Run> runs() const { return runs_; }
+  std::span<const Run> gaps() const { return gaps_; }
   const float* const* x() const { return x_.data(); }
   int64_t out_row(int64_t row) const { return out_rows_[row]; }
   // For each row in a run, this has room for t = scale * x A^T. The parts lie one after another,
@@ -62,6 +65,7 @@ class LinearPlan {
   std::vector<const LoraRecord*> records_;
   std::vector<Block> blocks_;
   std::vector<Run> runs_;
+  std::vector<Run> gaps_;
   std::vector<float*> shrunk_;
   std::vector<float> shrunk_values_;
 };

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/kernels/cpu/rows.h"
+#include "backends/kernels/cpu/tile_product.h"
 
 namespace loraplex::cpu {
 
@@ -20,9 +21,11 @@ enum class Coding {
   kFloat8,  // The same, as e4m3.
   kUInt4,   // Byte i holds columns i and i + a vector's lanes.
   kFloat4,  // Four bits of E2M1 for each column, from its Float4Bit on.
-  // This one is for int8 inputs. It has one group and no zero points, and a row holds two inputs
-  // for each column.
-  kInt8Pairs,
+  // A row holds two consecutive bfloat16 for each column. There are no groups.
+  kPairs,
+  // This one is for int8 inputs, and has one group. In place of zero points it has an int32 for
+  // each column, from which its sums start. A row holds Int8sPerLane() inputs for each column.
+  kIntegers,
 };
 
 // Returns where a row of kFloat4 keeps `column`, for vectors of `lanes` floats. If a vector is
@@ -61,9 +64,22 @@ struct PackedWeight {
   DType dtype = DType::kFloat32;
   Coding coding = Coding::kFloat;
   int64_t inputs = 0;
+  // A panel has this many rows of codes. Those past the inputs are zero.
+  int64_t depth = 0;
+  // Whether adapters' products round their inputs to bfloat16, and each B is packed as kPairs.
+  bool paired_adapters = false;
+  // Whether the weight's own product rounds them too: as kPairs, or as codes of a byte, whose
+  // groups must then end at even depths.
+  bool paired_inputs = false;
+  // If this is set, it runs the product. The coding is then kPairs or kIntegers.
+  TileLoop tiles = nullptr;
   std::span<const int64_t> part_outputs;
   // A matrix has the index `expert * parts + part`.
   std::span<const PackedMatrix> matrices;
+
+  const PackedMatrix& matrix(int64_t expert, int64_t part) const {
+    return matrices[expert * std::ssize(part_outputs) + part];
+  }
 };
 
 }  // namespace loraplex::cpu

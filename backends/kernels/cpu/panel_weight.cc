@@ -9,12 +9,21 @@
 namespace loraplex::cpu {
 namespace {
 
-Coding CodingOf(const Matrix& matrix) {
-  if (!matrix.quantized()) return Coding::kFloat;
-  if (matrix.input.enabled) return Coding::kInt8Pairs;
+Coding CodingOf(const Matrix& matrix, const MatrixUnit& unit) {
+  if (!matrix.quantized()) return unit.pairs ? Coding::kPairs : Coding::kFloat;
+  if (matrix.input.enabled) return Coding::kIntegers;
   if (matrix.float4) return Coding::kFloat4;
   if (matrix.values.scalar_type() == at::kByte) return Coding::kUInt4;
   return matrix.values.scalar_type() == at::kChar ? Coding::kInt8 : Coding::kFloat8;
+}
+
+// Returns PackedWeight::depth.
+int64_t DepthOf(Coding coding, int64_t inputs, bool tiled) {
+  const int64_t per_row = coding == Coding::kPairs      ? 2
+                          : coding == Coding::kIntegers ? Int8sPerLane()
+                                                        : 1;
+  const int64_t multiple = tiled ? kTileSide : 1;
+  return CeilDiv(inputs, per_row * multiple) * multiple;
 }
 
 // Returns the bytes that a panel's codes take for one input.
@@ -50,13 +59,37 @@ InputForm FormOf(const Matrix& matrix) {
   return form;
 }
 
-int64_t QuantizedPanelBytes(Coding coding, const Matrix& matrix) {
+// Returns whether a weight gains from taking its inputs in pairs. One row of 4-bit codes would be
+// slower, and so would any codes on the vector units of a CPU with AMX.
+bool GainsFromPairs(Coding coding, const std::deque<InputForm>& forms, const MatrixUnit& unit) {
+  if (coding != Coding::kInt8 && coding != Coding::kFloat8) return coding == Coding::kPairs;
+  return unit.tiles == nullptr && std::ranges::all_of(forms, [](const InputForm& form) {
+           return std::ranges::all_of(form.group_ends, [](int32_t end) { return end % 2 == 0; });
+         });
+}
+
+int64_t QuantizedPanelBytes(Coding coding, const Matrix& matrix, int64_t depth) {
   const int64_t columns = PanelColumns();
-  const int64_t inputs = matrix.values.size(1);
   const int64_t scale_bytes = columns * matrix.scales.element_size();
-  if (coding == Coding::kInt8Pairs) return scale_bytes + 2 * columns * CeilDiv(inputs, 2);
+  if (coding == Coding::kIntegers) {
+    return scale_bytes + columns * (int64_t{sizeof(int32_t)} + depth * Int8sPerLane());
+  }
   const int64_t row_bytes = RowBytes(coding);
-  return matrix.scales.size(1) * (scale_bytes + row_bytes) + inputs * row_bytes;
+  return matrix.scales.size(1) * (scale_bytes + row_bytes) + depth * row_bytes;
+}
+
+// Writes what follows the scales in column `column` of a panel of kIntegers.
+void PackIntegers(std::span<const int8_t> codes, int32_t input_zero, int64_t column, uint8_t* to) {
+  const int64_t columns = PanelColumns(), per_row = Int8sPerLane();
+  const int32_t start =
+      -(Int8InputBias() + input_zero) * std::accumulate(codes.begin(), codes.end(), 0);
+  std::memcpy(to + column * sizeof(start), &start, sizeof(start));
+  to += columns * sizeof(start) + column * per_row;
+  for (int64_t first = 0; first < std::ssize(codes); first += per_row, to += columns * per_row) {
+    for (int64_t i = first; i < std::min(first + per_row, std::ssize(codes)); ++i) {
+      to[i - first] = codes[i];
+    }
+  }
 }
 
 // Writes one output of the matrix as column `column` of a panel.
@@ -81,10 +114,9 @@ void PackQuantizedOutput(Coding coding, const Matrix& matrix, const InputForm& f
     std::memcpy(panel + column * scale_bytes, scales + group * scale_bytes, scale_bytes);
     panel += columns * scale_bytes;
     const int64_t end = form.group_ends[group];
-    if (coding == Coding::kInt8Pairs) {
-      for (; depth < end; ++depth)
-        panel[(depth / 2 * columns + column) * 2 + depth % 2] = codes[depth];
-      return;
+    if (coding == Coding::kIntegers) {
+      return PackIntegers(std::span(reinterpret_cast<const int8_t*>(codes), end), form.static_zero,
+                          column, panel);
     }
     put_row(zeros == nullptr ? 0 : zeros[group]);
     for (; depth < end; ++depth) put_row(codes[form.order.empty() ? depth : form.order[depth]]);
@@ -99,24 +131,33 @@ DType RawType(at::ScalarType dtype) {
 }
 
 PanelWeight::PanelWeight(std::span<const Matrix> matrices, int64_t parts, at::ScalarType dtype,
+                         const MatrixUnit& unit,
                          absl::FunctionRef<std::shared_ptr<std::byte>(int64_t)> allocate,
                          ThreadPool& pool)
-    : Weight(matrices, parts), dtype_(RawType(dtype)), coding_(CodingOf(matrices[0])) {
+    : Weight(matrices, parts),
+      dtype_(RawType(dtype)),
+      coding_(CodingOf(matrices[0], unit)),
+      paired_adapters_(unit.pairs),
+      tiles_(coding_ == Coding::kPairs || coding_ == Coding::kIntegers ? unit.tiles : nullptr),
+      depth_(DepthOf(coding_, shape().inputs, tiles_ != nullptr)) {
   const int64_t columns = PanelColumns();
   const int64_t inputs = shape().inputs;
   for (const Matrix& matrix : matrices) {
     PackedMatrix& packed = matrices_.emplace_back();
     if (coding_ == Coding::kFloat) {
       packed.panel_bytes = PackedBytes(dtype_, columns, inputs);
+    } else if (coding_ == Coding::kPairs) {
+      packed.panel_bytes = PairedBytes(columns, depth_);
     } else {
       InputForm form = FormOf(matrix);
       if (forms_.empty() || forms_.back() != form) forms_.push_back(std::move(form));
-      packed = {.panel_bytes = QuantizedPanelBytes(coding_, matrix),
+      packed = {.panel_bytes = QuantizedPanelBytes(coding_, matrix, depth_),
                 .scale_type = RawType(matrix.scales.scalar_type()),
                 .form = &forms_.back()};
     }
     bytes_ += CeilDiv(matrix.values.size(0), columns) * packed.panel_bytes;
   }
+  paired_inputs_ = unit.pairs && GainsFromPairs(coding_, forms_, unit);
 
   storage_ = allocate(bytes_);
   std::byte* panels = storage_.get();
@@ -127,9 +168,10 @@ PanelWeight::PanelWeight(std::span<const Matrix> matrices, int64_t parts, at::Sc
     pool.For(CeilDiv(outputs, columns), [&](int64_t i) {
       const int64_t width = std::min(columns, outputs - i * columns);
       std::byte* panel = panels + i * packed.panel_bytes;
-      if (coding_ == Coding::kFloat) {
-        return Pack(dtype_, BytesOf(matrix.values) + i * packed.panel_bytes, width, inputs, panel);
-      }
+      const uint8_t* plain =
+          BytesOf(matrix.values) + i * columns * inputs * matrix.values.element_size();
+      if (coding_ == Coding::kFloat) return Pack(dtype_, plain, width, inputs, panel);
+      if (coding_ == Coding::kPairs) return PackPairs(plain, width, inputs, depth_, panel);
       for (int64_t column = 0; column < width; ++column) {
         PackQuantizedOutput(coding_, matrix, *packed.form, i * columns + column, column,
                             reinterpret_cast<uint8_t*>(panel));
@@ -142,8 +184,15 @@ PanelWeight::PanelWeight(std::span<const Matrix> matrices, int64_t parts, at::Sc
 
 PackedWeight PanelWeight::Raw(const Weight& weight) {
   const auto& self = static_cast<const PanelWeight&>(weight);
-  return {self.dtype_, self.coding_, self.shape().inputs, self.shape().part_outputs,
-          self.matrices_};
+  return {.dtype = self.dtype_,
+          .coding = self.coding_,
+          .inputs = self.shape().inputs,
+          .depth = self.depth_,
+          .paired_adapters = self.paired_adapters_,
+          .paired_inputs = self.paired_inputs_,
+          .tiles = self.tiles_,
+          .part_outputs = self.shape().part_outputs,
+          .matrices = self.matrices_};
 }
 
 }  // namespace loraplex::cpu

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "backends/kernels/cpu/matrix_unit.h"
 #include "backends/kernels/cpu/packed_weight.h"
 #include "backends/kernels/cpu/thread_pool.h"
 #include "backends/kernels/kernels.h"
@@ -17,8 +18,10 @@ DType RawType(at::ScalarType dtype);
 // A PanelWeight owns a weight in the panels that the tuned kernels read.
 class PanelWeight final : public Weight {
  public:
-  // `dtype` is the model's. `allocate` gives zeroed memory.
+  // `dtype` is the model's, and `unit` may take pairs only if that is bfloat16. `allocate` gives
+  // zeroed memory.
   PanelWeight(std::span<const Matrix> matrices, int64_t parts, at::ScalarType dtype,
+              const MatrixUnit& unit,
               absl::FunctionRef<std::shared_ptr<std::byte>(int64_t bytes)> allocate,
               ThreadPool& pool);
 
@@ -30,6 +33,10 @@ class PanelWeight final : public Weight {
  private:
   DType dtype_;
   Coding coding_;
+  bool paired_adapters_;
+  bool paired_inputs_ = false;
+  TileLoop tiles_;
+  int64_t depth_;
   int64_t bytes_ = 0;
   std::shared_ptr<std::byte> storage_;
   std::deque<InputForm> forms_;

@@ -19,6 +19,7 @@
 #define LORAPLEX_BACKENDS_KERNELS_CPU_PANELS_INL_H_
 #endif
 
+#include "backends/kernels/cpu/pairs-inl.h"
 #include "backends/kernels/cpu/vector-inl.h"
 #include "hwy/highway.h"
 
@@ -30,6 +31,8 @@ inline constexpr int64_t kPanel = 2 * kLanes;
 // 6 rows take 12 sums, 2 weights, an input and a mask: all 16 registers of AVX2. With AVX-512's 32,
 // the rows' pointers run out first.
 inline constexpr int64_t kTileRows = kLanes == 16 ? 8 : 6;
+
+inline constexpr int64_t kLineBytes = 64;
 
 // Where a matrix of `depth` keeps the element of `column` at depth 0. Each depth adds kPanel.
 // bf16 pairs column i with column kLanes + i in one word, so that a shift or a mask widens either.
@@ -51,11 +54,24 @@ struct FloatCodes {
       const auto pairs = hn::BitCast(words, hn::LoadU(hn::Repartition<T, Floats>(), from));
       low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
       high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000)));
+    } else if constexpr (kIsPair<T>) {
+      low = LoadPairs(from->halves, 2 * kLanes);
+      high = LoadPairs(from[kLanes].halves, 2 * kLanes);
     } else {
       low = LoadFloats(from);
       high = LoadFloats(from + kLanes);
     }
   }
+};
+
+// This is Pair for the types whose vectors hold pairs.
+template <typename Codes>
+struct LaneOf {
+  using Type = float;
+};
+template <>
+struct LaneOf<FloatCodes<Pair>> {
+  using Type = Pair;
 };
 
 // Fetches memory into the cache at the pace of a loop over depth. Any address will do.
@@ -65,16 +81,19 @@ struct Fetcher {
   // More to fetch. May be null.
   FetchQueue* queue = nullptr;
 
-  template <int kPanels>
+  template <int kPanels, int64_t kRowBytes>
   HWY_INLINE void Fetch(int64_t panel_bytes) {
-    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) hwy::Prefetch(next + p * panel_bytes);
+    HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
+      hwy::Prefetch(next + p * panel_bytes);
+      if constexpr (kRowBytes > kLineBytes) hwy::Prefetch(next + p * panel_bytes + kLineBytes);
+    }
     next += step;
   }
   void Skip(int64_t steps) { next += steps * step; }
 };
 
 // Calls step(k) for each depth from `begin` to `end`, and works off the fetcher's queue meanwhile.
-template <int kRows, int kPanels, typename Step>
+template <int kRows, int kPanels, int64_t kRowBytes, typename Step>
 HWY_INLINE void ForEachDepth(int64_t begin, int64_t end, int64_t panel_bytes, Fetcher& fetcher,
                              const Step& step) {
   for (int64_t k = begin; k < end;) {
@@ -82,26 +101,37 @@ HWY_INLINE void ForEachDepth(int64_t begin, int64_t end, int64_t panel_bytes, Fe
     // Lower tiles wait for memory as it is.
     if (kRows > kTileRows / 2 && fetcher.queue != nullptr && !fetcher.queue->empty()) {
       const std::byte* piece = fetcher.queue->Take();
-      HWY_UNROLL(4) for (int64_t line = 0; line < FetchQueue::kPieceBytes; line += 64) {
+      HWY_UNROLL(4) for (int64_t line = 0; line < FetchQueue::kPieceBytes; line += kLineBytes) {
         __builtin_prefetch(piece + line, /*rw=*/0, /*locality=*/2);
       }
       stop = std::min(end, k + FetchQueue::kDepthsPerPiece);
     }
     for (; k < stop; ++k) {
-      fetcher.Fetch<kPanels>(panel_bytes);
+      fetcher.Fetch<kPanels, kRowBytes>(panel_bytes);
       step(k);
     }
   }
 }
 
+// Returns whether a tile of one or two rows takes two panels at a time. With one it has too few
+// chains to hide the latency of a multiply-add. But long panels whose rows take two cache lines
+// wait for memory even so, and that is fastest in one stream.
+constexpr bool TakesTwoPanels(int64_t row_bytes, int64_t panel_bytes) {
+  return row_bytes <= kLineBytes || panel_bytes <= 8192;
+}
+
 // What to fetch while `rows` rows multiply the panels at `w`.
-HWY_INLINE const std::byte* UpcomingWeights(const std::byte* w, int64_t panel_bytes, int64_t rows) {
+HWY_INLINE const std::byte* UpcomingWeights(const std::byte* w, int64_t row_bytes,
+                                            int64_t panel_bytes, int64_t rows) {
   // Several tiles pass over a panel in turn, and fetch the next one between them.
   if (rows > kTileRows) return w + panel_bytes;
-  // One tile streams through its panels once, and needs only to cover memory's latency. Short
-  // streams would often start cold, so where the next two panels fit in the L1 cache it takes
-  // those.
-  return w + (panel_bytes <= 16384 ? 2 * panel_bytes : 1024);
+  // One tile streams through its panels once, and needs only to cover memory's latency.
+  if (!TakesTwoPanels(row_bytes, panel_bytes)) return w + 4096;
+  // Two short streams would often start cold, so it takes the next two panels where those fit in
+  // the L1 cache. Cores with AVX-512 read faster and have a large L2 cache, so they look further.
+  constexpr int64_t kShortPanelBytes = kLanes == 16 ? 65536 : 16384;
+  constexpr int64_t kAheadBytes = kLanes == 16 ? 3072 : 1024;
+  return w + (panel_bytes <= kShortPanelBytes ? 2 * panel_bytes : kAheadBytes);
 }
 
 struct Tile {
@@ -131,8 +161,8 @@ template <typename Run>
 HWY_INLINE void ForEachTile(const Tiling& tiling, const Run& run) {
   const auto upcoming = [&](int64_t panel) { return tiling.upcoming + panel * tiling.panel_bytes; };
   int64_t panel = 0;
-  // With so few rows, one panel has too few chains to hide the latency of a multiply-add.
-  for (; tiling.rows <= 2 && panel + 2 <= tiling.panels; panel += 2) {
+  const bool two_panels = tiling.rows <= 2 && TakesTwoPanels(tiling.row_bytes, tiling.panel_bytes);
+  for (; two_panels && panel + 2 <= tiling.panels; panel += 2) {
     const Tile tile{0, panel, {upcoming(panel), tiling.row_bytes}};
     tiling.rows == 1 ? run.template operator()<1, 2>(tile) : run.template operator()<2, 2>(tile);
   }
@@ -159,14 +189,15 @@ template <int kRows, int kPanels, typename Codes>
 HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64_t end,
                             const std::byte*& w, int64_t panel_bytes, Fetcher& fetcher,
                             Vector (&sums)[kRows][2 * kPanels]) {
+  using Lane = typename LaneOf<Codes>::Type;
   const auto multiply_add = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
       Vector low, high;
       Codes::Load(w + p * panel_bytes, low, high);
       HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
         const Vector input = Splat(x[r][k]);
-        sums[r][2 * p] = hn::MulAdd(input, low, sums[r][2 * p]);
-        sums[r][2 * p + 1] = hn::MulAdd(input, high, sums[r][2 * p + 1]);
+        sums[r][2 * p] = AddProducts<Lane>(input, low, sums[r][2 * p]);
+        sums[r][2 * p + 1] = AddProducts<Lane>(input, high, sums[r][2 * p + 1]);
       }
     }
     w += Codes::kRowBytes;
@@ -174,18 +205,18 @@ HWY_INLINE void MultiplyAdd(const float* const (&x)[kRows], int64_t begin, int64
   int64_t k = begin;
   // One row does so little at each depth that the loop itself would count, so it takes several
   // for each fetch. With more rows unrolled, GCC would reorder the multiply-adds and spill sums.
-  constexpr int64_t kDepths = std::min<int64_t>(64 / Codes::kRowBytes, 4);
+  constexpr int64_t kDepths = std::min<int64_t>(kLineBytes / Codes::kRowBytes, 4);
   if constexpr (kRows == 1 && kDepths > 1) {
     for (; k + kDepths <= end; k += kDepths) {
-      fetcher.Fetch<kPanels>(panel_bytes);
+      fetcher.Fetch<kPanels, Codes::kRowBytes>(panel_bytes);
       fetcher.Skip(kDepths - 1);
       HWY_UNROLL(4) for (int64_t i = 0; i < kDepths; ++i) multiply_add(k + i);
     }
   }
-  ForEachDepth<kRows, kPanels>(k, end, panel_bytes, fetcher, multiply_add);
+  ForEachDepth<kRows, kPanels, Codes::kRowBytes>(k, end, panel_bytes, fetcher, multiply_add);
 }
 
-// sums[rows, panels * kPanel] (+)= x[rows, depth] * w
+// sums[rows, panels * kPanel] (+)= x[rows, depth] * w. If T is Pair, `x` holds pairs too.
 template <typename T>
 struct PanelProduct {
   const float* const* x = nullptr;

@@ -108,6 +108,27 @@ struct Float8Codes {
   }
 };
 
+// Turns two rows of codes into vectors of pairs. A code of a byte is exact in bfloat16.
+template <typename Codes>
+struct PairedCodes {
+  static constexpr int64_t kRowBytes = 2 * Codes::kRowBytes;
+  static HWY_INLINE Vector Join(Vector first, Vector second) {
+    return hn::Or(hn::BitCast(Floats(), hn::ShiftRight<16>(hn::BitCast(Words(), first))), second);
+  }
+  static HWY_INLINE void Load(const std::byte* from, Vector& low, Vector& high) {
+    Vector next_low, next_high;
+    Codes::Load(from, low, high);
+    Codes::Load(from + Codes::kRowBytes, next_low, next_high);
+    low = Join(low, next_low);
+    high = Join(high, next_high);
+  }
+};
+
+template <typename Codes>
+struct LaneOf<PairedCodes<Codes>> {
+  using Type = Pair;
+};
+
 template <typename Body>
 HWY_INLINE void WithCodes(Coding coding, const Body& body) {
   if (coding == Coding::kInt8) return body(Int8Codes());
@@ -129,13 +150,16 @@ HWY_INLINE Vector LoadScales(DType type, const std::byte* row, int half) {
 struct QuantizedProduct {
   const PackedMatrix& matrix;
   const std::byte* panels;
+  int64_t depth;
   const PreparedInputs::Row* rows;
   float* sums;
   int64_t sums_stride;
 };
 
-template <int kRows, int kPanels, typename Codes>
+// `Steps` is `Codes`, or PairedCodes of them.
+template <int kRows, int kPanels, typename Codes, typename Steps>
 HWY_NOINLINE void GroupsTile(const QuantizedProduct& product, const Tile& tile) {
+  constexpr int64_t kDepths = Steps::kRowBytes / Codes::kRowBytes;
   const PackedMatrix& matrix = product.matrix;
   const int64_t stride = matrix.panel_bytes;
   const int64_t scale_bytes = kPanel * ElementBytes(matrix.scale_type);
@@ -144,19 +168,19 @@ HWY_NOINLINE void GroupsTile(const QuantizedProduct& product, const Tile& tile) 
   const std::byte* w = product.panels + tile.panel * stride;
   Fetcher fetcher = tile.fetcher;
   const float* x[kRows];
-  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) x[r] = static_cast<const float*>(rows[r].values);
+  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) x[r] = rows[r].values;
 
   int64_t begin = 0, group = 0;
   for (const int64_t end : matrix.form->group_ends) {
     const std::byte* const scales = w;
     const std::byte* const zeros = scales + scale_bytes;
     w = zeros + Codes::kRowBytes;
-    fetcher.Skip((scale_bytes + Codes::kRowBytes) / Codes::kRowBytes);
+    fetcher.next += fetcher.step * (w - scales) / Steps::kRowBytes;
     Vector sums[kRows][2 * kPanels];
     HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
       HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = hn::Zero(Floats());
     }
-    MultiplyAdd<kRows, kPanels, Codes>(x, begin, end, w, stride, fetcher, sums);
+    MultiplyAdd<kRows, kPanels, Steps>(x, begin / kDepths, end / kDepths, w, stride, fetcher, sums);
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
       Vector zero[2];
       Codes::Load(zeros + p * stride, zero[0], zero[1]);
@@ -180,6 +204,12 @@ HWY_NOINLINE void GroupsTile(const QuantizedProduct& product, const Tile& tile) 
   }
 }
 
+template <typename Codes, typename Steps>
+void MultiplyGroups(const QuantizedProduct& product, const Tiling& tiling) {
+  ForEachTile(tiling, [&]<int kRows, int kPanels>(const Tile& tile)
+                          HWY_ATTR { GroupsTile<kRows, kPanels, Codes, Steps>(product, tile); });
+}
+
 // Keeps GCC from doing all multiplies of a tile before their adds, for which registers are too few.
 HWY_INLINE void KeepInOrder(hn::Vec<Integers>& sum) {
 #if HWY_TARGET == HWY_AVX2
@@ -187,74 +217,126 @@ HWY_INLINE void KeepInOrder(hn::Vec<Integers>& sum) {
 #endif
 }
 
-// Both sides are widened to 16 bits, whose paired products cannot saturate as those of bytes do on
-// AVX2. Where there is VNNI, the multiply and the add are one instruction.
+// With VNNI, an instruction adds four products of bytes to each lane. Elsewhere both sides are
+// widened to 16 bits, whose paired products cannot saturate as those of bytes do on AVX2.
+struct IntegerCodes {
+  static constexpr int64_t kRowBytes = kPanel * (kHasDotProducts ? 4 : 2);
+#if HWY_TARGET == HWY_AVX3_DL
+  using Weights = hn::Repartition<int8_t, Floats>;
+  static HWY_INLINE hn::Vec<Weights> Load(const int8_t* from) { return hn::LoadU(Weights(), from); }
+  static HWY_INLINE void AddProducts(Vector x, hn::Vec<Weights> w, hn::Vec<Integers>& sum) {
+    // With the intrinsic, GCC copies every sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+  }
+#else
+  using Weights = hn::Repartition<int16_t, Floats>;
+  static HWY_INLINE hn::Vec<Weights> Load(const int8_t* from) {
+    return hn::PromoteTo(Weights(), hn::LoadU(hn::Rebind<int8_t, Weights>(), from));
+  }
+  static HWY_INLINE void AddProducts(Vector x, hn::Vec<Weights> w, hn::Vec<Integers>& sum) {
+    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(Integers(), hn::BitCast(Weights(), x), w));
+    KeepInOrder(sum);
+  }
+#endif
+};
+
+// An IntegerPanel finds the three parts of a panel of kIntegers.
+struct IntegerPanel {
+  IntegerPanel(const QuantizedProduct& product, int64_t panel)
+      : scales(product.panels + panel * product.matrix.panel_bytes),
+        starts(reinterpret_cast<const int32_t*>(scales +
+                                                kPanel * ElementBytes(product.matrix.scale_type))),
+        codes(reinterpret_cast<const int8_t*>(starts + kPanel)) {}
+
+  const std::byte* scales;
+  const int32_t* starts;
+  const int8_t* codes;
+};
+
 template <int kRows, int kPanels>
 HWY_NOINLINE void IntegerTile(const QuantizedProduct& product, const Tile& tile) {
-  const hn::Repartition<int16_t, Floats> shorts;
-  const hn::Rebind<int8_t, decltype(shorts)> bytes;
-  const PackedMatrix& matrix = product.matrix;
-  const int64_t stride = matrix.panel_bytes;
+  constexpr int64_t kRowBytes = IntegerCodes::kRowBytes;
+  const int64_t stride = product.matrix.panel_bytes;
   const PreparedInputs::Row* rows = product.rows + tile.row;
-  const std::byte* const scales = product.panels + tile.panel * stride;
-  const auto* w =
-      reinterpret_cast<const int8_t*>(scales + kPanel * ElementBytes(matrix.scale_type));
+  const int8_t* w = IntegerPanel(product, tile.panel).codes;
   Fetcher fetcher = tile.fetcher;
-  // Read as floats, whose broadcast needs no vector unit.
   const float* x[kRows];
   hn::Vec<Integers> sums[kRows][2 * kPanels];
   HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-    x[r] = static_cast<const float*>(rows[r].values);
+    x[r] = rows[r].values;
     HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = hn::Zero(Integers());
   }
   const auto multiply_add = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
     HWY_UNROLL(8) for (int p = 0; p < kPanels; ++p) {
-      const auto low = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride));
-      const auto high = hn::PromoteTo(shorts, hn::LoadU(bytes, w + p * stride + kPanel));
+      const auto low = IntegerCodes::Load(w + p * stride);
+      const auto high = IntegerCodes::Load(w + p * stride + kRowBytes / 2);
       HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-        const auto pair = hn::BitCast(shorts, Splat(x[r][k]));
-        HWY_UNROLL(2) for (int half = 0; half < 2; ++half) {
-          auto spare = hn::Zero(Integers());
-          auto& sum = sums[r][2 * p + half];
-          sum = hn::ReorderWidenMulAccumulate(Integers(), pair, half == 0 ? low : high, sum, spare);
-          sum = hn::RearrangeToOddPlusEven(sum, spare);
-          KeepInOrder(sum);
-        }
+        const Vector inputs = Splat(x[r][k]);
+        IntegerCodes::AddProducts(inputs, low, sums[r][2 * p]);
+        IntegerCodes::AddProducts(inputs, high, sums[r][2 * p + 1]);
       }
     }
-    w += 2 * kPanel;
+    w += kRowBytes;
   };
-  ForEachDepth<kRows, kPanels>(0, CeilDiv(matrix.form->group_ends[0], 2), stride, fetcher,
-                               multiply_add);
+  ForEachDepth<kRows, kPanels, kRowBytes>(0, product.depth, stride, fetcher, multiply_add);
   float* const out = product.sums + tile.row * product.sums_stride + tile.panel * kPanel;
-  HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) {
-    const Vector scale = LoadScales(matrix.scale_type, scales + v / 2 * stride, v % 2);
-    HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
-      const Vector both = hn::Mul(scale, Splat(rows[r].totals[0]));
-      StoreFloats(hn::Mul(hn::ConvertTo(Floats(), sums[r][v]), both),
-                  out + r * product.sums_stride + v * kLanes);
+  HWY_UNROLL(8) for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(8) for (int v = 0; v < 2 * kPanels; ++v) {
+      StoreFloats(hn::BitCast(Floats(), sums[r][v]), out + r * product.sums_stride + v * kLanes);
     }
   }
 }
 
-void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
-                       int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
-                       int64_t sums_stride, FetchQueue& queue) {
-  const int64_t count = std::ssize(rows);
-  const int64_t stride = matrix.panel_bytes;
-  const QuantizedProduct product{matrix, matrix.panels + first_panel * stride, rows.data(), sums,
-                                 sums_stride};
-  const std::byte* upcoming = UpcomingWeights(product.panels, stride, count);
-  if (coding == Coding::kInt8Pairs) {
-    return ForEachTile({count, panels, stride, 2 * kPanel, upcoming, &queue},
-                       [&]<int kRows, int kPanels>(const Tile& tile)
-                           HWY_ATTR { IntegerTile<kRows, kPanels>(product, tile); });
+// Turns the int32 sums that the product has written into floats.
+void ScaleIntegerSums(const QuantizedProduct& product, int64_t rows, int64_t panels) {
+  for (int64_t v = 0; v < 2 * panels; ++v) {
+    const IntegerPanel panel(product, v / 2);
+    const auto start = hn::LoadU(Integers(), panel.starts + v % 2 * kLanes);
+    const Vector scale = LoadScales(product.matrix.scale_type, panel.scales, v % 2);
+    float* sums = product.sums + v * kLanes;
+    for (int64_t row = 0; row < rows; ++row, sums += product.sums_stride) {
+      const auto exact = hn::Add(hn::BitCast(Integers(), LoadFloats(sums)), start);
+      const Vector both = hn::Mul(scale, Splat(product.rows[row].totals[0]));
+      StoreFloats(hn::Mul(hn::ConvertTo(Floats(), exact), both), sums);
+    }
   }
-  WithCodes(coding, [&]<typename Codes>(Codes) HWY_ATTR {
-    ForEachTile({count, panels, stride, Codes::kRowBytes, upcoming, &queue},
+}
+
+void MultiplyQuantized(const PackedWeight& weight, const PreparedInputs& inputs,
+                       const LinearPlan::Block& block, int64_t part, int64_t first_panel,
+                       int64_t panels, float* sums, int64_t sums_stride, FetchQueue& queue) {
+  const PackedMatrix& matrix = weight.matrix(block.expert, part);
+  const int64_t stride = matrix.panel_bytes;
+  const QuantizedProduct product{matrix,       matrix.panels + first_panel * stride,
+                                 weight.depth, inputs.rows(block, part),
+                                 sums,         sums_stride};
+  const auto tiling = [&](int64_t row_bytes) HWY_ATTR {
+    return Tiling{block.count,
+                  panels,
+                  stride,
+                  row_bytes,
+                  UpcomingWeights(product.panels, row_bytes, stride, block.count),
+                  &queue};
+  };
+  if (weight.coding != Coding::kIntegers) {
+    return WithCodes(weight.coding, [&]<typename Codes>(Codes) HWY_ATTR {
+      if constexpr (kHasDotProducts && Codes::kRowBytes == kPanel) {
+        if (weight.paired_inputs) {
+          return MultiplyGroups<Codes, PairedCodes<Codes>>(product, tiling(2 * Codes::kRowBytes));
+        }
+      }
+      MultiplyGroups<Codes, Codes>(product, tiling(Codes::kRowBytes));
+    });
+  }
+  if (weight.tiles != nullptr) {
+    weight.tiles(
+        inputs.ForTiles(block, part, IntegerPanel(product, 0).codes, panels, sums, sums_stride));
+  } else {
+    ForEachTile(tiling(IntegerCodes::kRowBytes),
                 [&]<int kRows, int kPanels>(const Tile& tile)
-                    HWY_ATTR { GroupsTile<kRows, kPanels, Codes>(product, tile); });
-  });
+                    HWY_ATTR { IntegerTile<kRows, kPanels>(product, tile); });
+  }
+  ScaleIntegerSums(product, block.count, panels);
 }
 
 void DequantizeOutput(Coding coding, const PackedMatrix& matrix, int64_t output, float* out) {
@@ -290,10 +372,10 @@ namespace loraplex::cpu {
 HWY_EXPORT(MultiplyQuantized);
 HWY_EXPORT(DequantizeOutput);
 
-void MultiplyQuantized(Coding coding, const PackedMatrix& matrix, int64_t first_panel,
-                       int64_t panels, std::span<const PreparedInputs::Row> rows, float* sums,
-                       int64_t sums_stride, FetchQueue& queue) {
-  HWY_DYNAMIC_DISPATCH(MultiplyQuantized)(coding, matrix, first_panel, panels, rows, sums,
+void MultiplyQuantized(const PackedWeight& weight, const PreparedInputs& inputs,
+                       const LinearPlan::Block& block, int64_t part, int64_t first_panel,
+                       int64_t panels, float* sums, int64_t sums_stride, FetchQueue& queue) {
+  HWY_DYNAMIC_DISPATCH(MultiplyQuantized)(weight, inputs, block, part, first_panel, panels, sums,
                                           sums_stride, queue);
 }
 

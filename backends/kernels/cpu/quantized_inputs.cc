@@ -1,7 +1,8 @@
-// Prepares inputs for the products with quantized weights.
+// Prepares inputs for the products with quantized weights, and with weights in pairs.
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 
 #include "backends/kernels/cpu/quantized.h"
 
@@ -9,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "backends/kernels/cpu/quantized_inputs.cc"
 #include "hwy/foreach_target.h"
 // Must follow foreach_target.h.
+#include "backends/kernels/cpu/pairs-inl.h"
 #include "backends/kernels/cpu/vector-inl.h"
 #include "hwy/highway.h"
 
@@ -42,23 +44,39 @@ float QuantizeRow(const InputForm& form, std::span<const float> x, int8_t* codes
   return std::isfinite(peak) ? scale : NAN;
 }
 
-// Writes whole vectors. What lies past the end meets weights of zero.
-void WidenCodes(std::span<const int8_t> codes, int32_t zero, int16_t* wide) {
-  const hn::Rebind<int16_t, Floats> shorts;
-  const hn::Rebind<int8_t, Floats> bytes;
-  ForEachVector(std::ssize(codes), [&](int64_t i, int64_t count) HWY_ATTR {
-    const auto narrow =
-        count == kLanes ? hn::LoadU(bytes, &codes[i]) : hn::LoadN(bytes, &codes[i], count);
-    hn::StoreU(hn::Sub(hn::PromoteTo(shorts, narrow), hn::Set(shorts, zero)), shorts, wide + i);
-  });
+// Writes the codes plus Int8InputBias, Int8sPerLane to a lane. It writes whole vectors, and what
+// lies past the end meets weights of zero.
+void CodesToLanes(std::span<const int8_t> codes, float* lanes) {
+  using Values = hn::Repartition<hwy::If<kHasDotProducts, int8_t, int16_t>, Floats>;
+  const hn::Rebind<int8_t, Values> bytes;
+  constexpr int64_t kCodes = hn::MaxLanes(Values());
+  for (int64_t i = 0; i < std::ssize(codes); i += kCodes, lanes += kLanes) {
+    const auto narrow = hn::LoadN(bytes, &codes[i], std::min(kCodes, std::ssize(codes) - i));
+#if HWY_TARGET == HWY_AVX3_DL
+    StoreFloats(hn::BitCast(Floats(), hn::Xor(narrow, hn::SignBit(bytes))), lanes);
+#else
+    StoreFloats(hn::BitCast(Floats(), hn::PromoteTo(Values(), narrow)), lanes);
+#endif
+  }
 }
 
-void SumGroups(const InputForm& form, const float* x, float* totals) {
+// Writes whole vectors, with zeros past the end. `pairs` may be `x`.
+void RoundToPairs(const float* x, int64_t inputs, float* pairs) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= inputs; i += 2 * kLanes) {
+    StoreFloats(LoadPairs(x + i, 2 * kLanes), pairs + i / 2);
+  }
+  if (i < inputs) StoreFloats(LoadPairs(x + i, inputs - i), pairs + i / 2);
+}
+
+void SumGroups(const InputForm& form, const float* x, bool paired, float* totals) {
+  const auto* rounded = reinterpret_cast<const hwy::bfloat16_t*>(x);
   int64_t begin = 0;
   for (const int64_t end : form.group_ends) {
     Vector sum = hn::Zero(Floats());
     ForEachVector(end - begin, [&](int64_t i, int64_t count) HWY_ATTR {
-      sum = hn::Add(sum, LoadFloats(x + begin + i, count));
+      sum = hn::Add(
+          sum, paired ? LoadFloats(rounded + begin + i, count) : LoadFloats(x + begin + i, count));
     });
     *totals++ = hn::ReduceSum(Floats(), sum);
     begin = end;
@@ -72,7 +90,8 @@ HWY_AFTER_NAMESPACE();
 namespace loraplex::cpu {
 
 HWY_EXPORT(QuantizeRow);
-HWY_EXPORT(WidenCodes);
+HWY_EXPORT(CodesToLanes);
+HWY_EXPORT(RoundToPairs);
 HWY_EXPORT(SumGroups);
 
 float QuantizeRow(const InputForm& form, std::span<const float> x, int8_t* codes) {
@@ -86,60 +105,86 @@ void PreparedInputs::Reset(const LinearPlan& plan, const PackedWeight& weight,
   given_ = given;
   row_count_ = plan.rows();
   int64_t groups = 0;
-  bool reorders = false;
+  bool copies = weight.paired_inputs || weight.coding == Coding::kIntegers;
+  bool parts_differ = false;
   for (const PackedMatrix& matrix : weight.matrices) {
+    if (matrix.form == nullptr) break;
     groups = std::max(groups, std::ssize(matrix.form->group_ends));
-    reorders |= !matrix.form->order.empty();
+    copies |= !matrix.form->order.empty();
+    parts_differ |= matrix.form != weight.matrices[0].form;
   }
-  // The widest vector's worth of slack lets WidenCodes write whole ones.
-  constexpr int64_t kSlack = 16;
-  value_floats_ = weight.coding == Coding::kInt8Pairs ? weight.inputs / 2 + kSlack
-                  : reorders                          ? weight.inputs
-                                                      : 0;
-  row_floats_ = value_floats_ + groups;
+  // A cache line holds the widest vector, so values can be written in whole ones. Rows of an odd
+  // number of lines stay out of each other's cache sets.
+  constexpr int64_t kLine = 16;
+  value_floats_ = copies ? CeilDiv(weight.depth, kLine) * kLine : 0;
+  row_floats_ = (CeilDiv(value_floats_ + groups, kLine) | 1) * kLine;
   rows_.resize(weight.part_outputs.size() * row_count_);
-  storage_.resize(std::max(storage_.size(), rows_.size() * row_floats_));
+  // The last tile reads past the last row.
+  const size_t floats = ((parts_differ ? rows_.size() : row_count_) + kTileSide) * row_floats_;
+  storage_.resize(std::max(storage_.size(), floats + kLine));
+  void* start = storage_.data();
+  size_t bytes = storage_.size() * sizeof(float);
+  room_ =
+      static_cast<float*>(std::align(kLine * sizeof(float), floats * sizeof(float), start, bytes));
 }
 
-void PreparedInputs::Fill(const LinearPlan::Block& block) {
-  const int64_t parts = std::ssize(weight_->part_outputs);
-  const int64_t inputs = weight_->inputs;
-  const PackedMatrix* matrices = &weight_->matrices[block.expert * parts];
-  thread_local std::vector<int8_t> own_codes;
-  own_codes.resize(inputs);
-  for (int64_t part = 0; part < parts; ++part) {
-    const InputForm& form = *matrices[part].form;
-    for (int64_t row = block.first; row < block.first + block.count; ++row) {
+void PreparedInputs::Fill(const LinearPlan::Run& run) {
+  for (int64_t part = 0; part < std::ssize(weight_->part_outputs); ++part) {
+    const InputForm* form = weight_->matrix(run.expert, part).form;
+    const bool as_before = part > 0 && weight_->matrix(run.expert, part - 1).form == form;
+    for (int64_t row = run.first; row < run.first + run.count; ++row) {
       const int64_t index = part * row_count_ + row;
-      if (part > 0 && matrices[part - 1].form == &form) {
-        rows_[index] = rows_[index - row_count_];
-        continue;
-      }
-      const float* x = plan_->x()[row];
-      float* const values = &storage_[index * row_floats_];
-      float* const totals = values + value_floats_;
-      if (weight_->coding == Coding::kInt8Pairs) {
-        std::span<const int8_t> codes = own_codes;
-        if (given_.codes) {
-          const int64_t source = (x - given_.x.data) / given_.x.stride;
-          codes = given_.codes.span(source);
-          *totals = given_.scales[source];
-        } else {
-          *totals = QuantizeRow(form, {x, static_cast<size_t>(inputs)}, own_codes.data());
-        }
-        HWY_DYNAMIC_DISPATCH(WidenCodes)(codes, form.static_zero,
-                                         reinterpret_cast<int16_t*>(values));
-        rows_[index] = {values, totals};
-        continue;
-      }
-      if (!form.order.empty()) {
-        for (int64_t depth = 0; depth < inputs; ++depth) values[depth] = x[form.order[depth]];
-        x = values;
-      }
-      HWY_DYNAMIC_DISPATCH(SumGroups)(form, x, totals);
-      rows_[index] = {x, totals};
+      rows_[index] = as_before ? rows_[index - row_count_]
+                               : Prepare(plan_->x()[row], form, room_ + index * row_floats_);
     }
   }
+}
+
+PreparedInputs::Row PreparedInputs::Prepare(const float* x, const InputForm* form,
+                                            float* values) const {
+  const int64_t inputs = weight_->inputs;
+  float* const totals = values + value_floats_;
+  if (weight_->coding == Coding::kIntegers) {
+    thread_local std::vector<int8_t> own_codes;
+    std::span<const int8_t> codes;
+    if (given_.codes) {
+      const int64_t source = (x - given_.x.data) / given_.x.stride;
+      codes = given_.codes.span(source);
+      *totals = given_.scales[source];
+    } else {
+      own_codes.resize(inputs);
+      codes = own_codes;
+      *totals = QuantizeRow(*form, {x, static_cast<size_t>(inputs)}, own_codes.data());
+    }
+    HWY_DYNAMIC_DISPATCH(CodesToLanes)(codes, values);
+    return {values, totals};
+  }
+  if (form != nullptr && !form->order.empty()) {
+    for (int64_t depth = 0; depth < inputs; ++depth) values[depth] = x[form->order[depth]];
+    x = values;
+  }
+  const bool paired = weight_->paired_inputs;
+  if (paired) {
+    HWY_DYNAMIC_DISPATCH(RoundToPairs)(x, inputs, values);
+    x = values;
+  }
+  if (form != nullptr) HWY_DYNAMIC_DISPATCH(SumGroups)(*form, x, paired, totals);
+  return {x, totals};
+}
+
+TileProduct PreparedInputs::ForTiles(const LinearPlan::Block& block, int64_t part, const void* w,
+                                     int64_t panels, float* sums, int64_t sums_stride) const {
+  static_assert(kBlockRows % kTileSide == 0);
+  return {.bytes = weight_->coding == Coding::kIntegers,
+          .rows = block.count,
+          .depth = weight_->depth,
+          .panels = panels,
+          .x = rows(block, part)->values,
+          .x_row_bytes = row_floats_ * int64_t{sizeof(float)},
+          .w = w,
+          .panel_bytes = weight_->matrix(block.expert, part).panel_bytes,
+          .sums = sums,
+          .sums_row_bytes = sums_stride * int64_t{sizeof(float)}};
 }
 
 }  // namespace loraplex::cpu

@@ -36,9 +36,21 @@ bool Spin(int spins, const Condition& condition) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : ranges_(threads) {
-  for (int self = 1; self < threads; ++self) {
-    workers_.emplace_back([this, self] { RunWorker(self); });
+ThreadPool::ThreadPool(int threads, Placement placement)
+    : placement_(std::move(placement)), ranges_(threads) {
+  size_t self = 0;
+  for (const NodeThreads& node : placement_.empty() ? Placement{{{}, threads}} : placement_) {
+    const Neighbours neighbours{self, static_cast<size_t>(node.threads)};
+    if (self == 0) {
+      callers_neighbours_ = neighbours;
+      ++self;
+    }
+    for (; self < neighbours.first + neighbours.count; ++self) {
+      workers_.emplace_back([this, self, neighbours, cpus = node.cpus] {
+        if (!cpus.empty()) KeepThreadTo(cpus);
+        RunWorker(self, neighbours);
+      });
+    }
   }
 }
 
@@ -49,7 +61,7 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || (workers_.empty() && !helped_.load(std::memory_order_relaxed))) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
   }
@@ -59,16 +71,37 @@ void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
     return static_cast<uint32_t>((count * thread + ranges_.size() - 1) / ranges_.size());
   };
   for (size_t thread = 0; thread < ranges_.size(); ++thread) {
-    ranges_[thread].range.store({edge(thread), edge(thread + 1)}, std::memory_order_release);
+    // The last loop left every range empty, and a store takes the line from all who have read it.
+    const Range range{edge(thread), edge(thread + 1)};
+    if (range.begin < range.end) ranges_[thread].range.store(range, std::memory_order_release);
   }
-  ++loops_;
+  const uint32_t loop = ++loops_;
   loops_.notify_all();
-  TakeItems(0);
+  TakeItems(0, callers_neighbours_, loop);
   const auto done = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
   while (!Spin(kLongSpins, done)) std::this_thread::yield();
 }
 
-void ThreadPool::RunWorker(size_t self) {
+void ThreadPool::ForPieces(int64_t count, int64_t least,
+                           absl::FunctionRef<void(int64_t, int64_t)> task) {
+  // A few pieces for each thread let the others make up for one that is late.
+  const int64_t most = workers_.empty() ? 1 : 4 * threads();
+  const int64_t pieces = std::clamp<int64_t>(count / std::max<int64_t>(least, 1), 1, most);
+  For(pieces, [&](int64_t i) { task(count * i / pieces, count * (i + 1) / pieces); });
+}
+
+bool ThreadPool::Help() {
+  if (!helped_.load(std::memory_order_relaxed)) helped_ = true;
+  std::atomic<Range>& shared = ranges_[0].range;
+  Range range = shared.load();
+  if (range.begin == range.end) return false;
+  if (!shared.compare_exchange_strong(range, {range.begin, range.end - 1})) return false;
+  (*task_)(range.end - 1);
+  unfinished_.fetch_sub(1, std::memory_order_release);
+  return true;
+}
+
+void ThreadPool::RunWorker(size_t self, Neighbours neighbours) {
   Clock::time_point kept_until;
   for (uint32_t seen = 0; !stopping_;) {
     const auto started = [&] { return loops_.load(std::memory_order_acquire) != seen; };
@@ -83,14 +116,19 @@ void ThreadPool::RunWorker(size_t self) {
       if (now > sleep_at) loops_.wait(seen);
     }
     seen = loops_.load();
-    TakeItems(self);
+    TakeItems(self, neighbours, seen);
   }
 }
 
-void ThreadPool::TakeItems(size_t self) {
-  int64_t finished = 0;
+void ThreadPool::TakeItems(size_t self, Neighbours neighbours, uint32_t loop) {
+  const auto [nearest, near] = neighbours;
   for (size_t distance = 0; distance < ranges_.size(); ++distance) {
-    std::atomic<Range>& shared = ranges_[(self + distance) % ranges_.size()].range;
+    // If the next loop has begun, this thread has a range of its own again.
+    if (distance > 0 && loops_.load(std::memory_order_relaxed) != loop) return;
+    const size_t owner = distance < near ? nearest + (self - nearest + distance) % near
+                                         : (nearest + distance) % ranges_.size();
+    std::atomic<Range>& shared = ranges_[owner].range;
+    int64_t finished = 0;
     for (Range range = shared.load(); range.begin < range.end;) {
       // A claim takes as long as a tenth of a small item, so the owner claims several while many
       // are left.
@@ -103,8 +141,9 @@ void ThreadPool::TakeItems(size_t self) {
       finished += count;
       range = rest;
     }
+    // The loop must not wait while this thread looks through dozens of empty ranges.
+    if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
-  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 }  // namespace loraplex::cpu

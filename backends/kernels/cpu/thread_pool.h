@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "backends/kernels/cpu/placement.h"
 
 namespace loraplex::cpu {
 
@@ -15,16 +16,27 @@ namespace loraplex::cpu {
 // it, so a worker that lost its core to the rest of the server delays nothing.
 class ThreadPool {
  public:
-  // `threads` counts the caller of For.
-  explicit ThreadPool(int threads);
+  // `threads` counts the caller of For, which is the first. Workers keep to their nodes in
+  // `placement`, and take over the work of their own node before any other.
+  explicit ThreadPool(int threads, Placement placement = {});
   ~ThreadPool();
 
   int64_t threads() const { return std::ssize(ranges_); }
+  const Placement& placement() const { return placement_; }
 
   // Runs task(i) for each i below `count`, and returns when all are done. Each thread starts on a
   // range of its own, in ascending order. Only one thread at a time may call it, and tasks must not
   // throw.
   void For(int64_t count, absl::FunctionRef<void(int64_t)> task);
+
+  // Covers [0, count) with calls of `task`, for items that take less time each than handing them to
+  // a thread does. No piece has fewer than `least` items, unless it is the only one.
+  void ForPieces(int64_t count, int64_t least,
+                 absl::FunctionRef<void(int64_t begin, int64_t end)> task);
+
+  // Runs one item that the caller of For has yet to start, and returns whether there was one. Any
+  // thread may call it at any time. Until the first call, a pool of one thread offers nothing.
+  bool Help();
 
  private:
   // The owner takes items from the front, and others from the back.
@@ -35,10 +47,18 @@ class ThreadPool {
   struct alignas(64) SharedRange {
     std::atomic<Range> range;
   };
+  // These are the threads on one node.
+  struct Neighbours {
+    size_t first = 0;
+    size_t count = 0;
+  };
 
-  void RunWorker(size_t self);
-  void TakeItems(size_t self);
+  void RunWorker(size_t self, Neighbours neighbours);
+  void TakeItems(size_t self, Neighbours neighbours, uint32_t loop);
 
+  const Placement placement_;
+  Neighbours callers_neighbours_;
+  std::atomic<bool> helped_ = false;
   std::vector<SharedRange> ranges_;
   // This is valid for whoever holds an item, since the loop cannot end without it.
   const absl::FunctionRef<void(int64_t)>* task_ = nullptr;

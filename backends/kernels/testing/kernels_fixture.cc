@@ -7,6 +7,8 @@
 #include "ATen/ops/randn.h"
 #include "ATen/ops/tensor.h"
 #include "backends/kernels/cpu/cpu_kernels.h"
+#include "backends/kernels/cpu/matrix_unit.h"
+#include "backends/kernels/cpu/tile_model.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/kernels/cuda/torch/mirrored_kernels.h"
 #include "backends/kernels/reference/reference_kernels.h"
@@ -25,14 +27,34 @@ std::vector<Variant> Variants(const std::vector<int64_t>& targets) {
   return variants;
 }
 
+// No kernels are compiled for these two of Highway's targets. They stand for AVX3_DL with a matrix
+// unit, which the others run without.
+constexpr int64_t kAvx512Bf16 = HWY_AVX3_ZEN4, kAmx = HWY_AVX3_SPR;
+
+bool HasMatrixUnit(int64_t target) { return target == kAvx512Bf16 || target == kAmx; }
+
+// On a CPU that lacks AMX, a model of its instructions takes their place.
+cpu::MatrixUnit MatrixUnitOf(int64_t target) {
+  if (target != kAmx) return *cpu::OpenMatrixUnit(target == kAvx512Bf16 ? "avx512_bf16" : "none");
+  return cpu::OpenMatrixUnit("amx").value_or(
+      cpu::MatrixUnit{.name = "amx_model", .pairs = true, .tiles = cpu::MultiplyOnTileModel});
+}
+
 }  // namespace
 
-std::vector<Variant> TunedVariants() { return Variants(hwy::SupportedAndGeneratedTargets()); }
+std::vector<Variant> TunedVariants() {
+  std::vector<Variant> variants = Variants(hwy::SupportedAndGeneratedTargets());
+  if (cpu::OpenMatrixUnit("avx512_bf16").ok()) {
+    variants.insert(variants.end(), {{kAvx512Bf16, at::kBFloat16}, {kAmx, at::kBFloat16}});
+  }
+  return variants;
+}
 std::vector<Variant> ReferenceVariants() { return Variants({Variant::kReference}); }
 std::vector<Variant> GpuVariants() { return Variants({Variant::kCuda, Variant::kReferenceOnGpu}); }
 
 std::string NameOf(const testing::TestParamInfo<Variant>& info) {
   const int64_t target = info.param.target;
+  if (HasMatrixUnit(target)) return std::string(MatrixUnitOf(target).name);
   const char* name = target > 0                 ? hwy::TargetName(target)
                      : target == Variant::kCuda ? "CUDA"
                                                 : "ATen";
@@ -52,7 +74,9 @@ at::Tensor PoisonedStore(const Kernels& kernels, int64_t blocks, int64_t block_b
 }
 
 KernelsTest::KernelsTest() : generator_(at::detail::createCPUGenerator(7)) {
-  hwy::SetSupportedTargetsForTest(tuned() ? GetParam().target : 0);
+  const int64_t target = GetParam().target;
+  cpu::UseMatrixUnit(MatrixUnitOf(target));
+  hwy::SetSupportedTargetsForTest(HasMatrixUnit(target) ? HWY_AVX3_DL : tuned() ? target : 0);
   kernels_ = NewKernels(3);
 }
 
@@ -88,7 +112,9 @@ at::Tensor KernelsTest::Poisoned(int64_t rows, int64_t width) {
 }
 
 void KernelsTest::ExpectClose(const at::Tensor& actual, const at::Tensor& expected) {
-  const at::ScalarType rounding = tuned() ? at::kFloat : dtype();
+  // A matrix unit rounds a product's inputs, as the other back ends do.
+  const at::ScalarType rounding =
+      tuned() && !HasMatrixUnit(GetParam().target) ? at::kFloat : dtype();
   const double tolerance = rounding == at::kFloat ? 1e-5 : rounding == at::kHalf ? 2e-3 : 1.6e-2;
   ASSERT_EQ(actual.sizes(), expected.sizes());
   EXPECT_LE(Exact(actual).sub(expected).abs().max().item<double>(),

@@ -615,6 +615,78 @@ class LinearBitsTest : public LinearTest {};
 
 TEST_TUNED_KERNELS(LinearBitsTest);
 
+// Small whole numbers survive every rounding, so even a matrix unit gives their products exactly.
+TEST_P(LinearBitsTest, ProductsOfWholeNumbersAreExact) {
+  const auto draw = [&](at::IntArrayRef sizes) { return at::randint(-1, 2, sizes, generator_); };
+  const Batch batch = MixedBatch();
+  const int64_t rows = std::ssize(batch.indices);
+  // With the last size, two of the three blocks of rows share a pass over the weights.
+  for (const int64_t inputs : {1, 33, 1501}) {
+    Layer layer = NewLayer(1, inputs, {70, 13}, {{1, 2}, {16, 7}, {3, 6}});
+    std::vector<Matrix> matrices;
+    for (const at::Tensor& matrix : layer.matrices) {
+      matrices.push_back({matrix.copy_(draw(matrix.sizes()))});
+    }
+    layer.weight = kernels_->PackWeight(matrices, 2);
+    for (size_t adapter = 0; adapter < layer.lora.size(); ++adapter) {
+      for (LoraMatrices& lora : layer.lora[adapter]) {
+        lora = {draw(lora.a.sizes()).to(dtype()), draw(lora.b.sizes()).to(dtype()), 2};
+      }
+      layer.table[adapter] =
+          layer.packed.emplace_back(kernels_->PackLora(layer.lora[adapter])).records.data();
+    }
+    const at::Tensor x = Activations(rows, inputs).copy_(draw({rows, inputs}));
+    const at::Tensor out = Poisoned(rows, 83), expected = at::zeros({rows, 83});
+    kernels_->Linear({.x = x}, *layer.weight, {.table = layer.table, .segments = batch.segments},
+                     {}, out);
+    for (int64_t row = 0; row < rows; ++row) {
+      expected[row].copy_(layer.Project(x[row], 0, batch.indices[row]));
+    }
+    EXPECT_TRUE(out.equal(expected)) << inputs;
+  }
+}
+
+TEST_P(LinearBitsTest, OnlyAMatrixUnitRoundsInputsAndThenToTheNearestBFloat16) {
+  const Layer layer = NewLayer(1, 75, {40}, {{5}});
+  const at::Tensor x = Activations(3, 75);
+  // These lie halfway between two bfloat16.
+  x[0][0] = 1 + 0x1p-8;
+  x[0][1] = 1 + 0x3p-8;
+  const auto run = [&](const at::Tensor& input) {
+    at::Tensor out = Poisoned(3, 40);
+    kernels_->Linear({.x = input}, *layer.weight,
+                     {.table = layer.table, .indices = Ints({0, -1, 0})}, {}, out);
+    return out;
+  };
+  const bool names_a_unit = kernels_->name().find(',') != std::string::npos;
+  EXPECT_EQ(run(x).equal(run(x.to(at::kBFloat16).to(at::kFloat))), names_a_unit);
+
+  // What is not finite reaches all of its own row, and no other.
+  x[1][74] = NAN;
+  EXPECT_TRUE(run(x).isnan().sum(1).equal(Ints({0, 40, 0}).to(at::kLong)));
+}
+
+// A matrix unit takes such codes in pairs. Inputs that it need not round show any other error.
+TEST_P(LinearBitsTest, ByteCodesInEvenGroupsLoseNothing) {
+  constexpr int64_t kInputs = 102, kOutputs = 70, kRows = 19;
+  const at::Tensor x = Normal({kRows, kInputs}, at::kBFloat16).to(at::kFloat);
+  const at::Tensor scales = Normal({kOutputs, 3}, at::kFloat);
+  const at::Tensor groups = at::arange(kInputs, at::kInt).remainder(3);
+  for (const Matrix& matrix :
+       {Matrix{at::randint(-128, 128, {kOutputs, kInputs}, generator_, at::kChar), scales,
+               at::randint(-128, 128, {kOutputs, 3}, generator_, at::kChar), groups},
+        Matrix{Normal({kOutputs, kInputs}, at::kFloat8_e4m3fn), scales, {}, groups}}) {
+    const std::unique_ptr<Weight> weight = kernels_->PackWeight({&matrix, 1}, 1);
+    const at::Tensor out = Poisoned(kRows, kOutputs), alone = Poisoned(1, kOutputs);
+    kernels_->Linear({.x = x}, *weight, {}, {}, out);
+    kernels_->Linear({.x = x.narrow(0, 7, 1)}, *weight, {}, {}, alone);
+    const at::Tensor expected = Exact(x).mm(Exact(Dequantize(matrix)).t());
+    EXPECT_LE(out.sub(expected).abs().max().item<double>(),
+              1e-5 * expected.abs().max().item<double>());
+    EXPECT_TRUE(alone[0].equal(out[7]));
+  }
+}
+
 TEST_P(LinearBitsTest, LinearIgnoresNeighboursAndThreads) {
   const Layer layer = NewLayer(1, 203, {99, 99}, {{1, 0}, {16, 16}, {5, 130}});
   const Batch batch = MixedBatch();
@@ -634,6 +706,25 @@ TEST_P(LinearBitsTest, LinearIgnoresNeighboursAndThreads) {
                            own(apart));
       }
       EXPECT_TRUE(apart.equal(together)) << chunk;
+    }
+  }
+}
+
+// With more threads than runs of rows, threads share the preparing and shrinking of a run.
+TEST_P(LinearBitsTest, FewLongRunsIgnoreThreads) {
+  Layer layer = NewLayer(1, 1100, {20}, {{7}});
+  const at::Tensor x = Activations(47, 1100);
+  const auto run = [&](int threads, int32_t adapted_rows) {
+    const RowSegment segment{.num_rows = adapted_rows};
+    at::Tensor out = Poisoned(47, 20);
+    NewKernels(threads)->Linear({.x = x}, *layer.weight,
+                                {.table = layer.table, .segments = {&segment, 1}}, {}, out);
+    return out;
+  };
+  for (const bool int8 : {false, true}) {
+    if (int8) QuantizeForInt8Inputs(layer, 1.0f / 32);
+    for (const int32_t adapted_rows : {0, 2, 47}) {
+      EXPECT_TRUE(run(7, adapted_rows).equal(run(1, adapted_rows))) << int8 << adapted_rows;
     }
   }
 }

@@ -53,3 +53,25 @@ cc_library(
         "@env//:torch",
     ],
 )
+
+# Whatever includes these links :mirrored_kernels or :no_gpu.
+cc_library(
+    name = "test_headers",
+    testonly = True,
+    hdrs = [
+        "gpu.h",
+        "mirrored_kernels.h",
+    ],
+    deps = [
+        "//backends/kernels",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "no_gpu",
+    testonly = True,
+    srcs = ["no_gpu.cc"],
+    deps = [":test_headers"],
+)
