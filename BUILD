@@ -14,7 +14,6 @@ cc_binary(
 cc_binary(
     name = "loraplex_emulated",
     testonly = True,
-    tags = ["manual"],
     deps = [
         "//backends/gpu",
         "//backends/gpu/device:emulated_gpu",

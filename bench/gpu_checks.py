@@ -137,3 +137,4 @@ def features(options: argparse.Namespace) -> Iterator[Figure]:
 def families(options: argparse.Namespace) -> Iterator[Figure]:
     files = "recurrent_states cache_bytes family_adapters published_quantization"
     yield from python_tests(options, "states, families' adapters and formats", files, "")
+    yield from python_tests(options, "heads", "classifiers heads_families", "not emulated")

@@ -15,6 +15,7 @@ SLOWEST_FILES = [
     "real_model",
     "quantized",
     "families",
+    "heads_families",
     "moe",
     "parity",
     "cli",

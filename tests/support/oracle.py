@@ -22,16 +22,23 @@ def auto_model_for(config: Any) -> Any:
     )
 
 
-def load_base(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = auto_model_for(config).from_pretrained(
+def load_base(
+    folder: Path, dtype: torch.dtype = torch.float32, model_class: Any = None, config: Any = None
+) -> Any:
+    """`model_class` may be one that has another head than the checkpoint, or none."""
+    config = config or transformers.AutoConfig.from_pretrained(folder)
+    model, report = (model_class or auto_model_for(config)).from_pretrained(
         folder,
+        config=config,
         dtype=dtype,
         # The default one passes over Gemma 2's cap on its scores.
         attn_implementation="eager" if config.model_type == "gemma2" else None,
         experts_implementation="eager",  # The grouped one needs aligned widths.
         output_loading_info=True,
     )
+    if model_class:
+        report["missing_keys"] -= {"score.weight", "score.bias"}
+        report["unexpected_keys"] -= {"lm_head.weight", "language_model.lm_head.weight"}
     assert not any(report.values()), report
     return model
 

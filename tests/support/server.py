@@ -29,10 +29,14 @@ def scratch_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=_scratch.name))
 
 
-@functools.cache
-def binary() -> Path:
+def binary(program: str = "loraplex") -> Path:
     """A copy, so that a build during the run does not change what is tested."""
-    return Path(shutil.copy(ROOT / "bazel-bin" / "loraplex", _scratch.name))
+    return _copy_of(ROOT / "bazel-bin" / program)
+
+
+@functools.cache
+def _copy_of(file: Path) -> Path:
+    return Path(shutil.copy(file, _scratch.name))
 
 
 def wait_until(condition: Callable[[], object], seconds: float = TIMEOUT_SECONDS) -> None:
@@ -51,6 +55,7 @@ class Process:
         env: Environment | None = None,
         cwd: Path | None = None,
         arguments: Sequence[str | Path] = (),
+        program: str = "loraplex",
         **flags: object,
     ) -> None:
         """`arguments` go before the flags, and `env` is added to the environment.
@@ -66,7 +71,7 @@ class Process:
         variables = {**os.environ, **(env or {})}
         descriptor, self._log_path = tempfile.mkstemp(".log", dir=_scratch.name)
         self.popen = subprocess.Popen(
-            [binary(), "serve", *arguments, *spelled],
+            [binary(program), "serve", *arguments, *spelled],
             env={name: str(value) for name, value in variables.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -114,6 +119,14 @@ class Server:
 
     def stream(self, *prompts: Any, timeout: float = TIMEOUT_SECONDS) -> Any:
         return self.stub.GenerateStream(pb.GenerateRequest(prompts=prompts), timeout=timeout)
+
+    def classify(self, *prompts: Any) -> list[Any]:
+        request = pb.ClassifyRequest(prompts=prompts)
+        return list(self.stub.Classify(request, timeout=TIMEOUT_SECONDS).outputs)
+
+    def embed(self, *prompts: Any) -> list[Any]:
+        request = pb.EmbedRequest(prompts=prompts)
+        return list(self.stub.Embed(request, timeout=TIMEOUT_SECONDS).outputs)
 
     def info(self) -> Any:
         return self.stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=TIMEOUT_SECONDS)
