@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "executor_options",
@@ -61,5 +61,20 @@ cc_library(
         "//engine:executor",
         "@env//:absl",
         "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "readout_test",
+    size = "small",
+    srcs = ["readout_test.cc"],
+    deps = [
+        "//backends/gpu:accelerator",
+        "//backends/models:lora_targets",
+        "//backends/parallel:create_executor",
+        "//backends/peft:adapter_writer",
+        "//common:status_testing",
+        "@env//:absl",
+        "@env//:gtest_main",
     ],
 )

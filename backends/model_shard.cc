@@ -123,7 +123,8 @@ absl::Status ModelShard::LoadWeights(const ExecutorOptions& options, const Model
       .max_step_tokens = options.max_step_tokens > 0 ? options.max_step_tokens : suitable_tokens,
       .kv_block_tokens = kKvBlockTokens,
       .short_context_tokens = decoder_.rotary().short_context_tokens(),
-      .weight_bytes = loader.weight_bytes};
+      .weight_bytes = loader.weight_bytes,
+      .hidden_size = static_cast<int32_t>(model.hidden())};
   return absl::OkStatus();
 }
 

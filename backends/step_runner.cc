@@ -22,6 +22,7 @@ class PlainRunner final : public StepRunner {
     }
     StepAdapters used(plan, adapters);
     ExpertUse expert_use;
+    Readouts readouts([](const at::Tensor& values) { return values.cpu(); });
     const bool long_runs = !plan.only_decodes();
     const Pass pass{
         kernels_, scratch_, {used.distinct, std::move(used.of_rows), long_runs, scratch_}};
@@ -33,9 +34,14 @@ class PlainRunner final : public StepRunner {
       std::ranges::move(kernels_.Sample(logits, rows, plan, resolved),
                         std::back_inserter(result.head_rows));
     };
-    RETURN_IF_ERROR(decoder_.Run(
-        pass, {.plan = plan, .tokens = resolved, .caches = caches, .expert_use = &expert_use},
-        sample));
+    RETURN_IF_ERROR(decoder_.Run(pass,
+                                 {.plan = plan,
+                                  .tokens = resolved,
+                                  .caches = caches,
+                                  .expert_use = &expert_use,
+                                  .readouts = &readouts},
+                                 sample));
+    result.readouts = readouts.Results();
     sampled_.clear();
     for (const HeadResult& row : result.head_rows) sampled_.push_back(row.token);
     if (const at::Tensor mean = expert_use.Mean(); mean.defined()) {

@@ -57,7 +57,11 @@ cc_library(
 
 cc_library(
     name = "submission",
-    hdrs = ["submission.h"],
+    srcs = ["readout.cc"],
+    hdrs = [
+        "readout.h",
+        "submission.h",
+    ],
     visibility = [
         "//engine:__subpackages__",
         "//server:__subpackages__",
@@ -197,6 +201,21 @@ cc_test(
         ":test_rig",
         "//common:status_testing",
         "//common:thread_sanitizer",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "readout_test",
+    size = "small",
+    srcs = ["readout_test.cc"],
+    deps = [
+        ":batcher",
+        ":fake_executor",
+        ":submission",
+        ":test_rig",
+        "//common:status_testing",
+        "//engine/cache:cache_geometry",
         "@env//:gtest_main",
     ],
 )

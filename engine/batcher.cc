@@ -50,6 +50,7 @@ void Batcher::Add(Submission submission) {
     sequence.tokens = std::move(request.prompt);
     sequence.settled_tokens = sequence.prompt_tokens = Size(sequence.tokens);
     sequence.next_head_position = request.prompt_logprobs ? 0 : sequence.prompt_tokens - 1;
+    if (request.readout) sequence.next_head_position = request.readout->begin;
     // A late mask voids the token of each step in flight.
     const int32_t revocable_rows = request.constraint ? kMaxStepsInFlight : 0;
     scheduler_->Add(id, {sequence.prompt_tokens, request.adapters, submission.arrival,
@@ -135,7 +136,9 @@ std::optional<StepPlan> Batcher::Plan() {
     totals_.cached_tokens += chunk.first_position;
   }
   StepPlan plan = BuildPlan(scheduled, step.heads);
+  step.readouts = AddReadouts(scheduled, plan);
   for (const auto& [chunk, sequence] : scheduled) {
+    if (sequence->is_read_out()) scheduler_->Finish(chunk->id);
     // This step samples its last token, so no later one is spent on it.
     if (Size(sequence->tokens) == sequence->max_length() && sequence->draft_tokens == 0) {
       scheduler_->Finish(chunk->id);
@@ -246,6 +249,13 @@ absl::Status Batcher::Commit(StepResult result) {
     return absl::InternalError(absl::StrCat("the executor answered ", result.head_rows.size(),
                                             " of ", step.heads.size(), " head rows"));
   }
+  if (result.readouts.size() != step.readouts.size()) {
+    return absl::InternalError(absl::StrCat("the executor answered ", result.readouts.size(),
+                                            " of ", step.readouts.size(), " readouts"));
+  }
+  for (size_t i = 0; i < step.readouts.size(); ++i) {
+    TakeReadout(step.readouts[i], std::move(result.readouts[i]));
+  }
   if (step.only_decodes && step.draft_rows == 0) {
     ++totals_.decode_steps;
     totals_.decode_experts_touched += result.experts_touched;
@@ -301,6 +311,24 @@ bool Batcher::Take(Sequences::iterator found, const TokenPlace& place, HeadResul
                                          sequence.accepted_tokens});
   if (ending != Ending::kNone) End(found);
   return !ends_draft;
+}
+
+void Batcher::TakeReadout(const TokenPlace& place, ReadoutResult part) {
+  const auto found = sequences_.find(place.id);
+  if (found == sequences_.end()) return;
+  Sequence& sequence = found->second;
+  TokenEvent event{.index = sequence.request.index,
+                   .ending = part.finite ? Ending::kLength : Ending::kNotFinite,
+                   .cached_tokens = *sequence.cached_tokens};
+  if (part.finite) {
+    scheduler_->Publish(place.id, KeysOf(sequence, place.position), place.long_context);
+    sequence.readout_values.Add(std::move(part));
+    if (place.position < sequence.request.readout->end) return;
+    event.values = std::move(sequence.readout_values).Finish(*sequence.request.readout);
+  }
+  MarkForDelivery(sequence.submission);
+  sequence.submission->events.push_back(std::move(event));
+  End(found);
 }
 
 void Batcher::ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending) {

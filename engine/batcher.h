@@ -135,10 +135,12 @@ class Batcher {
     // These two are as in TokenEvent.
     int32_t drafted_tokens = 0;
     int32_t accepted_tokens = 0;
+    ReadoutValues readout_values;
   };
 
   struct StepInFlight {
     std::vector<TokenPlace> heads;
+    std::vector<TokenPlace> readouts;
     // The step reads these even if their sequences end first.
     std::vector<AdapterRef> adapters;
     int32_t sequences = 0;
@@ -161,6 +163,7 @@ class Batcher {
   void SetWaits(SequenceId id, Sequence& sequence, bool waits);
   // Takes the result of a head row. Returns whether the sequence's next one may be taken too.
   bool Take(Sequences::iterator found, const TokenPlace& place, HeadResult head);
+  void TakeReadout(const TokenPlace& place, ReadoutResult part);
   void ShowSpeculator(SequenceId id, Sequence& sequence, int32_t token, Ending ending);
   void SampleAgain(SequenceId id, Sequence& sequence);
   // Takes back the sequence's draft and stand-ins.

@@ -49,6 +49,8 @@ struct ModelInfo {
   // This is the device's own room for adapters, which MoveAdapters() fills. With 0 there is none,
   // and steps read an adapter where it was loaded.
   int64_t adapter_device_bytes = 0;
+  // A final hidden state has this many values.
+  int32_t hidden_size = 0;
 };
 
 // An ExpertLayout says how the columns of B are ordered in an adapter that packs all experts into
@@ -65,6 +67,15 @@ struct AdapterSource {
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
   // An adapter that needs more memory is refused with RESOURCE_EXHAUSTED before it is read.
   int64_t max_bytes = INT64_MAX;
+};
+
+// An AdapterTask says what an adapter was trained for, as PEFT's task_type does. Only one that
+// generates may have head rows in a plan, and only the two classifiers have labels.
+enum class AdapterTask : int32_t {
+  kGenerate,
+  kClassifySequence,
+  kClassifyTokens,
+  kEmbed,
 };
 
 struct AdapterInfo {
@@ -84,6 +95,9 @@ struct AdapterInfo {
   std::vector<std::string> changes;
   // This is the model that its config names, if by its name that is not the served one.
   std::string other_base_model;
+  AdapterTask task = AdapterTask::kGenerate;
+  // This counts the outputs of a classifier's head, and is 0 for any other task.
+  int32_t labels = 0;
 };
 
 // An Executor runs a model on one device or on a group of ranks. It is thread-safe, and no method

@@ -20,7 +20,57 @@ uint64_t InputOf(const std::string& adapter, int32_t token, int32_t position) {
 
 int32_t TokenOf(uint64_t state) { return static_cast<int32_t>(state % FakeExecutor::kVocabSize); }
 
+// Its values are small multiples of 1/64, so that any sum of them is exact.
+std::vector<float> HiddenOf(uint64_t state) {
+  std::vector<float> hidden(FakeExecutor::kHiddenSize);
+  for (float& value : hidden) {
+    value = static_cast<float>(state & 0xff) / 64 - 2;
+    state >>= 8;
+  }
+  return hidden;
+}
+
+int32_t LabelsOf(const std::string& adapter) {
+  if (adapter == "scorer") return 1;
+  const bool has_head = adapter.starts_with("classifier") || adapter.starts_with("tagger");
+  return has_head ? FakeExecutor::kLabels : 0;
+}
+
+// `adapters` and `states` have an entry for each row of the plan.
+absl::StatusOr<ReadoutResult> ReadOut(const ReadoutRows& rows,
+                                      const std::vector<std::string>& adapters,
+                                      const std::vector<uint64_t>& states) {
+  ReadoutResult result;
+  for (int32_t row = rows.first_row; row < rows.first_row + rows.num_rows; ++row) {
+    const std::vector<float> hidden = HiddenOf(states.at(row));
+    result.finite &= !adapters.at(row).ends_with("overflow");
+    if (rows.kind == ReadoutKind::kLabels) {
+      const int32_t labels = LabelsOf(adapters[row]);
+      if (labels == 0) return Invalid("labels without a classifier");
+      result.logits.insert(result.logits.end(), hidden.begin(), hidden.begin() + labels);
+    } else {
+      result.sums.resize(hidden.size());
+      for (size_t i = 0; i < hidden.size(); ++i) result.sums[i] += hidden[i];
+    }
+  }
+  return result;
+}
+
 }  // namespace
+
+std::vector<std::vector<float>> FakeExecutor::HiddenStates(const std::string& adapter,
+                                                           const std::vector<int32_t>& prompt,
+                                                           int32_t adapter_from,
+                                                           const ModelInfo& model) {
+  std::vector<uint64_t> inputs;
+  std::vector<std::vector<float>> states;
+  for (int32_t position = 0; position < std::ssize(prompt); ++position) {
+    inputs.push_back(InputOf(position < adapter_from ? "" : adapter, prompt[position], position));
+    const int64_t later_tokens = std::ssize(prompt) - 1 - position;
+    states.push_back(HiddenOf(FakeKvCache::StateOf(model, inputs, later_tokens)));
+  }
+  return states;
+}
 
 std::vector<int32_t> FakeExecutor::Continuation(const std::string& adapter,
                                                 std::vector<int32_t> prompt, int32_t count,
@@ -66,7 +116,8 @@ FakeExecutor::FakeExecutor(const Options& options)
             .cache_groups = options.cache_groups,
             .state_blocks = options.state_blocks,
             .short_context_tokens = options.short_context_tokens,
-            .adapter_device_bytes = options.adapter_device_bytes},
+            .adapter_device_bytes = options.adapter_device_bytes,
+            .hidden_size = kHiddenSize},
       slow_copies_(options.slow_copies),
       sampler_(options.sampler),
       paused_(options.paused),
@@ -150,9 +201,16 @@ absl::StatusOr<StepResult> FakeExecutor::Run(const StepPlan& plan) {
   ASSIGN_OR_RETURN(const std::vector<uint64_t> states, kv_.Run(plan, inputs));
 
   StepResult result{.experts_touched = kExpertsTouched};
+  int32_t next_row = 0;
+  for (const ReadoutRows& rows : plan.readouts) {
+    if (rows.first_row < next_row || rows.num_rows < 1) return Invalid("readout order");
+    next_row = rows.first_row + rows.num_rows;
+    ASSIGN_OR_RETURN(result.readouts.emplace_back(), ReadOut(rows, adapters, states));
+  }
   for (const HeadRow& row : plan.head_rows) {
+    if (LabelsOf(adapters.at(row.row)) > 0) return Invalid("a classifier has a head row");
     HeadResult& head = result.head_rows.emplace_back();
-    head.finite = adapters.at(row.row) != "overflow";
+    head.finite = !adapters.at(row.row).ends_with("overflow");
     head.token = row.token == HeadRow::kSample ? TokenOf(states.at(row.row)) : row.token;
     std::optional<TokenLogprob> sampled;
     if (sampler_ && row.token == HeadRow::kSample) {
@@ -191,6 +249,13 @@ absl::StatusOr<AdapterInfo> FakeExecutor::LoadAdapter(AdapterHandle handle,
   if (name == "dora") info.not_mixable = "DoRA";
   if (name == "large") info.vocab_size = kLargeVocabSize;
   if (name == "activated") info.invocation_tokens = {kInvocation[0], kInvocation[1]};
+  if (name == "embedder") info.task = AdapterTask::kEmbed;
+  info.labels = LabelsOf(name);
+  if (info.labels > 0) {
+    const bool tags = name.starts_with("tagger");
+    info.task = tags ? AdapterTask::kClassifyTokens : AdapterTask::kClassifySequence;
+    info.not_mixable = "a classifier's head";
+  }
   return info;
 }
 

@@ -24,11 +24,15 @@ namespace loraplex {
 //
 // An adapter is the word in its adapter_config.json, and takes kAdapterBytes. "overflow" gives
 // logits that are not finite, loads of "slow" wait for AllowSlowLoads(), "dora" cannot be mixed,
-// "large" has kLargeVocabSize tokens, and "activated" is invoked by kInvocation.
+// "large" has kLargeVocabSize tokens, and "activated" is invoked by kInvocation. Words that start
+// with "classifier" and "tagger" classify sequences and tokens into kLabels, "scorer" has one
+// label, and "embedder" embeds. Any word that ends with "overflow" overflows too.
 class FakeExecutor final : public Executor {
  public:
   static constexpr int32_t kVocabSize = 64;
   static constexpr int32_t kLargeVocabSize = 70;
+  static constexpr int32_t kHiddenSize = 8;
+  static constexpr int32_t kLabels = 3;
   static constexpr int32_t kInvocation[] = {2, 3};
   static constexpr int64_t kAdapterBytes = 100;
   static constexpr float kExpertsTouched = 2.5;
@@ -60,6 +64,12 @@ class FakeExecutor final : public Executor {
   static std::vector<int32_t> Continuation(const std::string& adapter, std::vector<int32_t> prompt,
                                            int32_t count, int32_t adapter_from = 0,
                                            const ModelInfo& model = {});
+  // Returns the final hidden state of each of the prompt's positions, worked out with no cache. A
+  // classifier's logits are the first of its values.
+  static std::vector<std::vector<float>> HiddenStates(const std::string& adapter,
+                                                      const std::vector<int32_t>& prompt,
+                                                      int32_t adapter_from = 0,
+                                                      const ModelInfo& model = {});
   static std::string Term(const std::string& adapter, float weight);
   static float Logprob(int32_t token, int32_t position) { return -(position + token / 100.0F); }
 

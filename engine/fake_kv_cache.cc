@@ -27,9 +27,10 @@ int32_t GroupOfPart(int32_t part) { return -2 - part; }
 
 }  // namespace
 
-uint64_t FakeKvCache::StateOf(const ModelInfo& model, std::span<const uint64_t> inputs) {
-  const bool long_context =
-      model.short_context_tokens > 0 && std::ssize(inputs) > model.short_context_tokens;
+uint64_t FakeKvCache::StateOf(const ModelInfo& model, std::span<const uint64_t> inputs,
+                              int64_t later_tokens) {
+  const bool long_context = model.short_context_tokens > 0 &&
+                            std::ssize(inputs) + later_tokens > model.short_context_tokens;
   uint64_t state = 0;
   const bool remembers = model.state_blocks > 0 || GroupThatLooksBack(model);
   for (const uint64_t input : remembers ? inputs : inputs.last(1)) {

@@ -17,8 +17,10 @@ namespace loraplex {
 // A recurrent state fills all slots of its blocks in the same way, so it and KV destroy each other.
 class FakeKvCache {
  public:
-  // Returns the state that Run() gives the last row of a sequence, worked out with no cache.
-  static uint64_t StateOf(const ModelInfo& model, std::span<const uint64_t> inputs);
+  // Returns the state that Run() gives the row of the last of `inputs`, worked out with no cache.
+  // Its sequence has `later_tokens` more.
+  static uint64_t StateOf(const ModelInfo& model, std::span<const uint64_t> inputs,
+                          int64_t later_tokens = 0);
 
   // `model` must outlive the cache.
   explicit FakeKvCache(const ModelInfo& model);

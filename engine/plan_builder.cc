@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "engine/cache/cache_manager.h"
 
@@ -98,7 +99,7 @@ StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& he
     const auto& [chunk, sequence] = scheduled;
     AppendRows(*chunk, *sequence, plan);
     AppendStates(*chunk, plan);
-    AppendHeadRows(*chunk, *sequence, plan, heads);
+    if (!sequence->request.readout) AppendHeadRows(*chunk, *sequence, plan, heads);
 
     const int32_t rows = chunk->num_tokens - BaseRows(scheduled);
     if (rows == 0) continue;
@@ -114,6 +115,22 @@ StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& he
     }
   }
   return plan;
+}
+
+std::vector<TokenPlace> AddReadouts(std::span<const ScheduledChunk> chunks, StepPlan& plan) {
+  std::vector<TokenPlace> places;
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const auto& [chunk, sequence] = chunks[i];
+    if (!sequence->request.readout) continue;
+    const Readout& readout = *sequence->request.readout;
+    const int32_t end = std::min(chunk->first_position + chunk->num_tokens, readout.end);
+    if (end <= sequence->next_head_position) continue;
+    const int32_t begin = std::exchange(sequence->next_head_position, end);
+    const int32_t first_row = plan.sequences[i].first_row + begin - chunk->first_position;
+    plan.readouts.push_back({first_row, end - begin, readout.kind});
+    places.push_back({chunk->id, end, chunk->cache->long_context()});
+  }
+  return places;
 }
 
 }  // namespace loraplex

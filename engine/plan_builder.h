@@ -22,11 +22,13 @@ struct SequenceTokens {
   // So many tokens before the stand-in, or at the end while there is none yet, are a draft.
   int32_t draft_tokens = 0;
   int32_t prompt_tokens = 0;
-  // Earlier positions need no head row, or had theirs before a preemption.
+  // Earlier positions need no head row or readout, or had theirs before a preemption.
   int32_t next_head_position = 0;
   TokenTallies tallies;
 
   int32_t max_length() const { return prompt_tokens + request.max_tokens; }
+  // Returns whether all of a readout has been planned.
+  bool is_read_out() const { return request.readout && next_head_position == request.readout->end; }
 };
 
 struct ScheduledChunk {
@@ -49,6 +51,10 @@ struct TokenPlace {
 // Lays out the chunks so that the rows of each adapter or mix form long runs. Gives each sequence
 // that samples a stand-in token, and appends a place for each head row to `heads`.
 StepPlan BuildPlan(std::span<ScheduledChunk> chunks, std::vector<TokenPlace>& heads);
+
+// Adds their readouts to the plan that BuildPlan() made of the chunks. Returns a place for each,
+// whose position is the one after its last row.
+std::vector<TokenPlace> AddReadouts(std::span<const ScheduledChunk> chunks, StepPlan& plan);
 
 }  // namespace loraplex
 

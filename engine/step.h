@@ -129,6 +129,22 @@ struct HeadRow {
   int32_t mask = kNoMask;
 };
 
+// A ReadoutKind says what is made of rows' final hidden states, which follow the model's last norm.
+enum class ReadoutKind : int32_t {
+  // The hidden states themselves are summed.
+  kHiddenStates,
+  // The head of the rows' adapter gives each row a logit for each of its labels.
+  kLabels,
+};
+
+// ReadoutRows are consecutive rows of one sequence whose final hidden states are wanted. They never
+// reach the vocabulary's head.
+struct ReadoutRows {
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+  ReadoutKind kind = ReadoutKind::kHiddenStates;
+};
+
 // Returns the token that stands in a plan for what head row `index` of the step submitted just
 // before samples. The mapping is its own inverse, and stand-ins are negative.
 constexpr int32_t StandInToken(int32_t index) { return -1 - index; }
@@ -165,6 +181,8 @@ struct StepPlan {
   // row of a sequence may write those that the sequence reads, and then no other sequence reads
   // them.
   std::vector<int32_t> written_states;
+  // Readouts are in row order. None of their rows is a head row, or in two of them.
+  std::vector<ReadoutRows> readouts;
 };
 
 struct TokenLogprob {
@@ -183,12 +201,25 @@ struct HeadResult {
   std::vector<TokenLogprob> top;
 };
 
+// A ReadoutResult fills the one of its two vectors that the readout's kind calls for.
+struct ReadoutResult {
+  // This is false if any value overflowed or was NaN.
+  bool finite = true;
+  // These are the logits of each row in turn.
+  std::vector<float> logits;
+  // These are the sums of the rows' hidden states. Every term was first rounded to a multiple of
+  // 2^-24. So sums below 2^29 are exact, and do not depend on where a prompt was cut into chunks.
+  std::vector<double> sums;
+};
+
 struct StepResult {
   // There is one for each of the plan's head rows.
   std::vector<HeadResult> head_rows;
   // This counts the distinct experts that a mixture-of-experts layer ran, as a mean over those
   // layers.
   float experts_touched = 0;
+  // There is one for each of the plan's readouts.
+  std::vector<ReadoutResult> readouts;
 };
 
 }  // namespace loraplex

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "engine/adapters/adapter_mix.h"
+#include "engine/readout.h"
 #include "engine/step.h"
 #include "engine/token_constraint.h"
 
@@ -47,18 +49,23 @@ struct SequenceRequest {
   // If this is false, the sequence has no drafts, its answer is not remembered for those of others,
   // and its constraint is never rewound.
   bool speculate = true;
+  // If this is set, the prompt is read and not continued, and its one event has the values. The
+  // fields from `sampling` to `constrained_tokens` must keep their defaults. Labels need a
+  // classifier as the only adapter.
+  std::optional<Readout> readout;
 };
 
 enum class Ending {
   kNone,
   kStopToken,
+  // The sequence has its `max_tokens`, or its readout is complete.
   kLength,
-  // The logits overflowed or were NaN, and the event's result means nothing.
+  // The logits or the readout overflowed or were NaN, and the event's result means nothing.
   kNotFinite,
 };
 
-// A TokenEvent reports a token that was sampled or scored. Each comes once and in order, even if
-// the sequence's KV is computed again.
+// A TokenEvent reports a token that was sampled or scored, or a readout. Each comes once and in
+// order, even if the sequence's KV is computed again.
 struct TokenEvent {
   int32_t index = 0;
   bool in_prompt = false;
@@ -71,6 +78,9 @@ struct TokenEvent {
   // up to this one were drafted correctly.
   int32_t drafted_tokens = 0;
   int32_t accepted_tokens = 0;
+  // A readout has these in place of `result`: the logits of each position in turn, or the mean of
+  // the positions' hidden states.
+  std::vector<float> values;
 };
 
 // A SubmissionSink receives a submission's results. Every method runs on the step thread, so none

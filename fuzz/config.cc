@@ -133,8 +133,10 @@ void CheckQuantization(const std::filesystem::path& folder, const ModuleNames& n
 }
 
 void CheckAdapter(const std::filesystem::path& folder, const ModuleNames& names) {
-  const absl::StatusOr<PeftConfig> config = PeftConfig::Read(folder, names);
+  absl::StatusOr<PeftConfig> config = PeftConfig::Read(folder, names);
   if (!Accepted(config.status())) return;
+  Require(config->invocation_tokens().empty() || config->task() == AdapterTask::kGenerate);
+  if (config->task() == AdapterTask::kEmbed) config->SetBare(names.body);
   for (const char* module : kModules) {
     const absl::StatusOr<PeftConfig::Scaling> scaling = config->ScalingOf(module);
     if (Accepted(scaling.status())) Require(scaling->rank > 0 && std::isfinite(scaling->scale));

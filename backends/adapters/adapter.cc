@@ -69,6 +69,8 @@ Adapter Adapter::Copy(const Mover& mover) const {
                              relocated(patch.record)};
   }
   for (const auto& [module, weight] : vectors_) copy.vectors_[module] = mover.tensor(weight);
+  if (label_head_.weight) copy.label_head_.weight = mover.weight(*label_head_.weight);
+  if (label_head_.bias.defined()) copy.label_head_.bias = mover.tensor(label_head_.bias);
   copy.tokens_ = tokens_;
   return copy;
 }
@@ -87,6 +89,8 @@ int64_t Adapter::bytes() const {
   size_t total = storage_.nbytes() + records_.size() * sizeof(LoraRecord);
   for (const auto& [module, patch] : patches_) total += patch.rows.nbytes() + patch.weight->bytes();
   for (const auto& [module, weight] : vectors_) total += weight.nbytes();
+  if (label_head_.weight) total += label_head_.weight->bytes();
+  if (label_head_.bias.defined()) total += label_head_.bias.nbytes();
   return static_cast<int64_t>(total);
 }
 

@@ -23,6 +23,15 @@ struct RowPatch {
   LoraRecord record;
 };
 
+// A LabelHead is a classifier's own last layer. It is whole on every rank.
+struct LabelHead {
+  int64_t labels() const { return weight->shape().part_outputs[0]; }
+
+  std::unique_ptr<Weight> weight;
+  // This is float32, or undefined.
+  at::Tensor bias;
+};
+
 // An Adapter is one rank's share of an adapter, packed for its kernels. It never changes.
 class Adapter {
  public:
@@ -61,6 +70,8 @@ class Adapter {
   // for each of its rows, which the layer must apply to the transpose's inputs.
   const RowPatch* patch(std::string_view module) const;
   const at::Tensor* vector(std::string_view module) const;
+  // Returns null unless the adapter is a classifier.
+  const LabelHead* label_head() const { return label_head_.weight ? &label_head_ : nullptr; }
   bool only_records() const { return patches_.empty() && vectors_.empty(); }
   // Returns the size of its vocabulary.
   int64_t tokens() const { return tokens_; }
@@ -81,6 +92,7 @@ class Adapter {
   std::deque<LoraRecord> chained_;
   std::map<std::string, RowPatch, std::less<>> patches_;
   std::map<std::string, at::Tensor, std::less<>> vectors_;
+  LabelHead label_head_;
   int64_t tokens_ = 0;
 };
 

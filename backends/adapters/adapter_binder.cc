@@ -83,6 +83,8 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
                                                                     const Kernels& kernels) {
   AdapterBinder binder(base, sites, checkpoint, kernels);
   AdapterInfo& info = binder.info_;
+  info.task = source.task;
+  if (source.label_head.weight.defined()) binder.AddLabelHead(source.label_head);
   if (source.tokens != base.modules.at(base.names.embedding).outputs) {
     binder.Note(base.names.embedding, absl::StrCat("a vocabulary of ", source.tokens, " tokens"),
                 false);
@@ -112,6 +114,15 @@ absl::StatusOr<std::pair<Adapter, AdapterInfo>> AdapterBinder::Bind(const PeftAd
                                         tensors, tensors == 1 ? " tensor)" : " tensors)"));
   }
   return std::pair(std::move(binder.adapter_), std::move(info));
+}
+
+void AdapterBinder::AddLabelHead(const ModuleChange& head) {
+  adapter_.label_head_.weight = kernels_.PackAdapterWeight(head.weight);
+  if (head.vector.defined()) adapter_.label_head_.bias = kernels_.PackAdapterTensor(head.vector);
+  info_.labels = static_cast<int32_t>(head.weight.size(0));
+  info_.not_mixable = "a classifier's head";
+  info_.changes.push_back(absl::StrCat("a classifier's head of ", info_.labels,
+                                       info_.labels == 1 ? " label" : " labels"));
 }
 
 absl::Status AdapterBinder::AddModule(const std::string& name, const ModuleChange& change) {

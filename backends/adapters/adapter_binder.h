@@ -40,6 +40,7 @@ class AdapterBinder {
                 const Kernels& kernels)
       : base_(base), sites_(sites), checkpoint_(checkpoint), kernels_(kernels) {}
 
+  void AddLabelHead(const ModuleChange& head);
   absl::Status AddModule(const std::string& name, const ModuleChange& change);
   absl::Status AddVector(const std::string& name, const at::Tensor& vector);
   // Prepares the modules that are held transposed, once all have been added.

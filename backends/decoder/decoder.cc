@@ -10,21 +10,33 @@
 namespace loraplex {
 namespace {
 
-// Returns the plan's head rows as a plan that only reads the KV cache.
-StepPlan HeadRowsAlone(const StepPlan& plan) {
+// Returns the plan's head rows and the rows of its readouts, in order.
+std::vector<int32_t> WantedRows(const StepPlan& plan) {
+  std::vector<int32_t> rows;
+  rows.reserve(plan.head_rows.size());
+  for (const HeadRow& head_row : plan.head_rows) rows.push_back(head_row.row);
+  for (const ReadoutRows& readout : plan.readouts) {
+    for (int32_t i = 0; i < readout.num_rows; ++i) rows.push_back(readout.first_row + i);
+  }
+  std::ranges::inplace_merge(rows, rows.begin() + std::ssize(plan.head_rows));
+  return rows;
+}
+
+// Returns some of the plan's rows as a plan that only reads the KV cache.
+StepPlan RowsAlone(const StepPlan& plan, std::span<const int32_t> rows) {
   StepPlan alone{.block_tables = plan.block_tables};
   auto sequence = plan.sequences.begin();
   int32_t next_row = -1;
-  for (const HeadRow& head_row : plan.head_rows) {
-    while (head_row.row >= sequence->first_row + sequence->num_rows) ++sequence;
-    if (head_row.row != next_row || head_row.row == sequence->first_row) {
+  for (const int32_t row : rows) {
+    while (row >= sequence->first_row + sequence->num_rows) ++sequence;
+    if (row != next_row || row == sequence->first_row) {
       alone.sequences.push_back({static_cast<int32_t>(alone.tokens.size()), 0,
                                  sequence->first_block, sequence->long_context});
     }
-    next_row = head_row.row + 1;
+    next_row = row + 1;
     ++alone.sequences.back().num_rows;
-    alone.tokens.push_back(plan.tokens[head_row.row]);
-    alone.positions.push_back(plan.positions[head_row.row]);
+    alone.tokens.push_back(plan.tokens[row]);
+    alone.positions.push_back(plan.positions[row]);
   }
   return alone;
 }
@@ -108,32 +120,46 @@ absl::Status Decoder::AddBranch(Loader& loader, const BranchNorms& norms,
 absl::Status Decoder::Run(const Pass& pass, const Step& step, LogitsSink sink) const {
   const Scratch::Scope scope(pass.scratch);
   ASSIGN_OR_RETURN(const Streams streams, Embed(pass, step));
-  const auto finish = [&](const Pass& of_heads, const at::Tensor& hidden) {
-    final_norm_.Forward(of_heads, hidden, hidden);
-    return head_.Forward(of_heads, hidden, sink);
-  };
+  const std::vector<int32_t> wanted = WantedRows(step.plan);
   const int64_t end = std::ssize(branches_);
-  if (step.plan.head_rows.size() == step.plan.tokens.size()) {
+  if (wanted.size() == step.plan.tokens.size()) {
     RETURN_IF_ERROR(RunBranches(pass, step, {0, end}, streams));
-    return finish(pass, streams.hidden);
+    return RunHeads(pass, step, wanted, streams.hidden, sink);
   }
 
   RETURN_IF_ERROR(RunBranches(pass, step, {0, first_on_head_rows_}, streams));
-  if (step.plan.head_rows.empty()) return absl::OkStatus();
-  std::vector<int32_t> wanted;
-  wanted.reserve(step.plan.head_rows.size());
-  for (const HeadRow& head_row : step.plan.head_rows) wanted.push_back(head_row.row);
+  if (wanted.empty()) return absl::OkStatus();
   const at::Tensor rows = pass.scratch.Upload(wanted);
   const auto select = [&](const at::Tensor& all) {
     return all.defined() ? all.index_select(0, rows) : all;
   };
   const Pass head_pass = pass.Select(wanted);
-  const StepPlan head_plan = HeadRowsAlone(step.plan);
+  const StepPlan head_plan = RowsAlone(step.plan, wanted);
   const Step head_step{head_plan, select(step.tokens), select(step.angles), step.caches,
                        step.expert_use};
   const Streams kept{select(streams.hidden), select(streams.layer_inputs)};
   RETURN_IF_ERROR(RunBranches(head_pass, head_step, {first_on_head_rows_, end}, kept));
-  return finish(head_pass, kept.hidden);
+  return RunHeads(head_pass, step, wanted, kept.hidden, sink);
+}
+
+absl::Status Decoder::RunHeads(const Pass& pass, const Step& step, std::span<const int32_t> kept,
+                               const at::Tensor& hidden, LogitsSink sink) const {
+  final_norm_.Forward(pass, hidden, hidden);
+  if (step.plan.readouts.empty()) return head_.Forward(pass, hidden, sink);
+  const auto index_of = [&](int32_t row) {
+    return static_cast<int32_t>(std::ranges::lower_bound(kept, row) - kept.begin());
+  };
+  for (const ReadoutRows& readout : step.plan.readouts) {
+    const int64_t first = index_of(readout.first_row);
+    RETURN_IF_ERROR(
+        step.readouts->Add(pass, readout.kind, hidden, {first, first + readout.num_rows}));
+  }
+  if (step.plan.head_rows.empty()) return absl::OkStatus();
+  std::vector<int32_t> heads;
+  heads.reserve(step.plan.head_rows.size());
+  for (const HeadRow& head_row : step.plan.head_rows) heads.push_back(index_of(head_row.row));
+  const at::Tensor of_heads = hidden.index_select(0, pass.scratch.Upload(heads));
+  return head_.Forward(pass.Select(heads), of_heads, sink);
 }
 
 absl::Status Decoder::RunAllRows(const Pass& pass, const Step& step,

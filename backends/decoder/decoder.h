@@ -13,6 +13,7 @@
 #include "backends/layers/latent_attention.h"
 #include "backends/layers/layer_inputs.h"
 #include "backends/layers/mlp_beside_moe.h"
+#include "backends/layers/readouts.h"
 
 namespace loraplex {
 
@@ -30,6 +31,8 @@ class Decoder {
     const Caches& caches;
     // Mixtures count their picks here, unless it is null.
     ExpertUse* expert_use = nullptr;
+    // The plan's readouts go here. It may be null if there are none.
+    Readouts* readouts = nullptr;
   };
 
   // Streams are what one layer hands to the next, with a row for each of the plan's.
@@ -50,8 +53,9 @@ class Decoder {
   // Returns one for each layer.
   std::span<const CacheShape> cache_shapes() const { return cache_shapes_; }
 
-  // Runs a whole step, and hands over the logits of the plan's head rows. Layers that follow the
-  // last one to write a cache run on those rows alone, under a plan of their own.
+  // Runs a whole step, hands over the logits of the plan's head rows, and adds its readouts. Layers
+  // that follow the last one to write a cache run on the rows of those two alone, under a plan of
+  // their own.
   absl::Status Run(const Pass& pass, const Step& step, LogitsSink sink) const;
 
   // Runs a whole step, and writes every row's logits. Given the step's angles it copies nothing
@@ -90,6 +94,9 @@ class Decoder {
   template <typename Part>
   absl::Status AddBranch(Loader& loader, const BranchNorms& norms, absl::StatusOr<Part> part);
 
+  // `hidden` and the pass have the plan's rows `kept`, after the last layer.
+  absl::Status RunHeads(const Pass& pass, const Step& step, std::span<const int32_t> kept,
+                        const at::Tensor& hidden, LogitsSink sink) const;
   absl::Status RunBranches(const Pass& pass, const Step& step, Range branches,
                            const Streams& streams) const;
   // `x` is the branch's input after its first norm. `normed` may be `x`, and is written over.

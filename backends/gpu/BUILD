@@ -3,7 +3,10 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 # The definition of OpenAccelerator that suits the build.
 cc_library(
     name = "accelerator",
-    visibility = ["//:__pkg__"],
+    visibility = [
+        "//:__pkg__",
+        "//backends:__pkg__",
+    ],
     deps = select({
         "@env//:cuda": [
             ":gpu",
@@ -65,6 +68,7 @@ cc_library(
             "//backends/kernels/cuda/torch:gpu",
             "//backends/models:lora_targets",
             "//backends/parallel:create_executor",
+            "//backends/peft:adapter_writer",
             "//common:status_testing",
             "@env//:absl",
             "@env//:gtest_main",

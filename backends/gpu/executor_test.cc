@@ -4,14 +4,13 @@
 #include <deque>
 #include <fstream>
 #include <map>
-#include <random>
 #include <sstream>
 
-#include "absl/strings/str_join.h"
 #include "absl/synchronization/notification.h"
 #include "backends/kernels/cuda/torch/gpu.h"
 #include "backends/models/lora_targets.h"
 #include "backends/parallel/create_executor.h"
+#include "backends/peft/adapter_writer.h"
 #include "common/status_testing.h"
 #include "spdlog/sinks/ostream_sink.h"
 #include "spdlog/spdlog.h"
@@ -76,68 +75,6 @@ const Family kDeepseek{.fields = absl::StrCat(kGroupedExperts, R"("model_type": 
     "qk_nope_head_dim": 8, "v_head_dim": 12)"),
                        .kv_heads = 4};
 
-fs::path NewFolder() {
-  std::string name = testing::TempDir() + "/XXXXXX";
-  return mkdtemp(name.data());
-}
-
-// Writes a PEFT folder with random float32 tensors, large enough to make attention sharp.
-class AdapterWriter {
- public:
-  explicit AdapterWriter(int rank) : rank_(rank), random_(rank) {}
-
-  void AddLora(const std::string& module, int outputs, int inputs) {
-    targets_.push_back(absl::StrCat("\"", module, "\""));
-    Add(module + ".lora_A.weight", {rank_, inputs}, 1 / std::sqrt(inputs));
-    const bool sharp = module.ends_with("q_proj") || module.ends_with("k_proj") ||
-                       module.ends_with("q_b_proj") || module.ends_with("in_proj_qkv");
-    Add(module + ".lora_B.weight", {outputs, rank_}, (sharp ? 1.5f : 0.1f) / std::sqrt(rank_));
-  }
-
-  // It leaves out one part of each of Llama's merged products.
-  void AddProjections(const std::vector<LoraTarget>& targets) {
-    for (const auto& [module, inputs, outputs] : targets) {
-      if (module.ends_with(".v_proj") || module.ends_with(".gate_proj")) continue;
-      AddLora(module, outputs, inputs);
-    }
-  }
-
-  void Replace(const std::string& module, const std::vector<int>& shape, float deviation) {
-    saved_.push_back(absl::StrCat("\"", module, "\""));
-    Add(module + ".weight", shape, deviation);
-  }
-
-  fs::path Write() const {
-    fs::path folder = NewFolder();
-    std::ofstream(folder / "adapter_config.json")
-        << R"({"peft_type": "LORA", "r": )" << rank_ << R"(, "lora_alpha": )" << rank_
-        << R"(, "target_modules": [)" << absl::StrJoin(targets_, ",")
-        << R"(], "modules_to_save": [)" << absl::StrJoin(saved_, ",") << "]}";
-    const std::string header = absl::StrCat("{", absl::StrJoin(entries_, ","), "}");
-    const uint64_t size = header.size();
-    std::ofstream file(folder / "adapter_model.safetensors", std::ios::binary);
-    file.write(reinterpret_cast<const char*>(&size), sizeof(size)) << header;
-    file.write(reinterpret_cast<const char*>(values_.data()), 4 * std::ssize(values_));
-    return folder;
-  }
-
- private:
-  void Add(const std::string& name, const std::vector<int>& shape, float deviation) {
-    const size_t first = values_.size();
-    std::generate_n(std::back_inserter(values_), shape[0] * (shape.size() > 1 ? shape[1] : 1),
-                    [&] { return std::normal_distribution<float>(0, deviation)(random_); });
-    entries_.push_back(absl::StrCat(R"("base_model.model.)", name, R"(": {"dtype": "F32", )",
-                                    R"("shape": [)", absl::StrJoin(shape, ","),
-                                    R"(], "data_offsets": [)", 4 * first, ",", 4 * values_.size(),
-                                    "]}"));
-  }
-
-  int rank_;
-  std::mt19937 random_;
-  std::vector<std::string> targets_, saved_, entries_;
-  std::vector<float> values_;
-};
-
 // kLarge's rank is past the graphs', and kPatched replaces a norm, the embedding and the head.
 enum : AdapterHandle { kSmall = 1, kOther, kLarge, kPatched };
 
@@ -161,7 +98,7 @@ struct Model {
     }
   }
 
-  fs::path folder = NewFolder();
+  fs::path folder = NewTestFolder();
   std::map<AdapterHandle, fs::path> adapters;
 };
 
@@ -574,6 +511,71 @@ TEST_F(DraftTest, VerificationReplaysGraphs) {
 TEST_F(DraftTest, RecurrentLayersVerifyWithoutAGraph) {
   const Model model(kQwen35);
   EXPECT_THAT(ExpectAsOnTheCpu(model, Options(model)), HasSubstr("] 1 steps replayed a graph"));
+}
+
+// It runs a generating prompt beside each kind of readout, and then one-row chunks of two of them.
+std::vector<StepResult> RunReadouts(const Model& model, const ExecutorOptions& options) {
+  enum : AdapterHandle { kTagger = kPatched + 1, kScorer };
+  const std::unique_ptr<Executor> executor = CreateExecutor(options).value();
+  EXPECT_OK(executor->LoadAdapter(kSmall, {model.adapters.at(kSmall)}));
+  for (const AdapterHandle handle : {kTagger, kScorer}) {
+    AdapterWriter writer(static_cast<int>(handle));
+    writer.AddProjections(ProjectionsOf(model.folder).value());
+    writer.Replace("score", {handle == kTagger ? 7 : 1, kHidden}, 0.2);
+    if (handle == kTagger) writer.Add("score.bias", {7}, 1);
+    EXPECT_OK(executor->LoadAdapter(handle, {writer.Write(R"("task_type": "TOKEN_CLS",)")}));
+  }
+  executor->MoveAdapters({}, {kSmall, kTagger, kScorer}, [] {});
+
+  StepPlan first{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10},
+                 .positions = {0, 1, 2, 0, 1, 0, 1, 2, 0, 1},
+                 .sequences = {{0, 3, 0}, {3, 2, 1}, {5, 3, 2}, {8, 2, 3}},
+                 .segments = {{kSmall, 3, 2}, {kTagger, 5, 3}, {kScorer, 8, 2}},
+                 .head_rows = {{.row = 4, .logprob = true}},
+                 .readouts = {{1, 2}, {5, 3, ReadoutKind::kLabels}, {9, 1, ReadoutKind::kLabels}}};
+  for (int32_t group = 0; group < std::ssize(executor->info().cache_groups); ++group) {
+    first.block_tables.push_back({4 * group, 4 * group + 1, 4 * group + 2, 4 * group + 3});
+  }
+  const StepPlan second{.tokens = {11, StandInToken(0), 12},
+                        .positions = {3, 2, 3},
+                        .sequences = {{0, 1, 0}, {1, 1, 1}, {2, 1, 2}},
+                        .block_tables = first.block_tables,
+                        .segments = {{kSmall, 1, 1}, {kTagger, 2, 1}},
+                        .head_rows = {{.row = 1, .logprob = true}},
+                        .readouts = {{0, 1}, {2, 1, ReadoutKind::kLabels}}};
+  auto first_result = executor->Submit(first);
+  auto second_result = executor->Submit(second);
+  return {first_result.get().value(), second_result.get().value()};
+}
+
+TEST_F(ExecutorTest, ReadoutsBesideHeadRows) {
+  using testing::DoubleNear, testing::FloatNear, testing::Pointwise;
+  for (const auto& [family, ranks] : {std::pair(kDense, 2), {kGemma4, 1}}) {
+    SCOPED_TRACE(family.fields);
+    const Model model(family);
+    ExecutorOptions options = Options(model);
+    options.tensor_parallel = ranks;
+    options.max_step_tokens = 10;
+    const std::vector<StepResult> actual = RunReadouts(model, options);
+    options.device = DeviceChoice::kCpu;
+    options.backend = Backend::kReference;
+    const std::vector<StepResult> expected = RunReadouts(model, options);
+    ASSERT_EQ(actual[0].readouts.size(), 3);
+    ASSERT_EQ(actual[1].readouts.size(), 2);
+    EXPECT_EQ(actual[0].readouts[0].sums.size(), kHidden);
+    EXPECT_EQ(actual[0].readouts[1].logits.size(), 3 * 7);
+    for (size_t step = 0; step < actual.size(); ++step) {
+      EXPECT_NEAR(actual[step].head_rows.at(0).logprob, expected[step].head_rows.at(0).logprob,
+                  1e-4);
+      for (size_t i = 0; i < actual[step].readouts.size(); ++i) {
+        const ReadoutResult& readout = actual[step].readouts[i];
+        const ReadoutResult& reference = expected[step].readouts.at(i);
+        EXPECT_TRUE(readout.finite);
+        EXPECT_THAT(readout.logits, Pointwise(FloatNear(1e-3f), reference.logits));
+        EXPECT_THAT(readout.sums, Pointwise(DoubleNear(1e-3), reference.sums));
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -51,9 +51,11 @@ class GpuRunner final : public StepRunner {
     ASSIGN_OR_RETURN(const std::vector<const Adapter*> copies, adapters_.Use(plan.segments));
     StepAdapters adapters(plan, copies);
     StepTables tables(shard_.gpu, adapters_, shard_.sites, adapters.distinct);
+    Readouts readouts(
+        [&gpu = shard_.gpu](const at::Tensor& values) { return gpu.Download(values); });
     const bool replays = graphs_ && graphs_->Cover(plan, adapters, tables);
     ASSIGN_OR_RETURN(const Queued queued, replays ? Replay(plan, adapters, tables)
-                                                  : Run(plan, adapters, tables, caches));
+                                                  : Run(plan, adapters, tables, caches, readouts));
 
     sampled_ = queued.samples.tokens();
     auto read_heads = queued.samples.Download();
@@ -61,7 +63,8 @@ class GpuRunner final : public StepRunner {
     if (queued.experts_touched.defined()) touched = shard_.gpu.Download(queued.experts_touched);
     const EventRef end = shard_.gpu.Record();
     adapters_.KeepUntil(plan.segments, end);
-    return [this, read_heads = std::move(read_heads), touched, begin = queued.begin, end,
+    return [this, read_heads = std::move(read_heads), readouts = std::move(readouts), touched,
+            begin = queued.begin, end,
             before = std::exchange(last_replay_end_,
                                    replays ? end : nullptr)]() -> absl::StatusOr<StepResult> {
       end->Wait();
@@ -71,7 +74,8 @@ class GpuRunner final : public StepRunner {
         busy_ms_ += end->MillisecondsSince(*begin);
         if (before) idle_ms_ += begin->MillisecondsSince(*before);
       }
-      return StepResult{read_heads(), touched.defined() ? *touched.const_data_ptr<float>() : 0};
+      return StepResult{read_heads(), touched.defined() ? *touched.const_data_ptr<float>() : 0,
+                        readouts.Results()};
     };
   }
 
@@ -97,7 +101,7 @@ class GpuRunner final : public StepRunner {
   }
 
   absl::StatusOr<Queued> Run(const StepPlan& plan, StepAdapters& adapters, StepTables& tables,
-                             const Caches& caches) {
+                             const Caches& caches, Readouts& readouts) {
     const Scratch::Scope scope(scratch_);
     const DevicePlan staged(shard_.gpu, plan);
     const CudaKernels::PlanScope plan_scope(shard_.kernels, plan, staged);
@@ -111,9 +115,13 @@ class GpuRunner final : public StepRunner {
         {adapters.distinct, std::move(adapters.of_rows), long_runs, scratch_, tables.Upload()}};
 
     Queued queued{.samples = {shard_.gpu, plan.head_rows, plan, staged.positions, tokens}};
-    RETURN_IF_ERROR(shard_.decoder.Run(
-        pass, {.plan = plan, .tokens = tokens, .caches = caches, .expert_use = &expert_use},
-        std::bind_front(&DeviceSamples::Sample, &queued.samples)));
+    RETURN_IF_ERROR(shard_.decoder.Run(pass,
+                                       {.plan = plan,
+                                        .tokens = tokens,
+                                        .caches = caches,
+                                        .expert_use = &expert_use,
+                                        .readouts = &readouts},
+                                       std::bind_front(&DeviceSamples::Sample, &queued.samples)));
     queued.experts_touched = expert_use.Mean();
     return queued;
   }

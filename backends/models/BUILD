@@ -102,7 +102,7 @@ cc_library(
     srcs = ["lora_targets.cc"],
     hdrs = ["lora_targets.h"],
     visibility = [
-        "//backends/gpu:__pkg__",
+        "//backends:__subpackages__",
         "//cli:__pkg__",
         "//loadtest:__pkg__",
     ],

@@ -6,6 +6,7 @@ cc_library(
     srcs = ["create_executor.cc"],
     hdrs = ["create_executor.h"],
     visibility = [
+        "//backends:__pkg__",
         "//backends/gpu:__pkg__",
         "//cli:__pkg__",
     ],

@@ -137,6 +137,7 @@ TEST(WireTest, APlanComesBackWhole) {
       .tallies = {{7, 1, 2, 0.5F}},
       .state_blocks = {3, 4, 5, 9},
       .written_states = {kNoState, 2},
+      .readouts = {{4, 3, ReadoutKind::kLabels}},
   })));
   using testing::_, testing::ElementsAre, testing::FieldsAre;
   EXPECT_THAT(plan.tokens, ElementsAre(5, -4));
@@ -151,6 +152,7 @@ TEST(WireTest, APlanComesBackWhole) {
   EXPECT_THAT(plan.tallies, ElementsAre(FieldsAre(7, 1, 2, 0.5F)));
   EXPECT_THAT(plan.state_blocks, ElementsAre(3, 4, 5, 9));
   EXPECT_THAT(plan.written_states, ElementsAre(kNoState, 2));
+  EXPECT_THAT(plan.readouts, ElementsAre(FieldsAre(4, 3, ReadoutKind::kLabels)));
   EXPECT_TRUE(Decode(ThroughBytes(Encode(StepPlan()))).head_rows.empty());
 }
 
@@ -165,12 +167,15 @@ TEST(WireTest, MasksComeBackWhole) {
 }
 
 TEST(WireTest, AModelKeepsItsCacheGroups) {
-  const ModelInfo sent = {
-      .cache_groups = {{0}, {512}, {512}}, .state_blocks = 54, .short_context_tokens = 4096};
+  const ModelInfo sent = {.cache_groups = {{0}, {512}, {512}},
+                          .state_blocks = 54,
+                          .short_context_tokens = 4096,
+                          .hidden_size = 576};
   const ModelInfo received = Decode(ThroughBytes(Encode(sent)));
   EXPECT_EQ(received.cache_groups, sent.cache_groups);
   EXPECT_EQ(received.state_blocks, 54);
   EXPECT_EQ(received.short_context_tokens, 4096);
+  EXPECT_EQ(received.hidden_size, 576);
 }
 
 TEST(WireTest, AnAdapterGoesByItsAbsolutePath) {

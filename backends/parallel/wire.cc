@@ -22,7 +22,7 @@ namespace {
 // Raise the first term when a message changes its meaning. The others keep apart builds whose plans
 // differ in layout.
 constexpr int32_t kProtocol =
-    4 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
+    5 + (sizeof(SequenceRows) << 8) + (sizeof(AdapterSegment) << 16) + (sizeof(HeadRow) << 24);
 constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 
 template <typename T>
@@ -110,7 +110,8 @@ absl::Status Decode(const control::Status& message) {
 control::Model Encode(const ModelInfo& info) {
   const auto& [architecture, dtype, backend, vocab_size, max_positions, eos_token_ids,
                max_step_tokens, kv_blocks, kv_block_tokens, cache_groups, state_blocks,
-               short_context_tokens, weight_bytes, kv_cache_bytes, adapter_device_bytes] = info;
+               short_context_tokens, weight_bytes, kv_cache_bytes, adapter_device_bytes,
+               hidden_size] = info;
   control::Model message;
   message.set_architecture(architecture);
   message.set_dtype(dtype);
@@ -127,6 +128,7 @@ control::Model Encode(const ModelInfo& info) {
   message.set_weight_bytes(weight_bytes);
   message.set_kv_cache_bytes(kv_cache_bytes);
   message.set_adapter_device_bytes(adapter_device_bytes);
+  message.set_hidden_size(hidden_size);
   return message;
 }
 
@@ -147,6 +149,7 @@ ModelInfo Decode(const control::Model& message) {
       .weight_bytes = message.weight_bytes(),
       .kv_cache_bytes = message.kv_cache_bytes(),
       .adapter_device_bytes = message.adapter_device_bytes(),
+      .hidden_size = message.hidden_size(),
   };
 }
 
@@ -182,7 +185,7 @@ AdapterInfo Decode(const control::Adapter& message) {
 
 control::Plan Encode(const StepPlan& plan) {
   const auto& [tokens, positions, sequences, block_tables, segments, head_rows, tallies,
-               sent_later_masks, state_blocks, written_states] = plan;
+               sent_later_masks, state_blocks, written_states, readouts] = plan;
   control::Plan message;
   message.set_tokens(Pack(tokens));
   message.set_positions(Pack(positions));
@@ -193,6 +196,7 @@ control::Plan Encode(const StepPlan& plan) {
   message.set_tallies(Pack(tallies));
   message.set_state_blocks(Pack(state_blocks));
   message.set_written_states(Pack(written_states));
+  message.set_readouts(Pack(readouts));
   return message;
 }
 
@@ -209,6 +213,7 @@ StepPlan Decode(const control::Plan& message) {
       .tallies = Unpack<TokenTally>(message.tallies()),
       .state_blocks = Unpack<int32_t>(message.state_blocks()),
       .written_states = Unpack<int32_t>(message.written_states()),
+      .readouts = Unpack<ReadoutRows>(message.readouts()),
   };
 }
 

@@ -16,6 +16,18 @@ cc_library(
 )
 
 cc_library(
+    name = "adapter_writer",
+    testonly = True,
+    hdrs = ["adapter_writer.h"],
+    visibility = ["//backends:__subpackages__"],
+    deps = [
+        "//backends/models:lora_targets",
+        "@env//:absl",
+        "@env//:gtest",
+    ],
+)
+
+cc_library(
     name = "peft_adapter",
     srcs = [
         "fused_experts.cc",
@@ -25,6 +37,8 @@ cc_library(
         "peft_adapter.cc",
         "peft_tables.cc",
         "peft_tables.h",
+        "peft_task.cc",
+        "peft_task.h",
         "peft_tensors.cc",
         "peft_tensors.h",
     ],

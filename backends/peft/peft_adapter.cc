@@ -1,5 +1,6 @@
 #include "backends/peft/peft_adapter.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "backends/peft/module_reader.h"
 #include "backends/peft/peft_config.h"
 #include "backends/peft/peft_tables.h"
+#include "backends/peft/peft_task.h"
 #include "backends/peft/peft_tensors.h"
 #include "common/status_macros.h"
 
@@ -23,6 +25,11 @@ absl::Status CheckBudget(const PeftTensors& tensors, at::ScalarType dtype,
     bytes += (c10::multiply_integers(module.a->shape) + c10::multiply_integers(module.b->shape)) *
              at::elementSize(dtype);
   }
+  int64_t head_values = 0;
+  for (const auto& [key, tensor] : tensors.label_head) {
+    head_values = std::max(head_values, c10::multiply_integers(tensor.shape));
+  }
+  bytes += head_values * static_cast<int64_t>(at::elementSize(dtype));
   return bytes <= source.max_bytes ? absl::OkStatus() : OverBudget(bytes, source);
 }
 
@@ -53,7 +60,7 @@ absl::Status CheckParts(const ModuleChanges& changes) {
 
 // What the config says was trained must be in the file, or the base's would stand in for it.
 absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& tensors,
-                                   const BaseModules& base) {
+                                   const BaseModules& base, bool uses_head) {
   const ModuleNames& names = base.names;
   std::set<std::string> saved;
   std::set<std::string> with_rows;
@@ -65,6 +72,7 @@ absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& 
     saved.insert(names.head);
   if (base.tied) with_rows.insert(names.head);
   for (const auto& [name, module] : base.modules) {
+    if (name == names.head && !uses_head) continue;
     const std::string path = PathOf(name, names, tensors.wrapping);
     if (config.PromisesModule(path) && !saved.contains(name)) {
       return Invalid("modules_to_save names ", path, ", but the file has no weight for it; save ",
@@ -80,14 +88,17 @@ absl::Status CheckNothingIsMissing(const PeftConfig& config, const PeftTensors& 
 
 absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules& base,
                                  at::ScalarType dtype) {
-  ASSIGN_OR_RETURN(const PeftConfig config, PeftConfig::Read(source.folder, base.names));
+  ASSIGN_OR_RETURN(PeftConfig config, PeftConfig::Read(source.folder, base.names));
   ASSIGN_OR_RETURN(const PeftTensors tensors, OpenPeftTensors(source.folder, base));
+  ASSIGN_OR_RETURN(const AdapterTask task, FindTask(config, tensors));
+  if (tensors.bare) config.SetBare(base.names.body);
   RETURN_IF_ERROR(CheckBudget(tensors, dtype, source));
 
   PeftAdapter adapter{.tokens = CountTokens(tensors, base),
                       .invocation_tokens = config.invocation_tokens(),
                       .on_towers = tensors.on_towers,
-                      .base_model = config.base_model()};
+                      .base_model = config.base_model(),
+                      .task = task};
   for (const int32_t token : adapter.invocation_tokens) {
     if (token < adapter.tokens) continue;
     return Invalid(PeftConfig::kFile, ": alora_invocation_tokens: ", token,
@@ -109,11 +120,18 @@ absl::StatusOr<PeftAdapter> Read(const AdapterSource& source, const BaseModules&
   for (const auto& [name, stack] : tensors.expert_biases) {
     RETURN_IF_ERROR(experts.ReadBiases(name, stack, adapter.modules));
   }
+  const int64_t hidden = base.modules.at(base.names.head).inputs;
+  ASSIGN_OR_RETURN(adapter.label_head, ReadLabelHead(tensors, hidden, reader));
   RETURN_IF_ERROR(CheckParts(adapter.modules));
-  RETURN_IF_ERROR(CheckNothingIsMissing(config, tensors, base));
-  RETURN_IF_ERROR(TieTables(config, base, base.names.Rewrap(base.names.head, tensors.wrapping),
-                            modules.shared_table(), adapter.modules));
-  RETURN_IF_ERROR(CheckAddedTokens(base, adapter.tokens, adapter.modules));
+  const bool uses_head = task == AdapterTask::kGenerate;
+  RETURN_IF_ERROR(CheckNothingIsMissing(config, tensors, base, uses_head));
+  if (uses_head) {
+    RETURN_IF_ERROR(TieTables(config, base, base.names.Rewrap(base.names.head, tensors.wrapping),
+                              modules.shared_table(), adapter.modules));
+  } else {
+    DropHead(base, modules.shared_table(), adapter.modules);
+  }
+  RETURN_IF_ERROR(CheckAddedTokens(base, adapter.tokens, uses_head, adapter.modules));
   RETURN_IF_ERROR(UndoMissedScale(config, base, adapter.modules));
   adapter.digest = reader.Finish();
   return adapter;

@@ -27,6 +27,9 @@ struct PeftAdapter {
   std::string base_model;
   // OriginalModel sets this if `base_model` is by its name another model than the served one.
   bool names_other_base = false;
+  AdapterTask task = AdapterTask::kGenerate;
+  // A classifier's head has a `weight` [labels, hidden], and may have a bias as its `vector`.
+  ModuleChange label_head;
 };
 
 // Reads a PEFT folder. Every tensor and config field is applied, or else the result is an

@@ -104,13 +104,22 @@ bool IsNote(const ConfigFields& fields, const std::string& key) {
   return !is_like_option && IsBefore(fields.Text("peft_version"), kFirstUnknownPeft);
 }
 
+std::optional<AdapterTask> ReadTask(const ConfigFields& fields) {
+  if (!fields.Has("task_type")) return std::nullopt;
+  const std::string name = fields.Text("task_type");
+  if (name == "SEQ_CLS") return AdapterTask::kClassifySequence;
+  if (name == "TOKEN_CLS") return AdapterTask::kClassifyTokens;
+  if (name == "FEATURE_EXTRACTION") return AdapterTask::kEmbed;
+  if (name != "CAUSAL_LM") {
+    fields.Fail("task_type", "must be CAUSAL_LM, SEQ_CLS, TOKEN_CLS, FEATURE_EXTRACTION or null");
+  }
+  return AdapterTask::kGenerate;
+}
+
 void RefuseWhatIsNotApplied(const ConfigFields& fields) {
   if (fields.Text("peft_type") != "LORA") fields.Fail("peft_type", "must be LORA");
-  if (fields.Text("task_type", "CAUSAL_LM") != "CAUSAL_LM") {
-    fields.Fail("task_type", "must be CAUSAL_LM or null");
-  }
   if (fields.IsOn("alora_invocation_tokens")) {
-    if (!fields.IsOn("task_type")) {
+    if (fields.Text("task_type") != "CAUSAL_LM") {
       fields.Fail("alora_invocation_tokens", "PEFT acts on them only with task_type CAUSAL_LM");
     }
     if (fields.IsOn("target_parameters")) {
@@ -228,6 +237,9 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder,
   };
 
   PeftConfig config;
+  config.task_ = ReadTask(fields);
+  const ConfigFields mapping = fields.Object("auto_mapping");
+  config.model_class_ = {mapping.Text("base_model_class"), mapping.Text("parent_library")};
   config.rank_ = fields.Count("r", 8);
   config.alpha_ = fields.Number("lora_alpha", 8);
   config.rslora_ = fields.Flag("use_rslora");
@@ -253,7 +265,7 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder,
   config.gate_up_layout_ = ReadLayoutOf(fields, names.experts.gate_up_stack);
   config.down_layout_ = ReadLayoutOf(fields, names.experts.down_stack);
   config.scales_embedding_ = !IsBefore(fields.Text("peft_version"), {0, 18, 0});
-  config.from_unsloth_ = fields.Object("auto_mapping").IsOn("unsloth_fixed");
+  config.from_unsloth_ = mapping.IsOn("unsloth_fixed");
   // PEFT took every stack for a transposed one before 0.19.0, and that release mixed the two up.
   config.may_transpose_experts_ =
       IsBefore(fields.Text("peft_version"), {0, 19, 1}) &&
@@ -264,18 +276,24 @@ absl::StatusOr<PeftConfig> PeftConfig::Read(const std::filesystem::path& folder,
   config.dora_ = fields.Flag("use_dora");
   config.lora_bias_ = fields.Flag("lora_bias");
   if (config.dora_ && config.lora_bias_) fields.Fail("lora_bias", "is not defined with use_dora");
-  config.invocation_tokens_ = fields.Indices("alora_invocation_tokens");
+  if (fields.IsOn("alora_invocation_tokens")) {
+    config.invocation_tokens_ = fields.Indices("alora_invocation_tokens");
+  }
   config.base_model_ = fields.Text("base_model_name_or_path");
   config.text_ = fields.Dump();
   RETURN_IF_ERROR(fields.status());
   return config;
 }
 
+std::string_view PeftConfig::AsTrained(std::string_view path) const {
+  return absl::StripPrefix(path, missing_start_);
+}
+
 absl::StatusOr<PeftConfig::Scaling> PeftConfig::ScalingOf(std::string_view path) const {
   const auto first_match = [&](const Overrides& overrides, double fallback,
                                std::string_view field) -> absl::StatusOr<double> {
     for (const auto& [pattern, value] : overrides) {
-      const absl::StatusOr<bool> matches = pattern.Matches(path);
+      const absl::StatusOr<bool> matches = pattern.Matches(AsTrained(path));
       RETURN_IF_ERROR(WithContext(matches.status(), absl::StrCat(kFile, ": ", field)));
       if (*matches) return value;
     }
@@ -288,27 +306,28 @@ absl::StatusOr<PeftConfig::Scaling> PeftConfig::ScalingOf(std::string_view path)
 }
 
 absl::StatusOr<bool> PeftConfig::TargetsModule(std::string_view path) const {
-  ASSIGN_OR_RETURN(const bool excluded, excluded_.Contains(path));
-  ASSIGN_OR_RETURN(const bool targeted, targets_.Contains(path));
+  const std::string_view trained = AsTrained(path);
+  ASSIGN_OR_RETURN(const bool excluded, excluded_.Contains(trained));
+  ASSIGN_OR_RETURN(const bool targeted, targets_.Contains(trained));
   if (excluded || !targeted) return false;
   // A module that is named in full is taken in any layer.
-  if (layers_.empty() || targets_.pattern || Holds(targets_.endings, path)) return true;
+  if (layers_.empty() || targets_.pattern || Holds(targets_.endings, trained)) return true;
   return std::ranges::any_of(
       layers_, [&](const std::string& piece) { return absl::StrContains(path, piece); });
 }
 
 bool PeftConfig::TargetsParameter(std::string_view path) const {
-  return EndsWithAny(path, parameters_);
+  return EndsWithAny(AsTrained(path), parameters_);
 }
 
 // PEFT matches these two by plain endings, which need not start at a dot.
 bool PeftConfig::SavesModule(std::string_view path) const {
-  return std::ranges::any_of(saved_modules_,
-                             [&](const std::string& ending) { return path.ends_with(ending); });
+  return std::ranges::any_of(
+      saved_modules_, [&](const std::string& ending) { return AsTrained(path).ends_with(ending); });
 }
 
 bool PeftConfig::PromisesModule(std::string_view path) const {
-  const std::string components = absl::StrCat(".", path, ".");
+  const std::string components = absl::StrCat(".", AsTrained(path), ".");
   return std::ranges::any_of(saved_modules_, [&](const std::string& name) {
     return absl::StrContains(components, absl::StrCat(".", name, "."));
   });
@@ -316,7 +335,7 @@ bool PeftConfig::PromisesModule(std::string_view path) const {
 
 std::vector<int32_t> PeftConfig::TrainedTokens(std::string_view path) const {
   for (const auto& [ending, tokens] : trained_tokens_) {
-    if (path.ends_with(ending)) return tokens;
+    if (AsTrained(path).ends_with(ending)) return tokens;
   }
   return {};
 }

@@ -27,10 +27,21 @@ class PeftConfig {
     float scale = 0;
   };
 
+  // A ModelClass names the Python class of the trained model. PEFT records it only if there is no
+  // task_type, and otherwise both are empty.
+  struct ModelClass {
+    std::string name;
+    std::string library;
+  };
+
   // Refuses, by name, any option that is switched on and that Loraplex does not apply. A trainer's
   // note is no option.
   static absl::StatusOr<PeftConfig> Read(const std::filesystem::path& folder,
                                          const ModuleNames& names);
+
+  // Says that the trained model was only `body` of the base, so that the config's names and
+  // patterns lack that start. The paths that are asked about below still have it.
+  void SetBare(const std::string& body) { missing_start_ = body + "."; }
 
   // `path` is a module's, or a parameter's if that is what was targeted.
   absl::StatusOr<Scaling> ScalingOf(std::string_view path) const;
@@ -46,6 +57,9 @@ class PeftConfig {
   // Returns the rows of the embedding or the head that trainable_token_indices names.
   std::vector<int32_t> TrainedTokens(std::string_view path) const;
 
+  // Returns nothing if task_type is null.
+  std::optional<AdapterTask> task() const { return task_; }
+  const ModelClass& model_class() const { return model_class_; }
   const std::string& base_model() const { return base_model_; }
   bool dora() const { return dora_; }
   bool lora_bias() const { return lora_bias_; }
@@ -77,6 +91,11 @@ class PeftConfig {
   };
   using Overrides = std::vector<std::pair<ModulePattern, double>>;
 
+  std::string_view AsTrained(std::string_view path) const;
+
+  std::optional<AdapterTask> task_;
+  ModelClass model_class_;
+  std::string missing_start_;
   double rank_ = 0;
   double alpha_ = 0;
   bool rslora_ = false;

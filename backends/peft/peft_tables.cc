@@ -52,11 +52,19 @@ absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
   return absl::OkStatus();
 }
 
-absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens,
+void DropHead(const BaseModules& base, const at::Tensor& shared, ModuleChanges& changes) {
+  changes.erase(base.names.head);
+  if (!base.tied || !shared.defined()) return;
+  at::Tensor& embedding = changes[base.names.embedding].weight;
+  if (!embedding.defined()) embedding = shared;
+}
+
+absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens, bool uses_head,
                               const ModuleChanges& changes) {
   if (tokens <= base.modules.at(base.names.embedding).outputs) return absl::OkStatus();
   for (const auto& [name, module] : base.modules) {
     if (!IsTable(module) || tokens <= module.outputs) continue;
+    if (name == base.names.head && !uses_head) continue;
     if (changes.contains(name) && changes.at(name).weight.defined()) continue;
     const bool second = name != base.names.embedding && name != base.names.head;
     return Invalid("the adapter enlarges the vocabulary to ", tokens,

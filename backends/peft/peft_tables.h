@@ -27,9 +27,12 @@ absl::Status TieTables(const PeftConfig& config, const BaseModules& base,
                        std::string_view head_path, const at::Tensor& shared,
                        ModuleChanges& changes);
 
-// Fails unless the adapter has a weight for each table, a second embedding too, that its vocabulary
-// outgrows. It comes after TieTables.
-absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens,
+// Takes the place of TieTables for an adapter that never runs the head, and drops its change to it.
+void DropHead(const BaseModules& base, const at::Tensor& shared, ModuleChanges& changes);
+
+// Fails unless the adapter has a weight for each table, a second embedding too, that it uses and
+// that its vocabulary outgrows. It comes after TieTables.
+absl::Status CheckAddedTokens(const BaseModules& base, int64_t tokens, bool uses_head,
                               const ModuleChanges& changes);
 
 // Makes the embedding's change mean what it did in training under a PEFT that left the embedding's

@@ -114,6 +114,13 @@ bool TakesPair(std::string_view path, bool of_embedding, const BaseModules& base
   return of_embedding == embedding || (base.tied && name == base.names.embedding);
 }
 
+// AutoModel gives the body alone, so the paths in it lack the body's name.
+bool IsOfBareModel(const std::string& key, const ModuleNames& names) {
+  const std::string whole = names.Rewrap(absl::StrCat(names.body, ".", key), nullptr);
+  return whole.starts_with(absl::StrCat(names.body, ".", names.blocks, ".")) ||
+         whole.starts_with(names.embedding + ".");
+}
+
 absl::Status Sort(const StoredTensor& tensor, const std::string& plain_key, const BaseModules& base,
                   PeftTensors& sorted) {
   const ModuleNames& names = base.names;
@@ -125,6 +132,11 @@ absl::Status Sort(const StoredTensor& tensor, const std::string& plain_key, cons
     return tensor.Error(
         "is empty, as DeepSpeed ZeRO-3 and FSDP leave a parameter that was not gathered; save "
         "again with stage3_gather_16bit_weights_on_model_save or a full state dict");
+  }
+  if (std::string_view rest = plain_key;
+      absl::ConsumePrefix(&rest, kLabelHead) && absl::ConsumePrefix(&rest, ".")) {
+    const bool added = sorted.label_head.emplace(rest, tensor).second;
+    return added ? absl::OkStatus() : tensor.Error("is stored twice");
   }
   if (const std::string stack = AsExpertBiases(plain_key, names.experts); !stack.empty()) {
     const bool added = sorted.expert_biases.emplace(stack, tensor).second;
@@ -170,9 +182,16 @@ absl::StatusOr<PeftTensors> OpenPeftTensors(const std::filesystem::path& folder,
   if (tensors->empty()) return Invalid(kFile, ": holds no tensors");
   PeftTensors sorted;
   std::string adapter;
+  std::vector<std::pair<const StoredTensor*, std::string>> keys;
+  keys.reserve(tensors->size());
   for (const auto& [name, tensor] : *tensors) {
-    ASSIGN_OR_RETURN(const std::string key, PlainKey(tensor, adapter));
-    RETURN_IF_ERROR(Sort(tensor, key, base, sorted));
+    ASSIGN_OR_RETURN(std::string key, PlainKey(tensor, adapter));
+    if (!sorted.bare && IsOfBareModel(key, base.names)) sorted.bare = tensor;
+    keys.emplace_back(&tensor, std::move(key));
+  }
+  const std::string missing_start = sorted.bare ? base.names.body + "." : "";
+  for (const auto& [tensor, key] : keys) {
+    RETURN_IF_ERROR(Sort(*tensor, missing_start + key, base, sorted));
   }
   for (auto& [path, module] : sorted.modules) {
     if (!module.weight) std::swap(module.weight, module.copied_weight);

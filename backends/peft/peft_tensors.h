@@ -35,7 +35,8 @@ struct ModuleTensors {
 // PeftTensors is all of adapter_model.safetensors.
 struct PeftTensors {
   // These are the language model's, by path as the adapter spells it. A vector or a constant is the
-  // weight of a module with the tensor's name.
+  // weight of a module with the tensor's name. The paths of a bare model get ModuleNames::body put
+  // before them.
   std::map<std::string, ModuleTensors> modules;
   // These are the stacks of experts' biases, by the tensor's name.
   std::map<std::string, StoredTensor> expert_biases;
@@ -43,7 +44,14 @@ struct PeftTensors {
   const ModuleNames::Wrapping* wrapping = nullptr;
   // This counts the tensors on each tower that is not served.
   std::map<std::string, int> on_towers;
+  // These are those of a classifier's head, by what follows kLabelHead in their names.
+  std::map<std::string, StoredTensor> label_head;
+  // If the trained model was a bare one, with no head, this is a tensor whose name shows it.
+  std::optional<StoredTensor> bare;
 };
+
+// transformers gives the classifier's head this name in every family.
+inline constexpr char kLabelHead[] = "score";
 
 // Sorts the file's tensors by module, and refuses any of a kind that Loraplex does not apply. Keys
 // may be spelled as save_pretrained spells them, or as a model's own state dict does.

@@ -59,6 +59,8 @@ void Scale(at::Tensor& tensor, const at::Tensor& factors) {
 absl::StatusOr<FoldedScales> FoldedScales::Find(Checkpoint& original, Checkpoint& served,
                                                 const BaseModules& base) {
   FoldedScales scales;
+  scales.final_norm_ = base.modules.at(base.names.head).feeder.module;
+  scales.served_final_norm_ = base.VectorOf(scales.final_norm_);
   for (const auto& [name, module] : base.modules) {
     if (module.role != ModuleRole::kNorm) continue;
     ASSIGN_OR_RETURN(at::Tensor fold, FoldOfNorm(original, name, module, base.VectorOf(name)));
@@ -111,6 +113,14 @@ absl::StatusOr<bool> FoldedScales::Correct(ModuleChanges& changes) const {
     corrected = true;
   }
   return corrected;
+}
+
+bool FoldedScales::UnfoldFinalNorm(ModuleChanges& changes) const {
+  const at::Tensor fold = Lookup(rows_, final_norm_);
+  if (!fold.defined()) return false;
+  at::Tensor& weight = changes[final_norm_].vector;
+  weight = fold.mul(weight.defined() ? weight : served_final_norm_);
+  return true;
 }
 
 }  // namespace loraplex

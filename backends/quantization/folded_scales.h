@@ -25,6 +25,10 @@ class FoldedScales {
   // whether any needed it.
   absl::StatusOr<bool> Correct(ModuleChanges& changes) const;
 
+  // Comes after Correct() for an adapter that reads the final hidden states itself, and gives it
+  // the original's final norm. Returns whether that differs from the served one.
+  bool UnfoldFinalNorm(ModuleChanges& changes) const;
+
  private:
   // Vectors are float32, by canonical name. One that is not here is all ones.
   using Vectors = std::map<std::string, at::Tensor>;
@@ -32,6 +36,8 @@ class FoldedScales {
   // What a module's outputs were divided by, and what its columns were multiplied by.
   Vectors rows_;
   Vectors columns_;
+  std::string final_norm_;
+  at::Tensor served_final_norm_;
 };
 
 }  // namespace loraplex

@@ -102,7 +102,8 @@ absl::StatusOr<bool> MayHaveFolds(const fs::path& folder, const ModuleNames& nam
 }
 
 absl::StatusOr<bool> Correct(const FoldedScales& scales, PeftAdapter& adapter) {
-  ASSIGN_OR_RETURN(const bool corrected, scales.Correct(adapter.modules));
+  ASSIGN_OR_RETURN(bool corrected, scales.Correct(adapter.modules));
+  if (adapter.task != AdapterTask::kGenerate) corrected |= scales.UnfoldFinalNorm(adapter.modules);
   if (corrected) {
     adapter.digest = HexSha256(absl::StrCat(adapter.digest, " corrected for folded scales"));
   }
