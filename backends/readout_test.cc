@@ -280,7 +280,10 @@ TEST(AdapterTaskTest, WithoutATaskTheTrainedClassDecides) {
             AdapterTask::kClassifySequence);
   const std::string llm2vec = of_class("LlamaBiModel", "llm2vec.models.bidirectional_llama");
   EXPECT_THAT(model.Try(model.Lora(/*bare=*/true).Write(llm2vec)),
-              FailsWith(StatusCode::kInvalidArgument, "LlamaBiModel"));
+              FailsWith(StatusCode::kInvalidArgument, "\"LlamaBiModel\" needs bidirectional"));
+  const std::string remote = of_class("EncoderModel", "transformers_modules.acme.modeling");
+  EXPECT_THAT(model.Try(model.Lora(/*bare=*/true).Write(remote)),
+              FailsWith(StatusCode::kInvalidArgument, "is no class of transformers"));
 }
 
 TEST(AdapterTaskTest, FilesThatDoNotFitTheirTaskAreRefused) {

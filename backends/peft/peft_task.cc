@@ -30,10 +30,14 @@ const StoredTensor* FindTrained(const HeadTensors& head, const std::string& name
 
 absl::StatusOr<AdapterTask> NamedOrInferredTask(const PeftConfig& config,
                                                 const PeftTensors& tensors) {
+  const auto& [name, library] = config.model_class();
+  // LLM2Vec's classes keep the weights' names and drop the causal mask.
+  if (name.ends_with("BiModel")) {
+    return Invalid(PeftConfig::kFile, ": auto_mapping: ", InQuotes(name),
+                   " needs bidirectional attention, which is not supported");
+  }
   if (config.task()) return *config.task();
   if (tensors.label_head.empty() && !tensors.bare) return AdapterTask::kGenerate;
-  const auto& [name, library] = config.model_class();
-  // LLM2Vec's classes, for one, keep the weights' names and drop the causal mask.
   if (!library.empty() && !library.starts_with("transformers.models.")) {
     return Invalid(PeftConfig::kFile, ": auto_mapping: ", InQuotes(name),
                    " is no class of transformers, and may need bidirectional attention, which is "
