@@ -181,11 +181,39 @@ cc_library(
 )
 
 cc_library(
+    name = "prompt_flags",
+    srcs = ["prompt_flags.cc"],
+    hdrs = ["prompt_flags.h"],
+    deps = [
+        ":command_line",
+        "//common:status_macros",
+        "//loadtest:connection",
+        "//proto:inference",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "classify",
+    srcs = ["classify.cc"],
+    hdrs = ["classify.h"],
+    deps = [
+        ":command_line",
+        ":prompt_flags",
+        "//common:status_macros",
+        "//loadtest:connection",
+        "@env//:absl",
+        "@env//:json",
+    ],
+)
+
+cc_library(
     name = "generate",
     srcs = ["generate.cc"],
     hdrs = ["generate.h"],
     deps = [
         ":command_line",
+        ":prompt_flags",
         "//common:status_macros",
         "//common:whole_file",
         "//loadtest:connection",
@@ -230,6 +258,7 @@ cc_library(
         ":adapters",
         ":bench",
         ":check",
+        ":classify",
         ":command_line",
         ":generate",
         ":keys",

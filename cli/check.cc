@@ -1,12 +1,15 @@
 #include "cli/check.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/functional/function_ref.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "backends/parallel/create_executor.h"
@@ -33,7 +36,55 @@ std::string Line(std::string_view name, std::string_view value) {
   return absl::StrFormat("%-12s%s\n", name, value);
 }
 
-std::string Report(const AdapterRef& version, const ModelInfo& model) {
+std::string ClassifierLines(const ClassifierConfig& config, bool of_tokens) {
+  constexpr size_t kMaxShownLabels = 20;
+  const size_t count = config.labels.size();
+  const std::span<const std::string> shown(config.labels.data(), std::min(count, kMaxShownLabels));
+  std::string text = absl::StrCat(
+      Line("task", absl::StrCat("classifies ", of_tokens ? "tokens" : "sequences", " (",
+                                NameOf(config.problem_type), "), at /classify")),
+      Line("labels", absl::StrCat(count, ": ", absl::Utf8SafeCHexEscape(absl::StrJoin(shown, ", ")),
+                                  count > shown.size() ? ", ..." : "")));
+  if (of_tokens) return text;
+  return text + Line("reads", config.pad_token ? absl::StrCat("the last token that is not the pad "
+                                                              "token, ",
+                                                              *config.pad_token)
+                                               : "the last token");
+}
+
+std::string EmbeddingLines(const absl::StatusOr<EmbeddingConfig>& found, int32_t hidden_size) {
+  const std::string task = Line("task", "embeds, at /v1/embeddings");
+  if (!found.ok()) return task + Line("pooling", absl::StrCat("no: ", found.status().message()));
+  const EmbeddingConfig& config = *found;
+  std::string text =
+      task + Line("pooling", absl::StrCat(config.takes_mean ? "mean" : "last token",
+                                          config.normalizes ? ", normalized, " : ", ",
+                                          std::min(config.dimensions, hidden_size), " dimensions"));
+  const bool is_text = config.form == EmbeddingConfig::Form::kText;
+  std::string input = is_text ? "the text" : "a chat with the text as the user's message";
+  if (config.max_tokens != INT32_MAX) {
+    absl::StrAppend(&input, is_text ? ", cut to " : ", of at most ", config.max_tokens, " tokens");
+  }
+  text += Line("input", input);
+  for (const auto& [name, prompt] : config.prompts) {
+    if (prompt.empty()) continue;
+    text += Line("prompt", absl::StrCat(Printable(name), ": ", InQuotes(prompt),
+                                        prompt == config.default_prompt ? " (default)" : ""));
+  }
+  return text;
+}
+
+std::string TaskLines(const AdapterVersion& version, const ModelInfo& model,
+                      const ModelText& base) {
+  const AdapterText& own = AdapterTexts::Of(version);
+  const AdapterTask task = version.info.task;
+  if (own.classifier) return ClassifierLines(*own.classifier, task == AdapterTask::kClassifyTokens);
+  if (own.embedding) return EmbeddingLines(*own.embedding, model.hidden_size);
+  if (task == AdapterTask::kEmbed) return EmbeddingLines(base.embedding, model.hidden_size);
+  return Line("task", "generates");
+}
+
+std::string Report(const AdapterRef& version, const ModelInfo& model, const ModelText& base) {
   const AdapterInfo& info = version->info;
   std::string text;
   const auto line = [&text](std::string_view name, std::string_view value) {
@@ -44,6 +95,7 @@ std::string Report(const AdapterRef& version, const ModelInfo& model) {
     line("base", absl::StrCat("trained on ", Printable(info.other_base_model),
                               ", which by its name is another model than this one"));
   }
+  text += TaskLines(*version, model, base);
   line("digest", info.digest);
   line("rank", absl::StrCat(info.max_rank));
   line("memory", absl::StrFormat("%d bytes (%.1f%% of the model's weights)", info.bytes,
@@ -113,15 +165,15 @@ absl::Status Check(const Invocation& invocation) {
   // The server's own way of reading, so that the verdict and the digest are the server's.
   ASSIGN_OR_RETURN(const ModelText text, ReadModelText(options.model_folder, std::move(tokenizer)));
   AdapterTexts texts(text);
-  AdapterStore store(*executor, {.read_attachment = [&](const std::filesystem::path& path) {
-    return texts.Read(path);
+  AdapterStore store(*executor, {.read_attachment = [&](const auto&... arguments) {
+    return texts.Read(arguments...);
   }});
   const auto report_on = [&](size_t i) -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(folders[i].status());
     ASSIGN_OR_RETURN(
         const AdapterRef version,
         store.Read(std::string(operands[i]), {*folders[i], "", expert_layout}, INT64_MAX));
-    return Report(version, executor->info());
+    return Report(version, executor->info(), text);
   };
   if (operands.size() > 1) return ReportOnEach(operands, report_on);
   ASSIGN_OR_RETURN(const std::string report, report_on(0));

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "cli/prompt_flags.h"
 #include "cli/shared_flags.h"
 #include "cli/terminal.h"
 #include "common/status_macros.h"
@@ -16,10 +17,6 @@
 ABSL_FLAG(std::vector<std::string>, mix, {},
           "Adds the answer of a weighted sum of adapters, as in pirate=0.7,json=0.5.");
 ABSL_FLAG(bool, base, false, "Shows the base model's answer beside the others.");
-ABSL_FLAG(bool, chat, false, "Sends TEXT as a user's message, through the chat template.");
-ABSL_FLAG(std::string, system, "", "A system message to go before it. Implies --chat.");
-ABSL_FLAG(std::vector<std::string>, token_ids, {},
-          "The prompt as ids, separated by commas, in place of TEXT. Answers are then ids too.");
 ABSL_FLAG(int32_t, max_tokens, 256, "The most tokens in an answer. 0 is the server's default.");
 ABSL_FLAG(float, temperature, 0, "0 is greedy.");
 ABSL_FLAG(int32_t, top_k, 0,
@@ -43,17 +40,6 @@ ABSL_FLAG(std::string, schema, "",
 
 namespace loraplex {
 namespace {
-
-absl::Status ReadIds(const absl::Flag<std::vector<std::string>>& flag,
-                     google::protobuf::RepeatedField<int32_t>& ids) {
-  for (const std::string& text : absl::GetFlag(flag)) {
-    if (!absl::SimpleAtoi(text, ids.Add())) {
-      return Invalid("--", absl::GetFlagReflectionHandle(flag).Name(), ": ", Quoted(text),
-                     " is not a token id");
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::Status ReadMix(v1::Prompt& prompt) {
   for (const std::string& part : absl::GetFlag(FLAGS_mix)) {
@@ -100,23 +86,6 @@ absl::StatusOr<v1::Sampling> SamplingFromFlags() {
   return sampling;
 }
 
-// Turns the prompt's text into a conversation, if a flag says so.
-absl::Status ReadChat(v1::Prompt& prompt) {
-  const std::string system = absl::GetFlag(FLAGS_system);
-  if (!absl::GetFlag(FLAGS_chat) && system.empty()) return absl::OkStatus();
-  if (!prompt.token_ids().empty()) return Invalid("--chat and --system go with TEXT");
-  RETURN_IF_ERROR(CheckUtf8(system, "--system"));
-  const auto add = [&prompt](std::string_view role, std::string_view content) {
-    v1::ChatMessage& message = *prompt.add_messages();
-    message.set_role(role);
-    message.set_content(content);
-  };
-  if (!system.empty()) add("system", system);
-  add("user", prompt.text());
-  prompt.clear_text();
-  return absl::OkStatus();
-}
-
 absl::Status ReadSchema(v1::Prompt& prompt) {
   // The server has the real limit, which is lower.
   constexpr int64_t kMaxFileBytes = 4 << 20;
@@ -132,17 +101,9 @@ absl::Status ReadSchema(v1::Prompt& prompt) {
 }
 
 absl::StatusOr<v1::GenerateRequest> RequestFromFlags(std::span<const std::string_view> operands) {
-  v1::Prompt prompt;
+  ASSIGN_OR_RETURN(std::vector<v1::Prompt> prompts, PromptsFromFlags(operands));
+  v1::Prompt& prompt = prompts.front();
   ASSIGN_OR_RETURN(*prompt.mutable_sampling(), SamplingFromFlags());
-  RETURN_IF_ERROR(ReadIds(FLAGS_token_ids, *prompt.mutable_token_ids()));
-  if (operands.empty() == prompt.token_ids().empty()) {
-    return Invalid("give the prompt either as TEXT or as --token_ids");
-  }
-  if (!operands.empty()) {
-    RETURN_IF_ERROR(CheckUtf8(operands.front(), "the prompt"));
-    prompt.set_text(operands.front());
-  }
-  RETURN_IF_ERROR(ReadChat(prompt));
   RETURN_IF_ERROR(ReadSchema(prompt));
 
   v1::GenerateRequest request;

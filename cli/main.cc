@@ -11,6 +11,7 @@
 #include "cli/adapters.h"
 #include "cli/bench.h"
 #include "cli/check.h"
+#include "cli/classify.h"
 #include "cli/exit.h"
 #include "cli/generate.h"
 #include "cli/keys.h"
@@ -54,8 +55,9 @@ std::string Overview(std::span<const Subcommand> subcommands) {
 }
 
 int Main(std::span<const std::string_view> arguments) {
-  const Subcommand subcommands[] = {ServeSubcommand(), GenerateSubcommand(), AdaptersSubcommand(),
-                                    CheckSubcommand(), BenchSubcommand(),    KeysSubcommand()};
+  const Subcommand subcommands[] = {
+      ServeSubcommand(), GenerateSubcommand(), ClassifySubcommand(), AdaptersSubcommand(),
+      CheckSubcommand(), BenchSubcommand(),    KeysSubcommand()};
   if (arguments.empty()) return RefuseUsage("loraplex", "no command");
   const std::string_view name = arguments.front();
   if (name == "--help" || name == "-h" || name == "help") {

@@ -81,6 +81,16 @@ fuzz_target(
 )
 
 fuzz_target(
+    name = "tasks",
+    mutator = ":json_mutator",
+    deps = [
+        "//common:adapter_files",
+        "//common:json_file",
+        "//server/text/tasks",
+    ],
+)
+
+fuzz_target(
     name = "tenants",
     mutator = ":json_mutator",
     deps = [

@@ -500,5 +500,28 @@ TEST_F(ServerTest, ABadFieldIsNamedAndNothingOfItsCallRuns) {
   EXPECT_EQ(TokensOf(response.outputs(0)), Answer("", 256 - 3));
 }
 
+TEST_F(ServerTest, ALogitThatIsNotFiniteFailsOnlyItsOwnClassification) {
+  for (const char* name : {"classifier", "classifier-overflow"}) {
+    FakeExecutor::WriteAdapter(options_.model.adapter_dir / name, name);
+  }
+  Serve();
+  const auto classify = [&](const char* adapter) -> absl::StatusOr<v1::Classification> {
+    v1::ClassifyRequest request;
+    v1::Prompt& prompt = *request.add_prompts();
+    prompt.set_adapter_id(adapter);
+    for (const int32_t token : {1, 2, 3}) prompt.add_token_ids(token);
+    grpc::ClientContext context;
+    v1::ClassifyResponse response;
+    RETURN_IF_ERROR(ToAbsl(stub_->Classify(&context, request, &response)));
+    return response.outputs(0);
+  };
+  EXPECT_THAT(classify("classifier-overflow").status(),
+              FailsWith(StatusCode::kInvalidArgument, "logits that are not finite"));
+  ASSERT_OK_AND_ASSIGN(const v1::Classification answer, classify("classifier"));
+  std::vector<float> expected = FakeExecutor::HiddenStates("classifier", {1, 2, 3}).back();
+  expected.resize(FakeExecutor::kLabels);
+  EXPECT_EQ(std::vector<float>(answer.logits().begin(), answer.logits().end()), expected);
+}
+
 }  // namespace
 }  // namespace loraplex

@@ -19,6 +19,7 @@ cc_library(
         "//cli:__pkg__",
     ],
     deps = [
+        "//common:adapter_files",
         "//common:json_file",
         "//common:packaged_authorities",
         "//common:printable",

@@ -108,7 +108,7 @@ absl::Status RepositoryCache::Add(
   unlink((folder_ / ".no_exist" / commit / file).c_str());
   if (Exists(link)) return absl::OkStatus();
   unlink(link.c_str());  // It may point to a blob that was deleted.
-  if (symlink(absl::StrCat("../../blobs/", etag).c_str(), link.c_str()) != 0) {
+  if (symlink(blob.lexically_relative(link.parent_path()).c_str(), link.c_str()) != 0) {
     return absl::ErrnoToStatus(errno, link.string());
   }
   return absl::OkStatus();

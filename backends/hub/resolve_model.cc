@@ -17,6 +17,7 @@
 #include "backends/hub/hub_client.h"
 #include "backends/hub/hub_settings.h"
 #include "backends/hub/repository_cache.h"
+#include "common/adapter_files.h"
 #include "common/json_file.h"
 #include "common/printable.h"
 #include "common/sha256.h"
@@ -96,7 +97,7 @@ FileSet FilesOfModel(ModelFiles needed, const ModelCheck& check) {
   return {kConfig,
           {"generation_config.json"},
           {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-           "chat_template.jinja", "chat_template.json", "recipe.yaml"},
+           "chat_template.jinja", "chat_template.json", "recipe.yaml", kModulesFile},
           needed == ModelFiles::kAll ? kWeights : "",
           check};
 }
@@ -105,7 +106,7 @@ FileSet FilesOfAdapter() {
   return {
       "adapter_config.json",
       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"},
-      {"added_tokens.json", "special_tokens_map.json", "chat_template.json"},
+      {"added_tokens.json", "special_tokens_map.json", "chat_template.json", kConfig, kModulesFile},
       "adapter_model.safetensors"};
 }
 
@@ -115,10 +116,13 @@ absl::Status ObtainFiles(const fs::path& snapshot, const FileSet& needed,
                          absl::FunctionRef<absl::Status(std::string_view)> obtain) {
   const auto file = [&](std::string_view name) { return WithContext(obtain(name), name); };
   RETURN_IF_ERROR(file(needed.config));
-  for (const auto* names : {&needed.decisive, &needed.optional}) {
-    for (const std::string_view name : *names) {
-      if (absl::Status status = file(name); !status.ok() && !absl::IsNotFound(status))
-        return status;
+  std::vector<std::string_view> names = needed.decisive;
+  names.insert(names.end(), needed.optional.begin(), needed.optional.end());
+  for (size_t i = 0; i < names.size(); ++i) {
+    const absl::Status status = file(names[i]);
+    if (!absl::IsNotFound(status)) RETURN_IF_ERROR(status);
+    if (status.ok() && names[i] == kModulesFile) {
+      names.insert(names.end(), std::begin(kFilesBesideModules), std::end(kFilesBesideModules));
     }
   }
   if (needed.weights.empty()) return absl::OkStatus();

@@ -26,6 +26,9 @@ struct AdapterSettings {
   // This is set only for an upload, whose files stay for as long as any copy of it exists. No
   // client is told the path of an upload.
   std::shared_ptr<const void> upload;
+  // The reader of attachments is given this text, which changes what the folder's files say. Unless
+  // it is empty, it enters the digest.
+  std::string overrides;
 
   bool operator==(const AdapterSettings&) const = default;
 };

@@ -366,7 +366,7 @@ absl::StatusOr<AdapterRef> AdapterRegistry::ReadUpload(const std::string& id,
 
 AdapterStatus AdapterRegistry::SetUpload(const std::string& id, const AdapterSettings& settings,
                                          const std::string& digest, int32_t max_rank,
-                                         AdapterRef version) {
+                                         AdapterTask task, AdapterRef version) {
   std::unique_lock lock(mutex_);
   Entry& entry = FindOrAdd(id);
   const bool pinned = entry.resident && entry.resident->pinned;
@@ -379,6 +379,7 @@ AdapterStatus AdapterRegistry::SetUpload(const std::string& id, const AdapterSet
     entry.bytes = 0;
     entry.status.digest = digest;
     entry.status.max_rank = max_rank;
+    entry.status.task = task;
     entry.status.other_base_model.clear();
   }
   AdapterStatus status = StatusOf(entry);
@@ -480,6 +481,7 @@ void AdapterRegistry::Install(Entry& entry, AdapterRef version, int64_t epoch) {
   entry.epoch = epoch;
   entry.status.digest = version->info.digest;
   entry.status.max_rank = version->info.max_rank;
+  entry.status.task = version->info.task;
   entry.status.other_base_model = version->info.other_base_model;
   entry.stamp = version->stamp;
   entry.snapshot = entry.status.settings.hub_id.empty() ? "" : version->folder;

@@ -43,6 +43,8 @@ struct AdapterStatus {
   int32_t open_calls = 0;
   int64_t total_calls = 0;
   std::string other_base_model;
+  // This is known only if `digest` is.
+  AdapterTask task = AdapterTask::kGenerate;
 };
 
 // An AdapterRegistry maps each adapter id to its current version. An id that was given no settings
@@ -146,10 +148,11 @@ class AdapterRegistry {
   // Blocks to read an upload, and changes nothing. Its errors say nothing of other adapters.
   absl::StatusOr<AdapterRef> ReadUpload(const std::string& id, const AdapterSettings& settings);
 
-  // Points the id at an upload that has this digest and rank. `version` is from ReadUpload(), and
-  // takes over a pin. If it is null, the id's next use reads the upload.
+  // Points the id at an upload that has this digest, rank and task. `version` is from
+  // ReadUpload(), and takes over a pin. If it is null, the id's next use reads the upload.
   AdapterStatus SetUpload(const std::string& id, const AdapterSettings& settings,
-                          const std::string& digest, int32_t max_rank, AdapterRef version);
+                          const std::string& digest, int32_t max_rank, AdapterTask task,
+                          AdapterRef version);
 
   // Takes the id's upload away, so that the id is the folder of its name again.
   void RemoveUpload(const std::string& id);

@@ -271,7 +271,7 @@ void ExpectAReplaceToOutlastAReread(bool pin, bool replace_ends_first) {
   SCOPED_TRACE(pin ? "pin" : "follow");
   const std::filesystem::path directory = FakeExecutor::MakeAdapterDir({"a", "b"});
   std::latch replace_may_end(1);
-  const auto hold_b = [&](const std::filesystem::path& folder) {
+  const auto hold_b = [&](const std::filesystem::path& folder, const auto&...) {
     if (folder.filename() == "b") replace_may_end.wait();
     return AdapterAttachment();
   };

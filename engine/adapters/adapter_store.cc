@@ -28,6 +28,10 @@ bool HoldsAdapter(const fs::path& folder) {
   return fs::exists(folder / kAdapterConfigFile, error) || error;
 }
 
+std::string DigestWith(const std::string& digest, std::string_view more) {
+  return more.empty() ? digest : HexSha256(absl::StrCat(digest, more));
+}
+
 size_t StampOfFolder(const fs::path& folder) {
   size_t stamp = 0;
   for (const char* name : kAdapterFiles) stamp = absl::HashOf(stamp, StampOf(folder / name));
@@ -105,11 +109,13 @@ absl::StatusOr<AdapterRef> AdapterStore::Read(const std::string& id,
   // A swap between two files would pair one version's config with another's weights.
   for (int reads = 0; reads < kMaxReads; ++reads) {
     const size_t before = StampOfFolder(folder);
-    absl::StatusOr<AdapterRef> version = ReadOnce(id, source, before);
+    absl::StatusOr<AdapterRef> version = ReadOnce(id, source, settings.overrides, before);
     if (StampOfFolder(folder) != before) continue;
     RETURN_IF_ERROR(WithContext(version.status(), name));
     const std::string& digest = (*version)->info.digest;
-    if (!settings.digest.empty() && digest != settings.digest) {
+    // The expected digest may also be that of the files alone.
+    if (!settings.digest.empty() && digest != settings.digest &&
+        digest != DigestWith(settings.digest, settings.overrides)) {
       return absl::FailedPreconditionError(absl::StrCat(name, ": has the digest ", digest, ", and ",
                                                         settings.digest, " is expected"));
     }
@@ -150,7 +156,8 @@ absl::StatusOr<fs::path> AdapterStore::FolderOf(const AdapterSettings& settings,
 }
 
 absl::StatusOr<AdapterRef> AdapterStore::ReadOnce(const std::string& id,
-                                                  const AdapterSource& source, size_t stamp) {
+                                                  const AdapterSource& source,
+                                                  std::string_view overrides, size_t stamp) {
   const AdapterHandle handle = ++last_handle_;
   ASSIGN_OR_RETURN(AdapterInfo info, executor_.LoadAdapter(handle, source));
   const auto unload = [this](const AdapterVersion* version) {
@@ -165,11 +172,12 @@ absl::StatusOr<AdapterRef> AdapterStore::ReadOnce(const std::string& id,
   version->stamp = stamp;
   if (!options_.read_attachment) return version;
 
-  ASSIGN_OR_RETURN(AdapterAttachment attachment, options_.read_attachment(source.folder));
+  ASSIGN_OR_RETURN(AdapterAttachment attachment,
+                   options_.read_attachment(source.folder, overrides, version->info));
   version->attachment = std::move(attachment.value);
-  if (!attachment.fingerprint.empty()) {
-    version->info.digest = HexSha256(version->info.digest + attachment.fingerprint);
-  }
+  if (attachment.embeds) version->info.task = AdapterTask::kEmbed;
+  version->info.digest =
+      DigestWith(DigestWith(version->info.digest, attachment.fingerprint), overrides);
   return version;
 }
 

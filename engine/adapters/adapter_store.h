@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -28,6 +29,8 @@ struct AdapterAttachment {
   std::any value;
   // Unless this is empty, it enters the version's digest.
   std::string fingerprint;
+  // Whether the files show that an adapter which could generate was made to embed.
+  bool embeds = false;
 };
 
 // A HubResolver gives the folder of a hub id at AdapterSettings::revision. With `allow_stale`, an
@@ -42,8 +45,11 @@ struct AdapterStoreOptions {
   ExpertLayout expert_layout = ExpertLayout::kFromConfig;
   // If this is null, hub ids are refused.
   HubResolver resolve_hub_id;
-  // If this is null, versions have no attachment.
-  std::function<absl::StatusOr<AdapterAttachment>(const std::filesystem::path&)> read_attachment;
+  // This is given a folder, AdapterSettings::overrides and what the executor has found. If it is
+  // null, versions have no attachment.
+  std::function<absl::StatusOr<AdapterAttachment>(const std::filesystem::path&, std::string_view,
+                                                  const AdapterInfo&)>
+      read_attachment;
 };
 
 // An AdapterStore is the disk tier. It reads folders into the executor, and frees the versions on a
@@ -81,7 +87,7 @@ class AdapterStore {
   absl::StatusOr<std::filesystem::path> FolderOf(const AdapterSettings& settings,
                                                  bool allow_stale) const;
   absl::StatusOr<AdapterRef> ReadOnce(const std::string& id, const AdapterSource& source,
-                                      size_t stamp);
+                                      std::string_view overrides, size_t stamp);
   void WarnOfOtherBase(const AdapterVersion& version);
   void ReturnFreeMemory();
 

@@ -51,6 +51,7 @@ cc_library(
         "//server/requests:delivery",
         "//server/requests:prompt_runner",
         "//server/requests:text_operations",
+        "//server/requests/support:generate_options",
         "//server/requests/support:memory_costs",
         "//server/requests/support:served_model",
         "//server/uploads:upload_operations",

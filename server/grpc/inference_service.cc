@@ -3,7 +3,9 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -142,14 +144,36 @@ class StreamedGeneration final : public GrpcCall<grpc::ServerWriteReactor<grpc::
   std::optional<absl::Status> status_;
 };
 
-template <typename Reactor>
-Reactor* StartGeneration(Reactor* reactor, const grpc::CallbackServerContext& context,
-                         const grpc::ByteBuffer& wire, bool streaming) {
-  v1::GenerateRequest request;
-  if (const absl::Status parsed = ParseRequest(reactor->call(), wire, request); parsed.ok()) {
-    reactor->call().Generate(
-        request, *reactor,
-        {.streaming = streaming, .deadline = absl::FromChrono(context.deadline())});
+// The reactor of Classify or Embed.
+template <typename Request, typename Response>
+class UnaryReading final : public UnaryCall<Request, Response>, public Responder {
+ public:
+  UnaryReading(const GrpcFront& front, std::string_view name, grpc::CallbackServerContext& context,
+               grpc::ByteBuffer& response)
+      : UnaryCall<Request, Response>(front, {name, Method::Kind::kGenerate}, context, response) {}
+
+  void Send(std::vector<v1::Output>) override {}
+
+  void SendReading(int32_t index, Reading&& reading) override {
+    while (this->response().outputs_size() <= index) this->response().add_outputs();
+    auto& output = *this->response().mutable_outputs(index);
+    output = std::get<std::remove_reference_t<decltype(output)>>(std::move(reading));
+  }
+
+  void End(const absl::Status& status) override { this->Conclude(status); }
+};
+
+// Every `Request` has the fields of a GenerateRequest.
+template <typename Request = v1::GenerateRequest, typename Reactor>
+Reactor* StartPrompts(Reactor* reactor, const grpc::CallbackServerContext& context,
+                      const grpc::ByteBuffer& wire, GenerateOptions options) {
+  Request asked;
+  if (const absl::Status parsed = ParseRequest(reactor->call(), wire, asked); parsed.ok()) {
+    v1::GenerateRequest request;
+    request.mutable_prompts()->Swap(asked.mutable_prompts());
+    request.set_priority(asked.priority());
+    options.deadline = absl::FromChrono(context.deadline());
+    reactor->call().Generate(request, *reactor, std::move(options));
   } else {
     reactor->End(parsed);
   }
@@ -161,14 +185,29 @@ Reactor* StartGeneration(Reactor* reactor, const grpc::CallbackServerContext& co
 grpc::ServerUnaryReactor* InferenceService::Generate(grpc::CallbackServerContext* context,
                                                      const grpc::ByteBuffer* request,
                                                      grpc::ByteBuffer* response) {
-  return StartGeneration(new UnaryGeneration(front_, *context, *response), *context, *request,
-                         /*streaming=*/false);
+  return StartPrompts(new UnaryGeneration(front_, *context, *response), *context, *request, {});
 }
 
 grpc::ServerWriteReactor<grpc::ByteBuffer>* InferenceService::GenerateStream(
     grpc::CallbackServerContext* context, const grpc::ByteBuffer* request) {
-  return StartGeneration(new StreamedGeneration(front_, *context), *context, *request,
-                         /*streaming=*/true);
+  return StartPrompts(new StreamedGeneration(front_, *context), *context, *request,
+                      {.streaming = true});
+}
+
+grpc::ServerUnaryReactor* InferenceService::Classify(grpc::CallbackServerContext* context,
+                                                     const grpc::ByteBuffer* request,
+                                                     grpc::ByteBuffer* response) {
+  using Reactor = UnaryReading<v1::ClassifyRequest, v1::ClassifyResponse>;
+  return StartPrompts<v1::ClassifyRequest>(new Reactor(front_, "Classify", *context, *response),
+                                           *context, *request, {.task = CallTask::kClassify});
+}
+
+grpc::ServerUnaryReactor* InferenceService::Embed(grpc::CallbackServerContext* context,
+                                                  const grpc::ByteBuffer* request,
+                                                  grpc::ByteBuffer* response) {
+  using Reactor = UnaryReading<v1::EmbedRequest, v1::EmbedResponse>;
+  return StartPrompts<v1::EmbedRequest>(new Reactor(front_, "Embed", *context, *response), *context,
+                                        *request, {.task = CallTask::kEmbed});
 }
 
 grpc::ServerUnaryReactor* InferenceService::GetModelInfo(grpc::CallbackServerContext* context,

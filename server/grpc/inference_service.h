@@ -10,7 +10,9 @@ using RawInferenceService = v1::Inference::WithRawCallbackMethod_Generate<
     v1::Inference::WithRawCallbackMethod_GenerateStream<
         v1::Inference::WithRawCallbackMethod_GetModelInfo<
             v1::Inference::WithRawCallbackMethod_Tokenize<
-                v1::Inference::WithRawCallbackMethod_Detokenize<v1::Inference::Service>>>>>;
+                v1::Inference::WithRawCallbackMethod_Detokenize<
+                    v1::Inference::WithRawCallbackMethod_Classify<
+                        v1::Inference::WithRawCallbackMethod_Embed<v1::Inference::Service>>>>>>>;
 
 // Implements the Inference service on gRPC's callback API. A handler passes slow work to the
 // model's workers, so it never blocks a thread of gRPC. Thread-safe.
@@ -23,6 +25,12 @@ class InferenceService final : public RawInferenceService {
                                      grpc::ByteBuffer* response) override;
   grpc::ServerWriteReactor<grpc::ByteBuffer>* GenerateStream(
       grpc::CallbackServerContext* context, const grpc::ByteBuffer* request) override;
+  grpc::ServerUnaryReactor* Classify(grpc::CallbackServerContext* context,
+                                     const grpc::ByteBuffer* request,
+                                     grpc::ByteBuffer* response) override;
+  grpc::ServerUnaryReactor* Embed(grpc::CallbackServerContext* context,
+                                  const grpc::ByteBuffer* request,
+                                  grpc::ByteBuffer* response) override;
   grpc::ServerUnaryReactor* GetModelInfo(grpc::CallbackServerContext* context,
                                          const grpc::ByteBuffer* request,
                                          grpc::ByteBuffer* response) override;

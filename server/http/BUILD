@@ -52,6 +52,8 @@ cc_library(
         "openai_request.h",
         "openai_response.cc",
         "openai_response.h",
+        "reading_json.cc",
+        "reading_json.h",
         "responses_api.cc",
         "responses_api.h",
         "routes.cc",

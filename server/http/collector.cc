@@ -48,6 +48,11 @@ void Collector::Send(std::vector<v1::Output> outputs) {
   if (streaming_) changed_.notify_one();
 }
 
+void Collector::SendReading(int32_t index, Reading&& reading) {
+  readings_.resize(prompts_.size());
+  readings_[index] = std::move(reading);
+}
+
 void Collector::End(const absl::Status& status) {
   call_.Record(status);
   // Under the lock, because the collector may be gone once it is released.

@@ -47,15 +47,20 @@ class Collector final : public Responder {
   // Returns an entry for each prompt. Read an entry only after its prompt has had an output.
   const std::vector<PromptTokens>& prompts() const { return prompts_; }
 
+  // Returns the answer to each prompt of a call that classifies or embeds, once that has succeeded.
+  const std::vector<Reading>& readings() const { return readings_; }
+
   void Begin(int32_t index, std::span<const int32_t> prompt,
              const std::shared_ptr<const Tokenizer>& tokenizer) override;
   void Send(std::vector<v1::Output> outputs) override;
+  void SendReading(int32_t index, Reading&& reading) override;
   void End(const absl::Status& status) override;
 
  private:
   GatedCall& call_;
   const bool streaming_;
   std::vector<PromptTokens> prompts_;
+  std::vector<Reading> readings_;
   std::mutex mutex_;
   std::condition_variable changed_;
   ResponseOutbox outbox_;

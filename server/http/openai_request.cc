@@ -161,14 +161,15 @@ void ReadShape(JsonFields& fields, Completion& completion) {
   }
 }
 
-absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(const json* value) {
-  if (value == nullptr) return Invalid("prompt: is required");
+absl::StatusOr<std::vector<v1::Prompt>> ReadPrompts(JsonFields& fields, const char* name) {
+  const json* value = fields.Take(name);
+  if (value == nullptr) return Invalid(name, ": is required");
   const bool is_batch = value->is_array() && !value->empty() && !value->front().is_number();
-  if (is_batch) RETURN_IF_ERROR(CheckPromptCount("prompt", value->size()));
+  if (is_batch) RETURN_IF_ERROR(CheckPromptCount(name, value->size()));
   std::vector<v1::Prompt> prompts(is_batch ? value->size() : 1);
   for (size_t i = 0; i < prompts.size(); ++i) {
     const json& content = is_batch ? (*value)[i] : *value;
-    const std::string field = is_batch ? absl::StrCat("prompt[", i, "]") : "prompt";
+    const std::string field = is_batch ? absl::StrCat(name, "[", i, "]") : name;
     if (content.is_string()) {
       prompts[i].set_text(content.get<std::string>());
       // It is the default, and makes an empty text a prompt of the tokenizer's special tokens.
@@ -294,16 +295,8 @@ absl::StatusOr<Completion> ReadCompletion(const json& object, bool chat, std::st
   completion.prompt_logprobs =
       ReadPromptLogprobs(fields, completion.stream, *shared.mutable_sampling());
   ReadTextOptions(fields, shared);
-
-  std::vector<v1::Prompt> prompts(1);
-  if (chat) {
-    RETURN_IF_ERROR(ReadChat(fields, prompts.front()));
-  } else {
-    ASSIGN_OR_RETURN(prompts, ReadPrompts(fields.Take("prompt")));
-  }
-  RETURN_IF_ERROR(fields.Finish(Harmless("completion")));
-  RETURN_IF_ERROR(CheckModelName(completion.model, base_name));
-  RETURN_IF_ERROR(Expand(std::move(prompts), shared, memory, completion));
+  RETURN_IF_ERROR(
+      ReadPromptsAndFinish(fields, Harmless("completion"), shared, base_name, memory, completion));
   return completion;
 }
 
@@ -327,10 +320,11 @@ absl::Status InOpenAiTerms(const absl::Status& status, const Completion& complet
   if (rest.starts_with(".constraint")) {
     return {status.code(), absl::StrCat(completion.constraint_field, rest.substr(rest.find(':')))};
   }
-  const std::string prompt = completion.chat ? "messages"
-                             : completion.generate.prompts_size() == completion.choices
-                                 ? "prompt"
-                                 : absl::StrCat("prompt[", index / completion.choices, "]");
+  const std::string prompt =
+      completion.chat ? "messages"
+      : completion.generate.prompts_size() == completion.choices
+          ? completion.prompt_field
+          : absl::StrCat(completion.prompt_field, "[", index / completion.choices, "]");
   const std::pair<std::string_view, std::string_view> names[] = {
       {".adapter_id", "model"},
       {".token_ids", prompt},
@@ -342,6 +336,7 @@ absl::Status InOpenAiTerms(const absl::Status& status, const Completion& complet
       {".sampling.prompt_top_logprobs", "prompt_logprobs"},
       {".truncation.max_tokens", "truncate_prompt_tokens"},
       {".sampling.", ""},
+      {".embedding.", ""},
       {".", ""},
   };
   for (const auto& [field, name] : names) {
@@ -372,6 +367,20 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, const Translat
     completion->repeated = std::move(request.repeated);
     return completion;
   });
+}
+
+absl::Status ReadPromptsAndFinish(JsonFields& fields, const json& harmless,
+                                  const v1::Prompt& shared, std::string_view base_name,
+                                  MemoryCharge& memory, Completion& completion) {
+  std::vector<v1::Prompt> prompts(1);
+  if (completion.chat) {
+    RETURN_IF_ERROR(ReadChat(fields, prompts.front()));
+  } else {
+    ASSIGN_OR_RETURN(prompts, ReadPrompts(fields, completion.prompt_field));
+  }
+  RETURN_IF_ERROR(fields.Finish(harmless));
+  RETURN_IF_ERROR(CheckModelName(completion.model, base_name));
+  return Expand(std::move(prompts), shared, memory, completion);
 }
 
 bool ReadIds(const json& list, google::protobuf::RepeatedField<int32_t>& ids) {

@@ -46,6 +46,8 @@ struct Completion {
   OrderedJson repeated;
   // The path of the member that gave the prompts' constraint.
   std::string constraint_field;
+  // The name of the member that holds the prompts, unless they are a chat.
+  const char* prompt_field = "prompt";
 };
 
 // Parses the body of a completion, or of a chat completion if `chat` is set. `base_name` is the
@@ -57,6 +59,12 @@ absl::StatusOr<Completion> ParseCompletion(std::string_view body, bool chat,
 // Does the same for the body of a request to `api`.
 absl::StatusOr<Completion> ParseCompletion(std::string_view body, const TranslatedApi& api,
                                            std::string_view base_name, MemoryCharge& memory);
+
+// Reads the prompts of `completion`, which has its model and its number of choices, and gives each
+// what `shared` holds. This comes last: it finishes `fields` with `harmless`.
+absl::Status ReadPromptsAndFinish(JsonFields& fields, const OrderedJson& harmless,
+                                  const v1::Prompt& shared, std::string_view base_name,
+                                  MemoryCharge& memory, Completion& completion);
 
 // Appends a JSON list of token ids to `ids`. Returns false if `list` is anything else.
 bool ReadIds(const OrderedJson& list, google::protobuf::RepeatedField<int32_t>& ids);

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "nlohmann/json.hpp"
 #include "server/requests/response_outbox.h"
@@ -200,6 +201,11 @@ Json NameOf(v1::FinishReason reason) {
   return reason == v1::FINISH_REASON_STOP ? "stop" : "length";
 }
 
+Json NameOf(v1::Task task) {
+  if (task == v1::TASK_UNSPECIFIED) return nullptr;
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::Task_Name(task), "TASK_"));
+}
+
 // `calls` counts those of the choice so far.
 void AddChatParts(const v1::Output& output, bool is_delta, int32_t& calls, Json& message) {
   const bool is_only_calls = !is_delta && output.text().empty() && !output.tool_calls().empty();
@@ -264,6 +270,7 @@ std::string ModelCard(const ServedModel& model, const v1::Adapter* adapter, int6
       {"root", adapter != nullptr ? adapter->path() + adapter->hub_id() : model.name},
       {"parent", adapter != nullptr ? Json(model.served_name) : Json()},
       {"digest", adapter != nullptr ? or_null(adapter->digest()) : Json()},
+      {"task", adapter != nullptr ? NameOf(adapter->task()) : NameOf(v1::TASK_GENERATE)},
       {"other_base_model", adapter != nullptr ? or_null(adapter->other_base_model()) : Json()},
       {"max_model_len", model.engine.max_context_tokens()},
       {"meta", {{"n_vocab", model.executor->info().vocab_size}}},

@@ -20,6 +20,7 @@
 #include "server/http/metrics_port.h"
 #include "server/http/openai_request.h"
 #include "server/http/openai_response.h"
+#include "server/http/reading_json.h"
 #include "server/http/responses_api.h"
 #include "server/http/tokenize_json.h"
 #include "server/http/upload_routes.h"
@@ -35,6 +36,8 @@ constexpr std::string_view kChat = "/v1/chat/completions";
 constexpr std::string_view kResponses = "/v1/responses";
 constexpr std::string_view kMessages = "/v1/messages";
 constexpr std::string_view kCountTokens = "/v1/messages/count_tokens";
+constexpr std::string_view kClassify = "/classify";
+constexpr std::string_view kEmbeddings = "/v1/embeddings";
 constexpr std::string_view kModels = "/v1/models";
 constexpr std::string_view kOneModel = "/v1/models/";
 constexpr std::string_view kLoad = "/v1/load_lora_adapter";
@@ -49,6 +52,7 @@ constexpr Method kMethods[] = {
     {kUnload, Method::Kind::kChangeAdapters}, {kTokenize, Method::Kind::kRead},
     {kDetokenize, Method::Kind::kRead},       {kResponses, Method::Kind::kGenerate},
     {kMessages, Method::Kind::kGenerate},     {kCountTokens, Method::Kind::kRead},
+    {kClassify, Method::Kind::kGenerate},     {kEmbeddings, Method::Kind::kGenerate},
 };
 
 // The JSON of an answer, and the copies on its way, are up to this many times the size of gRPC's.
@@ -144,6 +148,18 @@ absl::StatusOr<HttpResponse> ConvertText(HttpRequest& request, const GatedCall& 
       .body = TextAnswerBody(asked, response, call.model().engine.max_context_tokens())};
 }
 
+// Answers /classify or /v1/embeddings.
+absl::StatusOr<HttpResponse> ReadInputs(HttpRequest& request, GatedCall& call, CallTask task) {
+  const auto parse = [&](std::string_view body) {
+    return ParseReading(body, task, call.model().served_name, call.memory());
+  };
+  ASSIGN_OR_RETURN(const ReadingRequest asked, Parse(request, call, parse));
+  Collector collector(call, asked.inputs.generate, OptionsOf(asked));
+  const absl::Status outcome = *collector.Await(request.client_left).outcome;
+  if (!outcome.ok()) return ErrorResponse(request, InJsonTerms(outcome, asked.inputs));
+  return HttpResponse{.body = ReadingAnswerBody(asked, collector.readings(), call.id())};
+}
+
 // A web page can send other types to a loopback port without the browser asking the server first.
 absl::Status RequireJson(const HttpRequest& request) {
   if (request.content_type.starts_with("application/json")) return absl::OkStatus();
@@ -234,6 +250,8 @@ HttpResponse Routes::Route(HttpRequest& request) {
       return ConvertText<v1::DetokenizeResponse>(request, *call, ParseDetokenize);
     }
     if (path == kCountTokens) return CountTokens(request, *call);
+    if (path == kClassify) return ReadInputs(request, *call, CallTask::kClassify);
+    if (path == kEmbeddings) return ReadInputs(request, *call, CallTask::kEmbed);
     return Complete(request, *call);
   }();
   // A generation that has started is recorded when it ends.

@@ -16,7 +16,7 @@
 namespace loraplex {
 
 // The handler of the HTTP front. It serves the APIs of OpenAI and Anthropic, vLLM's routes for
-// adapters and for tokenizing, uploads, health, metrics and the version. Thread-safe.
+// adapters, classifying and tokenizing, uploads, health, metrics and the version. Thread-safe.
 class Routes {
  public:
   Routes(CallGate& gate, AdapterOperations& operations, UploadOperations& uploads, bool on_loopback,

@@ -43,13 +43,17 @@ absl::Status CheckModelName(std::string_view model, std::string_view base_name) 
                                           InQuotes(base_name), " nor an adapter"));
 }
 
-void ReadTextOptions(JsonFields& fields, v1::Prompt& prompt) {
-  const std::string side = fields.Get<std::string>("truncation_side").value_or("left");
+void ReadTruncation(JsonFields& fields, const char* default_side, v1::Prompt& prompt) {
+  const std::string side = fields.Get<std::string>("truncation_side").value_or(default_side);
   if (side != "left" && side != "right") fields.Refuse("truncation_side", "must be left or right");
   if (const auto tokens = fields.Get<int32_t>("truncate_prompt_tokens")) {
     prompt.mutable_truncation()->set_max_tokens(*tokens);
     prompt.mutable_truncation()->set_keep_start(side == "right");
   }
+}
+
+void ReadTextOptions(JsonFields& fields, v1::Prompt& prompt) {
+  ReadTruncation(fields, "left", prompt);
   v1::Sampling& sampling = *prompt.mutable_sampling();
   sampling.set_keep_special_tokens(!fields.Get<bool>("skip_special_tokens").value_or(true));
   sampling.set_include_stop(fields.Get<bool>("include_stop_str_in_output").value_or(false));

@@ -21,7 +21,10 @@ std::string ReadModel(JsonFields& fields, std::string_view base_name, v1::Prompt
 // Returns NOT_FOUND if `model` is not `base_name`, and is a name that no adapter can have.
 absl::Status CheckModelName(std::string_view model, std::string_view base_name);
 
-// Reads how a long prompt is cut, and what the answer's text keeps.
+// Reads how a long prompt is cut. It loses its `default_side`, unless the request names a side.
+void ReadTruncation(JsonFields& fields, const char* default_side, v1::Prompt& prompt);
+
+// Does that for a prompt to continue, and reads what the answer's text keeps.
 void ReadTextOptions(JsonFields& fields, v1::Prompt& prompt);
 
 // Reads `prompt_logprobs`, and returns whether the client asks for them.

@@ -102,6 +102,7 @@ cc_library(
         "//engine/adapters:adapter_version",
         "//server/text/grammar:enforceable_schema",
         "//server/text/grammar:structural_tag",
+        "//server/text/tasks",
         "@env//:absl",
         "@env//:spdlog",
     ],

@@ -10,6 +10,7 @@
 #include "common/whole_file.h"
 #include "server/text/grammar/enforceable_schema.h"
 #include "server/text/grammar/structural_tag.h"
+#include "server/text/tasks/classifier_config.h"
 #include "spdlog/spdlog.h"
 
 namespace loraplex {
@@ -44,8 +45,8 @@ absl::Status ReadField(const std::string& key, const json& value, ManifestEntry&
   if (key != "path" && key != "hub_id" && key != "expert_layout" && key != "revision" &&
       key != "digest") {
     return Invalid(
-        "unknown; the fields are path, hub_id, pin, expert_layout, revision, digest and "
-        "json_schema");
+        "unknown; the fields are path, hub_id, pin, expert_layout, revision, digest, "
+        "json_schema, labels, problem_type and pad_token_id");
   }
   if (!value.is_string()) return Invalid("must be a string, not ", Excerpt(value));
   const auto& text = value.get_ref<const std::string&>();
@@ -66,12 +67,26 @@ absl::Status ReadField(const std::string& key, const json& value, ManifestEntry&
   return absl::OkStatus();
 }
 
+// The fields get one order, so that the file's own changes no digest.
+absl::Status ReadClassifierFields(const json& fields, ManifestEntry& entry) {
+  json given = json::object();
+  for (const std::string_view name : kClassifierFields) {
+    if (fields.contains(name)) given[std::string(name)] = Member(fields, name);
+  }
+  if (given.empty()) return absl::OkStatus();
+  entry.settings.overrides = DumpOrderedJson(given);
+  ClassifierConfig trial;
+  return OverrideClassifierConfig(entry.settings.overrides, trial);
+}
+
 absl::StatusOr<ManifestEntry> ReadEntry(const std::string& id, const json& fields, bool allow_hub) {
   if (!fields.is_object()) return Invalid("must be an object, not ", Excerpt(fields));
   ManifestEntry entry;
   for (const auto& [key, value] : fields.items()) {
+    if (std::ranges::count(kClassifierFields, std::string_view(key)) > 0) continue;
     RETURN_IF_ERROR(WithContext(ReadField(key, value, entry), Excerpt(key)));
   }
+  RETURN_IF_ERROR(ReadClassifierFields(fields, entry));
   AdapterSettings& settings = entry.settings;
   if (settings.hub_id.empty()) {
     if (settings.path.empty()) settings.path = id;

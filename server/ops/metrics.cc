@@ -131,7 +131,7 @@ struct Metrics::Series {
 
   prometheus::Registry registry;
   prometheus::Family<prometheus::Counter>& requests =
-      AddCounters(registry, "loraplex_requests_total", "Calls that generate, by how they ended.");
+      AddCounters(registry, "loraplex_requests_total", "Calls with prompts, by how they ended.");
   prometheus::Family<prometheus::Counter>& other_requests =
       AddCounters(registry, "loraplex_other_requests_total", "All other calls, by how they ended.");
   prometheus::Counter& prompt_tokens =
@@ -179,11 +179,13 @@ void Metrics::CountOtherCall(std::string_view method, absl::StatusCode code) {
       .Increment();
 }
 
-void Metrics::CountFirstToken(absl::Duration since_arrival, int32_t prompt_tokens,
-                              int32_t cached_tokens) {
-  series_->first_token.Observe(absl::ToDoubleSeconds(since_arrival));
+void Metrics::CountPrompt(int32_t prompt_tokens, int32_t cached_tokens) {
   series_->prompt_tokens.Increment(prompt_tokens);
   series_->cached_tokens.Increment(cached_tokens);
+}
+
+void Metrics::CountFirstToken(absl::Duration since_arrival) {
+  series_->first_token.Observe(absl::ToDoubleSeconds(since_arrival));
   series_->output_tokens.Increment();
 }
 

@@ -58,13 +58,16 @@ class Metrics {
   Metrics();
   ~Metrics();
 
-  // These count a finished call: the first one a call that generates, and the second any other.
+  // These count a finished call: the first one a call that runs prompts, and the second any other.
   // `method` becomes a label, so it must not come from the client.
   void CountGeneration(absl::StatusCode code, absl::Duration duration);
   void CountOtherCall(std::string_view method, absl::StatusCode code);
 
+  // Counts a prompt that has been computed.
+  void CountPrompt(int32_t prompt_tokens, int32_t cached_tokens);
+
   // Every generated token must be counted by exactly one of these two.
-  void CountFirstToken(absl::Duration since_arrival, int32_t prompt_tokens, int32_t cached_tokens);
+  void CountFirstToken(absl::Duration since_arrival);
   void CountLaterToken(absl::Duration since_last);
 
   // Counts a prompt for the adapter `id`, and returns the counters to add its tokens to.

@@ -48,6 +48,7 @@ cc_library(
         "//proto:inference",
         "//server/requests/support:chat_prompt",
         "//server/requests/support:generate_options",
+        "//server/requests/support:memory_costs",
         "//server/requests/support:served_model",
         "//server/requests/support:truncation",
         "//server/text",
@@ -76,6 +77,28 @@ cc_library(
     ],
 )
 
+# Checks a prompt against its call's task, and plans what is read of one that is not continued.
+cc_library(
+    name = "prompt_readout",
+    srcs = ["prompt_readout.cc"],
+    hdrs = ["prompt_readout.h"],
+    deps = [
+        ":prompt_checks",
+        "//common:printable",
+        "//common:status_macros",
+        "//engine:submission",
+        "//engine/adapters:adapter_version",
+        "//proto:inference",
+        "//server/ops:memory_budget",
+        "//server/requests/support:generate_options",
+        "//server/requests/support:readings",
+        "//server/requests/support:served_model",
+        "//server/requests/support:truncation",
+        "//server/text",
+        "@env//:absl",
+    ],
+)
+
 # 3. Takes a call's prompts through those checks, and leases their adapters.
 cc_library(
     name = "prompt_preparer",
@@ -84,6 +107,7 @@ cc_library(
     deps = [
         ":prompt_checks",
         ":prompt_constraint",
+        ":prompt_readout",
         "//common:status_macros",
         "//engine/adapters:adapter_registry",
         "//proto:inference",
@@ -92,6 +116,7 @@ cc_library(
         "//server/requests/support:call_meter",
         "//server/requests/support:generate_options",
         "//server/requests/support:memory_costs",
+        "//server/requests/support:readings",
         "//server/requests/support:served_model",
         "//server/requests/support:strand",
         "//server/requests/support:tenant_adapters",
@@ -116,6 +141,7 @@ cc_library(
         "//server/requests/support:answer_reader",
         "//server/requests/support:call_meter",
         "//server/requests/support:memory_costs",
+        "//server/requests/support:readings",
         "//server/requests/support:served_model",
         "//server/requests/support:strand",
         "//server/text",

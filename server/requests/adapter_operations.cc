@@ -20,6 +20,11 @@ static_assert(static_cast<int>(ExpertLayout::kRankMajor) == v1::EXPERT_LORA_LAYO
               static_cast<int>(ExpertLayout::kGroupedByExpert) ==
                   v1::EXPERT_LORA_LAYOUT_GROUPED_BY_EXPERT);
 
+static_assert(static_cast<int>(AdapterTask::kGenerate) + 1 == v1::TASK_GENERATE &&
+              static_cast<int>(AdapterTask::kClassifySequence) + 1 == v1::TASK_CLASSIFY &&
+              static_cast<int>(AdapterTask::kClassifyTokens) + 1 == v1::TASK_CLASSIFY_TOKENS &&
+              static_cast<int>(AdapterTask::kEmbed) + 1 == v1::TASK_EMBED);
+
 absl::StatusOr<AdapterSettings> SettingsOf(const v1::LoadAdapterRequest& request) {
   RETURN_IF_ERROR(WithContext(CheckClientPath(request.path()), "path"));
   if (!v1::ExpertLoraLayout_IsValid(request.expert_layout())) {
@@ -103,6 +108,9 @@ void Describe(const AdapterStatus& status, const Tenant& tenant, v1::Adapter& ad
   adapter.set_expert_layout(static_cast<v1::ExpertLoraLayout>(status.settings.expert_layout));
   adapter.set_digest(status.digest);
   adapter.set_rank(status.max_rank);
+  if (!status.digest.empty()) {
+    adapter.set_task(static_cast<v1::Task>(static_cast<int>(status.task) + 1));
+  }
   adapter.set_bytes(status.bytes);
   adapter.set_tier(status.tier == AdapterTier::kDisk   ? v1::TIER_DISK
                    : status.tier == AdapterTier::kHost ? v1::TIER_HOST

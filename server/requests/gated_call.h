@@ -22,6 +22,8 @@ namespace loraplex {
 // The gRPC method or HTTP route that a call asks for. Its kind decides which key the call needs,
 // and how the call is counted and logged.
 struct Method {
+  // kGenerate is for every call that runs prompts, also to classify or embed them.
+  //
   // kUpload admits whoever may change adapters, and tenants that have upload patterns. Its handler
   // must still ask Tenant::MayUpload() about the id.
   enum class Kind { kGenerate, kRead, kChangeAdapters, kUpload };

@@ -13,6 +13,7 @@
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "server/requests/support/chat_prompt.h"
+#include "server/requests/support/memory_costs.h"
 #include "server/requests/support/truncation.h"
 
 namespace loraplex {
@@ -54,11 +55,6 @@ absl::Status CheckHasTokenizer(std::string_view field, const ServedModel& model)
 bool HasText(const v1::Prompt& prompt) {
   return !prompt.text().empty() ||
          (prompt.add_special_tokens() && prompt.token_ids().empty() && prompt.messages().empty());
-}
-
-std::string_view ContentField(const v1::Prompt& prompt) {
-  if (!prompt.messages().empty()) return "messages";
-  return HasText(prompt) ? "text" : "token_ids";
 }
 
 absl::Status CheckMessage(const v1::ChatMessage& message) {
@@ -124,6 +120,13 @@ absl::Status TooLong(std::string_view field, std::string_view size, const Served
                  context < positions ? absl::StrCat("; with more ", model.ContextLimit(),
                                                     " it is up to ", positions)
                                      : "");
+}
+
+// A longer text is refused unread.
+int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
+                     const ServedModel& model) {
+  if (prompt.has_truncation()) return kMaxTokenizeBytes;
+  return tokenizer.MaxTextBytes(model.engine.max_context_tokens());
 }
 
 // `must_fit` says whether the prompt is to run, so that a text too long for that need not be read.
@@ -322,6 +325,17 @@ absl::StatusOr<CheckedPrompt> CheckFields(const v1::Prompt& prompt, const Served
   return checked;
 }
 
+// Before an activated LoRA starts, only the base model's tokens can be read.
+absl::Status CheckIdsAndActivate(const v1::Prompt& prompt, const AdapterMix& mix,
+                                 const ModelInfo& base, SequenceRequest& sequence) {
+  const std::span<const int32_t> tokens = sequence.prompt;
+  const std::string_view field = ContentField(prompt);
+  RETURN_IF_ERROR(CheckTokenIds(field, tokens, VocabSize(mix, base)));
+  sequence.adapters_from = ActivationStart(mix, tokens);
+  const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
+  return CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size);
+}
+
 absl::StatusOr<std::string> CheckTokenFields(const v1::Prompt& prompt, const AdapterMix& mix,
                                              const ServedModel& model,
                                              const GenerateOptions& options,
@@ -337,13 +351,7 @@ absl::StatusOr<std::string> CheckTokenFields(const v1::Prompt& prompt, const Ada
   RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, options, sequence.prompt));
   ASSIGN_OR_RETURN(sequence.max_tokens,
                    MaxTokens(prompt, std::ssize(sequence.prompt), mix, model, options));
-
-  const std::span<const int32_t> tokens = sequence.prompt;
-  const std::string_view field = ContentField(prompt);
-  RETURN_IF_ERROR(CheckTokenIds(field, tokens, vocab_size));
-  sequence.adapters_from = ActivationStart(mix, tokens);
-  const size_t base_tokens = std::min<size_t>(sequence.adapters_from, tokens.size());
-  RETURN_IF_ERROR(CheckTokenIds(field, tokens.first(base_tokens), base.vocab_size));
+  RETURN_IF_ERROR(CheckIdsAndActivate(prompt, mix, base, sequence));
   return rendered;
 }
 
@@ -353,11 +361,16 @@ absl::StatusOr<std::vector<NamedAdapter>> AdapterOfId(const std::string& id) {
   return NamedAdapters(prompt);
 }
 
+}  // namespace
+
 std::string PromptField(int index, std::string_view field) {
   return absl::StrCat("prompts[", index, "].", field);
 }
 
-}  // namespace
+std::string_view ContentField(const v1::Prompt& prompt) {
+  if (!prompt.messages().empty()) return "messages";
+  return HasText(prompt) ? "text" : "token_ids";
+}
 
 std::string AdapterField(const v1::GenerateRequest& request, int index) {
   return PromptField(index, request.prompts(index).adapters().empty() ? "adapter_id" : "adapters");
@@ -384,6 +397,18 @@ absl::StatusOr<std::string> CheckTokens(const v1::GenerateRequest& request, int 
       CheckTokenFields(request.prompts(index), mix, model, options, sequence);
   if (!rendered.ok()) return Invalid(PromptField(index, rendered.status().message()));
   return rendered;
+}
+
+absl::Status CheckTokensToRead(const v1::Prompt& prompt, const AdapterMix& mix,
+                               const ServedModel& model, SequenceRequest& sequence) {
+  std::string rendered;
+  ASSIGN_OR_RETURN(sequence.prompt, PromptTokens(prompt, mix, model, rendered));
+  RETURN_IF_ERROR(TruncateIfAsked(prompt, mix, model, {.prompt_only = true}, sequence.prompt));
+  if (std::ssize(sequence.prompt) > model.engine.max_context_tokens()) {
+    return TooLong(ContentField(prompt), absl::StrCat("it has ", sequence.prompt.size(), " tokens"),
+                   model);
+  }
+  return CheckIdsAndActivate(prompt, mix, model.executor->info(), sequence);
 }
 
 absl::StatusOr<std::shared_ptr<const Tokenizer>> TokenizerOf(const AdapterMix& mix,
@@ -435,10 +460,15 @@ absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
   return tokens;
 }
 
-int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
-                     const ServedModel& model) {
-  if (prompt.has_truncation()) return kMaxTokenizeBytes;
-  return tokenizer.MaxTextBytes(model.engine.max_context_tokens());
+int64_t TokenizingBytes(const v1::Prompt& prompt, const ServedModel& model) {
+  int64_t text_bytes = 0;
+  if (!prompt.messages().empty()) {
+    text_bytes = static_cast<int64_t>(prompt.ByteSizeLong());
+  } else if (model.text.tokenizer) {
+    text_bytes = std::min<int64_t>(std::ssize(prompt.text()),
+                                   MaxTextBytes(prompt, *model.text.tokenizer, model));
+  }
+  return kTokenizingBytesPerByte * text_bytes;
 }
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,

@@ -42,6 +42,12 @@ struct CheckedPrompt {
   KeptText kept_text;
 };
 
+// Returns the path of `field` in prompt `index`.
+std::string PromptField(int index, std::string_view field);
+
+// Returns the name of the field that holds the prompt's content.
+std::string_view ContentField(const v1::Prompt& prompt);
+
 // Returns the path of the field in which prompt `index` names its adapters, for use in errors.
 std::string AdapterField(const v1::GenerateRequest& request, int index);
 
@@ -57,6 +63,11 @@ absl::StatusOr<CheckedPrompt> CheckPrompt(const v1::GenerateRequest& request, in
 absl::StatusOr<std::string> CheckTokens(const v1::GenerateRequest& request, int index,
                                         const AdapterMix& mix, const ServedModel& model,
                                         const GenerateOptions& options, SequenceRequest& sequence);
+
+// Does the same for a prompt that is only read, which may fill the context. It fills only the
+// tokens and where the adapters start, and its errors start with the path within the prompt.
+absl::Status CheckTokensToRead(const v1::Prompt& prompt, const AdapterMix& mix,
+                               const ServedModel& model, SequenceRequest& sequence);
 
 // Returns the tokenizer for prompts that use `mix`, or null if the model has none. Fails if the
 // adapters of the mix bring tokenizers that differ.
@@ -75,10 +86,8 @@ absl::StatusOr<std::vector<int32_t>> TokensOfAnyLength(const v1::Prompt& prompt,
                                                        const AdapterMix& mix,
                                                        const ServedModel& model);
 
-// Returns the most bytes of text that CheckTokens() tokenizes for `prompt`. It refuses a longer
-// text unread.
-int64_t MaxTextBytes(const v1::Prompt& prompt, const Tokenizer& tokenizer,
-                     const ServedModel& model);
+// Returns the memory that CheckTokens() or CheckTokensToRead() takes while it tokenizes `prompt`.
+int64_t TokenizingBytes(const v1::Prompt& prompt, const ServedModel& model);
 
 absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
                            int32_t vocab_size);

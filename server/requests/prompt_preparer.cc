@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "common/status_macros.h"
 #include "server/ops/token_bucket.h"
+#include "server/requests/prompt_readout.h"
 #include "server/requests/support/memory_costs.h"
 #include "server/requests/support/tenant_adapters.h"
 
@@ -68,6 +69,7 @@ absl::Status PromptPreparer::CheckPrompts() {
     const auto index = static_cast<int32_t>(prompts_.size());
     if (index == request_.prompts_size()) return GroupAndClaim();
     Prompt& prompt = prompts_.emplace_back();
+    RETURN_IF_ERROR(CheckFieldsOfTask(request_, index, options_.task, model_));
     ASSIGN_OR_RETURN(prompt.checked, CheckPrompt(request_, index, model_));
     if (prompt.checked.adapters.empty()) RETURN_IF_ERROR(Bind(index, nullptr).status());
   } while (!ended_ && !turn.IsOver());
@@ -219,6 +221,7 @@ absl::Status PromptPreparer::HandOver(size_t group, AdapterLease lease) {
     Constrain(sampling, prompt.constraint, model_, memory_, ready.sequence);
     ready.min_tokens = sampling.min_tokens();
     ready.reading = prompt.reading;
+    ready.reading_plan = prompt.reading_plan;
     ready.has_grammar = prompt.constraint.has_value();
     // The grammar has matched the first token with its leading space, so the text must keep that.
     if (ready.has_grammar && !prompt.constraint->request.constraint.has_structural_tag()) {
@@ -244,7 +247,9 @@ absl::StatusOr<AdapterMix> PromptPreparer::Bind(int32_t index, const AdapterLeas
   absl::StatusOr<AdapterMix> mix = MakeMix(std::move(parts), model_.executor->info());
   if (!mix.ok()) return WithContext(mix.status(), AdapterField(request_, index));
   if (std::string digest = MixDigest(*mix); digest != prompt.digest) {
-    RETURN_IF_ERROR(Tokenize(index, *mix));
+    RETURN_IF_ERROR(CheckAdaptersOfTask(request_, index, *mix, options_.task));
+    RETURN_IF_ERROR(options_.task == CallTask::kGenerate ? Tokenize(index, *mix)
+                                                         : TokenizeToRead(index, *mix));
     prompt.digest = std::move(digest);
   }
   return mix;
@@ -254,15 +259,7 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
   Prompt& prompt = prompts_[index];
   SequenceRequest& sequence = prompt.checked.sequence;
   const v1::Prompt& asked = request_.prompts(index);
-  int64_t text_bytes = 0;
-  if (!asked.messages().empty()) {
-    text_bytes = asked.ByteSizeLong();
-  } else if (model_.text.tokenizer) {
-    // A longer text is refused unread.
-    text_bytes = std::min<int64_t>(std::ssize(asked.text()),
-                                   MaxTextBytes(asked, *model_.text.tokenizer, model_));
-  }
-  RETURN_IF_ERROR(memory_->While(kTokenizingBytesPerByte * text_bytes, [&]() -> absl::Status {
+  RETURN_IF_ERROR(memory_->While(TokenizingBytes(asked, model_), [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::string chat_text,
                      CheckTokens(request_, index, mix, model_, options_, sequence));
     ASSIGN_OR_RETURN(prompt.constraint, FindConstraint(request_, index, mix, model_, options_,
@@ -279,6 +276,19 @@ absl::Status PromptPreparer::Tokenize(int32_t index, const AdapterMix& mix) {
   const auto parser_bytes =
       static_cast<int64_t>(prompt.reading.parser ? 4 * asked.chat().ByteSizeLong() : 0);
   return memory_->Add(PromptBytes(sequence) + mask_bytes + parser_bytes + prompt.reserved_bytes);
+}
+
+// The answer's size is known now, so all of it is charged. A later version may have a larger head.
+absl::Status PromptPreparer::TokenizeToRead(int32_t index, const AdapterMix& mix) {
+  Prompt& prompt = prompts_[index];
+  SequenceRequest& sequence = prompt.checked.sequence;
+  ASSIGN_OR_RETURN(prompt.reading_plan,
+                   PlanReadout(request_, index, mix, options_.task, model_, *memory_, sequence));
+  const int64_t bytes =
+      PromptBytes(sequence) + ReadingBytes(prompt.reading_plan, model_.executor->info().hidden_size,
+                                           options_.logprob_bytes);
+  if (bytes <= prompt.reserved_bytes) return absl::OkStatus();
+  return memory_->Add(bytes - std::exchange(prompt.reserved_bytes, bytes));
 }
 
 }  // namespace loraplex

@@ -17,6 +17,7 @@
 #include "server/requests/prompt_constraint.h"
 #include "server/requests/support/call_meter.h"
 #include "server/requests/support/generate_options.h"
+#include "server/requests/support/readings.h"
 #include "server/requests/support/served_model.h"
 #include "server/requests/support/strand.h"
 
@@ -45,6 +46,8 @@ struct ReadyPrompt {
   AnswerReading reading;
   // The longest wait for its adapters. A prompt for the base model has none.
   Period lease_wait;
+  // This means something only if the sequence has a readout.
+  ReadingPlan reading_plan;
 };
 
 // Turns the request of a Generate call into prompts that are ready to run: checked, tokenized,
@@ -92,6 +95,7 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
     // These belong to the same mix.
     std::optional<PromptConstraint> constraint;
     AnswerReading reading;
+    ReadingPlan reading_plan;
     size_t group = 0;
     int64_t reserved_bytes = 0;
   };
@@ -127,6 +131,7 @@ class PromptPreparer final : public std::enable_shared_from_this<PromptPreparer>
   absl::Status TakeGrammar(int32_t index, const GrammarCache::Result& result);
   absl::StatusOr<AdapterMix> Bind(int32_t index, const AdapterLease& lease);
   absl::Status Tokenize(int32_t index, const AdapterMix& mix);
+  absl::Status TokenizeToRead(int32_t index, const AdapterMix& mix);
 
   ServedModel& model_;
   // The request is copied, because the front may free its own once the call is aborted.

@@ -8,6 +8,7 @@
 #include "common/status_macros.h"
 #include "server/ops/token_bucket.h"
 #include "server/requests/support/memory_costs.h"
+#include "server/requests/support/readings.h"
 
 namespace loraplex {
 namespace {
@@ -47,7 +48,7 @@ PromptRunner::PromptRunner(ServedModel& model, Metrics& metrics,
 // engine made past a stop string.
 PromptRunner::~PromptRunner() {
   TokenBucket* const bucket = options_.tenant->tokens.get();
-  if (bucket == nullptr || !succeeded_ || options_.prompt_only) return;
+  if (bucket == nullptr || !succeeded_ || !options_.wants_tokens()) return;
   bucket->Spend(meter_.total().output_tokens - spent_tokens_);
 }
 
@@ -93,7 +94,8 @@ void PromptRunner::OnPrefill(int32_t index, int32_t begin, int32_t end) {
 
 void PromptRunner::OnTokens(std::vector<TokenEvent> events) {
   // The bucket is charged here, because the strand drops the tasks of a call that has ended.
-  if (TokenBucket* const bucket = options_.tenant->tokens.get()) {
+  TokenBucket* const bucket = options_.tenant->tokens.get();
+  if (bucket != nullptr && options_.task == CallTask::kGenerate) {
     const int64_t tokens = std::ranges::count(events, false, &TokenEvent::in_prompt);
     bucket->Spend(tokens);
     spent_tokens_ += tokens;
@@ -148,6 +150,10 @@ void PromptRunner::Emit(const std::vector<TokenEvent>& events, absl::Time made) 
     // hears of one.
     if (prompt_ended_[event.index]) continue;
     if (event.ending == Ending::kNotFinite) return Finish(NotFinite(event.index));
+    if (options_.task != CallTask::kGenerate) {
+      SendReading(event, made);
+      continue;
+    }
     if (outputs.empty() || outputs.back().index() != event.index) {
       v1::Output& output = outputs.emplace_back();
       output.set_index(event.index);
@@ -170,19 +176,46 @@ void PromptRunner::Emit(const std::vector<TokenEvent>& events, absl::Time made) 
 void PromptRunner::Measure(const TokenEvent& event, absl::Time made) {
   Prompt& prompt = prompts_[event.index];
   if (prompt.completion_tokens == 0) {
-    metrics_.CountFirstToken(made - arrival_, prompt.prompt_tokens, event.cached_tokens);
-    if (prompt.ready.lease) {
-      for (const AdapterRef& version : *prompt.ready.lease) {
-        prompt.uses.push_back(metrics_.CountAdapterRequest(version->id));
-      }
-    }
+    CountPrompt(event);
+    metrics_.CountFirstToken(made - arrival_);
   } else {
     metrics_.CountLaterToken(made - prompt.last_token);
   }
   prompt.last_token = made;
-  meter_.OnToken(event.index, /*for_client=*/!options_.prompt_only, made);
+  meter_.OnToken(event.index, /*for_client=*/options_.wants_tokens(), made);
   meter_.OnDrafts(event.index, event.drafted_tokens, event.accepted_tokens, made);
   for (const std::shared_ptr<AdapterUse>& use : prompt.uses) ++use->output_tokens;
+}
+
+void PromptRunner::CountPrompt(const TokenEvent& event) {
+  Prompt& prompt = prompts_[event.index];
+  metrics_.CountPrompt(prompt.prompt_tokens, event.cached_tokens);
+  for (const std::string_view id : IdsOf(prompt.ready.lease)) {
+    prompt.uses.push_back(metrics_.CountAdapterRequest(std::string(id)));
+  }
+}
+
+void PromptRunner::SendReading(const TokenEvent& event, absl::Time made) {
+  const Prompt& prompt = prompts_[event.index];
+  const ReadingPlan& plan = prompt.ready.reading_plan;
+  CountPrompt(event);
+  meter_.OnToken(event.index, /*for_client=*/false, made);
+  const auto send = [&](auto answer) {
+    answer.set_adapter_digest(prompt.ready.digest);
+    answer.mutable_usage()->set_prompt_tokens(prompt.prompt_tokens);
+    answer.mutable_usage()->set_cached_tokens(event.cached_tokens);
+    Release(event.index);
+    responder_.SendReading(event.index, std::move(answer));
+  };
+  if (!plan.classifier) return send(EmbeddingOf(plan, event.values));
+  send(ClassificationOf(plan, event.values, prompt.ready.tokenizer.get()));
+}
+
+void PromptRunner::Release(int32_t index) {
+  prompts_[index] = {};
+  places_[index] = nullptr;
+  prompt_ended_[index] = true;
+  --open_prompts_;
 }
 
 void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
@@ -207,11 +240,7 @@ void PromptRunner::Record(const TokenEvent& event, v1::Output& output) {
     }
     output.mutable_usage()->set_reasoning_tokens(prompt.reader->reasoning_tokens());
   }
-  // Gives back its adapters and its place before the client hears.
-  prompt = {};
-  places_[event.index] = nullptr;
-  prompt_ended_[event.index] = true;
-  --open_prompts_;
+  Release(event.index);
 }
 
 bool PromptRunner::Decode(const TokenEvent& event, OutputDecoder& decoder, v1::Output& output) {
@@ -248,12 +277,14 @@ absl::Status PromptRunner::Charge(const std::vector<v1::Output>& outputs) {
 }
 
 absl::Status PromptRunner::NotFinite(size_t index) const {
-  constexpr std::string_view kSymptom = " gave logits that are not finite";
+  const std::string_view symptom = options_.task == CallTask::kEmbed
+                                       ? " gave an embedding that is not finite"
+                                       : " gave logits that are not finite";
   const std::string& adapters = prompts_[index].ready.description;
   if (adapters.empty()) {
-    return absl::InternalError(absl::StrCat("prompts[", index, "]: the base model", kSymptom));
+    return absl::InternalError(absl::StrCat("prompts[", index, "]: the base model", symptom));
   }
-  return Invalid(adapters, kSymptom);
+  return Invalid(adapters, symptom);
 }
 
 void PromptRunner::Finish(const absl::Status& status) {

@@ -26,7 +26,8 @@ namespace loraplex {
 
 // Runs the prompts of one Generate call, on either front. The runner takes a place in the queue for
 // each prompt, and has a PromptPreparer make the prompts ready. It submits them to the engine,
-// turns the tokens that come back into outputs, and sends those to the front's Responder.
+// turns the tokens that come back into outputs, and sends those to the front's Responder. A call
+// that classifies or embeds runs in the same way, and gets one reading for each prompt.
 // GatedCall::Generate() creates and starts it. It is over once it has called Responder::End().
 //
 // Thread-safe, and no method blocks. Each event becomes a task. The tasks run one at a time on the
@@ -83,6 +84,10 @@ class PromptRunner final : public SubmissionSink,
   void Submit(std::vector<ReadyPrompt> prompts);
   void Emit(const std::vector<TokenEvent>& events, absl::Time made);
   void Measure(const TokenEvent& event, absl::Time made);
+  void CountPrompt(const TokenEvent& event);
+  void SendReading(const TokenEvent& event, absl::Time made);
+  // Gives back the prompt's adapters and its place, which comes before the client hears of its end.
+  void Release(int32_t index);
   void Record(const TokenEvent& event, v1::Output& output);
   // Adds the text of `event` to `output`, and returns whether that ends the answer.
   bool Decode(const TokenEvent& event, OutputDecoder& decoder, v1::Output& output);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,6 +12,9 @@
 #include "server/text/tokenizer.h"
 
 namespace loraplex {
+
+// A Reading is the whole answer to a prompt of a call that classifies or embeds.
+using Reading = std::variant<v1::Classification, v1::Embedding>;
 
 // The last step of a request: the interface through which a PromptRunner delivers outputs to a
 // front. Each front implements it to write them in its own protocol. The runner calls the methods
@@ -27,6 +31,9 @@ class Responder {
 
   // Delivers outputs. Each one holds only what is new for its prompt since the last Send().
   virtual void Send(std::vector<v1::Output> outputs) = 0;
+
+  // Delivers the answer to prompt `index`, in place of Send(), if the call classifies or embeds.
+  virtual void SendReading(int32_t index, Reading&& reading) {}
 
   // Reports how the call ended. It is called exactly once, and no other method is called after it.
   virtual void End(const absl::Status& status) = 0;

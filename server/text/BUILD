@@ -87,6 +87,7 @@ cc_library(
         "tokenizer_files.h",
     ],
     hdrs = ["tokenizer_config.h"],
+    visibility = ["//server/text:__subpackages__"],
     deps = [
         "//common:json_file",
         "//common:status_macros",
@@ -178,12 +179,14 @@ cc_library(
         ":chat_template",
         ":generation_config",
         ":text",
+        ":tokenizer_config",
         "//common:read_only_file",
         "//common:sha256",
         "//common:status_macros",
         "//engine/adapters:adapter_store",
         "//engine/adapters:adapter_version",
         "//server/text/answers",
+        "//server/text/tasks",
         "@env//:absl",
     ],
 )

@@ -12,6 +12,7 @@
 #include "common/sha256.h"
 #include "common/status_macros.h"
 #include "server/text/chat_files.h"
+#include "server/text/tokenizer_config.h"
 #include "server/text/tokenizer_files.h"
 
 namespace loraplex {
@@ -95,10 +96,54 @@ absl::StatusOr<ModelText> ReadModelText(const std::filesystem::path& folder,
     RETURN_IF_ERROR(
         AddEndTokens(folder, *text.tokenizer, text.answer_format, text.generation.end_tokens));
   }
+  text.pad_token = ReadModelPadToken(folder);
+  if (const auto embedding = ReadEmbeddingConfig(folder); !embedding.ok()) {
+    text.embedding = embedding.status();
+  } else if (*embedding) {
+    text.embedding = **embedding;
+  }
   return text;
 }
 
-absl::StatusOr<AdapterAttachment> AdapterTexts::Read(const std::filesystem::path& folder) {
+absl::StatusOr<AdapterAttachment> AdapterTexts::Read(const std::filesystem::path& folder,
+                                                     std::string_view overrides,
+                                                     const AdapterInfo& info) {
+  ASSIGN_OR_RETURN(AdapterAttachment attachment, ReadCommonParts(folder));
+  auto& text = std::any_cast<AdapterText&>(attachment.value);
+  if (info.labels > 0) {
+    ASSIGN_OR_RETURN(const std::optional<int32_t> pad_token, LikelyPadToken(folder, text));
+    ASSIGN_OR_RETURN(ClassifierConfig classifier, ReadClassifierConfig(folder, pad_token));
+    attachment.fingerprint += classifier.Fingerprint();
+    if (!overrides.empty()) RETURN_IF_ERROR(OverrideClassifierConfig(overrides, classifier));
+    RETURN_IF_ERROR(FitLabels(info.labels, classifier));
+    text.classifier = std::make_shared<const ClassifierConfig>(std::move(classifier));
+  } else if (!overrides.empty()) {
+    return Invalid("has no head, so its manifest entry can have none of ",
+                   absl::StrJoin(kClassifierFields, ", "));
+  } else {
+    ASSIGN_OR_RETURN(text.embedding, ReadEmbeddingConfig(folder));
+    attachment.embeds = text.embedding.has_value();
+    if (text.embedding) attachment.fingerprint += text.embedding->Fingerprint();
+  }
+  if (attachment.embeds || info.task != AdapterTask::kGenerate) {
+    RETURN_IF_ERROR(CheckAttentionIsCausal(folder));
+  }
+  return attachment;
+}
+
+// A trainer cannot batch inputs unless the model has a pad token, so it sets the tokenizer's. PEFT
+// does not save that.
+absl::StatusOr<std::optional<int32_t>> AdapterTexts::LikelyPadToken(
+    const std::filesystem::path& folder, const AdapterText& text) const {
+  if (base_.pad_token || !base_.tokenizer) return base_.pad_token;
+  ASSIGN_OR_RETURN(TokenizerConfig config, ReadTokenizerConfig(folder));
+  const std::optional<std::string>& spelling = config.named_tokens["pad_token"];
+  if (!spelling) return std::optional<int32_t>();
+  return (text.tokenizer ? text.tokenizer : base_.tokenizer)->IdOf(*spelling);
+}
+
+absl::StatusOr<AdapterAttachment> AdapterTexts::ReadCommonParts(
+    const std::filesystem::path& folder) {
   for (int reads = 0; reads < kMaxReads; ++reads) {
     ASSIGN_OR_RETURN(const Digests digests, DigestsOf(folder));
     {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -17,12 +18,15 @@
 #include "server/text/answers/answer_format.h"
 #include "server/text/chat_template.h"
 #include "server/text/generation_config.h"
+#include "server/text/tasks/classifier_config.h"
+#include "server/text/tasks/embedding_config.h"
 #include "server/text/tokenizer.h"
 
 // Besides its weights, the folder of a model or an adapter has files that say where an answer
-// starts and ends: a tokenizer, a chat template, end tokens and defaults for sampling. Together
-// these are called the folder's text. They are read once, with the model or with a version of an
-// adapter, and every request on either front takes them from here.
+// starts and ends: a tokenizer, a chat template, end tokens and defaults for sampling. Others
+// name a head's labels, or say how to embed. Together these are called the folder's text. They are
+// read once, with the model or with a version of an adapter, and every request on either front
+// takes them from here.
 
 namespace loraplex {
 
@@ -55,6 +59,9 @@ struct ModelText {
   FoundFormat answer_format = nullptr;
   // The JSON of the folder's response template, if it has one.
   std::string response_template;
+  // If this holds an error, requests to embed fail with it.
+  absl::StatusOr<EmbeddingConfig> embedding = EmbeddingConfig();
+  std::optional<int32_t> pad_token;
 };
 
 // Reads the model's text from `folder`, except for `tokenizer`, which the caller has loaded from
@@ -73,6 +80,10 @@ struct AdapterText {
   GenerationConfig generation;
   // This holds null if the adapter answers as the model does.
   FoundFormat answer_format = nullptr;
+  // This is set if the adapter classifies, and then has a label for each output.
+  std::shared_ptr<const ClassifierConfig> classifier;
+  // This is set if the folder has files of sentence-transformers, which replace the model's.
+  std::optional<EmbeddingConfig> embedding;
 };
 
 // Reads the text of adapters. Files that many adapters have in common, such as copies of the base
@@ -85,8 +96,10 @@ class AdapterTexts {
 
   // Reads the AdapterText of `folder`, as an attachment that the adapter store keeps with the
   // adapter's version (see AdapterStoreOptions::read_attachment). The attachment's fingerprint
-  // covers everything that was read, and does not depend on the TextOptions.
-  absl::StatusOr<AdapterAttachment> Read(const std::filesystem::path& folder);
+  // covers everything that was read, and does not depend on the TextOptions. `overrides` is empty,
+  // or what OverrideClassifierConfig() takes.
+  absl::StatusOr<AdapterAttachment> Read(const std::filesystem::path& folder,
+                                         std::string_view overrides, const AdapterInfo& info);
 
   // Returns the text that Read() attached to `version`. The result lasts as long as the version.
   static const AdapterText& Of(const AdapterVersion& version);
@@ -102,6 +115,10 @@ class AdapterTexts {
     auto operator<=>(const Digests&) const = default;
   };
 
+  // Reads the parts that do not depend on the adapter's task.
+  absl::StatusOr<AdapterAttachment> ReadCommonParts(const std::filesystem::path& folder);
+  absl::StatusOr<std::optional<int32_t>> LikelyPadToken(const std::filesystem::path& folder,
+                                                        const AdapterText& text) const;
   static absl::StatusOr<Digests> DigestsOf(const std::filesystem::path& folder);
   absl::StatusOr<AdapterAttachment> Parse(const std::filesystem::path& folder,
                                           const Digests& digests) const;

@@ -27,6 +27,7 @@ struct StoredUpload {
   int64_t bytes = 0;
   std::string digest;
   int32_t rank = 0;
+  AdapterTask task = AdapterTask::kGenerate;
   std::shared_ptr<NewFolder> folder;
 };
 

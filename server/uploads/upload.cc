@@ -74,6 +74,7 @@ absl::StatusOr<AdapterStatus> Upload::Commit() {
   ASSIGN_OR_RETURN(AdapterRef version, registry.ReadUpload(id, stored_.settings()));
   stored_.digest = version->info.digest;
   stored_.rank = version->info.max_rank;
+  stored_.task = version->info.task;
   const auto check = [&]() -> absl::Status {
     RETURN_IF_ERROR(registry.CheckMayUpload(id));
     RETURN_IF_ERROR(catalog_.Check(id, condition_));

@@ -43,7 +43,7 @@ absl::StatusOr<AdapterStatus> UploadCatalog::Put(const StoredUpload& upload, Ada
   const std::lock_guard lock(mutex_);
   Record(upload);
   AdapterStatus status = registry_.SetUpload(upload.id, upload.settings(), upload.digest,
-                                             upload.rank, std::move(version));
+                                             upload.rank, upload.task, std::move(version));
   RETURN_IF_ERROR(ExplainDiskError(synced));
   return status;
 }
@@ -162,7 +162,8 @@ absl::Status UploadCatalog::Adopt(const std::string& name, const std::set<std::s
   if (served && served->tier != AdapterTier::kDisk) {
     unread_.insert(upload.id);
   } else {
-    registry_.SetUpload(upload.id, upload.settings(), upload.digest, upload.rank, nullptr);
+    registry_.SetUpload(upload.id, upload.settings(), upload.digest, upload.rank, upload.task,
+                        nullptr);
   }
   return absl::OkStatus();
 }
@@ -182,7 +183,7 @@ void UploadCatalog::ReadReplaced(const std::stop_token& stop) {
     // The id may have been deleted meanwhile, or have got a newer version.
     if (!unread_.contains(upload.id) || uploads_.at(upload.id).folder != upload.folder) continue;
     unread_.erase(upload.id);
-    registry_.SetUpload(upload.id, upload.settings(), upload.digest, upload.rank,
+    registry_.SetUpload(upload.id, upload.settings(), upload.digest, upload.rank, upload.task,
                         version.value_or(nullptr));
     spdlog::info("{} follows another replica to the digest {}", DescribeAdapter(upload.id),
                  Printable(upload.digest));

@@ -34,6 +34,8 @@ constexpr char kVersions[] = "versions";
 constexpr char kCurrent[] = "current";
 // These are in the order of ExpertLayout.
 constexpr const char* kLayoutNames[] = {"auto", "rank_major", "grouped_by_expert"};
+// These are in the order of AdapterTask.
+constexpr const char* kTaskNames[] = {"generate", "classify", "classify_tokens", "embed"};
 
 // Lock() takes this byte of the lock file, and each of the others stands for a version.
 constexpr int64_t kChangeByte = 0;
@@ -103,6 +105,10 @@ absl::StatusOr<StoredUpload> ParseRecord(json record) {
   RETURN_IF_ERROR(CheckAdapterId(upload.id));
   ASSIGN_OR_RETURN(upload.expert_layout,
                    ParseExpertLayout(record["expert_layout"].get<std::string>()));
+  // The task only informs listings until the first read, so a record need not have one.
+  for (size_t i = 0; i < std::size(kTaskNames); ++i) {
+    if (record["task"] == kTaskNames[i]) upload.task = static_cast<AdapterTask>(i);
+  }
   return upload;
 }
 
@@ -199,7 +205,8 @@ absl::Status UploadDir::Seal(const StoredUpload& upload) const {
                        {"expert_layout", kLayoutNames[static_cast<int>(upload.expert_layout)]},
                        {"bytes", upload.bytes},
                        {"digest", upload.digest},
-                       {"rank", upload.rank}};
+                       {"rank", upload.rank},
+                       {"task", kTaskNames[static_cast<int>(upload.task)]}};
   auto& folder = static_cast<HeldFolder&>(*upload.folder);
   const std::string text = record.dump(2, ' ', false, json::error_handler_t::replace);
   RETURN_IF_ERROR(folder.Append(kUploadRecordFile, text + "\n"));

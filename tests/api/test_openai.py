@@ -273,7 +273,7 @@ def test_unknown_models_and_paths(client, http):
         with pytest.raises(openai.NotFoundError) as caught:
             complete(client, model=model, stream=True)
         assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
-    assert http.post("/v1/embeddings", json={}).json()["error"]["code"] == "not_found"
+    assert http.post("/v1/moderations", json={}).json()["error"]["code"] == "not_found"
     assert http.get("/v1/completions").status_code == 405
 
 

@@ -43,12 +43,19 @@ def prompts(adapter):
     return [{"prompts": [prompt("hi", adapter)]}, {"prompts": [prompt("hi"), mixed]}]
 
 
+def inputs(adapter):
+    ways = {"adapter_id": adapter}, {"adapters": mix(adapter)}
+    return [{"prompts": [{"text": "hi"} | way]} for way in ways]
+
+
 def rpcs(adapter):
     """The requests by which each RPC can be made to name `adapter`. A list is a stream."""
     named = {"adapter_id": adapter}
     return {
         "Generate": prompts(adapter),
         "GenerateStream": prompts(adapter),
+        "Classify": inputs(adapter),
+        "Embed": inputs(adapter),
         "GetModelInfo": [{}],
         "Tokenize": [
             named | {"text": "hi"},
@@ -80,6 +87,8 @@ def routes(adapter):
         "/v1/responses": posts(input="hi"),
         "/v1/messages": posts(messages=CHAT, max_tokens=1),
         "/v1/messages/count_tokens": posts(messages=CHAT),
+        "/classify": posts(input="hi"),
+        "/v1/embeddings": posts(input="hi"),
         "/tokenize": posts(prompt="hi"),
         "/detokenize": [("POST", "", {"model": adapter, "tokens": [1]})],
         "/v1/models/": [("GET", adapter, None)],
@@ -196,7 +205,8 @@ def test_another_tenants_adapter_is_as_one_that_does_not_exist(server, http, fol
     digest = work_as_acme(server)[2].adapter_digest
     missing = walk(server, http, "acme-none")
     assert missing["Generate", 0].startswith("StatusCode.NOT_FOUND")
-    assert missing["/v1/chat/completions", 0].startswith("404")
+    for path in ("/v1/chat/completions", "/classify", "/v1/embeddings"):
+        assert missing[path, 0].startswith("404")
     for call, text in missing.items():
         for secret in ("acme", digest, str(folder / "adapters")):
             assert secret not in text, call

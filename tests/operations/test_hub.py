@@ -27,6 +27,8 @@ from huggingface_hub import (
 from support.api import fails_with, prompt
 from support.checkpoints import save_adapter, save_byte_tokenizer, save_checkpoint
 from support.server import Process, Server, binary, refusal, serve, wait_until
+from support.task_files import SENTENCE_FILES, write_files
+from support.uploads import files_of
 
 MODEL = "acme/tiny"
 FOLDER = "models--acme--tiny"
@@ -482,6 +484,17 @@ def test_an_adapter_loads_by_hub_name_and_is_read_again_without_the_hub(hub, che
         assert server.generate(prompt("abc", "remote")) == expected
         assert server.stats().adapter_loads == 3
         assert not hub.tokens["hub"]
+
+
+def test_an_embedders_files_come_from_their_subfolders(hub, checkpoint, tmp_path):
+    folder = save_adapter(checkpoint, tmp_path / "adapters" / "local")
+    hub.files = files_of(write_files(folder, SENTENCE_FILES))
+    flags = {"adapter_dir": folder.parent, "allow_hub_adapters": True}
+    for env in (hub.env(), hub.env(HF_HUB_OFFLINE="1")):
+        with serve(checkpoint, env, **flags) as server:
+            assert server.load("remote", hub_id=MODEL).digest == server.load("local").digest
+    cached = try_to_load_from_cache(MODEL, "1_Pooling/config.json", hub.cache)
+    assert Path(cached).read_bytes() == hub.files["1_Pooling/config.json"]
 
 
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, checkpoint):

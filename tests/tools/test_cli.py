@@ -88,6 +88,7 @@ def test_help_lists_only_a_commands_own_flags():
     own = {
         "serve": ["kv_cache_bytes", "dtype"],
         "generate": ["temperature"],
+        "classify": [],
         "adapters": ["pin"],
         "check": ["dtype"],
         "bench": ["workload"],

@@ -22,6 +22,7 @@ cc_library(
     name = "generate_options",
     hdrs = ["generate_options.h"],
     visibility = [
+        "//server/grpc:__pkg__",
         "//server/http:__pkg__",
         "//server/requests:__pkg__",
     ],
@@ -44,6 +45,18 @@ cc_library(
         ":generate_options",
         "//engine:submission",
         "//proto:inference",
+    ],
+)
+
+cc_library(
+    name = "readings",
+    srcs = ["readings.cc"],
+    hdrs = ["readings.h"],
+    visibility = ["//server/requests:__pkg__"],
+    deps = [
+        "//proto:inference",
+        "//server/text",
+        "//server/text/tasks",
     ],
 )
 

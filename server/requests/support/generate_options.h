@@ -11,6 +11,10 @@
 
 namespace loraplex {
 
+// A CallTask is what a call wants done with its prompts. Calls that classify or embed take the way
+// of a Generate call, with their prompts in a GenerateRequest. They are said to read their prompts.
+enum class CallTask { kGenerate, kClassify, kEmbed };
+
 // What a front knows about a Generate call that the request message does not say.
 struct GenerateOptions {
   // Whether the responder has a use for outputs before the end.
@@ -21,7 +25,8 @@ struct GenerateOptions {
   // Whether the client wants only the prompt. The front then asks for one new token and leaves it
   // out of the answer, so the prompt may fill the whole context.
   bool prompt_only = false;
-  // The memory that one log-probability takes on its way to the client.
+  // The memory that one log-probability, or one number of a reading, takes on its way to the
+  // client.
   int64_t logprob_bytes = 24;
   // Only prompts with the same scope share cached KV. The GatedCall sets the scope from the
   // tenant.
@@ -33,6 +38,10 @@ struct GenerateOptions {
   size_t lane = 0;
   // The GatedCall clears this if the caller has asked that no tokens be drafted.
   bool speculate = true;
+  CallTask task = CallTask::kGenerate;
+
+  // Returns whether the client gets new tokens, and so pays for them.
+  bool wants_tokens() const { return task == CallTask::kGenerate && !prompt_only; }
 };
 
 }  // namespace loraplex

@@ -44,7 +44,7 @@ struct ServedModel {
         queue(options.max_queued_prompts, "prompts (--max_queued_prompts)"),
         adapters(*executor,
                  {options.adapter_dir, options.expert_layout, options.resolve_hub_id,
-                  [this](const auto& folder) { return adapter_texts.Read(folder); }},
+                  [this](const auto&... arguments) { return adapter_texts.Read(arguments...); }},
                  adapter_cache_bytes),
         grammars({.bytes = options.grammar_cache_bytes}),
         engine(*executor, std::move(engine_options)) {}
