@@ -54,6 +54,8 @@ def add_sentence_adapter(
     torch.manual_seed(zlib.crc32(name.encode()))
     with torch.no_grad():
         randomize_adapter(model, strength=0.4)
+    # As training does, this leaves its padding and truncation in tokenizer.json.
+    model.preprocess(["a", "a batch"])
     folder = case.adapter_dir / name
     model.save(str(folder), create_model_card=False)
     return folder
