@@ -52,3 +52,4 @@ dependencies:
       - anthropic==2.25.0
       - jsonschema==4.26.0
       - peft==0.22.0
+      - sentence-transformers==6.3.0
