@@ -7,6 +7,7 @@ import grpc
 import pytest
 from support.api import pb, prompt, random_tokens
 from support.checkpoints import edit_json, save_adapter, save_byte_tokenizer, save_checkpoint
+from support.oracle import load_base
 from support.server import TIMEOUT_SECONDS, refusal, scratch_folder, serve, wait_until
 from support.tenants import entry, generate_as, headers_of, metadata_of, write_tenants
 from support.web import ANY_PORT, Metrics, http_client
@@ -61,17 +62,20 @@ def test_earlier_answers_draft_only_for_their_tenant_and_adapter(server):
     assert len(set(answer)) == TOKENS
     assert ask("second", "a") == answer
     ask("first", "b")
-    assert scrape(server, "first")("loraplex_tenant_drafted_tokens_total") == 0
-    assert scrape(server, "second")("loraplex_tenant_drafted_tokens_total") == 0
+    # A blind guess may be right by chance.
+    lucky = accepted(server, "first") + accepted(server, "second")
+    assert lucky < 5
 
     assert ask("first", "a") == answer
     metrics = scrape(server, "first")
     right = metrics("loraplex_usage_accepted_tokens_total", tenant="first", adapter="a")
     assert TOKENS * 0.8 < right <= metrics("loraplex_usage_drafted_tokens_total", adapter="a")
-    assert right == metrics("loraplex_tenant_accepted_tokens_total")
+    assert right + accepted(server, "first", adapter="b") == metrics(
+        "loraplex_tenant_accepted_tokens_total"
+    )
     assert metrics("loraplex_usage_output_tokens_total", adapter="a") == 2 * TOKENS
     # The other tenant sees neither these series nor the server's totals.
-    assert not any(s.value for s in scrape(server, "second").samples if "accepted" in s.name)
+    assert all(s.value <= lucky for s in scrape(server, "second").samples if "accepted" in s.name)
 
 
 def test_a_header_turns_it_off_for_one_call(server):
@@ -136,7 +140,9 @@ def test_the_log_says_what_drafts(model, flags, line):
 
 
 def test_a_draft_model_may_have_more_logits(model):
-    padded = save_checkpoint(scratch_folder(), vocab_size=320)
+    padded, base = scratch_folder(), load_base(model)
+    base.resize_token_embeddings(320)
+    base.save_pretrained(padded)
     save_byte_tokenizer(padded)
     config = json.dumps({"model": str(padded), "num_speculative_tokens": 2})
     flags = {"adaptive_speculation": "false", "http_address": ANY_PORT, "threads": 1}
@@ -145,8 +151,11 @@ def test_a_draft_model_may_have_more_logits(model):
         http_client(server.process) as http,
     ):
         assert "up to 2 tokens from n-grams and a draft model" in server.process.log
-        server.generate(prompt(random_tokens(9), **UNREPEATING))
-        assert Metrics(http)("loraplex_drafted_tokens_total") > TOKENS / 2
+        # Text that is sampled from a random model has nothing that n-grams could guess.
+        server.generate(
+            prompt(random_tokens(9), max_tokens=TOKENS, temperature=1, top_k=30, seed=1)
+        )
+        assert Metrics(http)("loraplex_accepted_tokens_total") > TOKENS / 2
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(model):

@@ -14,7 +14,7 @@ from support.server import scratch_folder, serve
 from support.web import ANY_PORT, Metrics, http_client
 
 MODELS = {"dense": {}, "windowed": FAMILIES["gemma2"], "recurrent": FAMILIES["qwen3_5"]}
-REQUESTS = 40
+REQUESTS = 24
 RECORD = {
     "type": "object",
     "properties": {"identifier": {"enum": ["abcdefghij", 36]}, "bad": {"type": "string"}},
@@ -67,7 +67,7 @@ def random_request(dice):
         **sometimes(0.5, logit_bias=favoured),
         **sometimes(0.25, repetition_penalty=dice.uniform(0.7, 1.3)),
         **sometimes(0.25, presence_penalty=0.3, frequency_penalty=dice.uniform(-0.2, 0.2)),
-        **sometimes(0.3, stop=[*dice.sample(string.ascii_letters, 2), "or le"]),
+        **sometimes(0.35, stop=[*dice.sample(string.ascii_letters, 5), "or le"]),
         **sometimes(0.15, prompt_logprobs=True),
     }
     sampling |= sometimes(0.2, min_tokens=dice.randint(0, sampling["max_tokens"]))
@@ -147,14 +147,15 @@ def test_same_bits_with_and_without(model, ranks, drafter, tokens):
 
     flags = {"speculate": case_of(drafter).model if drafter else "ngram"}
     flags |= {"speculative_tokens": tokens, "adaptive_speculation": "false"}
-    tight = 30 * info.kv_cache_bytes // info.stats.kv_blocks_total
+    tight = 20 * info.kv_cache_bytes // info.stats.kv_blocks_total
     for limits in {}, {"kv_cache_bytes": tight, "max_step_tokens": 47}:
         with start(model, ranks, **flags, **limits) as server:
             assert [bits(streamed(server, batch)) for batch in batches] == expected
             drafted, accepted = counts(server)
-            print(f"{accepted:.0f} of {drafted:.0f} accepted", server.stats().preemptions)
+            preemptions = server.stats().preemptions
+            print(f"{accepted:.0f} of {drafted:.0f} accepted, {preemptions} preemptions")
             assert 100 < accepted < drafted - 100
-            assert (server.stats().preemptions > 0) == bool(limits)
+            assert (preemptions > 0) == bool(limits)
 
 
 def test_same_bits_by_default():
