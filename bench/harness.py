@@ -17,6 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILT = ROOT / "bazel-bin"
+GENERATING_EXAMPLES = ("json", "pirate", "shout")
 Samples = dict[str, list[float]]
 # A label, a figure, its target and whether that is met.
 Target = tuple[str, str, str, bool]

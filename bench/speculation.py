@@ -28,7 +28,16 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import grpc
-from harness import BUILT, ROOT, Samples, Target, print_targets, serve, write_adapters
+from harness import (
+    BUILT,
+    GENERATING_EXAMPLES,
+    ROOT,
+    Samples,
+    Target,
+    print_targets,
+    serve,
+    write_adapters,
+)
 
 sys.path.append(str(ROOT / "proto"))
 pb, services = grpc.protos_and_services("loraplex/v1/inference.proto")
@@ -86,7 +95,7 @@ def edits(dice: random.Random) -> Iterator[Any]:
             word = words[place]
             words[place] = word[:2] + word[3] + word[2] + word[4:]
         # The limit keeps a model that rambles on from repeating itself.
-        yield chat(ask + example, corrected, ask + " ".join(words), max_tokens=len(words) * 5 // 4)
+        yield chat(ask + example, corrected, ask + " ".join(words), max_tokens=len(words) * 3 // 2)
 
 
 def forms(dice: random.Random) -> Iterator[Any]:
@@ -100,7 +109,8 @@ def forms(dice: random.Random) -> Iterator[Any]:
 
 def chats(dice: random.Random, adapters: tuple[str, ...], temperature: float) -> Iterator[Any]:
     """The questions of the examples' data. Each comes once for each adapter."""
-    lines = [line for file in EXAMPLES.glob("data/*") for line in file.read_text().splitlines()]
+    files = [EXAMPLES / "data" / f"{name}.jsonl" for name in GENERATING_EXAMPLES]
+    lines = [line for file in files for line in file.read_text().splitlines()]
     questions = sorted({json.loads(line)["prompt"] for line in lines})
     pairs = list(itertools.product(questions, adapters))
     for question, adapter in dice.sample(pairs, len(pairs)):

@@ -20,7 +20,17 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from harness import BUILT, ROOT, Samples, Server, output_of, print_targets, record, serve
+from harness import (
+    BUILT,
+    GENERATING_EXAMPLES,
+    ROOT,
+    Samples,
+    Server,
+    output_of,
+    print_targets,
+    record,
+    serve,
+)
 
 sys.path.append(str(ROOT / "proto"))
 messages, services = grpc.protos_and_services("loraplex/v1/adapters.proto")
@@ -64,7 +74,7 @@ def first_token(channel: Any, adapter: str) -> str:
 
 def measure(options: argparse.Namespace, server: Server, channel: Any) -> Samples:
     samples: Samples = defaultdict(list)
-    folders = itertools.cycle(sorted(EXAMPLES.iterdir()))
+    folders = itertools.cycle(EXAMPLES / name for name in GENERATING_EXAMPLES)
     first_token(channel, "")
     for _ in range(options.rounds):
         figures = {}

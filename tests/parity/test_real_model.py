@@ -1,11 +1,18 @@
 """The default model with the example adapters."""
 
+import json
+
 import pytest
-from support.api import pb, scored_prompt
-from support.parity import assert_half_precision, assert_output_matches
+import torch
+from peft import PeftModel
+from support.api import ROOT, pb, scored_prompt
+from support.heads import read
+from support.oracle import load_base
+from support.parity import assert_close, assert_half_precision, assert_output_matches
 from support.real_model import ANSWER, MODEL_ID, QUESTION, real_case
 from support.server import serve
 from tokenizers import Tokenizer
+from transformers import AutoModelForSequenceClassification
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +55,19 @@ def test_bfloat16(case, tokenizer, unit):
     ) as server:
         assert unit == "auto" or "," not in server.info().backend
         assert_half_precision(server, case, requests)
+
+
+def test_the_guardrail_gives_the_logits_of_peft_and_the_right_labels(case, tokenizer):
+    lines = (ROOT / "examples/data/guardrail.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = [row for row in map(json.loads, lines) if row["held_out"]][:20]
+    with serve(case.model, adapter_dir=case.adapter_dir, dtype="float32") as server:
+        outputs = server.classify(*(read(row["text"], "guardrail") for row in rows))
+    right = [output.label == row["label"] for row, output in zip(rows, outputs, strict=True)]
+    assert sum(right) >= 17
+
+    base = load_base(case.model, model_class=AutoModelForSequenceClassification)
+    model = PeftModel.from_pretrained(base, case.adapter_dir / "guardrail").eval()
+    for row, output in zip(rows[:4], outputs[:4], strict=True):
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([tokenizer.encode(row["text"]).ids])).logits[0]
+        assert_close(output.logits, logits, row["text"])
