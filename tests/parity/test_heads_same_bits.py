@@ -6,8 +6,8 @@ import itertools
 import pytest
 from support import same_bits
 from support.api import pb, prompt, random_tokens, scored_prompt
-from support.heads import beside, every_task_on, in_one_step, logits_of, read
-from support.server import TIMEOUT_SECONDS, serve
+from support.heads import every_task_on, in_one_step, logits_of, read
+from support.server import TIMEOUT_SECONDS, serve, wait_until
 
 # Each kind's adapter, and its settings if it embeds.
 KINDS = {
@@ -21,8 +21,8 @@ WRITING = scored_prompt(random_tokens(5), "writer", max_tokens=60)
 _salts = map(str, itertools.count())
 
 
-def ask(server, inputs, salt=None, priority=0):
-    """Sends pairs of a kind and tokens in one call. Without `salt`, none finds cached KV."""
+def send(server, inputs, salt=None, priority=0):
+    """Starts a call for pairs of a kind and tokens. Without `salt`, none finds cached KV."""
     prompts = [read(tokens, KINDS[kind][0], **KINDS[kind][1]) for kind, tokens in inputs]
     for request in prompts:
         request.cache_salt = salt or next(_salts)
@@ -30,7 +30,11 @@ def ask(server, inputs, salt=None, priority=0):
         method, message = server.stub.Embed, pb.EmbedRequest
     else:
         method, message = server.stub.Classify, pb.ClassifyRequest
-    return method(message(prompts=prompts, priority=priority), timeout=TIMEOUT_SECONDS).outputs
+    return method.future(message(prompts=prompts, priority=priority), timeout=TIMEOUT_SECONDS)
+
+
+def ask(server, inputs, salt=None):
+    return send(server, inputs, salt).result().outputs
 
 
 def numbers(outputs):
@@ -41,8 +45,8 @@ def alone(server, inputs):
     return numbers(ask(server, [one])[0] for one in inputs)
 
 
-def assert_same(server, inputs, expected, **options):
-    assert numbers(ask(server, inputs, **options)) == expected
+def assert_same(server, inputs, expected):
+    assert numbers(ask(server, inputs)) == expected
 
 
 def batch(kinds, lengths):
@@ -92,14 +96,20 @@ def test_across_a_preemption(ranks):
     """A generation outgrows the cache while an input, whose priority makes it give way, is read."""
     start = starter("llama_biased", "float32", ranks)
     inputs = batch(KINDS, [200])
-    growing = prompt([1], "writer", max_tokens=200)
+    growing = prompt([1], "writer", max_tokens=40)
     with start() as server:
         expected = alone(server, inputs)
         (written,) = server.generate(growing)
         tight = same_bits.tight_kv_cache_bytes(server)
     with start(kv_cache_bytes=tight, max_step_tokens=2) as other:
+
+        def is_preempted(one, answer):
+            """The two calls may miss each other. The copies take turns in the cache."""
+            before, copies = other.stats().preemptions, 3
+            reading = send(other, [one] * copies, priority=1)
+            assert other.generate(growing) == [written]
+            assert numbers(reading.result().outputs) == [answer] * copies
+            return other.stats().preemptions > before
+
         for one, answer in zip(inputs, expected, strict=True):
-            before = other.stats().preemptions
-            call = functools.partial(assert_same, other, [one], [answer], priority=1)
-            output = beside(other, growing, call, lambda n=before: other.stats().preemptions > n)
-            assert output == written
+            wait_until(functools.partial(is_preempted, one, answer))

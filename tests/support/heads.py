@@ -179,12 +179,11 @@ def assert_embedded(server: Server, case: Heads, requests: Sequence[Any]) -> Non
         assert output.usage.prompt_tokens == len(request.token_ids)
 
 
-def beside(
-    server: Server, request: Any, call: Callable[[], object], until: Callable[[], bool]
-) -> Any:
-    """Makes `call` while `request` generates, and returns the last output of that.
+def in_one_step(server: Server, request: Any, prompts: int, call: Callable[[], object]) -> Any:
+    """Makes `call`, which has `prompts` prompts, while `request` generates, and returns its output.
 
-    Two calls need not meet in the engine, so this repeats both until `until` says that they did.
+    Two calls need not meet in the engine, so this repeats both until one step has held them all.
+    No earlier step of the server may have had as many sequences.
     """
     outputs = []
 
@@ -193,23 +192,18 @@ def beside(
         generation = server.stub.Generate.future(message, timeout=TIMEOUT_SECONDS)
         call()
         outputs[:] = generation.result().outputs
-        return until()
+        return server.stats().max_step_sequences > prompts
 
-    assert not until()
+    assert server.stats().max_step_sequences <= prompts
     wait_until(attempt)
     return outputs[0]
 
 
-def in_one_step(server: Server, request: Any, prompts: int, call: Callable[[], object]) -> Any:
-    """As `beside`, until a step has held `request` and all of the call's `prompts`.
+def assert_every_task(server: Server, case: Heads, length: int = 50, generated: int = 40) -> None:
+    """Checks each adapter of `every_task_on` and the base, in steps that also generate.
 
-    No earlier step of the server may have had as many sequences.
+    By default the longer inputs pass LongRoPE's switch, and the generation stays short of it.
     """
-    return beside(server, request, call, lambda: server.stats().max_step_sequences > prompts)
-
-
-def assert_every_task(server: Server, case: Heads, length: int = 50, generated: int = 60) -> None:
-    """Checks each adapter of `every_task_on` and the base, in steps that also generate."""
     writing = scored_prompt(random_tokens(5), "writer", max_tokens=generated)
     embedded = raw_embeddings(["embedder"], length)
     embedded += [raw_embeddings([""], length)[0], raw_embeddings(["writer"], length)[1]]
