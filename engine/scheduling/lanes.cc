@@ -26,8 +26,10 @@ void Lanes::Add(ScheduledSequence& sequence, const TenantShare& share, int64_t p
   Lane& lane = keyed->second;
   if (lane_is_new) {
     lane.tenant = &tenant;
+    lane.priority = priority;
     lane.key = &keyed->first;
     tenant.clock.Join(lane);
+    ++size_;
   }
   ++lane.sequences;
   sequence.lane = &lane;
@@ -40,6 +42,7 @@ void Lanes::Remove(ScheduledSequence& sequence) {
   if (--lane.sequences > 0) return;
   Tenant& tenant = *lane.tenant;
   tenant.clock.Leave(lane);
+  --size_;
   tenant.lanes.erase(tenant.lanes.find(*lane.key));
   if (!tenant.lanes.empty()) return;
   clock_.Leave(tenant);
@@ -64,11 +67,12 @@ void Lanes::Enter(ScheduledSequence& sequence) {
   Tenant& tenant = *lane.tenant;
   if (sequence.state == kWaiting) {
     lane.waiting.emplace(sequence.age, &sequence);
-    ++tenant.waiting[lane.priority()];
+    lane.next_to_start = lane.waiting.begin()->second;
+    ++tenant.waiting[lane.priority];
     tenant.preempted += sequence.start > 0;
     ++waiting_;
   } else if (sequence.state == kRunning) {
-    const Holding need = NeedOf(sequence);
+    const Holding need{{sequence.blocks, 1, NeedOf(sequence, kDeviceBytes)}};
     lane.held += need;
     tenant.held += need;
   }
@@ -79,7 +83,8 @@ void Lanes::Leave(ScheduledSequence& sequence) {
   Tenant& tenant = *lane.tenant;
   if (sequence.state == kWaiting) {
     lane.waiting.erase(sequence.age);
-    if (--tenant.waiting[lane.priority()] == 0) tenant.waiting.erase(lane.priority());
+    lane.next_to_start = lane.waiting.empty() ? nullptr : lane.waiting.begin()->second;
+    if (--tenant.waiting[lane.priority] == 0) tenant.waiting.erase(lane.priority);
     tenant.preempted -= sequence.start > 0;
     --waiting_;
   } else if (sequence.state == kRunning) {
@@ -99,12 +104,12 @@ void Lanes::Charge(Lane& lane, int32_t rows, bool in_turn) {
   tenant.clock.Charge(lane, rows, max_lag_);
 }
 
-Holding Lanes::NeedOf(const ScheduledSequence& sequence) {
-  Holding need{{sequence.blocks, 1, 0}};
-  if (sequence.lane->held[kSeats] > 0) return need;
-  for (const WeightedAdapter& part : sequence.adapters)
-    need[kDeviceBytes] += part.version->info.bytes;
-  return need;
+int64_t Lanes::NeedOf(const ScheduledSequence& sequence, Resource resource) {
+  if (resource != kDeviceBytes) return resource == kSeats ? 1 : sequence.blocks;
+  if (sequence.lane->held[kSeats] > 0) return 0;
+  int64_t bytes = 0;
+  for (const WeightedAdapter& part : sequence.adapters) bytes += part.version->info.bytes;
+  return bytes;
 }
 
 double Lanes::ShareOf(const Lane& lane, Resource resource) const {

@@ -24,35 +24,39 @@ struct Tenant;
 using Age = std::pair<absl::Time, SequenceId>;
 
 // A ScheduledSequence is all that the scheduler knows of a sequence.
-struct ScheduledSequence {
+struct alignas(64) ScheduledSequence {
   enum class State : uint8_t { kWaiting, kRunning, kFinished };
 
   SequenceId id() const { return age.second; }
   // Returns how many rows it could compute now.
-  int32_t wanted() const { return known - (waits ? 1 : 0) - cache.computed(); }
+  int32_t wanted() const {
+    return known - (waits ? 1 : 0) - (state == State::kWaiting ? 0 : cache.computed());
+  }
 
+  // Each step ranks thousands of waiting sequences, so what it reads of them fills one cache line.
   Age age;
-  AdapterMix adapters;
-  SequenceTraits traits;
-  // This counts its prompt and the tokens that scheduled steps sample for it.
-  int32_t known = 0;
-  // These are the most blocks that it takes at that length, shared ones included.
-  int64_t blocks = 0;
   Lane* lane = nullptr;
-  State state = State::kWaiting;
-  SequenceCache cache;
-  // This is what Scheduler::SetWaits() said last.
-  bool waits = false;
-
+  // These are the most blocks that it takes at its length, shared ones included.
+  int64_t blocks = 0;
   // Starts are numbered from 1. This is its latest, or 0 if it has never run.
   int64_t start = 0;
+  // This counts its prompt and the tokens that scheduled steps sample for it.
+  int32_t known = 0;
+  State state = State::kWaiting;
+  // This is what Scheduler::SetWaits() said last.
+  bool waits = false;
+  // This is set if it has preempted others since it last ran, and still found no room.
+  bool preempted_in_vain = false;
+
+  AdapterMix adapters;
+  SequenceTraits traits;
+  SequenceCache cache;
+
   // This is the number of the last start before it first found no room. It is -1 until then, and
   // again once it has started.
   int64_t refused_after = -1;
   // So many sequences have started out of turn since then.
   int64_t passed = 0;
-  // This is set if it has preempted others since then, and still found no room.
-  bool preempted_in_vain = false;
   int32_t preemptions = 0;
 
   // These are its rows in the step that is being planned.
@@ -65,18 +69,19 @@ struct ScheduledSequence {
 struct Lane : Account {
   using Key = std::pair<int64_t, std::string>;
 
-  int64_t priority() const { return key->first; }
-
   Tenant* tenant = nullptr;
-  const Key* key = nullptr;
-  int32_t sequences = 0;
-  // They start in this order.
-  std::map<Age, ScheduledSequence*> waiting;
-
+  int64_t priority = 0;
+  // This is the first of `waiting`, or null.
+  ScheduledSequence* next_to_start = nullptr;
   // While a step is planned, these running sequences still want rows in it. The last is next.
   std::vector<ScheduledSequence*> due;
   // The lane starts no more sequences in the step of this number.
   int64_t closed_in_step = -1;
+
+  const Key* key = nullptr;
+  int32_t sequences = 0;
+  // They start in this order.
+  std::map<Age, ScheduledSequence*> waiting;
 };
 
 // A Tenant has the lanes of the sequences that draw on one TenantShare.
@@ -112,7 +117,7 @@ class Lanes {
   void Charge(Lane& lane, int32_t rows, bool in_turn);
 
   // Returns what the sequence's lane would hold more if the sequence started.
-  static Holding NeedOf(const ScheduledSequence& sequence);
+  static int64_t NeedOf(const ScheduledSequence& sequence, Resource resource);
 
   // Tenants share the capacity by weight. The lanes of a tenant share equally what it holds, or its
   // share if that is more.
@@ -130,6 +135,7 @@ class Lanes {
   const Holding& capacity() const { return capacity_; }
   const RowClock& clock() const { return clock_; }
   absl::node_hash_map<std::string, Tenant>& tenants() { return tenants_; }
+  size_t size() const { return size_; }
   int32_t waiting() const { return waiting_; }
 
  private:
@@ -141,6 +147,7 @@ class Lanes {
   double max_lag_;
   RowClock clock_;
   absl::node_hash_map<std::string, Tenant> tenants_;
+  size_t size_ = 0;
   int32_t waiting_ = 0;
 };
 

@@ -29,7 +29,7 @@ ScheduledSequence* Choose(const Shortage& shortage,
     const Lane& lane = *sequence.lane;
     // An adapter's memory comes free only with its lane's last sequence.
     const int64_t others = shortage.resource == kDeviceBytes ? lane.held[kSeats] : 0;
-    return std::tuple(lane.priority(), is_above(lane), -others, sequence.start);
+    return std::tuple(lane.priority, is_above(lane), -others, sequence.start);
   };
   for (ScheduledSequence* sequence : shortage.running) {
     if (sequence->lane->tenant == victim->lane->tenant && sequence != shortage.spared &&
@@ -48,7 +48,7 @@ bool HoldsAny(const ScheduledSequence& sequence, Resource resource) {
 
 bool IsOwed(const Lanes& lanes, const ScheduledSequence& sequence, Resource resource,
             bool against_other_tenant) {
-  const int64_t need = Lanes::NeedOf(sequence)[resource];
+  const int64_t need = Lanes::NeedOf(sequence, resource);
   return lanes.IsWithinShare(*sequence.lane, resource, need) ||
          (against_other_tenant && lanes.IsWithinShare(*sequence.lane->tenant, resource, need));
 }
@@ -60,7 +60,7 @@ ScheduledSequence* VictimOfGrowth(const Shortage& shortage) {
 ScheduledSequence* VictimOfShare(const Shortage& shortage, const ScheduledSequence& claimant) {
   const Lanes& lanes = shortage.lanes;
   const Resource resource = shortage.resource;
-  const int64_t need = Lanes::NeedOf(claimant)[resource];
+  const int64_t need = Lanes::NeedOf(claimant, resource);
   const Lane& lane = *claimant.lane;
   const Tenant& tenant = *lane.tenant;
   const auto choose = [&](const auto& has_too_much) -> ScheduledSequence* {
@@ -73,7 +73,7 @@ ScheduledSequence* VictimOfShare(const Shortage& shortage, const ScheduledSequen
     if (!lanes.IsWithinShare(lane, resource, need)) return nullptr;
     return Choose(shortage, [&](const ScheduledSequence& sequence) {
       const Lane& other = *sequence.lane;
-      return other.tenant == &tenant && other.priority() >= lane.priority() &&
+      return other.tenant == &tenant && other.priority >= lane.priority &&
              has_too_much(other, lane);
     });
   };

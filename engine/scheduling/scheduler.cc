@@ -67,7 +67,7 @@ void Scheduler::Remove(SequenceId id) {
 
 bool Scheduler::IsAmongFirst(SequenceId id, int count) const {
   const Lane& lane = *sequences_.at(id).lane;
-  if (lane.tenant->waiting.begin()->first < lane.priority()) return false;
+  if (lane.tenant->waiting.begin()->first < lane.priority) return false;
   for (const auto& [age, sequence] : lane.waiting) {
     if (count-- == 0) break;
     if (sequence->id() == id) return true;

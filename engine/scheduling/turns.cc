@@ -22,6 +22,8 @@ bool HoldsItsShare(const Lanes& lanes, const Party& party) {
 
 Turns::Turns(Lanes& lanes, int32_t step_rows, int64_t step, const ScheduledSequence* overdue)
     : lanes_(lanes), step_rows_(step_rows), step_(step), overdue_(overdue) {
+  lane_turns_.reserve(lanes.size());
+  tenant_turns_.reserve(lanes.tenants().size());
   for (auto& [name, tenant] : lanes.tenants()) {
     const ptrdiff_t begin = std::ssize(lane_turns_);
     for (auto& [key, lane] : tenant.lanes) {
@@ -66,17 +68,16 @@ ScheduledSequence* Turns::Next() {
 
 ScheduledSequence* Turns::NextOf(Lane& lane) const {
   if (!lane.due.empty()) return lane.due.back();
-  if (lane.waiting.empty() || lane.closed_in_step == step_) return nullptr;
-  return lane.waiting.begin()->second;
+  return lane.closed_in_step == step_ ? nullptr : lane.next_to_start;
 }
 
 std::optional<Turns::LaneTurn> Turns::TurnOf(Lane& lane) const {
   const ScheduledSequence* sequence = NextOf(lane);
   if (sequence == nullptr) return std::nullopt;
   const int32_t rows = std::min(sequence->wanted(), step_rows_);
-  Rank rank{lane.priority(), ComesLast(*sequence), lane.FinishOf(rows), sequence->id()};
+  Rank rank{lane.priority, ComesLast(*sequence), lane.FinishOf(rows), sequence->id()};
   if (const auto& waiting = lane.tenant->waiting;
-      !waiting.empty() && (sequence->start > 0 || sequence == overdue_)) {
+      (sequence->start > 0 || sequence == overdue_) && !waiting.empty()) {
     rank.priority = std::min(rank.priority, waiting.begin()->first);
   }
   return LaneTurn{rank, &lane, rows};
