@@ -172,10 +172,12 @@ class MessageValues {
 
 // Whether `body` prints every part of a message of `role`. A template that was written for strings
 // fails on a list, drops it or prints it as Python would, and some take only its first part. So
-// this tries it on a short conversation. `variables` holds all that it needs but the messages.
+// this tries it on a short conversation, with two parts if `several` and else with one. `variables`
+// holds all that it needs but the messages.
 bool PrintsParts(const jinja::Template& body, std::vector<jinja::Variable> variables,
-                 const std::string& role) {
-  const ChatMessage tried{.role = role, .parts = {"FIRST_PART", "SECOND_PART"}};
+                 const std::string& role, bool several) {
+  ChatMessage tried{.role = role, .parts = {"FIRST_PART", "SECOND_PART"}};
+  if (!several) tried.parts.pop_back();
   std::vector<ChatMessage> messages = {tried};
   const ChatMessage question{.role = "user", .content = "?"};
   if (role != "user")
@@ -280,14 +282,18 @@ absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> me
                                      {"documents", jinja::None{}},
                                      {"add_generation_prompt", options.add_generation_prompt}});
 
-  // Each of these roles is tried once, and only if one of its messages has parts.
-  std::map<std::string, std::optional<bool>> prints_parts = {
-      {"system", {}}, {"user", {}}, {"assistant", {}}};
+  // Each of these roles is tried once for one part and once for several, if a message needs that.
+  struct Trials {
+    std::optional<bool> one, several;
+  };
+  std::map<std::string, Trials> prints_parts = {{"system", {}}, {"user", {}}, {"assistant", {}}};
   const auto as_list = [&](const ChatMessage& message) {
     const auto known = prints_parts.find(message.role);
     if (message.parts.empty() || known == prints_parts.end()) return false;
-    if (!known->second) known->second = PrintsParts(body, variables, message.role);
-    return *known->second;
+    const bool several = message.parts.size() > 1;
+    std::optional<bool>& prints = several ? known->second.several : known->second.one;
+    if (!prints) prints = PrintsParts(body, variables, message.role, several);
+    return *prints;
   };
   MessageValues values;
   std::string_view last_text;

@@ -317,6 +317,11 @@ def test_parts_are_joined_where_a_list_would_be_lost_or_spelled_out(pair, otherw
     assert pair.render(source, [{"role": "user", "content": parts("a", "b")}]) == "a\nb"
 
 
+def test_a_single_part_reaches_a_template_that_prints_only_the_first(pair):
+    messages = [{"role": "user", "content": parts("a")}]
+    assert pair.render("{{ messages[0].content[0].text }}", messages) == "a"
+
+
 @pytest.mark.filterwarnings("ignore:invalid escape sequence", "ignore::SyntaxWarning")
 @pytest.mark.parametrize(
     ("generate", "count"), [(random_jinja.expression, 500), (random_jinja.program, 60)]
