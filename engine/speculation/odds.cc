@@ -6,7 +6,7 @@
 namespace loraplex {
 namespace {
 
-constexpr float kWeightOfOutcome = 0.1F;
+constexpr float kWeightOfOutcome = 1.0F / 16;
 constexpr float kForgottenShare = 1.0F / 128;
 constexpr float kLeastOdds = 0.001F;
 

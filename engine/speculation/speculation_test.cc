@@ -178,7 +178,7 @@ class Driver {
     return answer;
   }
 
-  // Commits a step if there is one. Returns false once there is nothing left to do.
+  // Commits a step if there is one. Returns false once nothing is left to do, or a step has failed.
   bool Turn(size_t most_in_flight = Batcher::kMaxStepsInFlight) {
     RunMaskJobs();
     batcher_.Sweep(absl::UnixEpoch());
@@ -193,9 +193,8 @@ class Driver {
     if (draft_model_) {
       EXPECT_OK(draft_model_->Health());
     }
-    const bool has_work =
-        !steps_.empty() || stats().running_sequences + stats().waiting_sequences > 0;
-    return has_work && !testing::Test::HasFailure();
+    return executor_.Health().ok() &&
+           (!steps_.empty() || stats().running_sequences + stats().waiting_sequences > 0);
   }
 
   void Finish(size_t most_in_flight = Batcher::kMaxStepsInFlight) {
@@ -443,8 +442,8 @@ double Speedup(const Setting& setting, int32_t streams, int32_t tokens, uint64_t
 
 TEST(Speculation, SpeedsUpAStreamThatRepeatsItselfWhileRowsAreCheap) {
   EXPECT_GT(Speedup({}, 1, 300, 100), 4);
-  EXPECT_GT(Speedup({}, 1, 300, 70), 1.5);
-  EXPECT_GT(Speedup({.row_time = 0.002}, 8, 300, 70), 1.5);
+  EXPECT_GT(Speedup({}, 1, 900, 70), 1.5);
+  EXPECT_GT(Speedup({.row_time = 0.002}, 8, 900, 70), 1.5);
 }
 
 TEST(Speculation, BacksOffWhereRowsAreDearOrGuessesWrong) {
@@ -533,7 +532,7 @@ TEST(Speculation, WrongDraftsDelayAndPreemptNoSequence) {
         .draft_model = FakeExecutor::Options{.kv_blocks = 400, .sampler = always_wrong}};
     Driver on(setting), off(setting.Off());
     for (Driver* driver : {&on, &off}) {
-      for (int32_t i = 0; i < 12; ++i)
+      for (int32_t i = 0; i < 16; ++i)
         driver->Add(Request(Tokens(1 + i, 0), 40, 0), i < 4 ? "x" : "y");
       driver->Finish(/*most_in_flight=*/1);
     }

@@ -11,12 +11,14 @@ namespace {
 constexpr double kGuessedBalance = 16;
 constexpr double kGuessedAnyDraft = 0.03;
 constexpr double kVarianceOfGuess = 0.2 * 0.2;
+// A ratio of two steps says less about a high price, so such a price is allowed to move further.
+constexpr double kRelativeVariance = 4;
 // These two are about the logarithm of two steps' ratio. A pause of the machine counts as no more
 // than the greatest surprise.
 constexpr double kVarianceOfNoise = 0.15 * 0.15;
 constexpr double kGreatestSurprise = 0.3;
 constexpr double kFadedPerStep = 1.0 / 512;
-constexpr double kWeightOfModelStep = 0.2;
+constexpr double kWeightOfModelStep = 0.25;
 // A price of 0 would fill every step with the same rows, from which nothing could be learned.
 constexpr double kLeastPrice = 0.01;
 constexpr double kGreatestPrice = 4;
@@ -49,7 +51,7 @@ Prices StepCosts::PricesFor(int32_t decodes) const {
 void StepCosts::CountStep(StepShape shape, double seconds) {
   if (seconds <= 0) shape = {};
   if (shape.decodes > 0) {
-    Fade(ClassOf(shape.decodes));
+    Fade(shape);
     if (shape.decodes == last_.decodes && shape.draft_rows != last_.draft_rows) {
       CompareWithLast(shape, seconds);
     }
@@ -58,12 +60,14 @@ void StepCosts::CountStep(StepShape shape, double seconds) {
   last_seconds_ = seconds;
 }
 
-void StepCosts::Fade(int size_class) {
+void StepCosts::Fade(StepShape shape) {
+  const int size_class = ClassOf(shape.decodes);
   Estimate& estimate = estimates_[size_class];
-  const Estimate guess = GuessFor(size_class);
+  Estimate guess = GuessFor(size_class);
   const auto fade = [](double& value, double target) { value += kFadedPerStep * (target - value); };
   for (int i = 0; i < 2; ++i) {
-    fade(estimate.mean[i], guess.mean[i]);
+    if (shape.draft_rows == 0) fade(estimate.mean[i], guess.mean[i]);
+    guess.covariance[i][i] += kRelativeVariance * estimate.mean[i] * estimate.mean[i];
     for (int j = 0; j < 2; ++j) fade(estimate.covariance[i][j], guess.covariance[i][j]);
   }
   fade(estimate.model_step, guess.model_step);
@@ -73,8 +77,8 @@ void StepCosts::CompareWithLast(StepShape shape, double seconds) {
   const Prices prices = PricesFor(shape.decodes);
   const double time = prices.TimeWith(shape.draft_rows);
   const double last_time = prices.TimeWith(last_.draft_rows);
-  const double surprise = std::clamp(std::log(seconds / last_seconds_ * last_time / time),
-                                     -kGreatestSurprise, kGreatestSurprise);
+  const double error = std::log(seconds / last_seconds_ * last_time / time);
+  const double surprise = std::clamp(error, -kGreatestSurprise, kGreatestSurprise);
   // This is how the logarithm of the expected ratio changes with each price.
   const std::array<double, 2> slope = {
       std::min(shape.draft_rows, 1) / time - std::min(last_.draft_rows, 1) / last_time,
@@ -86,6 +90,8 @@ void StepCosts::CompareWithLast(StepShape shape, double seconds) {
   const double variance = slope[0] * spread[0] + slope[1] * spread[1] + kVarianceOfNoise;
   for (int i = 0; i < 2; ++i) {
     mean[i] = std::clamp(mean[i] + spread[i] / variance * surprise, kLeastPrice, kGreatestPrice);
+    // The prices may be far off, so a step that counts only in part makes them no more certain.
+    if (surprise != error) continue;
     for (int j = 0; j < 2; ++j) covariance[i][j] -= spread[i] * spread[j] / variance;
   }
 }
@@ -94,7 +100,7 @@ void StepCosts::CountModelStep(int32_t decodes, double seconds) {
   if (decodes != last_.decodes) return;
   const double plain_seconds = last_seconds_ / PricesFor(decodes).TimeWith(last_.draft_rows);
   double& price = estimates_[ClassOf(decodes)].model_step;
-  const double measured = std::clamp(seconds / plain_seconds, kLeastPrice, 2 * price);
+  const double measured = std::clamp(seconds / plain_seconds, kLeastPrice, 3 * price);
   price = std::min(price + kWeightOfModelStep * (measured - price), kGreatestPrice);
 }
 

@@ -61,7 +61,7 @@ class StepCosts {
 
   static int ClassOf(int32_t decodes);
   Estimate GuessFor(int size_class) const;
-  void Fade(int size_class);
+  void Fade(StepShape shape);
   void CompareWithLast(StepShape shape, double seconds);
 
   const double guessed_model_step_;
