@@ -78,6 +78,7 @@ cc_library(
     srcs = ["row_pieces.cc"],
     hdrs = ["row_pieces.h"],
     implementation_deps = [
+        "//backends/kernels/cpu:placement",
         "//backends/kernels/cpu:step_threads",
         "//backends/weights:views",
     ],

@@ -3,12 +3,28 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <utility>
 
+#include "ATen/Parallel.h"
+#include "backends/kernels/cpu/placement.h"
 #include "backends/kernels/cpu/step_threads.h"
 #include "backends/weights/views.h"
 #include "c10/core/InferenceMode.h"
 
 namespace loraplex {
+namespace {
+
+// LLVM's OpenMP gives a thread the affinity of the whole process when that thread first calls it,
+// which would take a worker off its NUMA node.
+void StartOpenMpInPlace() {
+  thread_local bool started = false;
+  if (std::exchange(started, true)) return;
+  const cpu::Cpus cpus = cpu::AllowedCpus();
+  at::get_num_threads();
+  cpu::KeepThreadTo(cpus);
+}
+
+}  // namespace
 
 void ForRowPieces(const at::Tensor& rows, absl::FunctionRef<void(Range)> work) {
   // Copying so many takes a few times as long as making a piece's views.
@@ -21,6 +37,7 @@ void ForRowPieces(const at::Tensor& rows, absl::FunctionRef<void(Range)> work) {
   cpu::StepThreads::ForPieces(count, least, [&](int64_t begin, int64_t end) {
     if (end - begin == count) return work({begin, end});
     try {
+      StartOpenMpInPlace();
       const c10::InferenceMode as_the_caller(inference);
       work({begin, end});
     } catch (...) {

@@ -1,8 +1,11 @@
 #include "backends/layers/row_pieces.h"
 
 #include <atomic>
+#include <latch>
 #include <memory>
+#include <thread>
 
+#include "ATen/Parallel.h"
 #include "ATen/ops/arange.h"
 #include "backends/kernels/cpu/step_threads.h"
 #include "backends/kernels/cpu/thread_pool.h"
@@ -45,6 +48,21 @@ TEST_F(RowPiecesTest, OnlyLargeWorkIsDivided) {
 
 TEST_F(RowPiecesTest, APiecesErrorReachesTheCaller) {
   EXPECT_THROW(CopyRows(wide_.clone().narrow(1, 0, 7), wide_), c10::Error);
+}
+
+TEST_F(RowPiecesTest, LibTorchLeavesWorkersOnTheirNode) {
+  at::set_num_threads(1);
+  const cpu::Cpus node = {cpu::AllowedCpus().back()};
+  std::jthread([&] {
+    const c10::InferenceMode inference;
+    const cpu::StepThreads threads(std::make_shared<cpu::ThreadPool>(2, cpu::Placement{{node, 2}}));
+    std::latch begun(2);
+    ForRowPieces(wide_.view({-1}).narrow(0, 0, 200'000).view({2, -1}), [&](Range piece) {
+      begun.arrive_and_wait();
+      wide_.narrow(0, 50 * piece.begin, 50).mul_(2);
+      EXPECT_EQ(cpu::AllowedCpus(), node);
+    });
+  }).join();
 }
 
 }  // namespace

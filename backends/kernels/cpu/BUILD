@@ -38,6 +38,7 @@ cc_library(
     name = "placement",
     srcs = ["placement.cc"],
     hdrs = ["placement.h"],
+    visibility = ["//backends/layers:__pkg__"],
 )
 
 cc_library(

@@ -47,8 +47,6 @@ void StepThreads::ForPieces(int64_t count, int64_t least,
 }
 
 bool StepThreads::HelpOtherRanks() {
-  static const bool kOff = getenv("NO_HELP") != nullptr;  // EXPERIMENT
-  if (kOff) return false;                                 // EXPERIMENT
   return current != nullptr && std::ranges::any_of(current->others_, &ThreadPool::Help);
 }
 
