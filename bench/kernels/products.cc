@@ -67,7 +67,7 @@ void Time(const std::vector<Contender>& contenders, int64_t rows) {
 }
 
 void Run() {
-  at::set_num_threads(UsableCpus());
+  at::set_num_threads(1);
   const at::Tensor values = at::randn({kOutputs, kInputs});
   const Matrix plain{values.to(at::kBFloat16)};
   const Matrix integers{.values = values.mul(20).to(at::kChar),
@@ -82,13 +82,15 @@ void Run() {
     if (!unit->pairs || unit->tiles != nullptr) contenders.push_back(Tuned(*unit, integers));
   }
   for (const int64_t rows : {1, 2, 4, 8, 16}) Time(contenders, rows);
-
-  at::Tensor out = at::empty({kPromptRows, kOutputs}, at::kBFloat16);
-  contenders.push_back(
-      {"LibTorch", 1, contenders[0].matrix_bytes, [&](const at::Tensor& x, int64_t) {
-         at::mm_out(out, x.to(at::kBFloat16), plain.values.t());
-       }});
   Time(contenders, kPromptRows);
+
+  // LibTorch comes last, because its threads spin on the cores long after a product.
+  at::set_num_threads(UsableCpus());
+  at::Tensor out = at::empty({kPromptRows, kOutputs}, at::kBFloat16);
+  const auto multiply = [&](const at::Tensor& x, int64_t) {
+    at::mm_out(out, x.to(at::kBFloat16), plain.values.t());
+  };
+  Time({{"LibTorch", 1, contenders[0].matrix_bytes, multiply}}, kPromptRows);
 }
 
 }  // namespace
