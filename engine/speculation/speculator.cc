@@ -22,6 +22,13 @@ constexpr int32_t kMostCredit = 32;
 constexpr int64_t kCatchUpPerToken = 8;
 // A step of the draft model is timed only if it has no more rows than this for each sequence.
 constexpr int32_t kMostTimedRows = 4;
+// Each drafted row borrows a recurrent state, and this many blocks of those take about 0.2 ms.
+constexpr int32_t kMostBorrowedBlocks = 3072;
+
+int32_t MostDraftRows(const ModelInfo& model) {
+  return std::clamp(kMostBorrowedBlocks / std::max(model.state_blocks, 1),
+                    SpeculationOptions::kMostTokens, Speculator::kMaxDraftRows);
+}
 
 double Seconds(std::chrono::steady_clock::duration time) {
   return std::chrono::duration<double>(time).count();
@@ -100,7 +107,7 @@ bool Speculator::LooksPromising() {
   }
   const auto count = static_cast<int32_t>(decodes.size());
   if (count == 0) return false;
-  const int32_t spare_rows = std::min(model_.max_step_tokens - count, kMaxDraftRows);
+  const int32_t spare_rows = std::min(model_.max_step_tokens - count, MostDraftRows(model_));
   const Prices prices = PricesFor(count);
   std::vector<Bid> bids = BidsOf(decodes).bids;
   return MakeDrafts(bids, prices, spare_rows) ||
@@ -154,7 +161,7 @@ Speculator::Bids Speculator::BidsOf(std::span<DraftRows> decodes) const {
 }
 
 void Speculator::Draft(std::span<DraftRows> decodes, int32_t spare_rows) {
-  spare_rows = std::min(spare_rows, kMaxDraftRows);
+  spare_rows = std::min(spare_rows, MostDraftRows(model_));
   const auto count = static_cast<int32_t>(decodes.size());
   const Prices prices = PricesFor(count);
   Bids bids = BidsOf(decodes);
