@@ -37,7 +37,7 @@ class Classifiers:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.names = [f"classifier-{index}" for index in range(options.classifiers)]
         base = transformers.AutoModelForSequenceClassification.from_pretrained(
-            options.model, dtype=getattr(torch, options.peft_dtype)
+            options.model, dtype=torch.bfloat16
         )
         if base.config.pad_token_id is None:
             base.config.pad_token_id = 0  # transformers classifies no batch without one.
@@ -80,7 +80,15 @@ def measure(options: argparse.Namespace, stub: Any, peft: Classifiers) -> Sample
 
     runs: dict[str, Run] = {"prefill": prefill, "classify": classify, "peft": peft.run}
     for run in runs.values():
-        rate(run, options.classifiers, 16)
+        rate(run, options.classifiers, 4)
+
+    def try_peft(dtype: torch.dtype) -> float:
+        peft.model.to(dtype)
+        return rate(peft.run, options.classifiers, max(1, options.input_tokens // 2))
+
+    fastest = max([torch.bfloat16, torch.float32], key=try_peft)
+    peft.model.to(fastest)
+    print(f"PEFT runs in {fastest}, which was faster on a small batch")
     samples: Samples = defaultdict(list)
     for index in range(options.rounds):
         order = list(runs) if index < options.peft_rounds else ["prefill", "classify"]
@@ -105,12 +113,6 @@ def main() -> int:
     parser.add_argument("--input_tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peft_rounds", type=int, default=1, help="how many also time PEFT")
-    parser.add_argument(
-        "--peft_dtype",
-        choices=["float32", "bfloat16"],
-        default="float32",
-        help="bfloat16 is faster only on a CPU that multiplies it natively",
-    )
     options = parser.parse_args()
     if min(options.rounds, options.peft_rounds) < 1:
         parser.error("a measurement needs at least one round")

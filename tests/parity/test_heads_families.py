@@ -26,7 +26,9 @@ FAMILIES = {
     "qwen3_next": 1,
     "gpt_oss": 2,
     "deepseek_v3": 50,
-    # transformers has no classifier for the rest, so they get its generic one.
+}
+# transformers has no classifier for these, so they get its generic one.
+OTHER_FAMILIES = {
     "granite": 2,
     "granite_moe": 1,
     "granite_hybrid_experts": 2,
@@ -40,16 +42,17 @@ FAMILIES = {
 
 
 def serve_family(model, ranks=1, **flags):
-    case = every_task_on(model, FAMILIES[model])
+    case = every_task_on(model, (FAMILIES | OTHER_FAMILIES)[model])
     # Drafts would shorten the generation that the other calls have to meet.
     flags |= {"adapter_dir": case.adapter_dir, "dtype": "float32", "speculate": "off"}
-    return case, serve_ranks(case.model, ranks, **flags)
+    return case, serve_ranks(case.model, ranks, threads=ranks, **flags)
 
 
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
         *((model, {"ranks": ranks}) for model in FAMILIES for ranks in (1, 2)),
+        *((model, {"ranks": 2}) for model in OTHER_FAMILIES),
         ("llama", {"ranks": 2, "nodes": 2}),
         ("llama", {"backend": "reference"}),
         ("qwen3_moe", {"ranks": 2, "expert_parallel": True, "expert_dispatch": "all_to_all"}),
