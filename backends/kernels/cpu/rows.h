@@ -6,7 +6,7 @@
 
 namespace loraplex::cpu {
 
-// A DType says how weights, adapters and KV are stored. Activations and all arithmetic are float32.
+// A DType says how weights, adapters and KV are stored. Activations and sums are float32.
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
 constexpr int64_t ElementBytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }

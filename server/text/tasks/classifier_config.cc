@@ -27,9 +27,9 @@ constexpr std::pair<std::string_view, int32_t> kDefaultPadTokens[] = {
 std::string DefaultLabel(size_t index) { return absl::StrCat("LABEL_", index); }
 
 // A multimodal model has the settings of its text model in an object of their own.
-const json& TextConfigOf(const json& config) {
+const json* TextConfigOf(const json& config) {
   const json& text = MemberOrNull(config, "text_config");
-  return text.is_object() ? text : config;
+  return text.is_object() ? &text : &config;
 }
 
 // Some configs say -1 for none.
@@ -78,7 +78,7 @@ absl::Status ReadLabelsById(const json& names, ClassifierConfig& config) {
 }
 
 absl::Status ReadFile(const json& file, ClassifierConfig& config) {
-  if (const json& text = TextConfigOf(file); text.contains(kPadField)) {
+  if (const json& text = *TextConfigOf(file); text.contains(kPadField)) {
     ASSIGN_OR_RETURN(config.pad_token, PadTokenOf(MemberOrNull(text, kPadField)));
   }
   RETURN_IF_ERROR(ReadProblemType(file, config));
@@ -98,7 +98,7 @@ std::string ClassifierConfig::Fingerprint() const {
 std::optional<int32_t> ReadModelPadToken(const std::filesystem::path& folder) {
   // Whoever loads the model reports a damaged config.json.
   const json file = ReadJsonObject(folder / kConfigFile).value_or(json());
-  const json& text = TextConfigOf(file);
+  const json& text = *TextConfigOf(file);
   if (text.contains(kPadField)) {
     const absl::StatusOr<std::optional<int32_t>> token = PadTokenOf(MemberOrNull(text, kPadField));
     return token.ok() ? *token : std::optional<int32_t>();
