@@ -160,7 +160,7 @@ void ExpectSound(const ModelDescription& model, const CacheLayout& layout) {
 }
 
 TEST(CacheLayoutTest, NoLayersOfARandomModelOverlap) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 300; ++round) {
     SCOPED_TRACE(round);
     const ModelDescription model = RandomModel(random);

@@ -597,7 +597,7 @@ TEST(DraftModel, ComputesNoFinalTokenTwiceWithWindowsOrStates) {
 
 TEST(StepCosts, FindThePricesThroughNoiseAndDrift) {
   for (const Prices& truth : {Prices{0.02, 0.06}, Prices{0.4, 0.01}, Prices{0.02, 0.2}}) {
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
     StepCosts costs(/*model_step=*/0.1);
     for (int step = 0; step < 2000; ++step) {
       const auto rows = static_cast<int32_t>(random() % 2 * (random() % 17));

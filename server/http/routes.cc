@@ -256,9 +256,9 @@ HttpResponse Routes::Route(HttpRequest& request) {
   }();
   // A generation that has started is recorded when it ends.
   if (!answer.ok() || method->kind != Method::Kind::kGenerate) call->Record(answer.status());
-  HttpResponse response =
-      answer.ok() ? *std::move(answer) : ErrorResponse(request, answer.status());
-  if (is_upload && !answer.ok()) response.status = HttpStatusOfUpload(answer.status());
+  const absl::Status outcome = answer.status();
+  HttpResponse response = outcome.ok() ? *std::move(answer) : ErrorResponse(request, outcome);
+  if (is_upload && !outcome.ok()) response.status = HttpStatusOfUpload(outcome);
   response.headers.emplace_back("X-Request-Id", call->id());
   response.keep = call;
   return response;

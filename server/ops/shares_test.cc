@@ -41,7 +41,7 @@ TEST(FairQueue, BusyTenantsAreServedByWeight) {
 }
 
 TEST(FairQueue, ANewcomerWaitsForOneItemOfEachOtherAndHasNoCreditForIdling) {
-  std::mt19937 random(17);
+  std::mt19937 random(17);  // NOLINT(bugprone-random-generator-seed)
   FairQueue<std::string> queue;
   for (int round = 0; round < 200; ++round) {
     for (const char* heavy : {"a", "b", "c"}) {
@@ -95,7 +95,7 @@ TEST(FairQueue, LanesThatComeAndGoStarveNoOther) {
 }
 
 TEST(FairQueue, ItListsWhatItHoldsInTheOrderOfPop) {
-  std::mt19937 random(17);
+  std::mt19937 random(17);  // NOLINT(bugprone-random-generator-seed)
   FairQueue<int64_t> queue;
   std::set<int64_t> held;
   for (int64_t next = 1; next < 2000; ++next) {

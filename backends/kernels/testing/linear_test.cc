@@ -624,6 +624,7 @@ TEST_P(LinearBitsTest, ProductsOfWholeNumbersAreExact) {
   for (const int64_t inputs : {1, 33, 1501}) {
     Layer layer = NewLayer(1, inputs, {70, 13}, {{1, 2}, {16, 7}, {3, 6}});
     std::vector<Matrix> matrices;
+    matrices.reserve(layer.matrices.size());
     for (const at::Tensor& matrix : layer.matrices) {
       matrices.push_back({matrix.copy_(draw(matrix.sizes()))});
     }

@@ -146,7 +146,7 @@ TEST_F(GrammarTest, DraftsThatAreTakenBackChangeNoMask) {
   tag.set_structural_tag(R"({"format": {"type": "sequence", "elements": [
       {"type": "regex", "pattern": "[ab]{1,9}"}, {"type": "const_string", "value": "<tag>end"}]}})");
   const v1::Constraint nested = Ebnf(R"ebnf(root ::= "(" root ")" | "open" root | [xy]+)ebnf");
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   // Returns a token of the mask that does not end the answer, and prefers a space.
   const auto draw = [&](const TokenBits& mask) -> std::optional<int32_t> {
     if (mask.Has(' ') && random() % 100 > 1) return ' ';
