@@ -44,7 +44,7 @@ def packaged_binary(unpacked, tmp_path, monkeypatch):
     """Makes `serve` start it, through a link as from a folder on the PATH."""
     link = tmp_path / "loraplex"
     link.symlink_to(unpacked / "bin" / "loraplex")
-    monkeypatch.setattr(support.server, "binary", lambda: link)
+    monkeypatch.setattr(support.server, "binary", lambda _program=None: link)
 
 
 def test_serves_with_no_variables_and_no_library_but_its_own_and_glibc(unpacked, packaged_binary):
