@@ -10,7 +10,7 @@ using enum ScheduledSequence::State;
 
 void Lanes::Add(ScheduledSequence& sequence, const TenantShare& share, int64_t priority) {
   const auto [named, tenant_is_new] = tenants_.try_emplace(share.name);
-  Tenant& tenant = named->second;
+  TenantLanes& tenant = named->second;
   if (tenant_is_new) {
     tenant.name = &named->first;
     tenant.weight = share.weight;
@@ -40,7 +40,7 @@ void Lanes::Remove(ScheduledSequence& sequence) {
   Leave(sequence);
   Lane& lane = *sequence.lane;
   if (--lane.sequences > 0) return;
-  Tenant& tenant = *lane.tenant;
+  TenantLanes& tenant = *lane.tenant;
   tenant.clock.Leave(lane);
   --size_;
   tenant.lanes.erase(tenant.lanes.find(*lane.key));
@@ -64,7 +64,7 @@ void Lanes::SetBlocks(ScheduledSequence& sequence, int64_t blocks) {
 
 void Lanes::Enter(ScheduledSequence& sequence) {
   Lane& lane = *sequence.lane;
-  Tenant& tenant = *lane.tenant;
+  TenantLanes& tenant = *lane.tenant;
   if (sequence.state == kWaiting) {
     lane.waiting.emplace(sequence.age, &sequence);
     lane.next_to_start = lane.waiting.begin()->second;
@@ -80,7 +80,7 @@ void Lanes::Enter(ScheduledSequence& sequence) {
 
 void Lanes::Leave(ScheduledSequence& sequence) {
   Lane& lane = *sequence.lane;
-  Tenant& tenant = *lane.tenant;
+  TenantLanes& tenant = *lane.tenant;
   if (sequence.state == kWaiting) {
     lane.waiting.erase(sequence.age);
     lane.next_to_start = lane.waiting.empty() ? nullptr : lane.waiting.begin()->second;
@@ -95,7 +95,7 @@ void Lanes::Leave(ScheduledSequence& sequence) {
 }
 
 void Lanes::Charge(Lane& lane, int32_t rows, bool in_turn) {
-  Tenant& tenant = *lane.tenant;
+  TenantLanes& tenant = *lane.tenant;
   if (in_turn) {
     clock_.GiveTurn(tenant);
     tenant.clock.GiveTurn(lane);
@@ -113,7 +113,7 @@ int64_t Lanes::NeedOf(const ScheduledSequence& sequence, Resource resource) {
 }
 
 double Lanes::ShareOf(const Lane& lane, Resource resource) const {
-  const Tenant& tenant = *lane.tenant;
+  const TenantLanes& tenant = *lane.tenant;
   const double whole =
       std::max(ShareOf(tenant, resource), static_cast<double>(tenant.held[resource]));
   return whole * tenant.clock.ShareOf(lane);

@@ -18,7 +18,7 @@
 namespace loraplex {
 
 struct Lane;
-struct Tenant;
+struct TenantLanes;
 
 // An Age orders sequences, the oldest first.
 using Age = std::pair<absl::Time, SequenceId>;
@@ -69,7 +69,7 @@ struct alignas(64) ScheduledSequence {
 struct Lane : Account {
   using Key = std::pair<int64_t, std::string>;
 
-  Tenant* tenant = nullptr;
+  TenantLanes* tenant = nullptr;
   int64_t priority = 0;
   // This is the first of `waiting`, or null.
   ScheduledSequence* next_to_start = nullptr;
@@ -84,8 +84,8 @@ struct Lane : Account {
   std::map<Age, ScheduledSequence*> waiting;
 };
 
-// A Tenant has the lanes of the sequences that draw on one TenantShare.
-struct Tenant : Account {
+// TenantLanes are the lanes of the sequences that draw on one TenantShare.
+struct TenantLanes : Account {
   const std::string* name = nullptr;
   absl::node_hash_map<Lane::Key, Lane> lanes;
   // This clock shares the tenant's rows between its lanes.
@@ -121,7 +121,7 @@ class Lanes {
 
   // Tenants share the capacity by weight. The lanes of a tenant share equally what it holds, or its
   // share if that is more.
-  double ShareOf(const Tenant& tenant, Resource resource) const {
+  double ShareOf(const TenantLanes& tenant, Resource resource) const {
     return static_cast<double>(capacity_[resource]) * clock_.ShareOf(tenant);
   }
   double ShareOf(const Lane& lane, Resource resource) const;
@@ -134,7 +134,7 @@ class Lanes {
 
   const Holding& capacity() const { return capacity_; }
   const RowClock& clock() const { return clock_; }
-  absl::node_hash_map<std::string, Tenant>& tenants() { return tenants_; }
+  absl::node_hash_map<std::string, TenantLanes>& tenants() { return tenants_; }
   size_t size() const { return size_; }
   int32_t waiting() const { return waiting_; }
 
@@ -146,7 +146,7 @@ class Lanes {
   Holding capacity_;
   double max_lag_;
   RowClock clock_;
-  absl::node_hash_map<std::string, Tenant> tenants_;
+  absl::node_hash_map<std::string, TenantLanes> tenants_;
   size_t size_ = 0;
   int32_t waiting_ = 0;
 };

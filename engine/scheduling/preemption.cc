@@ -62,7 +62,7 @@ ScheduledSequence* VictimOfShare(const Shortage& shortage, const ScheduledSequen
   const Resource resource = shortage.resource;
   const int64_t need = Lanes::NeedOf(claimant, resource);
   const Lane& lane = *claimant.lane;
-  const Tenant& tenant = *lane.tenant;
+  const TenantLanes& tenant = *lane.tenant;
   const auto choose = [&](const auto& has_too_much) -> ScheduledSequence* {
     if (lanes.IsWithinShare(tenant, resource, need)) {
       ScheduledSequence* victim = Choose(shortage, [&](const ScheduledSequence& sequence) {

@@ -157,7 +157,7 @@ void Scheduler::Fill(KeysOf keys) {
 
 // These rows do not wait for a turn, so that a lane's streams go on while it pays for a prefill.
 void Scheduler::ServeAssuredDecodes(Lane& lane, Round& round) {
-  Tenant& tenant = *lane.tenant;
+  TenantLanes& tenant = *lane.tenant;
   const double tenant_rows = std::max(step_tokens_ * lanes_.clock().ShareOf(tenant), 1.0);
   const int32_t kept_for_turns = (step_tokens_ - 1) / kLeastShareOfTurns + 1;
   const double lane_rows = std::max(tenant_rows * tenant.clock.ShareOf(lane), 1.0);

@@ -96,7 +96,7 @@ bool Turns::ComesLast(const ScheduledSequence& sequence) const {
 
 void Turns::RankTenant(TenantTurn& turn) const {
   const auto& [rank, lane, rows] = lane_turns_[turn.begin];
-  const Tenant& tenant = *lane->tenant;
+  const TenantLanes& tenant = *lane->tenant;
   turn.rank = {0, rank.comes_last && HoldsItsShare(lanes_, tenant), tenant.FinishOf(rows), rank.id};
 }
 
